@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
-	"github.com/gpumem/gpumem/internal/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
 func TestMisuseInsideCaptureLeavesItValid(t *testing.T) {

@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 var deviceZero = []cuda.Device{0}

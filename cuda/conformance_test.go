@@ -10,7 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 const page = 2 << 20

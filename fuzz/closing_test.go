@@ -12,7 +12,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
 // TestCloseAmongCallers closes the allocator under goroutines that are calling it.

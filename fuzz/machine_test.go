@@ -14,7 +14,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 // A machine runs a script as a correct program would, and keeps a model of what

@@ -9,8 +9,8 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/testalloc"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 var steadyCalls = flag.Int64("calls", 300_000, "how many allocations and frees the steady-state test makes")

@@ -5,7 +5,7 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/transfer"
 )
 

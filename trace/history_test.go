@@ -9,8 +9,8 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/testalloc"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
 )

@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 // eagerRecordings gives the MiB that the best of the three peers wastes on each, as

@@ -14,7 +14,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 // plainScratch is cuMemAlloc and cuMemFree.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/testalloc"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 func TestMissingLibrary(t *testing.T) {

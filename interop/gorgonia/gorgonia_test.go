@@ -15,7 +15,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
-	"github.com/gpumem/gpumem/internal/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/interop/gorgonia"
 	"github.com/gpumem/gpumem/transfer"
 )

@@ -9,7 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/testdevice"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 func must(tb testing.TB, errs ...error) {

@@ -13,7 +13,7 @@ import (
 
 const (
 	module = "github.com/gpumem/gpumem"
-	root   = "../.."
+	root   = "../../.."
 )
 
 // layers is the table of docs/design.md, with the helper packages added and its row
@@ -21,9 +21,9 @@ const (
 // its own. An entry also covers the packages under it that have none of their own,
 // and those may import each other.
 var layers = [][]string{
-	{"cmd", "examples", "fuzz", "bench", "internal/layout"},
+	{"cmd", "examples", "fuzz", "bench", "internal/testing/layout"},
 	{"trace", "metrics", "report", "gputest", "interop"},
-	{"internal/testalloc"},
+	{"internal/testing/testalloc"},
 	{"capture", "transfer"},
 	{"alloc"},
 	{"internal/heap"},
@@ -32,7 +32,7 @@ var layers = [][]string{
 	{"internal/stitch"},
 	{"internal/arena"},
 	{"segments"},
-	{"internal/blocks", "internal/streams", "internal/history", "internal/testdevice"},
+	{"internal/blocks", "internal/streams", "internal/history", "internal/testing/testdevice"},
 	{"snapshot", "cuda/sim", "cuda/nvml", "internal/cublas"},
 	{"pools", "cuda", "internal/fault"},
 }
