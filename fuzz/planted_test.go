@@ -25,13 +25,13 @@ var plantedBugs = []plantedBug{
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/heap/sweep.go", "Epoch: hole.Stamp}).Passed()", "Epoch: hole.Stamp - 1}).Passed()"},
 	{"borrowing-skips-its-wait", "internal/heap/miss.go", "past.Order(c.Line)", "past.Seal()"},
-	{"stitched-mapping-keeps-old-pages", "segments/mapping.go", "r.slots[i].aliases = append(r.slots[i].aliases, addr.Add(int64(n)*PageSize))", "_, _ = n, i"},
+	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[i].aliases = append(r.slots[i].aliases, addr.Add(int64(n)*PageSize))", "_, _ = n, i"},
 	{"window-unmapped-under-a-launch", "internal/heap/sweep.go", "g != nil && !c.heap.finished(g.lastLaunch())", "false"},
 	{"graph-keeps-its-pool-count", "internal/heap/graph.go", "g.pool.release(g.use)", ""},
 	{"launches-not-ordered", "internal/heap/graph.go", "latest.Order(line)", "latest.Seal()"},
 	{"input-let-go-before-the-launch-ends", "internal/heap/holds.go", "drop(key, g.lastLaunch())", "drop(key, streams.Fence{})"},
 	{"output-left-on-shared-pages", "internal/window/window.go", "if outputs.Has(unit) {", "if outputs.Has(unit) && unit > run.Start {"},
-	{"failed-mapping-not-rolled-back", "segments/mapping.go", "r.unmapAll(mappings[:mapped])", "r.unmapAll(mappings[:max(mapped-1, 0)])"},
+	{"failed-mapping-not-rolled-back", "internal/pages/mapping.go", "r.unmapAll(mappings[:mapped])", "r.unmapAll(mappings[:max(mapped-1, 0)])"},
 	{"sleep-ignores-other-streams", "internal/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
 }
 

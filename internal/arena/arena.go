@@ -16,6 +16,7 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -54,7 +55,7 @@ type Arena struct {
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
 	Line    *streams.Timeline
 	Kind    snapshot.SegmentKind
-	Account *segments.Account
+	Account *pages.Account
 	// Owner is the heap's record of this arena.
 	Owner any
 	// Size is the bytes in its segments.
@@ -116,7 +117,7 @@ func (a *Arena) Close() {
 // Alloc returns a cached block for n bytes, from 1 to blocks.MaxSize, or the
 // zero Ref.
 func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
-	size := segments.RoundUp(n, blocks.Granule)
+	size := pages.RoundUp(n, blocks.Granule)
 	a.Lock()
 	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && !a.Asleep {
 		i = a.set.Take(i, size)
@@ -149,7 +150,7 @@ type Request struct {
 }
 
 // Size returns the size of the block.
-func (r Request) Size() int64 { return segments.RoundUp(r.N, blocks.Granule) }
+func (r Request) Size() int64 { return pages.RoundUp(r.N, blocks.Granule) }
 
 // Padded returns the size of a free block that fits wherever it starts.
 func (r Request) Padded() int64 { return r.Size() + max(r.Align-blocks.Granule, 0) }
@@ -159,7 +160,7 @@ func (r Request) Class() blocks.Class { return blocks.ClassOf(r.Padded()) }
 
 // start returns the first address in a block that the request could have.
 func (r Request) start(b *blocks.Block) cuda.DevicePtr {
-	return cuda.DevicePtr(segments.RoundUp(int64(b.Addr), max(r.Align, 1)))
+	return cuda.DevicePtr(pages.RoundUp(int64(b.Addr), max(r.Align, 1)))
 }
 
 // find returns a free block that can serve the request, or None.

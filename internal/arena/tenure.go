@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -46,7 +47,7 @@ func (a *Arena) Holes(dst []Hole, grain int64) []Hole {
 		b := a.set.At(i)
 		start, end := b.Addr, b.End()
 		if !a.Whole() {
-			start, end = cuda.DevicePtr(segments.RoundUp(int64(start), grain)), end&^cuda.DevicePtr(grain-1)
+			start, end = cuda.DevicePtr(pages.RoundUp(int64(start), grain)), end&^cuda.DevicePtr(grain-1)
 		} else if !a.set.Alone(i) {
 			continue
 		}
@@ -137,7 +138,7 @@ func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if a.landmarks == nil {
 		a.landmarks = map[cuda.DevicePtr]blocks.Index{}
 	}
-	stretch := cuda.DevicePtr(segments.PageSize)
+	stretch := cuda.DevicePtr(pages.PageSize)
 	if s.Owner.Class == blocks.Small {
 		stretch = 256 * blocks.Granule
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // Alloc allocates from the default pool or, in a capture, from the graph's.
@@ -47,7 +47,7 @@ func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 
 // AllocAligned is Alloc at a multiple of align.
 func (s Stream) AllocAligned(n, align int64) (Buffer, error) {
-	if align <= 0 || align > segments.UnitSize || align&(align-1) != 0 {
+	if align <= 0 || align > pages.UnitSize || align&(align-1) != 0 {
 		return Buffer{}, fmt.Errorf("%w: alignment %d is not a power of two up to 2 MiB", fault.ErrInvalid, align)
 	}
 	return s.allocate(nil, n, align)
@@ -73,7 +73,7 @@ func (s Stream) allocate(pool *Pool, n, align int64) (Buffer, error) {
 	h := s.state.heap
 	request := arena.Request{N: n, Align: align, Born: h.era.Load()}
 	b, err := s.serve(pool, part, request, false)
-	if errors.Is(err, segments.ErrNoAddresses) {
+	if errors.Is(err, pages.ErrNoAddresses) {
 		b, err = s.serve(pool, part, request, true)
 	}
 	if err != nil {

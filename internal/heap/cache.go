@@ -8,9 +8,9 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -121,9 +121,9 @@ func (c *cache) remove() {
 // grain returns the size in which the cache owns memory.
 func (c *cache) grain() int64 {
 	if c.Kind == snapshot.Mapped && c.pool.sleepable {
-		return segments.PageSize
+		return pages.PageSize
 	}
-	return segments.UnitSize
+	return pages.UnitSize
 }
 
 // region returns the range that a paged cache's segments lie in.

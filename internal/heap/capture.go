@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -222,7 +223,7 @@ func (g *Graph) finish() error {
 }
 
 func (g *Graph) settle() error {
-	var outputs segments.Units
+	var outputs pages.Units
 	for _, c := range g.caches {
 		c.locked(func() {
 			for i := range c.LiveBlocks() {
@@ -233,7 +234,7 @@ func (g *Graph) settle() error {
 		})
 	}
 	h, step := g.heap, g.window.Settle(outputs)
-	return h.satisfy(demand{size: int64(outputs.Len()) * segments.UnitSize, pool: g.pool, stream: g.origin.line.ID, try: func(bool) error {
+	return h.satisfy(demand{size: int64(outputs.Len()) * pages.UnitSize, pool: g.pool, stream: g.origin.line.ID, try: func(bool) error {
 		h.sweep(nil, true)
 		return step()
 	}})

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -37,7 +37,7 @@ func (h *Heap) Check() error {
 			}
 		}
 	}
-	same("the home range's owned units", mapped, int64(h.home.Range.Owned.Len())*segments.UnitSize)
+	same("the home range's owned units", mapped, int64(h.home.Range.Owned.Len())*pages.UnitSize)
 	for _, p := range stats.Pools {
 		same(fmt.Sprintf("pool %v reserved", p.ID), byPool[p.ID].Reserved(), p.Reserved)
 		same(fmt.Sprintf("pool %v live", p.ID), live[uint64(p.ID)], p.Live)

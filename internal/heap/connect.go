@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // connect gets the context and learns what the device can do.
@@ -53,7 +53,7 @@ func (h *Heap) describe() error {
 		return err
 	}
 	granularity, err := d.MemGetAllocationGranularity(dev)
-	h.store.Paged = granularity > 0 && segments.UnitSize%granularity == 0
+	h.store.Paged = granularity > 0 && pages.UnitSize%granularity == 0
 	return err
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
@@ -68,8 +69,8 @@ type Heap struct {
 	mu         sync.Mutex // guards all that follows, and everything in segments
 	outside    int        // calls that have dropped mu to wait for the driver
 	returned   sync.Cond  // signalled when outside falls
-	store      segments.Store
-	space      *segments.Space
+	store      pages.Store
+	space      *pages.Space
 	home       place.Region
 	idlePlain  []segments.Span // plain segments that no arena owns
 	donors     []*arena.Arena
@@ -86,8 +87,8 @@ type Heap struct {
 	attachments map[any]Attachment
 
 	observers
-	graphPools       segments.Account // all of them together
-	retiredTally     snapshot.Tally   // of the pools that are gone
+	graphPools       pages.Account  // all of them together
+	retiredTally     snapshot.Tally // of the pools that are gone
 	misses, failures int64
 }
 
@@ -102,7 +103,7 @@ func newHeap(config Config) *Heap {
 	h.device.Driver, h.device.Ordinal, h.device.Log = config.Driver, config.Device, config.Log
 	h.device.Failed = make(chan struct{})
 	h.returned.L = &h.mu
-	h.store = segments.Store{Device: &h.device, Headroom: config.Headroom, Changed: h.logReserved}
+	h.store = pages.Store{Device: &h.device, Headroom: config.Headroom, Changed: h.logReserved}
 	h.open, h.close = context.WithCancelCause(context.Background())
 	h.arenas.Index = segments.NewIndex[arena.Tenure]()
 	h.host.init(h)
@@ -126,8 +127,8 @@ func Open(config Config) (*Heap, error) {
 
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
-	h.space = segments.NewSpace(&h.device, 5*h.info.Total)
-	h.home.Range = segments.NewRange(h.space, h.info.Total+h.info.Total/4, h.access)
+	h.space = pages.NewSpace(&h.device, 5*h.info.Total)
+	h.home.Range = pages.NewRange(h.space, h.info.Total+h.info.Total/4, h.access)
 	h.home.Addresses, h.home.Index = h.space, h.arenas.Index
 	h.defaultPool = h.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	h.leases.init(config.MaxStreams)

@@ -12,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -22,7 +23,7 @@ import (
 // and must finish before the block is reused.
 type host struct {
 	cache    *cache
-	account  segments.Account
+	account  pages.Account
 	regions  map[cuda.DevicePtr]pinned.Region // guarded by the heap's lock
 	trimming atomic.Bool
 }
@@ -65,7 +66,7 @@ func (p *host) grow(request arena.Request) (Buffer, error) {
 		return Buffer{}, err
 	}
 	defer h.mu.Unlock()
-	size := segments.RoundUp(request.N, segments.UnitSize)
+	size := pages.RoundUp(request.N, pages.UnitSize)
 	region, err := h.pin(size)
 	if errors.Is(err, cuda.ErrOutOfMemory) && p.trim(0) > 0 {
 		region, err = h.pin(size)
@@ -119,7 +120,7 @@ func (p *host) excess(keep int64) (holes []arena.Hole) {
 	c.Drain()
 	pending, held := c.Parked()
 	over := c.Size - c.Live - pending - held - keep
-	for _, hole := range slices.Backward(c.Holes(nil, segments.UnitSize)) {
+	for _, hole := range slices.Backward(c.Holes(nil, pages.UnitSize)) {
 		if over > 0 {
 			holes, over = append(holes, hole), over-hole.Size
 		}

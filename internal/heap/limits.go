@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -62,18 +62,18 @@ func (h *Heap) Reserve(total int64) error {
 	}
 	defer h.mu.Unlock()
 	if total <= h.store.Limit { // which need not be whole units
-		total = min(total, h.store.Limit&^(segments.UnitSize-1))
+		total = min(total, h.store.Limit&^(pages.UnitSize-1))
 	}
 	if total <= h.store.Reserved {
 		return nil
 	}
 	return h.satisfy(demand{size: total - h.store.Reserved, pool: h.defaultPool, stream: snapshot.NoStream, try: func(bool) error {
 		if total > h.info.Total {
-			return segments.DeviceFull
+			return pages.DeviceFull
 		}
 		// Spare pages are counted already, and will be used first.
 		for total > h.store.Reserved {
-			if err := h.growIdle(segments.RoundUp(total-h.store.Reserved+max(0, h.store.Spare(nil)), segments.UnitSize)); err != nil {
+			if err := h.growIdle(pages.RoundUp(total-h.store.Reserved+max(0, h.store.Spare(nil)), pages.UnitSize)); err != nil {
 				return err
 			}
 			h.store.KeepFloors()
@@ -93,15 +93,15 @@ func (h *Heap) growIdle(size int64) error {
 		}
 		return err
 	}
-	slots, err := h.home.Range.EmptySlots(int(segments.RoundUp(size, segments.PageSize) / segments.PageSize))
+	slots, err := h.home.Range.EmptySlots(int(pages.RoundUp(size, pages.PageSize) / pages.PageSize))
 	if err != nil {
 		return err
 	}
-	runs := make([]segments.Run, len(slots))
+	runs := make([]pages.Run, len(slots))
 	for i, slot := range slots {
-		runs[i] = segments.SlotRun(slot)
+		runs[i] = pages.SlotRun(slot)
 	}
-	runs[len(runs)-1].End -= int((segments.RoundUp(size, segments.PageSize) - size) / segments.UnitSize)
+	runs[len(runs)-1].End -= int((pages.RoundUp(size, pages.PageSize) - size) / pages.UnitSize)
 	_, err = h.home.Range.Back(runs, true, homeSource{Store: &h.store})
 	return err
 }
@@ -118,7 +118,7 @@ func (h *Heap) Available() (int64, error) {
 		return 0, err
 	}
 	// The driver needs some of what it calls free, for page tables.
-	onDevice -= 2*segments.PageSize + onDevice/4096
+	onDevice -= 2*pages.PageSize + onDevice/4096
 	bytes := min(underLimit, onDevice) + h.store.Spare(nil)
 	for _, b := range h.home.Range.Bindings(h.home.Range.Idle(nil)) {
 		bytes += b.Page.Size
@@ -126,5 +126,5 @@ func (h *Heap) Available() (int64, error) {
 	for _, span := range h.idlePlain {
 		bytes += span.Size
 	}
-	return max(0, bytes) &^ (segments.UnitSize - 1), nil
+	return max(0, bytes) &^ (pages.UnitSize - 1), nil
 }

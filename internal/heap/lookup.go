@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // hints remember which cache last had a buffer in each unit of addresses, so
@@ -17,7 +17,7 @@ import (
 type hints [1 << 13]atomic.Pointer[cache]
 
 func (x *hints) at(p cuda.DevicePtr) *atomic.Pointer[cache] {
-	return &x[uint64(p)/segments.UnitSize%uint64(len(x))]
+	return &x[uint64(p)/pages.UnitSize%uint64(len(x))]
 }
 
 // FreeAddress frees the buffer that starts at p.

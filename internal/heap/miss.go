@@ -8,9 +8,9 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -48,7 +48,7 @@ func (h *Heap) attempt(c *cache, request arena.Request, tight bool) (Buffer, err
 	case c.Asleep:
 		return Buffer{}, fault.ErrAsleep
 	case request.Size() > h.info.Total:
-		return Buffer{}, segments.DeviceFull
+		return Buffer{}, pages.DeviceFull
 	}
 	c.Drain()
 	if b := c.serve(request); b.cache != nil {
@@ -57,7 +57,7 @@ func (h *Heap) attempt(c *cache, request arena.Request, tight bool) (Buffer, err
 	h.sweep(c, !tight)
 
 	job := place.Job{Request: request, Arena: &c.Arena, Grain: c.grain(), Tight: tight}
-	if c.Kind == snapshot.Window && c.Size+request.Size() <= segments.PageSize/4 {
+	if c.Kind == snapshot.Window && c.Size+request.Size() <= pages.PageSize/4 {
 		job.Tight = true // a small graph would swap a full page for small ones at its end
 	}
 	for donor := range h.kin(c) {
@@ -72,7 +72,7 @@ func (h *Heap) attempt(c *cache, request arena.Request, tight bool) (Buffer, err
 		job.Source = c.graph.window.Source()
 	}
 	b, err := h.place(c, job)
-	if errors.Is(err, segments.OverPoolLimit) && c.Kind == snapshot.Mapped {
+	if errors.Is(err, pages.OverPoolLimit) && c.Kind == snapshot.Mapped {
 		job.OwnOnly = true
 		return h.place(c, job)
 	}
@@ -95,11 +95,11 @@ func (h *Heap) place(c *cache, job place.Job) (Buffer, error) {
 
 // homeSource gives the home range pages, which pools pay for as they own them.
 type homeSource struct {
-	*segments.Store
-	payer *segments.Account
+	*pages.Store
+	payer *pages.Account
 }
 
-func (s homeSource) Take(sizes []int64) ([]*segments.Page, error) {
+func (s homeSource) Take(sizes []int64) ([]*pages.Page, error) {
 	return s.Store.Take(sizes, s.payer)
 }
 
@@ -138,7 +138,7 @@ func (c *cache) absorb(donor *cache, size int64, mayWait bool) (took bool, err e
 	donor.Drain()
 	grain := max(c.grain(), donor.grain())
 	h.holes = donor.Holes(h.holes[:0], grain)
-	left := segments.RoundUp(size, grain)
+	left := pages.RoundUp(size, grain)
 	for _, hole := range slices.Backward(h.holes) {
 		if left <= 0 {
 			break

@@ -3,7 +3,7 @@ package heap
 import (
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // A pace is what sweeps have learnt of how a cache is used. Streams that take turns
@@ -22,14 +22,14 @@ type pace struct {
 
 func (p *pace) missed() {
 	if p.robbed {
-		p.earned += segments.UnitSize
+		p.earned += pages.UnitSize
 	}
 }
 
 // observe updates the cache's pace, and reports whether it is in use and idle by
 // no more than its live bytes are likely to swing.
 func (c *cache) observe() (busy bool) {
-	const patience, leastSlack = 8, 4 * segments.UnitSize
+	const patience, leastSlack = 8, 4 * pages.UnitSize
 	c.quietSweeps++
 	if calls := c.Allocs + c.Frees; calls != c.seenCalls || c.waiting.Load() > 0 {
 		c.seenCalls, c.quietSweeps = calls, 0

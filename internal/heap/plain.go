@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
@@ -24,7 +25,7 @@ const plainPiece = 32 << 20
 // Small blocks get only the smallest segments, since one of them would pin a
 // larger one for good.
 func plainClass(segment, request int64) blocks.Class {
-	if segment > segments.UnitSize {
+	if segment > pages.UnitSize {
 		return blocks.Large
 	}
 	return blocks.ClassOf(request)
@@ -35,7 +36,7 @@ func (h *Heap) placePlain(c *cache, request arena.Request, mayGrow bool) (Buffer
 	if b := c.serve(request); b.cache != nil {
 		return b, nil
 	}
-	size := segments.RoundUp(request.Padded(), segments.UnitSize)
+	size := pages.RoundUp(request.Padded(), pages.UnitSize)
 	best, idle := -1, int64(0)
 	for i, span := range h.idlePlain {
 		idle += span.Size

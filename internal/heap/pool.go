@@ -6,9 +6,9 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/window"
 	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -32,7 +32,7 @@ type Pool struct {
 	launchOrder
 
 	// These are guarded by the heap's lock.
-	account      segments.Account
+	account      pages.Account
 	caches       map[*cache]struct{}
 	eager        map[cacheKey]*cache // those of caches that are no graph's
 	graphs       map[*Graph]struct{} // as in Heap.graphs
@@ -189,7 +189,7 @@ func (p *Handle) Reserve(total int64) error {
 		case p.pool.state.Load() != awake:
 			return fault.ErrAsleep
 		case total > h.info.Total:
-			return segments.DeviceFull
+			return pages.DeviceFull
 		}
 		h.sweep(nil, true)
 		h.evict(total - account.Bytes - h.store.Spare(account))

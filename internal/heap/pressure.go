@@ -5,9 +5,9 @@ import (
 	"errors"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -19,7 +19,7 @@ type demand struct {
 	// borrower is the cache whose stream may be made to wait for memory, or nil.
 	borrower *cache
 	lease    Stream // of the borrower's stream
-	// try does the job, or returns a segments.Shortage having changed nothing.
+	// try does the job, or returns a pages.Shortage having changed nothing.
 	try func(tight bool) error
 }
 
@@ -39,13 +39,13 @@ func (h *Heap) satisfy(d demand) error {
 	if err == nil {
 		return nil
 	}
-	if _, short := errors.AsType[segments.Shortage](err); short {
+	if _, short := errors.AsType[pages.Shortage](err); short {
 		err = h.underPressure(d)
 	}
 	if err == nil || h.Err() != nil {
 		return err
 	}
-	if _, short := errors.AsType[segments.Shortage](err); short {
+	if _, short := errors.AsType[pages.Shortage](err); short {
 		h.failures++
 		h.logEvent(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.size, Stream: d.stream, Pool: d.pool.account.Pool})
 		failure := Failure{Requested: d.size, Pool: d.pool.account.Pool, Reason: err.Error(), Stats: h.stats()}
@@ -73,14 +73,14 @@ func (h *Heap) underPressure(d demand) error {
 			return err
 		}
 		err := h.try(d, true)
-		shortage, short := errors.AsType[segments.Shortage](err)
+		shortage, short := errors.AsType[pages.Shortage](err)
 		if !short {
 			return err
 		}
 		// A hopeless request must neither stall nor empty the cache.
 		hopeful, progress := h.couldFit(d), false
 		var only *Pool // whose memory can help, or nil for anyone's
-		if shortage == segments.OverPoolLimit {
+		if shortage == pages.OverPoolLimit {
 			only = d.pool
 		}
 		if hopeful && d.borrower != nil {

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
@@ -112,14 +113,14 @@ func (p *Pool) allWork() (fences streams.Fences) {
 
 // A layout is pages and their places in one range.
 type layout struct {
-	r        *segments.Range
-	bindings []segments.Binding
+	r        *pages.Range
+	bindings []pages.Binding
 }
 
 // mapped returns where the pool's pages are.
 func (p *Pool) mapped() []layout {
 	home := p.heap.home.Range
-	var units segments.Units
+	var units pages.Units
 	for s := range p.heap.arenas.Index.All() {
 		if s.Pool == p.account.Pool && s.Owner.Run != (blocks.Run{}) && s.Owner.Arena.Kind == snapshot.Mapped {
 			units.Add(home.Run(s.Span))
@@ -134,16 +135,16 @@ func (p *Pool) mapped() []layout {
 	return layouts
 }
 
-func distinctPages(layouts []layout) (pages []*segments.Page, size int64) {
-	seen := map[*segments.Page]bool{}
+func distinctPages(layouts []layout) (batch []*pages.Page, size int64) {
+	seen := map[*pages.Page]bool{}
 	for _, l := range layouts {
 		for _, b := range l.bindings {
 			if !seen[b.Page] {
-				seen[b.Page], pages, size = true, append(pages, b.Page), size+b.Page.Size
+				seen[b.Page], batch, size = true, append(batch, b.Page), size+b.Page.Size
 			}
 		}
 	}
-	return pages, size
+	return batch, size
 }
 
 // suspend unmaps the given layouts, and releases all of the pool's pages.
@@ -151,8 +152,8 @@ func (p *Pool) suspend(mapped []layout) {
 	for _, l := range mapped {
 		l.r.Unmap(l.bindings)
 	}
-	pages, _ := distinctPages(p.mapped())
-	for _, page := range pages {
+	batch, _ := distinctPages(p.mapped())
+	for _, page := range batch {
 		p.heap.store.Suspend(page)
 	}
 }
@@ -176,10 +177,10 @@ func (p *Handle) Wake() error {
 	outcome := asleep
 	defer func() { pool.setState(outcome) }() // also if the out-of-memory hook panics
 	layouts := pool.mapped()
-	pages, size := distinctPages(layouts)
+	batch, size := distinctPages(layouts)
 	err := h.satisfy(demand{size: size, pool: h.defaultPool, stream: snapshot.NoStream, try: func(bool) error {
 		h.evict(size - h.store.Spare(nil))
-		if err := h.store.Resume(pages, nil); err != nil {
+		if err := h.store.Resume(batch, nil); err != nil {
 			return err
 		}
 		for i, l := range layouts {
@@ -255,7 +256,7 @@ func (p *Pool) save() error {
 	if size == 0 {
 		return nil
 	}
-	region, err := p.heap.pin(segments.RoundUp(size, segments.UnitSize))
+	region, err := p.heap.pin(pages.RoundUp(size, pages.UnitSize))
 	if err != nil {
 		return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", size, err)
 	}

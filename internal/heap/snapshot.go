@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -82,8 +83,8 @@ func (h *Heap) snapshot() *snapshot.Snapshot {
 
 // describeGraphs lists the graphs, and returns for each window the units whose
 // pages it is the first to map.
-func (h *Heap) describeGraphs(s *snapshot.Snapshot) map[*Graph]segments.Units {
-	counted, seen := map[*Graph]segments.Units{}, map[*segments.Page]bool{}
+func (h *Heap) describeGraphs(s *snapshot.Snapshot) map[*Graph]pages.Units {
+	counted, seen := map[*Graph]pages.Units{}, map[*pages.Page]bool{}
 	for _, g := range slices.SortedFunc(maps.Values(h.graphs), byID) {
 		out := snapshot.Graph{
 			ID: g.id, Pool: g.pool.account.Pool, Name: g.name.Load(), Began: g.began, Origin: g.caller, Holds: len(g.firm),
@@ -92,7 +93,7 @@ func (h *Heap) describeGraphs(s *snapshot.Snapshot) map[*Graph]segments.Units {
 		if w := g.window; w != nil {
 			out.Window = uint64(w.Range.Base())
 			out.Shared, out.Private = w.Bytes()
-			var units segments.Units
+			var units pages.Units
 			for _, b := range w.Range.Bindings(w.Range.Backed) {
 				if !seen[b.Page] && !g.pool.account.Asleep {
 					seen[b.Page] = true
@@ -130,7 +131,7 @@ func (l listing) fill() {
 	}
 }
 
-func describeSegment(seg *arena.Segment, counted map[*Graph]segments.Units) (out snapshot.Segment) {
+func describeSegment(seg *arena.Segment, counted map[*Graph]pages.Units) (out snapshot.Segment) {
 	c := cacheOf(seg.Owner.Arena)
 	out = snapshot.Segment{
 		Addr: uint64(seg.Addr), Size: seg.Size, Reserved: seg.Size, Pool: seg.Pool, Stream: c.Stream(),
@@ -140,7 +141,7 @@ func describeSegment(seg *arena.Segment, counted map[*Graph]segments.Units) (out
 		out.Graph = c.graph.id
 	}
 	if c.Kind == snapshot.Window {
-		out.Reserved = int64(counted[c.graph].Count(c.region().Range.Run(seg.Span))) * segments.UnitSize
+		out.Reserved = int64(counted[c.graph].Count(c.region().Range.Run(seg.Span))) * pages.UnitSize
 	} else if c.Account.Asleep {
 		out.Reserved = 0
 	}
@@ -148,7 +149,7 @@ func describeSegment(seg *arena.Segment, counted map[*Graph]segments.Units) (out
 }
 
 // unowned returns the memory that is in no arena, in order of address.
-func (h *Heap) unowned(counted map[*Graph]segments.Units) (all []snapshot.Segment) {
+func (h *Heap) unowned(counted map[*Graph]pages.Units) (all []snapshot.Segment) {
 	add := func(span segments.Span, kind snapshot.SegmentKind, pool pools.ID) *snapshot.Segment {
 		all = append(all, snapshot.Segment{
 			Addr: uint64(span.Addr), Size: span.Size, Reserved: span.Size, Pool: pool, Stream: snapshot.NoStream, Kind: kind,

@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -111,7 +112,7 @@ func (c *cache) disown(span segments.Span) {
 	r := c.region().Range
 	r.Owned.Remove(r.Run(span))
 	if c.Kind == snapshot.Mapped && c.Asleep { // these pages have no memory to offer
-		var units segments.Units
+		var units pages.Units
 		units.Add(r.Run(span))
 		h.releaseHome(r.Bindings(units))
 	}
@@ -128,12 +129,12 @@ func (h *Heap) evict(bytes int64) {
 	h.releaseHome(idle[first:])
 }
 
-func (h *Heap) releaseHome(bindings []segments.Binding) {
-	var leaving segments.Units
+func (h *Heap) releaseHome(bindings []pages.Binding) {
+	var leaving pages.Units
 	for _, b := range bindings {
 		leaving.Add(b.Run())
 	}
 	h.home.Forget(leaving)
 	h.home.Range.Unbind(bindings)
-	h.store.Put(segments.Pages(bindings)...)
+	h.store.Put(pages.Pages(bindings)...)
 }

@@ -7,7 +7,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // Require refuses an argument that was not given.
@@ -24,7 +24,7 @@ func checkContext(ctx context.Context) error { return Require("the context", ctx
 // is closed from the start, so every call fails with no check of its own.
 var unmade = sync.OnceValue(func() *Graph {
 	h := newHeap(Config{})
-	h.home.Range = new(segments.Range)
+	h.home.Range = new(pages.Range)
 	h.close(fmt.Errorf("%w: the allocator or graph is nil or zero", fault.ErrInvalid))
 	h.device.Close(nil)
 	return &Graph{heap: h, origin: new(stream)}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
-	"github.com/gpumem/gpumem/internal/stitch"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -20,12 +20,12 @@ var ErrMustGrow = errors.New("no room without growth")
 
 // Region is a range and the mappings over it.
 type Region struct {
-	stitch.Set
+	Mappings
 
 	// These are reused from miss to miss.
 	holes  []arena.Hole
-	usable segments.Units
-	runs   []segments.Run
+	usable pages.Units
+	runs   []pages.Run
 	pieces []segments.Span
 	whole  []int
 }
@@ -37,20 +37,20 @@ type Job struct {
 	// Grain is the size in which the arena owns memory: a unit or a page.
 	Grain int64
 	// Source gives new pages. If it is nil there is no growth.
-	Source segments.Source
+	Source pages.Source
 	// Tight spares no driver call to save memory.
 	Tight bool
 	// OwnOnly leaves unowned memory alone.
 	OwnOnly bool
 }
 
-func (j Job) units() int { return int(segments.RoundUp(j.Size(), j.Grain) / segments.UnitSize) }
+func (j Job) units() int { return int(pages.RoundUp(j.Size(), j.Grain) / pages.UnitSize) }
 
 // align returns the units that the job's start should be a multiple of. A buffer
 // of whole pages is put on whole pages, or its hole could not all be stitched.
 func (j Job) align() int {
-	if j.Grain == segments.PageSize || j.units()%segments.UnitsPerPage == 0 && !j.Tight {
-		return segments.UnitsPerPage
+	if j.Grain == pages.PageSize || j.units()%pages.UnitsPerPage == 0 && !j.Tight {
+		return pages.UnitsPerPage
 	}
 	return 1
 }
@@ -68,10 +68,10 @@ func (r *Region) Place(j Job) (arena.Ref, error) {
 		fit, ok = r.usable.BestFit(n)
 	}
 	if ok {
-		if start := int(segments.RoundUp(int64(fit.Start), int64(j.align()))); start+n <= fit.End {
+		if start := int(pages.RoundUp(int64(fit.Start), int64(j.align()))); start+n <= fit.End {
 			fit.Start = start
 		}
-		return r.contiguous(j, segments.Run{Start: fit.Start, End: fit.Start + n})
+		return r.contiguous(j, pages.Run{Start: fit.Start, End: fit.Start + n})
 	}
 
 	// Each use of a stitched buffer is a miss, which is not worth it for a page or less.
@@ -105,7 +105,7 @@ func (r *Region) survey(j Job) {
 		clear(r.usable)
 	}
 	r.holes = j.Arena.Holes(r.holes[:0], j.Grain)
-	if j.Grain == segments.PageSize {
+	if j.Grain == pages.PageSize {
 		r.usable.KeepWholeSlots()
 	}
 }
@@ -120,9 +120,9 @@ func (r *Region) admitHoles(class blocks.Class) {
 }
 
 // growth returns how many units of new pages a run needs.
-func (r *Region) growth(j Job, run segments.Run) (n int) {
-	for slot := run.Start / segments.UnitsPerPage; slot*segments.UnitsPerPage < run.End; slot++ {
-		part := segments.SlotRun(slot).Overlap(run)
+func (r *Region) growth(j Job, run pages.Run) (n int) {
+	for slot := run.Start / pages.UnitsPerPage; slot*pages.UnitsPerPage < run.End; slot++ {
+		part := pages.SlotRun(slot).Overlap(run)
 		n += j.rounded(part.Len() - r.Range.Backed.Count(part))
 	}
 	return n
@@ -133,10 +133,10 @@ func (j Job) rounded(n int) int {
 	if j.Tight {
 		return n
 	}
-	return int(segments.RoundUp(int64(n), segments.UnitsPerPage))
+	return int(pages.RoundUp(int64(n), pages.UnitsPerPage))
 }
 
-func (r *Region) contiguous(j Job, run segments.Run) (arena.Ref, error) {
+func (r *Region) contiguous(j Job, run pages.Run) (arena.Ref, error) {
 	r.runs = append(r.runs[:0], run)
 	if err := r.admit(j); err != nil {
 		return 0, err
@@ -162,23 +162,23 @@ func (r *Region) admit(j Job) error {
 	if units == 0 {
 		return nil
 	}
-	return j.Arena.Account.Admit(int64(units) * segments.UnitSize)
+	return j.Arena.Account.Admit(int64(units) * pages.UnitSize)
 }
 
 // acquire makes all of runs the arena's free memory of a class, and reports
 // whether that took any change.
 func (r *Region) acquire(j Job, class blocks.Class) (changed bool) {
 	type gain struct {
-		run   segments.Run
+		run   pages.Run
 		stamp uint64
 	}
 	gains := make([]gain, 0, 8)
 	for _, run := range r.runs {
 		at := run.Start
 		for owned := range r.Range.Owned.RunsIn(run) {
-			gains, at = append(gains, gain{run: segments.Run{Start: at, End: owned.Start}}), owned.End
+			gains, at = append(gains, gain{run: pages.Run{Start: at, End: owned.Start}}), owned.End
 		}
-		gains = append(gains, gain{run: segments.Run{Start: at, End: run.End}})
+		gains = append(gains, gain{run: pages.Run{Start: at, End: run.End}})
 	}
 	for _, h := range r.holes {
 		if h.Class == class {

@@ -6,11 +6,10 @@ import (
 
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
-	"github.com/gpumem/gpumem/internal/stitch"
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
-const perPage = segments.UnitsPerPage
+const perPage = pages.UnitsPerPage
 
 // A fragment is the usable units at one end of a slot that is partly in use.
 type fragment struct{ slot, units int }
@@ -55,7 +54,7 @@ func (r *Region) plan(j Job) (best plan) {
 // requests that can use them as they are.
 func (r *Region) sortSlots() (heads, tails [perPage]fragment) {
 	r.runs, r.whole = slices.AppendSeq(r.runs[:0], r.usable.Runs()), r.whole[:0]
-	slices.SortStableFunc(r.runs, func(a, b segments.Run) int { return cmp.Compare(a.Len(), b.Len()) })
+	slices.SortStableFunc(r.runs, func(a, b pages.Run) int { return cmp.Compare(a.Len(), b.Len()) })
 	for _, run := range r.runs {
 		first, end := (run.Start+perPage-1)/perPage, run.End/perPage
 		if first > end {
@@ -79,7 +78,7 @@ func (r *Region) sortSlots() (heads, tails [perPage]fragment) {
 func (r *Region) cover(j Job, slots []int, head int) {
 	r.runs = r.runs[:0]
 	for i, left := 0, j.units(); left > 0; i++ {
-		run := segments.SlotRun(slots[i])
+		run := pages.SlotRun(slots[i])
 		if i == 0 {
 			run.Start = run.End - head
 		}
@@ -118,14 +117,14 @@ func (r *Region) stitchAnew(j Job, p plan) (arena.Ref, error) {
 	if err != nil {
 		if len(added) > 0 {
 			r.Range.Unbind(added)
-			j.Source.Put(segments.Pages(added)...)
+			j.Source.Put(pages.Pages(added)...)
 		}
 		return 0, err
 	}
 	return r.stitched(j, m, head)
 }
 
-func (r *Region) stitched(j Job, m *stitch.Mapping, head int) (arena.Ref, error) {
+func (r *Region) stitched(j Job, m *Mapping, head int) (arena.Ref, error) {
 	r.cover(j, m.Slots, head)
 	if err := r.admit(j); err != nil {
 		return 0, err
@@ -141,5 +140,5 @@ func (r *Region) stitched(j Job, m *stitch.Mapping, head int) (arena.Ref, error)
 		span.Size = min(span.Size, left)
 		r.pieces, left = append(r.pieces, span), left-span.Size
 	}
-	return j.Arena.Stitch(j.Request, &m.Alias, int64(perPage-head)*segments.UnitSize, r.pieces, r.holes), nil
+	return j.Arena.Stitch(j.Request, &m.Alias, int64(perPage-head)*pages.UnitSize, r.pieces, r.holes), nil
 }

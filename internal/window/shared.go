@@ -3,19 +3,19 @@ package window
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/internal/pages"
 )
 
 // Supply is a graph pool's way to physical memory.
 type Supply struct {
-	Store   *segments.Store
-	Account *segments.Account
+	Store   *pages.Store
+	Account *pages.Account
 	// Reclaim tries to make so many more bytes spare.
 	Reclaim func(bytes int64)
 }
 
 // Take charges the pool for a page of each size.
-func (s *Supply) Take(sizes []int64) ([]*segments.Page, error) {
+func (s *Supply) Take(sizes []int64) ([]*pages.Page, error) {
 	var total int64
 	for _, size := range sizes {
 		total += size
@@ -29,19 +29,19 @@ func (s *Supply) Take(sizes []int64) ([]*segments.Page, error) {
 	if short := total - s.Store.Spare(s.Account); short > 0 {
 		s.Reclaim(short)
 	}
-	pages, err := s.Store.Take(sizes, s.Account)
+	batch, err := s.Store.Take(sizes, s.Account)
 	if err == nil {
 		s.Account.Add(total)
 	}
-	return pages, err
+	return batch, err
 }
 
 // Put gives pages back.
-func (s *Supply) Put(pages ...*segments.Page) {
-	for _, p := range pages {
+func (s *Supply) Put(batch ...*pages.Page) {
+	for _, p := range batch {
 		s.Account.Add(-p.Size)
 	}
-	s.Store.Put(pages...)
+	s.Store.Put(batch...)
 }
 
 // Shared is the pages that a pool's graphs take turns to use as scratch, in a
@@ -49,8 +49,8 @@ func (s *Supply) Put(pages ...*segments.Page) {
 // pool costs what its hungriest graph needs, and a page goes with its last window.
 type Shared struct {
 	supply *Supply
-	pages  map[position]*segments.Page
-	shares map[*segments.Page]*share
+	pages  map[position]*pages.Page
+	shares map[*pages.Page]*share
 }
 
 // position is a place in the list for a size.
@@ -66,10 +66,10 @@ type share struct {
 
 // NewShared returns empty lists.
 func NewShared(supply *Supply) *Shared {
-	return &Shared{supply, map[position]*segments.Page{}, map[*segments.Page]*share{}}
+	return &Shared{supply, map[position]*pages.Page{}, map[*pages.Page]*share{}}
 }
 
-// claims are the shared pages that one window maps. They are a segments.Source
+// claims are the shared pages that one window maps. They are a pages.Source
 // that hands out the first pages that the window does not have yet.
 type claims struct {
 	*Shared
@@ -77,7 +77,7 @@ type claims struct {
 	first map[int64]int // by size: no lower number is missing from held
 }
 
-func (c *claims) Take(sizes []int64) ([]*segments.Page, error) {
+func (c *claims) Take(sizes []int64) ([]*pages.Page, error) {
 	positions, next := make([]position, len(sizes)), map[int64]int{}
 	var missing []int64
 	for i, size := range sizes {
@@ -94,22 +94,22 @@ func (c *claims) Take(sizes []int64) ([]*segments.Page, error) {
 	if err != nil {
 		return nil, err
 	}
-	pages := make([]*segments.Page, len(sizes))
+	batch := make([]*pages.Page, len(sizes))
 	for i, at := range positions {
 		if c.pages[at] == nil {
 			c.pages[at], c.shares[fresh[0]] = fresh[0], &share{position: at}
 			fresh = fresh[1:]
 		}
-		pages[i] = c.pages[at]
-		c.shares[pages[i]].windows++
+		batch[i] = c.pages[at]
+		c.shares[batch[i]].windows++
 		c.held[at], c.first[at.size] = struct{}{}, at.number+1
 	}
-	return pages, nil
+	return batch, nil
 }
 
 // Put takes private pages too.
-func (c *claims) Put(pages ...*segments.Page) {
-	for _, page := range slices.Backward(pages) {
+func (c *claims) Put(batch ...*pages.Page) {
+	for _, page := range slices.Backward(batch) {
 		if s := c.shares[page]; s != nil {
 			delete(c.held, s.position)
 			c.first[s.size] = min(c.first[s.size], s.number)

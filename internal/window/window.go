@@ -9,6 +9,7 @@ package window
 import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/segments"
 )
@@ -17,27 +18,27 @@ import (
 type Window struct {
 	place.Region
 	claims claims
-	space  *segments.Space
+	space  *pages.Space
 	// aliases are the addresses left for stitched buffers. They follow the
 	// range's, so a stitched buffer too has the same offset on every rank.
 	aliases segments.Span
 }
 
 // Open returns a window with addresses for about size bytes, and no pages.
-func Open(shared *Shared, space *segments.Space, index *segments.Index[arena.Tenure], size int64, access []cuda.Device) (*Window, error) {
-	span, err := space.Take(4*segments.PageSize, 2*segments.RoundUp(size, 2*segments.PageSize))
+func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Tenure], size int64, access []cuda.Device) (*Window, error) {
+	span, err := space.Take(4*pages.PageSize, 2*pages.RoundUp(size, 2*pages.PageSize))
 	if err != nil {
 		return nil, err
 	}
 	w := &Window{space: space, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
-	w.Range, w.Addresses, w.Index, w.Permanent = segments.NewRange(space, size, access), w, index, true
-	span, w.aliases = span.Split(segments.RoundUp(span.Size/2, segments.PageSize))
+	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(space, size, access), w, index, true
+	span, w.aliases = span.Split(pages.RoundUp(span.Size/2, pages.PageSize))
 	w.Range.Extend(span)
 	return w, nil
 }
 
 // Source returns where the window's scratch comes from.
-func (w *Window) Source() segments.Source { return &w.claims }
+func (w *Window) Source() pages.Source { return &w.claims }
 
 // Take returns addresses for a stitched buffer.
 func (w *Window) Take(need, want int64) (span segments.Span, err error) {
@@ -55,15 +56,15 @@ func (w *Window) Give(span segments.Span) { w.space.Give(span) }
 // of what was used keeps the first shared ones. Nothing has run in the window
 // yet, so unmapping is safe. The window has gaps until fill has succeeded, which
 // may be tried again after a failure.
-func (w *Window) Settle(outputs segments.Units) (fill func() error) {
+func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 	r := w.Range
-	var kept, leaving []segments.Binding
+	var kept, leaving []pages.Binding
 	var shared, private wanted
 	for _, b := range r.Bindings(r.Backed) {
 		run := b.Run()
 		// A page that is at most half used is cheaper as small ones.
 		switch used, out := r.Owned.Count(run), outputs.Count(run); {
-		case b.Page.Size == segments.PageSize && out == 0 && used > run.Len()/2:
+		case b.Page.Size == pages.PageSize && out == 0 && used > run.Len()/2:
 			kept = append(kept, b)
 			continue
 		case out == run.Len():
@@ -71,9 +72,9 @@ func (w *Window) Settle(outputs segments.Units) (fill func() error) {
 		default:
 			for unit := run.Start; unit < run.End; unit++ {
 				if outputs.Has(unit) {
-					private.add(unit, segments.UnitSize)
+					private.add(unit, pages.UnitSize)
 				} else if r.Owned.Has(unit) {
-					shared.add(unit, segments.UnitSize)
+					shared.add(unit, pages.UnitSize)
 				}
 			}
 		}
@@ -100,17 +101,17 @@ func (w *Window) Settle(outputs segments.Units) (fill func() error) {
 }
 
 type wanted struct {
-	bindings []segments.Binding
+	bindings []pages.Binding
 	sizes    []int64
 }
 
 func (w *wanted) add(unit int, size int64) {
-	w.bindings, w.sizes = append(w.bindings, segments.Binding{Unit: unit}), append(w.sizes, size)
+	w.bindings, w.sizes = append(w.bindings, pages.Binding{Unit: unit}), append(w.sizes, size)
 }
 
-func (w *Window) drop(bindings []segments.Binding) {
+func (w *Window) drop(bindings []pages.Binding) {
 	w.Range.Unbind(bindings)
-	w.claims.Put(segments.Pages(bindings)...)
+	w.claims.Put(pages.Pages(bindings)...)
 }
 
 func (w *Window) shrink() {
@@ -125,7 +126,7 @@ func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle(nil))) }
 
 // Close gives up all pages and addresses. All work must have finished.
 func (w *Window) Close() {
-	w.Set.Close()
+	w.Mappings.Close()
 	w.drop(w.Range.Bindings(w.Range.Backed))
 	w.shrink()
 	w.Range.Close()

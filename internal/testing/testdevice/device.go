@@ -6,9 +6,10 @@ import (
 	"sync"
 	"testing"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"go.uber.org/atomic"
 )
 
 const gpuVariable = "GPUMEM_TEST_GPU"

@@ -9,8 +9,9 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/gpumem/gpumem/cuda"
 	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
 )
 
 //go:embed kernels.ptx

@@ -1,10 +1,11 @@
-package segments
+package pages
 
 import (
 	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/segments"
 )
 
 // A slot's pages are mapped at its place in the range and at each alias.
@@ -180,12 +181,12 @@ func (r *Range) sideBySide(addr cuda.DevicePtr, slots []int) (mappings []mapping
 }
 
 // spans joins adjacent mappings, so that one driver call serves them all.
-func spans(mappings []mapping) (joined []Span) {
+func spans(mappings []mapping) (joined []segments.Span) {
 	for _, m := range mappings {
 		if n := len(joined); n > 0 && joined[n-1].End() == m.addr {
 			joined[n-1].Size += m.page.Size
 		} else {
-			joined = append(joined, Span{m.addr, m.page.Size})
+			joined = append(joined, segments.Span{Addr: m.addr, Size: m.page.Size})
 		}
 	}
 	return joined

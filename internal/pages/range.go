@@ -1,10 +1,11 @@
-package segments
+package pages
 
 import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
 )
 
 // Range is a run of addresses that is backed by pages on demand. Where the
@@ -23,7 +24,7 @@ type Range struct {
 }
 
 type extent struct {
-	Span
+	segments.Span
 	units Run // without the unused slot
 }
 
@@ -34,7 +35,7 @@ func NewRange(space *Space, usual int64, access []cuda.Device) *Range {
 }
 
 // Extend adds a span from the range's space, of more than one slot.
-func (r *Range) Extend(span Span) {
+func (r *Range) Extend(span segments.Span) {
 	start := 0
 	if n := len(r.extents); n > 0 {
 		start = r.extents[n-1].units.End + UnitsPerPage
@@ -51,16 +52,16 @@ func (r *Range) Base() cuda.DevicePtr {
 }
 
 // Span returns the addresses of a run.
-func (r *Range) Span(run Run) Span {
+func (r *Range) Span(run Run) segments.Span {
 	e := &r.extents[0]
 	for i := 1; run.Start >= e.units.End; i++ {
 		e = &r.extents[i]
 	}
-	return Span{e.Addr.Add(int64(run.Start-e.units.Start) * UnitSize), run.Size()}
+	return segments.Span{Addr: e.Addr.Add(int64(run.Start-e.units.Start) * UnitSize), Size: run.Size()}
 }
 
 // Run returns the units that a span touches.
-func (r *Range) Run(span Span) Run {
+func (r *Range) Run(span segments.Span) Run {
 	e := &r.extents[0]
 	for i := 1; !e.Contains(span.Addr); i++ {
 		e = &r.extents[i]
@@ -150,7 +151,7 @@ func (r *Range) Shrink() {
 	for i := range r.extents {
 		e := &r.extents[i]
 		e.units.End = max(e.units.Start, min(e.units.End, used))
-		var rest Span
+		var rest segments.Span
 		e.Span, rest = e.Split(e.units.Size())
 		r.space.Give(rest)
 	}

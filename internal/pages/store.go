@@ -1,4 +1,4 @@
-package segments
+package pages
 
 import (
 	"errors"
@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
 )
 
 // Page is physical memory, of PageSize or UnitSize.
@@ -212,12 +213,12 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 }
 
 // AllocPlain returns memory that has its own addresses.
-func (s *Store) AllocPlain(size int64, payer *Account) (Span, error) {
+func (s *Store) AllocPlain(size int64, payer *Account) (segments.Span, error) {
 	if err := s.Admit(size, payer); err != nil {
-		return Span{}, err
+		return segments.Span{}, err
 	}
 	s.dropSpare(min(size, s.Spare(payer)))
-	span := Span{Size: size}
+	span := segments.Span{Size: size}
 	err := s.acquire("allocate a plain segment", size, func() (err error) {
 		span.Addr, err = s.Device.Driver.MemAlloc(size)
 		return err
@@ -227,7 +228,7 @@ func (s *Store) AllocPlain(size int64, payer *Account) (Span, error) {
 
 // FreePlain frees plain memory. That waits for the device, so it happens inside
 // unlocked, which must drop the caller's locks around the call that it is given.
-func (s *Store) FreePlain(span Span, unlocked func(func())) {
+func (s *Store) FreePlain(span segments.Span, unlocked func(func())) {
 	unlocked(func() { s.Device.Undo(func() error { return s.Device.Driver.MemFree(span.Addr) }) })
 	s.count(-span.Size)
 }

@@ -1,4 +1,4 @@
-package segments_test
+package pages_test
 
 import (
 	"math/rand/v2"
@@ -7,13 +7,14 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/segments"
 )
 
 func TestSpaceNeverHandsOutAnAddressTwice(t *testing.T) {
 	for seed := range uint64(10) {
 		b, random := newBench(t, sim.Config{Seed: seed}), rand.New(rand.NewPCG(seed, 0))
-		space := segments.NewSpace(b.store.Device, 64*page)
+		space := pages.NewSpace(b.store.Device, 64*page)
 		var taken []segments.Span
 		for range 300 {
 			if i := random.IntN(20); i < len(taken) {
@@ -44,7 +45,7 @@ func TestSpaceNeverHandsOutAnAddressTwice(t *testing.T) {
 
 func TestSpaceAsksForLessWhenRefused(t *testing.T) {
 	b := newBench(t, sim.Config{MaxReservation: 16 * page})
-	space := segments.NewSpace(b.store.Device, 1000*page)
+	space := pages.NewSpace(b.store.Device, 1000*page)
 	span, err := space.Take(15*page, 500*page)
 	b.must(err)
 	defer space.Give(span)
@@ -52,7 +53,7 @@ func TestSpaceAsksForLessWhenRefused(t *testing.T) {
 		t.Errorf("got %d bytes", span.Size)
 	}
 	_, err = space.Take(17*page, 17*page)
-	wantError(t, "more than the driver reserves", err, segments.ErrNoAddresses)
+	wantError(t, "more than the driver reserves", err, pages.ErrNoAddresses)
 
 	b.device.Sim.Fail(sim.Failure{Method: "MemAddressReserve"})
 	_, err = space.Take(page, page)

@@ -1,4 +1,4 @@
-package segments_test
+package pages_test
 
 import (
 	"bytes"
@@ -8,39 +8,40 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/segments"
 )
 
 // newRange returns a range whose first extent has so many slots, and addresses
 // for an alias of two.
-func (b *bench) newRange(slots int64) (*segments.Range, cuda.DevicePtr) {
-	space := segments.NewSpace(b.store.Device, 1000*page)
+func (b *bench) newRange(slots int64) (*pages.Range, cuda.DevicePtr) {
+	space := pages.NewSpace(b.store.Device, 1000*page)
 	alias, err := space.Take(2*page, 2*page)
 	b.must(err)
-	r := segments.NewRange(space, (slots+1)*page, []cuda.Device{0})
+	r := pages.NewRange(space, (slots+1)*page, []cuda.Device{0})
 	_, err = r.EmptySlots(1)
 	b.must(err)
 	b.Cleanup(func() {
 		bindings := r.Bindings(r.Backed)
 		r.Unbind(bindings)
-		b.Put(segments.Pages(bindings)...)
+		b.Put(pages.Pages(bindings)...)
 		r.Close()
 		space.Give(alias)
 	})
 	return r, alias.Addr
 }
 
-func run(start, end int) segments.Run { return segments.Run{Start: start, End: end} }
+func run(start, end int) pages.Run { return pages.Run{Start: start, End: end} }
 
-func (b *bench) back(r *segments.Range, exact bool, runs ...segments.Run) (pages []segments.Run) {
+func (b *bench) back(r *pages.Range, exact bool, runs ...pages.Run) (batch []pages.Run) {
 	b.Helper()
 	bindings, err := r.Back(runs, exact, b)
 	b.must(err)
 	for _, binding := range bindings {
-		pages = append(pages, binding.Run())
+		batch = append(batch, binding.Run())
 	}
-	return pages
+	return batch
 }
 
 // sameMemory checks that what is written at p can be read at q.
@@ -59,13 +60,13 @@ func TestBackUsesFullPagesWhereItMay(t *testing.T) {
 	b := newBench(t, sim.Config{})
 	r, _ := b.newRange(10)
 	for _, c := range []struct {
-		run   segments.Run
+		run   pages.Run
 		exact bool
-		want  []segments.Run
+		want  []pages.Run
 	}{
-		{run(1, 2), false, []segments.Run{run(0, 8)}},
-		{run(7, 18), true, []segments.Run{run(8, 16), run(16, 17), run(17, 18)}},
-		{run(17, 19), false, []segments.Run{run(18, 19)}},
+		{run(1, 2), false, []pages.Run{run(0, 8)}},
+		{run(7, 18), true, []pages.Run{run(8, 16), run(16, 17), run(17, 18)}},
+		{run(17, 19), false, []pages.Run{run(18, 19)}},
 		{run(0, 19), false, nil},
 	} {
 		if got := b.back(r, c.exact, c.run); !slices.Equal(got, c.want) {
@@ -91,11 +92,11 @@ func TestAliasFollowsItsSlots(t *testing.T) {
 
 	bindings := r.Bindings(r.Backed)
 	r.Unmap(bindings)
-	for _, p := range segments.Pages(bindings) {
+	for _, p := range pages.Pages(bindings) {
 		b.store.Suspend(p)
 	}
 	b.want(0, 0)
-	b.must(b.store.Resume(segments.Pages(bindings), nil))
+	b.must(b.store.Resume(pages.Pages(bindings), nil))
 	b.must(r.Bind(bindings))
 	b.sameMemory(r.Base().Add(2*page), alias)
 
@@ -113,7 +114,7 @@ func TestFailedMappingRollsBack(t *testing.T) {
 	b.back(r, true, run(64, 80))
 	for _, failure := range []sim.Failure{{Method: "MemMap"}, {Method: "MemMap", Nth: 2}, {Method: "MemSetAccess"}} {
 		b.device.Sim.Fail(failure)
-		_, err := r.Back([]segments.Run{run(0, 8), run(16, 24)}, false, b)
+		_, err := r.Back([]pages.Run{run(0, 8), run(16, 24)}, false, b)
 		wantError(t, "backing", err, cuda.ErrUnknown)
 		b.device.Sim.Fail(failure)
 		wantError(t, "aliasing", r.Alias(alias, []int{9, 8}), cuda.ErrUnknown)
@@ -128,7 +129,7 @@ func TestCheapestAgreesWithTryingEveryStart(t *testing.T) {
 	for seed := range uint64(300) {
 		b, random := newBench(t, sim.Config{}), rand.New(rand.NewPCG(seed, 0))
 		r, _ := b.newRange(100)
-		var usable segments.Units
+		var usable pages.Units
 		for range 12 {
 			switch some := randomRun(random); random.IntN(3) {
 			case 0:
@@ -141,7 +142,7 @@ func TestCheapestAgreesWithTryingEveryStart(t *testing.T) {
 			}
 		}
 		n := 1 + random.IntN(100)
-		cost := func(c segments.Run) (units int, possible bool) {
+		cost := func(c pages.Run) (units int, possible bool) {
 			return n - usable.Count(c), r.Backed.Count(c) == usable.Count(c)
 		}
 		least := n
@@ -155,9 +156,9 @@ func TestCheapestAgreesWithTryingEveryStart(t *testing.T) {
 		if units, possible := cost(got); !possible || units != least || got.Len() != n {
 			t.Errorf("seed %d: %v needs %d new units of %d (possible: %t), and the least is %d", seed, got, units, n, possible, least)
 		}
-		got, err = r.Cheapest(usable, n, segments.UnitsPerPage)
+		got, err = r.Cheapest(usable, n, pages.UnitsPerPage)
 		b.must(err)
-		if _, possible := cost(got); !possible || got.Start%segments.UnitsPerPage != 0 {
+		if _, possible := cost(got); !possible || got.Start%pages.UnitsPerPage != 0 {
 			t.Errorf("seed %d: the aligned run is %v (possible: %t)", seed, got, possible)
 		}
 	}

@@ -1,14 +1,12 @@
-// Package segments manages a device's physical pages and its addresses, which
-// are separate things, and finds the owner of an address.
+// Package pages manages a device's physical memory and its addresses, which are
+// separate things.
 //
 // A [Store] holds physical pages within a limit. A [Space] hands out reserved
 // addresses. A [Range] is a long run of such addresses, backed by pages on
-// demand, whose 2 MiB units can change owner with no driver call. Each owned
-// run is a [Segment], tagged with a pool id and kept in an [Index].
+// demand, whose 2 MiB units can change owner with no driver call.
 //
-// Programs use package alloc and not this one. Nothing here takes a lock: the
-// allocator's one heap lock guards it all.
-package segments
+// Nothing here takes a lock: the heap's lock guards it all.
+package pages
 
 import (
 	"iter"

@@ -1,4 +1,4 @@
-package segments_test
+package pages_test
 
 import (
 	"errors"
@@ -8,15 +8,15 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
-	"github.com/gpumem/gpumem/segments"
 )
 
 const (
-	unit = segments.UnitSize
-	page = segments.PageSize
+	unit = pages.UnitSize
+	page = pages.PageSize
 )
 
 var wantError = testalloc.WantError
@@ -25,14 +25,14 @@ var wantError = testalloc.WantError
 type bench struct {
 	*testing.T
 	device *testdevice.Device
-	store  *segments.Store
+	store  *pages.Store
 	told   int64 // the sum of the changes that the store reported
 }
 
 func newBench(t *testing.T, config sim.Config) *bench {
 	d := testdevice.Sim(t, config)
 	b := &bench{T: t, device: d}
-	b.store = &segments.Store{
+	b.store = &pages.Store{
 		Device:  &streams.Device{Driver: d.Driver, Context: d.Enter(), Log: slog.Default()},
 		Paged:   !config.NoVirtualMemory,
 		Changed: func(delta int64) { b.told += delta },
@@ -48,22 +48,22 @@ func (b *bench) must(err error) {
 	}
 }
 
-// Take and Put make a bench a segments.Source.
-func (b *bench) Take(sizes []int64) ([]*segments.Page, error) { return b.store.Take(sizes, nil) }
-func (b *bench) Put(pages ...*segments.Page)                  { b.store.Put(pages...) }
+// Take and Put make a bench a pages.Source.
+func (b *bench) Take(sizes []int64) ([]*pages.Page, error) { return b.store.Take(sizes, nil) }
+func (b *bench) Put(batch ...*pages.Page)                  { b.store.Put(batch...) }
 
-func (b *bench) take(payer *segments.Account, sizes ...int64) []*segments.Page {
+func (b *bench) take(payer *pages.Account, sizes ...int64) []*pages.Page {
 	b.Helper()
-	pages, err := b.store.Take(sizes, payer)
+	batch, err := b.store.Take(sizes, payer)
 	b.must(err)
-	return pages
+	return batch
 }
 
-func (b *bench) refuse(payer *segments.Account, want error, sizes ...int64) {
+func (b *bench) refuse(payer *pages.Account, want error, sizes ...int64) {
 	b.Helper()
-	pages, err := b.store.Take(sizes, payer)
+	batch, err := b.store.Take(sizes, payer)
 	wantError(b, "taking pages", err, want)
-	b.Put(pages...)
+	b.Put(batch...)
 }
 
 // want checks the store's counters, against the device's too.
@@ -99,7 +99,7 @@ func TestStoreTradesSparePagesAtItsLimit(t *testing.T) {
 	b := newBench(t, sim.Config{})
 	b.store.Limit = page
 	b.Put(b.take(nil, page)...)
-	b.Put(b.take(nil, slices.Repeat([]int64{unit}, segments.UnitsPerPage)...)...)
+	b.Put(b.take(nil, slices.Repeat([]int64{unit}, pages.UnitsPerPage)...)...)
 	b.Put(b.take(nil, page)...)
 	if peak := b.device.Sim.Usage().PeakPhysicalBytes; peak != page {
 		t.Errorf("the device's peak is %d", peak)
@@ -109,10 +109,10 @@ func TestStoreTradesSparePagesAtItsLimit(t *testing.T) {
 func TestStoreRefusesBeforeItMakesAnything(t *testing.T) {
 	for name, c := range map[string]struct {
 		limit, headroom int64
-		want            segments.Shortage
+		want            pages.Shortage
 	}{
-		"the allocator is at its limit": {limit: 2 * page, want: segments.OverLimit},
-		"the device is full":            {headroom: 2 * page, want: segments.DeviceFull},
+		"the allocator is at its limit": {limit: 2 * page, want: pages.OverLimit},
+		"the device is full":            {headroom: 2 * page, want: pages.DeviceFull},
 	} {
 		b := newBench(t, sim.Config{Memory: 4 * page})
 		b.store.Limit, b.store.Headroom = c.limit, c.headroom
@@ -127,7 +127,7 @@ func TestStoreRefusesBeforeItMakesAnything(t *testing.T) {
 }
 
 func TestStoreKeepsWhatAFailedTakeMade(t *testing.T) {
-	for result, want := range map[cuda.Result]error{cuda.ErrOutOfMemory: segments.DeviceFull, cuda.ErrUnknown: cuda.ErrUnknown} {
+	for result, want := range map[cuda.Result]error{cuda.ErrOutOfMemory: pages.DeviceFull, cuda.ErrUnknown: cuda.ErrUnknown} {
 		b := newBench(t, sim.Config{})
 		b.device.Sim.Fail(sim.Failure{Method: "MemCreate", Nth: 3, Result: result})
 		b.refuse(nil, want, page, page, page)
@@ -152,24 +152,24 @@ func TestPlainSegmentsDisplaceSparePages(t *testing.T) {
 func TestFloorsKeepPagesForTheirAccount(t *testing.T) {
 	b := newBench(t, sim.Config{})
 	b.store.Limit = 4 * page
-	first, second := &segments.Account{}, &segments.Account{Limit: page}
+	first, second := &pages.Account{}, &pages.Account{Limit: page}
 	b.must(errors.Join(b.store.SetFloor(first, 2*page+1), b.store.SetFloor(second, page)))
 	b.store.Trim(0)
 	b.want(3*page+unit, 3*page+unit)
-	if got := [...]int64{b.store.SetAside(first), b.store.SetAside(second), b.store.SetAside(&segments.Account{})}; got != [...]int64{2*page + unit, page, 0} {
+	if got := [...]int64{b.store.SetAside(first), b.store.SetAside(second), b.store.SetAside(&pages.Account{})}; got != [...]int64{2*page + unit, page, 0} {
 		t.Errorf("set aside %v", got)
 	}
-	b.refuse(nil, segments.OverLimit, page)
-	wantError(t, "a floor above the pool's limit", b.store.SetFloor(second, page+1), segments.OverPoolLimit)
-	wantError(t, "a floor above the store's", b.store.SetFloor(first, 4*page), segments.OverLimit)
+	b.refuse(nil, pages.OverLimit, page)
+	wantError(t, "a floor above the pool's limit", b.store.SetFloor(second, page+1), pages.OverPoolLimit)
+	wantError(t, "a floor above the store's", b.store.SetFloor(first, 4*page), pages.OverLimit)
 
-	pages := b.take(first, page, page)
+	batch := b.take(first, page, page)
 	first.Add(2 * page)
 	b.want(3*page+unit, page+unit)
 	if first.Owed() != unit {
 		t.Errorf("%d bytes are still owed", first.Owed())
 	}
-	b.Put(pages...)
+	b.Put(batch...)
 	first.Add(-2 * page)
 
 	first.Asleep = true
@@ -185,7 +185,7 @@ func TestFloorsKeepPagesForTheirAccount(t *testing.T) {
 }
 
 func TestFailedFloorSetsNothingAside(t *testing.T) {
-	b, account := newBench(t, sim.Config{}), &segments.Account{}
+	b, account := newBench(t, sim.Config{}), &pages.Account{}
 	b.device.Sim.Fail(sim.Failure{Method: "MemCreate", Nth: 2})
 	wantError(t, "reserving", b.store.SetFloor(account, 2*page), cuda.ErrUnknown)
 	b.store.Trim(0)
@@ -193,12 +193,12 @@ func TestFailedFloorSetsNothingAside(t *testing.T) {
 }
 
 func TestFloorWithNoVirtualMemoryKeepsRoom(t *testing.T) {
-	b, account := newBench(t, sim.Config{NoVirtualMemory: true}), &segments.Account{}
+	b, account := newBench(t, sim.Config{NoVirtualMemory: true}), &pages.Account{}
 	b.store.Limit = 2 * page
 	b.must(b.store.SetFloor(account, 2*page))
 	b.want(0, 0)
 	_, err := b.store.AllocPlain(unit, nil)
-	wantError(t, "another's allocation", err, segments.OverLimit)
+	wantError(t, "another's allocation", err, pages.OverLimit)
 	span, err := b.store.AllocPlain(2*page, account)
 	b.must(err)
 	b.store.FreePlain(span, func(free func()) { free() })

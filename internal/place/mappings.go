@@ -1,12 +1,11 @@
-// Package stitch maps scattered pages side by side at a second address, and
-// keeps those mappings for later requests. The heap's lock guards it.
-package stitch
+package place
 
 import (
 	"math/bits"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -24,9 +23,9 @@ type Addresses interface {
 	Give(segments.Span)
 }
 
-// Set is the mappings over one range.
-type Set struct {
-	Range     *segments.Range
+// Mappings are the stitched mappings over one range, kept for later requests.
+type Mappings struct {
+	Range     *pages.Range
 	Addresses Addresses
 	Index     *segments.Index[arena.Tenure]
 	// Permanent keeps every mapping, as a graph's addresses need.
@@ -47,21 +46,21 @@ const (
 )
 
 // Len returns the number of mappings.
-func (s *Set) Len() int { return len(s.mappings) }
+func (s *Mappings) Len() int { return len(s.mappings) }
 
 // Find returns the oldest mapping that has n usable units in a row, of which the
 // first head are at the end of its first slot, or nil. A workload that repeats
 // thus repeats its choices, and soon needs no new one.
-func (s *Set) Find(usable segments.Units, n int) (_ *Mapping, head int) {
+func (s *Mappings) Find(usable pages.Units, n int) (_ *Mapping, head int) {
 	for _, m := range s.mappings {
-		if len(m.Slots)*segments.UnitsPerPage < n {
+		if len(m.Slots)*pages.UnitsPerPage < n {
 			continue
 		}
 		head = bits.LeadingZeros8(^usable.Slot(m.Slots[0]))
 		have := head
 		for i := 1; head > 0 && have < n && i < len(m.Slots); i++ {
 			units := bits.TrailingZeros8(^usable.Slot(m.Slots[i]))
-			if have += units; units < segments.UnitsPerPage {
+			if have += units; units < pages.UnitsPerPage {
 				break
 			}
 		}
@@ -76,7 +75,7 @@ func (s *Set) Find(usable segments.Units, n int) (_ *Mapping, head int) {
 
 // MakeRoom drops the least recently used idle mappings until one of n slots is
 // within the bounds, and reports whether it is.
-func (s *Set) MakeRoom(n int) bool {
+func (s *Mappings) MakeRoom(n int) bool {
 	for !s.Permanent && (len(s.mappings) >= maxMappings || s.slots+n > maxSlots) {
 		var oldest *Mapping
 		for _, m := range s.mappings {
@@ -94,8 +93,8 @@ func (s *Set) MakeRoom(n int) bool {
 }
 
 // Make maps slots side by side.
-func (s *Set) Make(slots []int) (*Mapping, error) {
-	size := int64(len(slots)) * segments.PageSize
+func (s *Mappings) Make(slots []int) (*Mapping, error) {
+	size := int64(len(slots)) * pages.PageSize
 	span, err := s.Addresses.Take(size, size)
 	if err != nil {
 		return nil, err
@@ -115,7 +114,7 @@ func (s *Set) Make(slots []int) (*Mapping, error) {
 // Forget cuts each mapping short before its first slot that is wholly in
 // leaving, whose work has finished. That needs no fence of its own: whatever
 // used a later slot of the mapping used that one too.
-func (s *Set) Forget(leaving segments.Units) {
+func (s *Mappings) Forget(leaving pages.Units) {
 	for _, m := range s.mappings {
 		if at := slices.IndexFunc(m.Slots, leaving.HasSlot); at >= 0 {
 			s.truncate(m, at)
@@ -125,25 +124,25 @@ func (s *Set) Forget(leaving segments.Units) {
 }
 
 // Close drops every mapping. All work must have finished.
-func (s *Set) Close() {
+func (s *Mappings) Close() {
 	for _, m := range s.mappings {
 		s.truncate(m, 0)
 	}
 	s.mappings = nil
 }
 
-func (s *Set) truncate(m *Mapping, n int) {
+func (s *Mappings) truncate(m *Mapping, n int) {
 	if n == 0 {
 		s.Index.Delete(&m.Segment)
 	}
 	var rest segments.Span
-	m.Span, rest = m.Split(int64(n) * segments.PageSize)
+	m.Span, rest = m.Split(int64(n) * pages.PageSize)
 	s.Range.Unalias(rest.Addr, m.Slots[n:])
 	s.Addresses.Give(rest)
 	s.slots -= len(m.Slots) - n
 	m.Slots = m.Slots[:n]
 }
 
-func (s *Set) compact() {
+func (s *Mappings) compact() {
 	s.mappings = slices.DeleteFunc(s.mappings, func(m *Mapping) bool { return len(m.Slots) == 0 })
 }

@@ -1,4 +1,4 @@
-package segments
+package pages
 
 import (
 	"cmp"
@@ -8,27 +8,11 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
 )
 
 // ErrNoAddresses means that the driver will not reserve so long a run.
 var ErrNoAddresses = errors.New("the driver refuses to reserve enough addresses")
-
-// Span is a run of addresses.
-type Span struct {
-	Addr cuda.DevicePtr
-	Size int64
-}
-
-// End returns the address after the span.
-func (s Span) End() cuda.DevicePtr { return s.Addr.Add(s.Size) }
-
-// Contains reports whether p is in the span.
-func (s Span) Contains(p cuda.DevicePtr) bool { return p >= s.Addr && p < s.End() }
-
-// Split returns the first n bytes and the rest.
-func (s Span) Split(n int64) (head, tail Span) {
-	return Span{s.Addr, n}, Span{s.Addr.Add(n), s.Size - n}
-}
 
 // Space hands out addresses in whole slots, from a few large reservations. A
 // reservation cannot shrink, but a span can, so an open capture can have room
@@ -42,8 +26,8 @@ type Space struct {
 // A reservation's last slot is never handed out, so that spans of different
 // reservations are never adjacent, whatever addresses the driver picks.
 type reservation struct {
-	Span
-	free []Span // in order, never adjacent
+	segments.Span
+	free []segments.Span // in order, never adjacent
 }
 
 // NewSpace returns a space that reserves usual bytes at a time.
@@ -53,11 +37,11 @@ func NewSpace(device *streams.Device, usual int64) *Space {
 
 // Take returns a span of want bytes or, where addresses are scarce, of at least
 // need. Both are multiples of PageSize.
-func (s *Space) Take(need, want int64) (Span, error) {
+func (s *Space) Take(need, want int64) (segments.Span, error) {
 	for {
 		size := max(need, min(want, s.usual/2&^(PageSize-1)))
 		for _, r := range s.reservations {
-			if i := slices.IndexFunc(r.free, func(f Span) bool { return f.Size >= size }); i >= 0 {
+			if i := slices.IndexFunc(r.free, func(f segments.Span) bool { return f.Size >= size }); i >= 0 {
 				return r.take(i, size), nil
 			}
 		}
@@ -66,9 +50,9 @@ func (s *Space) Take(need, want int64) (Span, error) {
 		switch {
 		case err == nil:
 		case !errors.Is(err, cuda.ErrOutOfMemory) && !errors.Is(err, cuda.ErrInvalidValue):
-			return Span{}, fmt.Errorf("reserve addresses: %w", err)
+			return segments.Span{}, fmt.Errorf("reserve addresses: %w", err)
 		case ask == need+PageSize:
-			return Span{}, fmt.Errorf("%w: %w", ErrNoAddresses, err)
+			return segments.Span{}, fmt.Errorf("%w: %w", ErrNoAddresses, err)
 		default:
 			s.usual = s.usual / 2 &^ (PageSize - 1)
 		}
@@ -79,13 +63,13 @@ func (s *Space) reserve(size int64) error {
 	return s.device.Do(func() error {
 		addr, err := s.device.Driver.MemAddressReserve(size, PageSize)
 		if err == nil {
-			s.reservations = append(s.reservations, &reservation{Span{addr, size}, []Span{{addr, size - PageSize}}})
+			s.reservations = append(s.reservations, &reservation{segments.Span{Addr: addr, Size: size}, []segments.Span{{Addr: addr, Size: size - PageSize}}})
 		}
 		return err
 	})
 }
 
-func (r *reservation) take(i int, size int64) (span Span) {
+func (r *reservation) take(i int, size int64) (span segments.Span) {
 	if span, r.free[i] = r.free[i].Split(size); r.free[i].Size == 0 {
 		r.free = slices.Delete(r.free, i, i+1)
 	}
@@ -93,13 +77,13 @@ func (r *reservation) take(i int, size int64) (span Span) {
 }
 
 // Give takes back an unmapped span, or any part of one.
-func (s *Space) Give(span Span) {
+func (s *Space) Give(span segments.Span) {
 	if span.Size == 0 {
 		return
 	}
 	at := slices.IndexFunc(s.reservations, func(r *reservation) bool { return r.Contains(span.Addr) })
 	r := s.reservations[at]
-	first, _ := slices.BinarySearchFunc(r.free, span.Addr, func(f Span, p cuda.DevicePtr) int { return cmp.Compare(f.Addr, p) })
+	first, _ := slices.BinarySearchFunc(r.free, span.Addr, func(f segments.Span, p cuda.DevicePtr) int { return cmp.Compare(f.Addr, p) })
 	end := first
 	if end < len(r.free) && r.free[end].Addr == span.End() {
 		span.Size += r.free[end].Size
@@ -107,7 +91,7 @@ func (s *Space) Give(span Span) {
 	}
 	if first > 0 && r.free[first-1].End() == span.Addr {
 		first--
-		span = Span{r.free[first].Addr, r.free[first].Size + span.Size}
+		span = segments.Span{Addr: r.free[first].Addr, Size: r.free[first].Size + span.Size}
 	}
 	r.free = slices.Replace(r.free, first, end, span)
 	if span.Size == r.Size-PageSize {
