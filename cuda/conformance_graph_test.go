@@ -131,6 +131,26 @@ func TestConformanceGraphs(t *testing.T) {
 		r.want("StreamWaitEvent", r.StreamWaitEvent(s, e), cuda.ErrInvalidValue)
 		r.wantUsable("the stream", s, p)
 	})
+	conform(t, "a child graph node holds a copy of its graph, and runs it in its turn", func(r *rig) {
+		s, p := r.stream(), r.memory()
+		inner := r.capture(s, func() { r.must(r.kernels.Add(s, p, p, page, 1)) })
+		child := r.capture(s, func() { r.must(r.kernels.CaptureGraph(s, inner), r.kernels.Add(s, p, p, page, 2)) })
+		var n cuda.GraphNode
+		g := r.capture(s, func() {
+			r.must(r.kernels.Fill(s, p, page, 0))
+			n = r.added(s, r.kernels.CaptureGraph(s, child))
+			r.must(r.kernels.Add(s, p, p, page, 4))
+		})
+		r.wantType(n, cuda.NodeGraph)
+		embedded, err := r.GraphChildGraphNodeGetGraph(n)
+		r.must(err)
+		same(r, "the node's graph is the one given", embedded == child, false)
+		nodes, err := r.GraphGetNodes(embedded, nil)
+		r.must(err)
+		same(r, "the child's nodes", len(nodes), 2)
+		r.must(r.GraphLaunch(r.instantiate(g), s))
+		r.holds("through both levels", s, p, page, 7)
+	})
 	conform(t, "nodes give their addresses", func(r *rig) {
 		s, a, b := r.stream(), r.memory(), r.window(r.handle(1))
 		host, _ := r.pinned()

@@ -98,7 +98,7 @@ func (c *capture) join(s *stream, tips []*node) error {
 	return nil
 }
 
-func (d *Driver) addNode(s *stream, t *task) {
+func (d *Driver) addNode(s *stream, t *task) *node {
 	g := s.capture.graph
 	n := &node{
 		task: t, handle: cuda.GraphNode(d.newHandle()), follows: s.tips,
@@ -107,6 +107,7 @@ func (d *Driver) addNode(s *stream, t *task) {
 	g.nodes = append(g.nodes, n)
 	d.nodes[n.handle] = n
 	s.tips = []*node{n}
+	return n
 }
 
 // joined reports whether the origin follows every node.

@@ -7,9 +7,10 @@ import (
 )
 
 type graph struct {
-	handle cuda.Graph
-	nodes  []*node // in capture order, so each comes after those that it follows
-	open   bool    // still being captured
+	handle   cuda.Graph
+	nodes    []*node // in capture order, so each comes after those that it follows
+	open     bool    // still being captured
+	embedded bool    // a child graph node owns it
 }
 
 type node struct {
@@ -18,6 +19,7 @@ type node struct {
 	index   int
 	branch  int // which of the capture's streams made it; the origin is 0
 	follows []*node
+	child   *graph // of a child graph node
 }
 
 type exec struct {
@@ -65,6 +67,9 @@ func (d *Driver) exec(handle cuda.GraphExec) (*exec, error) {
 func (d *Driver) dropGraph(g *graph) {
 	for _, n := range g.nodes {
 		delete(d.nodes, n.handle)
+		if n.child != nil {
+			d.dropGraph(n.child)
+		}
 	}
 	delete(d.graphs, g.handle)
 }
@@ -72,12 +77,18 @@ func (d *Driver) dropGraph(g *graph) {
 // GraphDestroy implements [cuda.Graphs].
 func (d *Driver) GraphDestroy(handle cuda.Graph) error {
 	return doTo(d, "GraphDestroy", d.finishedGraph, handle, func(g *graph) error {
+		if g.embedded {
+			return cuda.ErrInvalidValue
+		}
 		d.dropGraph(g)
 		return nil
 	})
 }
 
 func (d *Driver) fillsUnmapped(n *node) bool {
+	if n.child != nil {
+		return slices.ContainsFunc(n.child.nodes, d.fillsUnmapped)
+	}
 	if n.kind != cuda.NodeMemset {
 		return false
 	}
@@ -138,32 +149,6 @@ func (d *Driver) prepareUncaptured(s *stream) error {
 	return err
 }
 
-// unroll places a graph's nodes in s, each branch in a lane of its own.
-func (d *Driver) unroll(s *stream, nodes []*node) []step {
-	start, now := s.point().clock, d.tick()
-	steps, ends := make([]step, len(nodes)), make([]clock, len(nodes))
-	for i, n := range nodes {
-		for len(s.branches) < n.branch {
-			s.branches = append(s.branches, d.newLane())
-		}
-		l := s.lane
-		if n.branch > 0 {
-			l = s.branches[n.branch-1]
-		}
-		after := start
-		for _, earlier := range n.follows {
-			after = after.join(ends[earlier.index])
-		}
-		steps[i] = step{n.task, s.newActor(n.task, l, after, now)}
-		steps[i].by.inGraph = true
-		ends[i] = l.seal(after)
-	}
-	for _, l := range s.branches {
-		s.clock = l.seal(s.clock)
-	}
-	return steps
-}
-
 // GraphGetNodes implements [cuda.Graphs].
 func (d *Driver) GraphGetNodes(handle cuda.Graph, dst []cuda.GraphNode) ([]cuda.GraphNode, error) {
 	return getFrom(d, "GraphGetNodes", d.graph, handle, func(g *graph) ([]cuda.GraphNode, error) {
@@ -206,8 +191,46 @@ func (d *Driver) GraphMemsetNodeGetParams(handle cuda.GraphNode) (cuda.DevicePtr
 	})
 }
 
-// GraphChildGraphNodeGetGraph implements [cuda.Graphs]. It always fails, since
-// no call of the interface makes such a node.
-func (d *Driver) GraphChildGraphNodeGetGraph(cuda.GraphNode) (cuda.Graph, error) {
-	return 0, d.do("GraphChildGraphNodeGetGraph", func() error { return cuda.ErrInvalidValue })
+// GraphChildGraphNodeGetGraph implements [cuda.Graphs].
+func (d *Driver) GraphChildGraphNodeGetGraph(handle cuda.GraphNode) (cuda.Graph, error) {
+	return getFrom(d, "GraphChildGraphNodeGetGraph", d.nodeOfKind(cuda.NodeGraph), handle, func(n *node) (cuda.Graph, error) {
+		return n.child.handle, nil
+	})
+}
+
+// CaptureGraph adds a child graph node to the capture that s is part of. The
+// node holds a copy of child, which the caller still has to destroy.
+func (d *Driver) CaptureGraph(s cuda.Stream, child cuda.Graph) error {
+	return d.onStream(s, func(s *stream) error {
+		g, err := d.finishedGraph(child)
+		if err != nil {
+			return err
+		}
+		if s.capture == nil {
+			return cuda.ErrIllegalState
+		}
+		if err := s.capture.err(); err != nil {
+			return err
+		}
+		d.addNode(s, &task{kind: cuda.NodeGraph}).child = d.embed(g)
+		return nil
+	})
+}
+
+// embed returns a copy of g, with handles of its own, for a node to own.
+func (d *Driver) embed(g *graph) *graph {
+	copied := &graph{handle: cuda.Graph(d.newHandle()), embedded: true}
+	d.graphs[copied.handle] = copied
+	for _, original := range g.nodes {
+		n := *original
+		n.handle, n.follows = cuda.GraphNode(d.newHandle()), nil
+		for _, earlier := range original.follows {
+			n.follows = append(n.follows, copied.nodes[earlier.index])
+		}
+		if n.child != nil {
+			n.child = d.embed(n.child)
+		}
+		copied.nodes, d.nodes[n.handle] = append(copied.nodes, &n), &n
+	}
+	return copied
 }

@@ -33,7 +33,12 @@ func (d *Driver) Usage() Usage {
 	defer d.mu.Unlock()
 	u := d.usage
 	u.Handles, u.Streams, u.Events = len(d.pages), len(d.streams), len(d.events)
-	u.Captures, u.Graphs, u.Execs = len(d.captures), len(d.graphs)-len(d.captures), len(d.execs)
+	u.Captures, u.Execs = len(d.captures), len(d.execs)
+	for _, g := range d.graphs {
+		if !g.open && !g.embedded {
+			u.Graphs++
+		}
+	}
 	u.Modules = len(d.modules)
 	for _, dev := range d.devices {
 		u.ContextRetains += dev.retains
