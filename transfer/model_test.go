@@ -145,8 +145,8 @@ func TestEveryDriverCallCanFail(t *testing.T) {
 	data, spans := noise(size, 1), scattered(16, size/16, size)
 	want := apply(zeros(size), data, spans)
 	for nth, injected := 1, true; injected; nth++ {
+		injected = false // ends the loop if -run leaves the subtest out
 		t.Run(fmt.Sprint(nth), func(t *testing.T) {
-			injected = false
 			r := simRig(t, sim.Config{Lazy: true})
 			other := r.Lease()
 			x, y, z, got := r.device(zeros(size)), r.device(zeros(size)), r.device(zeros(size)), zeros(size)
