@@ -1,6 +1,7 @@
 package fuzz
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -142,6 +143,24 @@ func (m *machine) allocAvailable(a args) {
 	if m.ok(err) {
 		m.writeNew(m.admitOn(a[0], got, nil, size, s), s)
 	}
+}
+
+// allocExported has a new buffer written by a stream that the allocator does not
+// know, as another process would after an import.
+func (m *machine) allocExported(a args) {
+	s, size, h := m.streams[a[1]], sizes.bytes(a[2]), m.handles[a[3]]
+	got, err := h.eager.Alloc(s.Stream, size)
+	b := m.admit(a[0], got, err, size, s, h.pool)
+	if b == nil || !m.ok(second(b.Export()), alloc.ErrUnsupported) {
+		return
+	}
+	b.content = m.newContent(b)
+	m.raw(func(d cuda.Driver) error {
+		importer, err := d.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
+		m.must(err)
+		m.must(m.dev.Fill(importer, b.addr, b.content.size, b.content.seed))
+		return errors.Join(d.StreamSynchronize(importer), d.StreamDestroy(importer))
+	})
 }
 
 // pin writes from the host at once, as the owner of a new pinned buffer may.

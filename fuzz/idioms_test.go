@@ -16,6 +16,9 @@ var idioms = []string{
 	// A buffer is handed to another stream, before or after its first write.
 	"alloc A S X; check A T; free A; alloc A S X",
 	"?alloc A S X; free A checked; alloc A S X unwritten; fill A T",
+	// Memory with work queued on it is reused for another size, or by another process.
+	"alloc A S X; free A checked; alloc A S Y unwritten; fill A T",
+	"pool P plain; alloc-in A S X P; free A checked; alloc-exported A S X P",
 	// Memory is freed before and after the host has caught up, and then wanted elsewhere.
 	"alloc A S X; alloc B S Y; ?alloc C S ?; free A; sync S; ?trim 256M; free B checked; ?trim 0; alloc A T ?",
 	"alloc A S X; alloc B S Y; ?alloc C S ?; free B; sync S; ?trim 256M; free A checked; ?trim 0; alloc A T ?",
@@ -32,6 +35,9 @@ var idioms = []string{
 	// An input is written just before a capture, which waits for it or frees it.
 	"alloc A S X; ?sync S; fill A S; record E S; capture G T P ?; wait T E; check A T ?; end G; launch G ?",
 	"alloc A S X; capture G T P foreign; check A T ?; ?free A; end G unread; ?free A; alloc A S X; launch G T",
+	// Only a graph's nodes name its input, which is freed by a runtime that keeps bare addresses.
+	"graph-pool P; alloc A S X; free A address; alloc A S X; capture G T P; check A T unnoted; free A address; end G; alloc A S X; launch G T",
+	"graph-pool P; alloc A S X; capture G T P ?; check A T child; ?free A; end G; free A; alloc A S X; launch G T",
 	// A pool sleeps while other streams and graphs may be using it.
 	"pool P sleepable; alloc-in A S X P; ?sync S; check A T; ?free A; sleep P ?; ?trim 0; wake P; check A S",
 	"pool Q sleepable; alloc-in A S X Q; graph-pool P; capture G T P ?; check A T ?; end G; launch G T; sleep Q ?; wake Q; launch G T",

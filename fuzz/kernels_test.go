@@ -39,7 +39,7 @@ func (m *machine) reach(b *buffer, s *stream, way string) bool {
 	}
 	outside := g != nil && b.graph != g
 	switch {
-	case way == "unnoted" && outside && b.born < g.born:
+	case (way == "unnoted" || way == "child") && outside && b.born < g.born:
 		g.unnoted = append(g.unnoted, b)
 		return true
 	case way == "pool-declared" && outside && m.eagerHandle(b.pool) != nil:
@@ -81,7 +81,7 @@ func (m *machine) write(b *buffer, s *stream, way string, c content) bool {
 	if !m.reach(b, s, way) {
 		return false
 	}
-	m.launchKernel(s, func() error { return m.dev.Fill(s.raw, b.addr, c.size, c.seed) }, use{b, true})
+	m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Fill(raw, b.addr, c.size, c.seed) }), use{b, true})
 	*b.contentOn(s) = c
 	return true
 }
@@ -91,7 +91,25 @@ func (m *machine) check(a args) { m.read(m.buffers[a[0]], m.streams[a[1]], m.way
 func (m *machine) read(b *buffer, s *stream, way string) {
 	if m.reach(b, s, way) {
 		c := b.observe(s)
-		m.launchKernel(s, func() error { return m.dev.Check(s.raw, b.addr, c.size, c.seed) }, use{b, false})
+		m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Check(raw, b.addr, c.size, c.seed) }), use{b, false})
+	}
+}
+
+// kernelOn returns a function that queues a kernel on s. In a capture, the way "child"
+// puts the kernel in a graph of its own, which becomes one node of the capture.
+func (m *machine) kernelOn(s *stream, way string, kernel func(cuda.Stream) error) func() error {
+	if way != "child" || s.graph == nil {
+		return func() error { return kernel(s.raw) }
+	}
+	return func() error {
+		d := m.dev.Driver
+		side, err := d.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
+		m.must(err)
+		m.must(d.StreamBeginCapture(side, cuda.CaptureRelaxed))
+		m.must(kernel(side))
+		child, err := d.StreamEndCapture(side)
+		m.must(err)
+		return errors.Join(m.dev.CaptureGraph(s.raw, child), d.GraphDestroy(child), d.StreamDestroy(side))
 	}
 }
 

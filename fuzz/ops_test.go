@@ -88,7 +88,7 @@ var (
 	innermost  = slots("g", graphSlots, func(m *machine, i int) bool { return len(m.open) > 0 && m.graphs[i] == m.open[len(m.open)-1] })
 	anyEvent   = slots("e", eventSlots, nil)
 	anEvent    = slots("e", eventSlots, func(m *machine, i int) bool { return m.events[i] != nil })
-	reach      = ways("", "", "", "view", "unnoted")
+	reach      = ways("", "", "", "view", "unnoted", "child")
 )
 
 var ops []*op
@@ -103,6 +103,7 @@ func init() {
 	add("alloc-aligned", 3, (*machine).allocAligned, newBuffer, aStream, sizes, alignments)
 	add("alloc-scoped", 1, (*machine).allocScoped, newBuffer, aStream, sizes)
 	add("alloc-available", 1, (*machine).allocAvailable, newBuffer, running)
+	add("alloc-exported", 1, (*machine).allocExported, newBuffer, running, sizes, eagerPool)
 	add("pin", 3, (*machine).pin, newBuffer, pinnedSizes)
 	add("free", 28, (*machine).free, aBuffer, ways("", "", "checked", "checked", "address"))
 	add("fill", 10, (*machine).fill, aBuffer, aStream, reach)

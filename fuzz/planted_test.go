@@ -17,6 +17,7 @@ var plantedTime = flag.Duration("planted", 0, "plant each bug in turn, and give 
 // A plantedBug replaces the only occurrence of some text in a source file.
 type plantedBug struct{ name, file, right, wrong string }
 
+// plantedBugs are those that the fuzzer must find, but for any in caughtByTest.
 var plantedBugs = []plantedBug{
 	{"first-use-skips-its-wait", "internal/arena/notes.go", "!past.Precedes(line) {", "past.Collective() {"},
 	{"free-forgets-other-streams", "internal/arena/notes.go", "n.fences.Add(fence)", ""},
@@ -33,6 +34,22 @@ var plantedBugs = []plantedBug{
 	{"output-left-on-shared-pages", "internal/window/window.go", "if outputs.Has(unit) {", "if outputs.Has(unit) && unit > run.Start {"},
 	{"failed-mapping-not-rolled-back", "internal/pages/mapping.go", "r.unmapAll(mappings[:mapped])", "r.unmapAll(mappings[:max(mapped-1, 0)])"},
 	{"sleep-ignores-other-streams", "internal/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
+	{"free-by-address-ignores-captures", "internal/heap/lookup.go", "c.freesQuietly()", "c.stream != nil"},
+	{"hole-changes-class-without-its-past", "internal/place/place.go", "gain{part, h.Stamp}", "gain{part, 0}"},
+	{"export-skips-its-wait", "internal/heap/plain.go", "past.Wait(context.Background())", "past.Seal()"},
+	{"child-graphs-not-read", "internal/heap/holds.go", "err = o.graph(child)", "_ = child"},
+	{"busy-mapping-evicted", "internal/place/mappings.go", " && m.Idle()", ""},
+	{"mapping-idle-once-freed", "internal/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
+	{"event-kept-from-a-sudden-capture", "internal/streams/timeline.go", "err != nil {\n\t\tt.device.recycle(event)", "false {"},
+}
+
+// caughtByTest names the test that catches each bug that no script can reach.
+var caughtByTest = map[string]struct{ pkg, test string }{
+	// A script's device is too small to pass the bound on kept mappings.
+	"busy-mapping-evicted":    {"alloc", "TestMappingsInUseOutlastTheBound"},
+	"mapping-idle-once-freed": {"alloc", "TestMappingsInUseOutlastTheBound"},
+	// A script cannot act between two driver calls of one step.
+	"event-kept-from-a-sudden-capture": {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 }
 
 // plant returns the path of the bug's file, and its text with the bug in it.
@@ -62,8 +79,8 @@ func TestPlantedBugsStillApply(t *testing.T) {
 
 var firstComment = regexp.MustCompile(`(?m)^\s*# (.{1,100})`)
 
-// TestPlantedBugsAreFound measures the fuzzer. The bugs reach the compiler through
-// an overlay, and never the tree.
+// TestPlantedBugsAreFound measures the fuzzer and the tests of caughtByTest. The bugs
+// reach the compiler through an overlay, and never the tree.
 func TestPlantedBugsAreFound(t *testing.T) {
 	if *plantedTime == 0 {
 		t.Skip("run planted.sh, or pass -planted")
@@ -81,7 +98,14 @@ func TestPlantedBugsAreFound(t *testing.T) {
 			path, text := b.plant(t)
 			changed := filepath.Join(t.TempDir(), "planted.go")
 			check(t, os.WriteFile(changed, []byte(text), 0o600))
-			output, took, found := fuzzWith(t, map[string]string{path: changed})
+			replace := map[string]string{path: changed}
+			if by, ok := caughtByTest[b.name]; ok {
+				wantVerdict(t, "PASS", by.pkg, by.test, nil)
+				wantVerdict(t, "FAIL", by.pkg, by.test, replace)
+				t.Logf("%-38s caught by %s.%s", b.name, by.pkg, by.test)
+				return
+			}
+			output, took, found := fuzzWith(t, replace)
 			comment := firstComment.FindStringSubmatch(output)
 			if !found || comment == nil {
 				t.Fatalf("%s: not found in %v:\n%s", b.name, took, output)
@@ -91,15 +115,30 @@ func TestPlantedBugsAreFound(t *testing.T) {
 	}
 }
 
+// writeOverlay returns a file for go's -overlay flag.
+func writeOverlay(t *testing.T, replace map[string]string) string {
+	path := filepath.Join(t.TempDir(), "overlay.json")
+	description, err := json.Marshal(map[string]any{"Replace": replace})
+	check(t, err)
+	check(t, os.WriteFile(path, description, 0o600))
+	return path
+}
+
+// wantVerdict runs one test with some files replaced. It looks for the test's own
+// verdict, since the exit status would also report a bug that does not compile.
+func wantVerdict(t *testing.T, verdict, pkg, test string, replace map[string]string) {
+	out, err := exec.Command("go", "test", "-v", "-vet=off", "-timeout=2m", "-overlay", writeOverlay(t, replace), "-run", "^"+test+"$", "../"+pkg).CombinedOutput()
+	if !strings.Contains(string(out), "--- "+verdict+": "+test+" ") {
+		t.Fatalf("%s.%s did not %s (%v):\n%s", pkg, test, verdict, err, out)
+	}
+}
+
 // fuzzWith builds the fuzzer with some files replaced, and runs one worker from
 // the ordinary seeds alone: no cache, and none of the scripts of earlier findings.
 func fuzzWith(t *testing.T, replace map[string]string) (output string, took time.Duration, found bool) {
 	const target = "^FuzzSequences$"
 	dir := t.TempDir()
-	overlay, binary := filepath.Join(dir, "overlay.json"), filepath.Join(dir, "fuzzer")
-	description, err := json.Marshal(map[string]any{"Replace": replace})
-	check(t, err)
-	check(t, os.WriteFile(overlay, description, 0o600))
+	overlay, binary := writeOverlay(t, replace), filepath.Join(dir, "fuzzer")
 	check(t, os.CopyFS(filepath.Join(dir, "testdata", "scenarios"), os.DirFS("testdata/scenarios")))
 	if out, err := exec.Command("go", "test", "-c", "-vet=off", "-overlay", overlay, "-fuzz", target, "-o", binary).CombinedOutput(); err != nil {
 		t.Fatalf("building: %v\n%s", err, out)
