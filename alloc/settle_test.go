@@ -37,3 +37,21 @@ func TestConcurrentStreamsSettle(t *testing.T) {
 		f.Free(buffers...)
 	}
 }
+
+// A Sync that finds nothing live is no reason to give the stream's memory away.
+func TestStreamsThatSyncAfterEachRequestKeepTheirCaches(t *testing.T) {
+	const rounds = 1000
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	first, second := f.Lease(), f.Lease()
+	x, y, z := f.Alloc(first, 32*MiB), f.Alloc(first, 32*MiB), f.Alloc(first, 32*MiB)
+	f.Free(x, z)
+	f.Free(f.Alloc(first, 64*MiB), y) // leaves a stitched mapping, as most programs have
+	for range rounds {
+		x, y := f.Alloc(first, MiB), f.Alloc(second, MiB)
+		f.Free(x, y)
+		f.Sync(first, second)
+	}
+	if misses := f.Stats().Misses; misses > 10 {
+		t.Errorf("%d of %d allocations missed", misses, 2*rounds)
+	}
+}

@@ -142,6 +142,5 @@ func (s Stream) Sync(ctx context.Context) error {
 		return err
 	}
 	s.state.heap.logEvent(snapshot.Event{Action: snapshot.Sync, Stream: s.ID()})
-	s.state.heap.startAfresh(s.state.cache)
 	return nil
 }

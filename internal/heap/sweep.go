@@ -34,29 +34,6 @@ func (h *Heap) sweep(except *cache, polite bool) {
 // finished is Fence.Finished, asked of a busy stream only once in a sweep.
 func (h *Heap) finished(f streams.Fence) bool { return !h.unfinished.Block(f, streams.Fence.Finished) }
 
-// startAfresh pools the streams' memory if nothing is live, as between two jobs.
-// What each stream was left with would put the next job's first buffers in new
-// places, and the kept mappings would not match. c is a cache whose work is done.
-func (h *Heap) startAfresh(c *cache) {
-	emptied := false
-	c.locked(func() { emptied = c.Live == 0 && c.Size > 0 })
-	if !emptied || !h.mu.TryLock() { // whoever has the lock is not between jobs
-		return
-	}
-	defer h.mu.Unlock()
-	if h.Err() != nil || h.home.Len() == 0 || c.Size == c.Account.Bytes {
-		return
-	}
-	for _, p := range h.pools {
-		for other := range p.caches {
-			if other.locked(func() { emptied = other.Live == 0 }); !emptied {
-				return
-			}
-		}
-	}
-	h.sweep(nil, false)
-}
-
 // collect takes the cache's finished holes, and reports whether it has nothing
 // more to give until its next free.
 func (c *cache) collect(polite bool) (spent bool) {
