@@ -16,7 +16,4 @@ const Default ID = 0
 
 var lastID atomic.Uint64
 
-// NewID returns an ID that has not been used before.
-func NewID() ID { return ID(lastID.Inc()) }
-
 func (id ID) String() string { return strconv.FormatUint(uint64(id), 10) }

@@ -1,8 +1,19 @@
 // Package pools names memory pools and counts their uses.
 //
-// A pool lives while it has a use: an open handle, an open capture or a live
-// graph. Each use is a [Ref], which can be released only once, so a caller's
-// mistake cannot take away another caller's count.
+// An [ID] is all that a snapshot knows of a pool. It is a plain value, so no query
+// over a snapshot can change the count that this package keeps:
+//
+//	use count = open handles + open captures + live graphs
+//
+//	New           handle    1 + 0 + 0
+//	Acquire       capture   1 + 1 + 0
+//	Finish        graph     1 + 0 + 1
+//	Release       handle    0 + 0 + 1   the graph keeps the pool alive
+//	Release       graph     0 + 0 + 0   the pool is dead, and stays so
+//
+// Each use is a [Ref], which can be released only once, so one caller's mistake
+// cannot take away another caller's count. Every change checks the count against
+// the set of open Refs, and panics with both if they differ.
 package pools
 
 import (
@@ -28,8 +39,8 @@ type Counts [3]int
 // Total is the pool's use count.
 func (c Counts) Total() int { return c[Handle] + c[Capture] + c[Graph] }
 
-// Pool is a pool's identity and use count.
-type Pool struct {
+// pool is a pool's identity and use count.
+type pool struct {
 	id ID
 
 	mu     sync.Mutex // a leaf; guards the fields below and each Ref's use
@@ -39,28 +50,18 @@ type Pool struct {
 
 // Ref is one use of a pool.
 type Ref struct {
-	pool     *Pool
+	pool     *pool
 	use      Use
 	released atomic.Bool
 }
 
 // New makes a pool with a fresh ID and returns its first handle.
 func New() *Ref {
-	p := &Pool{id: NewID(), open: map[*Ref]struct{}{}}
+	p := &pool{id: ID(lastID.Inc()), open: map[*Ref]struct{}{}}
 	return p.add(Handle)
 }
 
-// ID returns the pool's ID.
-func (p *Pool) ID() ID { return p.id }
-
-// Counts returns the pool's uses. Once their total is 0 it stays 0.
-func (p *Pool) Counts() Counts {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	return p.counts
-}
-
-func (p *Pool) add(use Use) *Ref {
+func (p *pool) add(use Use) *Ref {
 	r := &Ref{pool: p, use: use}
 	p.open[r] = struct{}{}
 	p.counts[use]++
@@ -68,15 +69,22 @@ func (p *Pool) add(use Use) *Ref {
 	return r
 }
 
-func (p *Pool) assert() {
+func (p *pool) assert() {
 	if min(p.counts[Handle], p.counts[Capture], p.counts[Graph]) < 0 || p.counts.Total() != len(p.open) {
 		panic(fmt.Sprintf("gpumem: pool %v counts %d handles, %d captures and %d graphs, but has %d open uses",
 			p.id, p.counts[Handle], p.counts[Capture], p.counts[Graph], len(p.open)))
 	}
 }
 
-// Pool returns the pool that r uses, or used.
-func (r *Ref) Pool() *Pool { return r.pool }
+// ID returns the ID of the pool that r uses, or used.
+func (r *Ref) ID() ID { return r.pool.id }
+
+// Counts returns that pool's uses. Once their total is 0 it stays 0.
+func (r *Ref) Counts() Counts {
+	r.pool.mu.Lock()
+	defer r.pool.mu.Unlock()
+	return r.pool.counts
+}
 
 // Released reports whether r has been released. It takes no lock.
 func (r *Ref) Released() bool { return r.released.Load() }

@@ -15,7 +15,7 @@ func TestIDsAreNeverReused(t *testing.T) {
 	seen := map[pools.ID]bool{pools.Default: true}
 	for range 1000 {
 		handle := pools.New()
-		id := handle.Pool().ID()
+		id := handle.ID()
 		if handle.Release(); seen[id] {
 			t.Fatalf("ID %v was given twice", id)
 		}
@@ -30,7 +30,7 @@ func TestCountsFollowAModel(t *testing.T) {
 	for seed := range uint64(200) {
 		random := rand.New(rand.NewPCG(seed, 0))
 		refs := []*pools.Ref{pools.New()}
-		pool, open := refs[0].Pool(), map[*pools.Ref]pools.Use{refs[0]: pools.Handle}
+		pool, open := refs[0], map[*pools.Ref]pools.Use{refs[0]: pools.Handle}
 		for step := range 60 {
 			ref := refs[random.IntN(len(refs))]
 			use, isOpen := open[ref]
@@ -76,7 +76,7 @@ func TestRacingReleasesTakeOneCount(t *testing.T) {
 			})
 		}
 		racers.Wait()
-		if counts := keeper.Pool().Counts(); released.Load() != 1 || counts != (pools.Counts{pools.Handle: 1}) {
+		if counts := keeper.Counts(); released.Load() != 1 || counts != (pools.Counts{pools.Handle: 1}) {
 			t.Fatalf("%d releases succeeded and left %v", released.Load(), counts)
 		}
 	}

@@ -27,7 +27,7 @@ type Pool struct {
 	name             string
 	kind             snapshot.PoolKind
 	plain, sleepable bool
-	life             *pools.Pool // nil for the default pool
+	life             *pools.Ref // nil for the default pool
 	state            atomic.Int32
 	launchOrder
 
@@ -63,10 +63,10 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 	}
 	defer h.mu.Unlock()
 	use := pools.New()
-	return &Handle{h.newPool(use.Pool(), name, kind, options), use}, nil
+	return &Handle{h.newPool(use, name, kind, options), use}, nil
 }
 
-func (h *Heap) newPool(life *pools.Pool, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
+func (h *Heap) newPool(life *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		heap: h, name: name, kind: kind, life: life,
 		plain: options.Plain || !h.store.Paged, sleepable: options.Sleepable,
