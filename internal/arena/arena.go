@@ -42,12 +42,10 @@ type Counters struct {
 
 // Arena is one set of blocks, and the segments that they lie in.
 type Arena struct {
-	sync.Mutex // guards all fields that can change
-	// Asleep refuses allocations and uses.
-	Asleep  bool
-	watched bool // whether any of watch's fields is on
-	listed  bool // whether Shared has it as a possible donor
-	epoch   *atomic.Uint64
+	sync.Mutex      // guards all fields that can change
+	watched    bool // whether any of watch's fields is on
+	listed     bool // whether Shared has it as a possible donor
+	epoch      *atomic.Uint64
 	Counters
 	set blocks.Set
 
@@ -119,7 +117,7 @@ func (a *Arena) Close() {
 func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 	size := pages.RoundUp(n, blocks.Granule)
 	a.Lock()
-	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && !a.Asleep {
+	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && a.Account.Awake() {
 		i = a.set.Take(i, size)
 		b := a.set.At(i)
 		b.Note, b.Site, b.Born, b.Slack = 0, 0, 0, uint32(size-n)
@@ -183,7 +181,7 @@ func (a *Arena) find(r Request) blocks.Index {
 // Serve is Alloc for any request.
 func (a *Arena) Serve(r Request) Ref {
 	i := a.find(r)
-	if i == blocks.None || a.Asleep {
+	if i == blocks.None || !a.Account.Awake() {
 		return 0
 	}
 	i = a.set.TakeAt(i, r.start(a.set.At(i)), r.Size())
@@ -221,7 +219,7 @@ func (a *Arena) RefOf(i blocks.Index) Ref { return makeRef(i, a.set.At(i).Gen) }
 // Check reports whether a buffer is live and awake.
 func (a *Arena) Check(ref Ref) bool {
 	a.Lock()
-	live := a.Block(ref) != nil && !a.Asleep
+	live := a.Block(ref) != nil && a.Account.Awake()
 	a.Unlock()
 	return live
 }

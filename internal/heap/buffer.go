@@ -100,7 +100,7 @@ func (b Buffer) use(s Stream) error {
 		switch {
 		case c.inCapture:
 			return fmt.Errorf("%w: the buffer's capture has not ended", fault.ErrOutsideCapture)
-		case c.Asleep:
+		case !c.Account.Awake():
 			return fault.ErrAsleep
 		}
 		if c.Transient(i) {

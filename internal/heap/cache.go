@@ -41,7 +41,7 @@ func cacheOf(a *arena.Arena) *cache { return a.Owner.(*cache) }
 // newCache makes a cache of pool p. The caller holds mu.
 func (h *Heap) newCache(p *Pool, st *stream, line *streams.Timeline, kind snapshot.SegmentKind) *cache {
 	c := &cache{heap: h, pool: p, stream: st}
-	c.Kind, c.Account, c.Owner, c.Asleep = kind, &p.account, c, p.state.Load() != awake
+	c.Kind, c.Account, c.Owner = kind, &p.account, c
 	c.Init(&h.arenas, line)
 	c.Watch(h.log, h.stackEvery)
 	p.caches[c] = struct{}{}

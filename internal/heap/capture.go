@@ -69,7 +69,7 @@ func (p *Handle) newGraph(s Stream, external bool) (*Graph, error) {
 	switch {
 	case h != st.heap:
 		return nil, fault.ErrOtherAllocator
-	case p.pool.state.Load() != awake:
+	case !p.pool.account.Awake():
 		return nil, fault.ErrAsleep
 	case st.announced.Load() != nil:
 		return nil, fmt.Errorf("%w: a capture is announced on this stream", fault.ErrCapturing)

@@ -149,7 +149,7 @@ func (g *Graph) Launch(s Stream) error {
 		return errGraphClosed
 	}
 	for _, needed := range g.needs {
-		if needed.state.Load() != awake {
+		if !needed.account.Awake() {
 			return fmt.Errorf("%w: the graph uses pool %q", fault.ErrAsleep, needed.name)
 		}
 	}

@@ -109,7 +109,7 @@ func (g *Graph) noteUse(b Buffer, lane *streams.Timeline) error {
 		if c.graph == g {
 			return c.Use(i, lane)
 		}
-		if c.Asleep {
+		if !c.Account.Awake() {
 			return fault.ErrAsleep
 		}
 		return g.keep(c, i)

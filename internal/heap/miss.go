@@ -45,7 +45,7 @@ func (h *Heap) attempt(c *cache, request arena.Request, tight bool) (Buffer, err
 		return Buffer{}, fault.ErrOutsideCapture
 	case c.removed:
 		return Buffer{}, fault.ErrClosed
-	case c.Asleep:
+	case !c.Account.Awake():
 		return Buffer{}, fault.ErrAsleep
 	case request.Size() > h.info.Total:
 		return Buffer{}, pages.DeviceFull
@@ -125,7 +125,7 @@ func (h *Heap) kin(c *cache) func(yield func(*cache) bool) {
 
 // canDonateTo reports whether memory can move from one eager cache to another.
 func (c *cache) canDonateTo(other *cache) bool {
-	return c != other && c.direct != nil && c.Kind == other.Kind && c.pool.state.Load() == awake
+	return c != other && c.direct != nil && c.Kind == other.Kind && c.pool.account.Awake()
 }
 
 // absorb moves about size bytes of donor's holes to c, largest first. Those whose

@@ -3,8 +3,6 @@ package heap
 import (
 	"fmt"
 
-	"go.uber.org/atomic"
-
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/window"
@@ -28,7 +26,6 @@ type Pool struct {
 	kind             snapshot.PoolKind
 	plain, sleepable bool
 	life             *pools.Ref // nil for the default pool
-	state            atomic.Int32
 	launchOrder
 
 	// These are guarded by the heap's lock.
@@ -186,7 +183,7 @@ func (p *Handle) Reserve(total int64) error {
 		switch {
 		case p.use.Released():
 			return errPoolClosed
-		case p.pool.state.Load() != awake:
+		case !p.pool.account.Awake():
 			return fault.ErrAsleep
 		case total > h.info.Total:
 			return pages.DeviceFull

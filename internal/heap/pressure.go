@@ -116,7 +116,7 @@ func (h *Heap) inUserCode(f func()) {
 func (h *Heap) couldFit(d demand) bool {
 	var live, poolLive int64
 	h.eachCache(func(c *cache) {
-		if c.direct != nil && !c.Asleep {
+		if c.direct != nil && c.Account.Awake() {
 			if live += c.Live; c.pool == d.pool {
 				poolLive += c.Live
 			}
@@ -133,7 +133,7 @@ func (h *Heap) couldFit(d demand) bool {
 func (h *Heap) committed() (bytes int64) {
 	for _, p := range h.pools {
 		switch t := p.tally(); {
-		case p.account.Asleep:
+		case p.account.Suspended():
 		case p.kind == snapshot.GraphPool:
 			bytes += t.Reserved + p.account.Owed() + t.Live
 		default:

@@ -18,21 +18,9 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A pool goes awake → stirring → asleep → stirring → awake, and back from
-// stirring if that step fails. The heap's lock is dropped while it stirs, so
-// nothing may leave its caches then. The state changes under that lock.
-const (
-	awake int32 = iota
-	stirring
-	asleep
-)
-
-func (p *Pool) setState(state int32) {
-	p.state.Store(state)
-	p.eachCache(func(c *cache) {
-		c.Asleep = state != awake
-		c.List()
-	})
+func (p *Pool) setState(state pages.SleepState) {
+	p.account.SetSleepState(state)
+	p.eachCache(func(c *cache) { c.List() })
 }
 
 // Sleep releases the pool's pages and keeps its addresses.
@@ -47,8 +35,8 @@ func (p *Handle) Sleep(ctx context.Context, keepBytes bool) error {
 	}
 	defer pool.dropSaved()
 	// A launch counts itself and then reads the state, so one of us sees the other.
-	if pool.setState(stirring); pool.inLaunch() {
-		pool.setState(awake)
+	if pool.setState(pages.FallingAsleep); pool.inLaunch() {
+		pool.setState(pages.Awake)
 		return fmt.Errorf("%w: a graph that uses the pool is being launched", fault.ErrBusy)
 	}
 	var err error
@@ -57,20 +45,19 @@ func (p *Handle) Sleep(ctx context.Context, keepBytes bool) error {
 		err = pool.save()
 	}
 	if err = cmp.Or(err, h.Err()); err != nil {
-		pool.setState(awake)
+		pool.setState(pages.Awake)
 		return err
 	}
 	reserved, owed := h.store.Reserved, pool.account.Owed()
-	pool.account.Asleep = true
+	pool.setState(pages.Asleep)
 	h.store.Trim(reserved - owed)
 	pool.suspend(pool.mapped())
-	pool.setState(asleep)
 	return h.device.Failure()
 }
 
 func (p *Pool) canSleep() error {
 	switch {
-	case p.state.Load() != awake:
+	case !p.account.Awake():
 		return fault.ErrAsleep
 	case !p.sleepable:
 		return fmt.Errorf("%w: the pool was not made able to sleep", fault.ErrUnsupported)
@@ -165,16 +152,16 @@ func (p *Handle) Wake() error {
 	}
 	defer p.unlock()
 	pool, h := p.pool, p.pool.heap
-	switch pool.state.Load() {
-	case awake:
+	switch pool.account.SleepState() {
+	case pages.Awake:
 		return nil
-	case stirring:
+	case pages.FallingAsleep, pages.Waking:
 		return fmt.Errorf("%w: the pool is falling asleep or waking", fault.ErrBusy)
 	}
 	defer pool.dropSaved()
 	h.sweep(nil, false) // what was freed in sleep needs no pages
-	pool.setState(stirring)
-	outcome := asleep
+	pool.setState(pages.Waking)
+	outcome := pages.Asleep
 	defer func() { pool.setState(outcome) }() // also if the out-of-memory hook panics
 	layouts := pool.mapped()
 	batch, size := distinctPages(layouts)
@@ -199,7 +186,8 @@ func (p *Handle) Wake() error {
 	if err != nil {
 		return err
 	}
-	pool.account.Asleep, outcome = false, awake
+	outcome = pages.Awake
+	pool.setState(outcome)
 	h.store.KeepFloors()
 	return nil
 }
@@ -217,8 +205,7 @@ func (s *saved) release(d *streams.Device) func() error {
 // dropSaved lets the saved bytes go, unless a wake may still need them. The caller
 // holds mu, which may be dropped.
 func (p *Pool) dropSaved() {
-	state := p.state.Load()
-	needed := state == stirring || state == asleep && p.life.Counts()[pools.Handle] > 0
+	needed := p.account.InTransition() || p.account.Suspended() && p.life.Counts()[pools.Handle] > 0
 	if s, h := p.saved, p.heap; s != nil && !needed && h.open.Err() == nil {
 		p.saved = nil
 		h.unlocked(func() { h.device.Undo(s.release(&h.device)) })

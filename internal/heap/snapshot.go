@@ -95,7 +95,7 @@ func (h *Heap) describeGraphs(s *snapshot.Snapshot) map[*Graph]pages.Units {
 			out.Shared, out.Private = w.Bytes()
 			var units pages.Units
 			for _, b := range w.Range.Bindings(w.Range.Backed) {
-				if !seen[b.Page] && !g.pool.account.Asleep {
+				if !seen[b.Page] && !g.pool.account.Suspended() {
 					seen[b.Page] = true
 					units.Add(b.Run())
 				}
@@ -142,7 +142,7 @@ func describeSegment(seg *arena.Segment, counted map[*Graph]pages.Units) (out sn
 	}
 	if c.Kind == snapshot.Window {
 		out.Reserved = int64(counted[c.graph].Count(c.region().Range.Run(seg.Span))) * pages.UnitSize
-	} else if c.Account.Asleep {
+	} else if c.Account.Suspended() {
 		out.Reserved = 0
 	}
 	return out

@@ -32,11 +32,11 @@ func (p *Pool) tally() snapshot.Tally {
 		pending, held := c.Parked()
 		t.Pending += pending
 		t.Held += held
-		if c.graph == nil && !p.account.Asleep {
+		if c.graph == nil && !p.account.Suspended() {
 			t.Cached += c.Size - c.Live - pending - held
 		}
 	})
-	if !p.account.Asleep {
+	if !p.account.Suspended() {
 		aside := p.heap.store.SetAside(&p.account)
 		t.Reserved, t.Cached = p.account.Bytes+aside, t.Cached+aside
 	}
@@ -46,7 +46,7 @@ func (p *Pool) tally() snapshot.Tally {
 }
 
 func (p *Pool) describe() snapshot.Pool {
-	d := snapshot.Pool{ID: p.account.Pool, Name: p.name, Kind: p.kind, Limit: p.account.Limit, Asleep: p.account.Asleep, Handles: 1}
+	d := snapshot.Pool{ID: p.account.Pool, Name: p.name, Kind: p.kind, Limit: p.account.Limit, Asleep: p.account.Suspended(), Handles: 1}
 	if p.life != nil {
 		counts := p.life.Counts()
 		d.Handles, d.Captures, d.Graphs = counts[pools.Handle], counts[pools.Capture], counts[pools.Graph]

@@ -44,7 +44,7 @@ func (c *cache) collect(polite bool) (spent bool) {
 	case g != nil && !c.heap.finished(g.lastLaunch()):
 		c.heap.landing.add(c, g.lastLaunch())
 		return true
-	case c.pool.state.Load() == stirring:
+	case c.pool.account.InTransition():
 		return false
 	case polite && !c.obsolete() && c.observe():
 		return false
@@ -88,7 +88,7 @@ func (c *cache) disown(span segments.Span) {
 	}
 	r := c.region().Range
 	r.Owned.Remove(r.Run(span))
-	if c.Kind == snapshot.Mapped && c.Asleep { // these pages have no memory to offer
+	if c.Kind == snapshot.Mapped && !c.Account.Awake() { // these pages have no memory to offer
 		var units pages.Units
 		units.Add(r.Run(span))
 		h.releaseHome(r.Bindings(units))

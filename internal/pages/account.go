@@ -3,6 +3,8 @@ package pages
 import (
 	"slices"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/pools"
 )
 
@@ -31,12 +33,45 @@ type Account struct {
 	Limit int64
 	// Bytes is what it holds now, and Peak the most since it was last set.
 	Bytes, Peak int64
-	// Asleep means that Bytes have no physical memory behind them.
-	Asleep bool
 	// Group, if set, counts this pool's bytes together with others'.
 	Group *Account
 
 	floor int64 // what was reserved ahead
+	sleep atomic.Int32
+}
+
+// SleepState is how far a pool is in going to sleep or in waking:
+//
+//	Awake → FallingAsleep → Asleep → Waking → Awake
+//
+// A step that fails goes back. The heap's lock is dropped during the two steps, so
+// no memory may leave the pool then.
+type SleepState int32
+
+// The states.
+const (
+	Awake SleepState = iota
+	FallingAsleep
+	Asleep
+	Waking
+)
+
+// SleepState returns the pool's state. It needs no lock.
+func (a *Account) SleepState() SleepState { return SleepState(a.sleep.Load()) }
+
+// SetSleepState changes the pool's state.
+func (a *Account) SetSleepState(state SleepState) { a.sleep.Store(int32(state)) }
+
+// Awake reports whether the pool's memory may be allocated and used.
+func (a *Account) Awake() bool { return a.SleepState() == Awake }
+
+// Suspended reports whether Bytes have no physical memory behind them.
+func (a *Account) Suspended() bool { return a.SleepState() >= Asleep }
+
+// InTransition reports whether the pool is falling asleep or waking.
+func (a *Account) InTransition() bool {
+	state := a.SleepState()
+	return state == FallingAsleep || state == Waking
 }
 
 // Admit checks that the pool may hold size more bytes.
@@ -58,7 +93,7 @@ func (a *Account) Add(delta int64) {
 
 // Owed returns the bytes that the pool reserved ahead and is not using.
 func (a *Account) Owed() int64 {
-	if a.Asleep {
+	if a.Suspended() {
 		return 0
 	}
 	return max(0, a.floor-a.Bytes)

@@ -172,10 +172,10 @@ func TestFloorsKeepPagesForTheirAccount(t *testing.T) {
 	b.Put(batch...)
 	first.Add(-2 * page)
 
-	first.Asleep = true
+	first.SetSleepState(pages.Asleep)
 	b.store.Trim(0)
 	b.want(page, page)
-	first.Asleep = false
+	first.SetSleepState(pages.Awake)
 	b.store.KeepFloors()
 	b.want(3*page+unit, 3*page+unit)
 
