@@ -21,6 +21,20 @@ func (b Buffer) Size() int64 { return heap.Buffer(b).Size() }
 // data: to read what another stream wrote, also wait for an [Event].
 func (b Buffer) On(s Stream) (cuda.DevicePtr, error) { return heap.Buffer(b).On(heap.Stream(s)) }
 
+// Done ends the buffer's use on s: work that is queued on s from now on does not
+// touch it, unless On is called again.
+func (b Buffer) Done(s Stream) error {
+	// A use that lasts until Free is safe, though it keeps the memory for longer.
+	inner, stream := heap.Buffer(b), heap.Stream(s)
+	if err := stream.Check(); err != nil {
+		return err
+	}
+	if owner := inner.Heap(); owner != nil && owner != stream.Heap() {
+		return ErrOtherAllocator
+	}
+	return inner.Check()
+}
+
 // Slice returns a view of size bytes from offset.
 func (b Buffer) Slice(offset, size int64) (Buffer, error) {
 	view, err := heap.Buffer(b).Slice(offset, size)

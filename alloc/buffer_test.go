@@ -2,6 +2,7 @@ package alloc_test
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -206,4 +207,16 @@ func (f fixture) driverCalls(methods ...string) int {
 		return 0
 	}
 	return f.sim.Calls(methods...)
+}
+
+func TestDoneChecksItsBufferAndStream(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s, other, released := f.Lease(), f.Lease(), f.Lease()
+	b := f.Alloc(s, KiB)
+	f.On(other, b)
+	f.Must(errors.Join(b.Done(other), alloc.Buffer{}.Done(s), released.Release()))
+	wantError(t, "a released stream", b.Done(released), alloc.ErrReleased)
+	wantError(t, "another allocator's stream", b.Done(open(t, f.Device, alloc.Config{}).Lease()), alloc.ErrOtherAllocator)
+	f.Free(b)
+	wantError(t, "a freed buffer", b.Done(other), alloc.ErrFreed)
 }

@@ -20,7 +20,7 @@ var (
 	reasons      = names[Reason]{"reason", []string{"neighbor", "survivor", "pending", "held", "scratch"}}
 	actions      = names[Action]{"action", []string{
 		"alloc", "piece", "free", "use", "reserve", "release", "out_of_memory",
-		"begin_capture", "end_capture", "launch", "destroy_graph", "close_pool", "trim", "sync",
+		"begin_capture", "end_capture", "launch", "destroy_graph", "close_pool", "trim", "sync", "wait", "done",
 	}}
 )
 

@@ -55,7 +55,7 @@ func (s *Snapshot) Only(id pools.ID) *Snapshot {
 	for _, e := range s.History {
 		switch e.Action {
 		case Piece: // goes with the Alloc before it
-		case Use, Reserve, Release, Trim, Sync:
+		case Use, Reserve, Release, Trim, Sync, Wait, Done:
 			continue
 		default:
 			keep = e.Pool == id

@@ -220,6 +220,13 @@ const (
 	Trim
 	// Sync sets Stream: the host waited for all of its work.
 	Sync
+	// Wait sets Stream to the stream that waits, and Addr to the StreamID of the
+	// other: Stream's later work follows an event of that stream, on the device.
+	// Waits inside a capture, and for another allocator's events, are left out.
+	Wait
+	// Done sets Addr to the buffer's address, as its Alloc did, and Stream to the
+	// stream that used it: work queued there from now on does not touch the buffer.
+	Done
 )
 
 // Event is one step in an allocator's history.

@@ -88,16 +88,16 @@ func (b *builder) resolve(number int, l line) (o op, err error) {
 	}
 	o = op{kind: l.kind, size: int64(l.size)}
 	if l.kind.hasStream() {
-		index := b.streams.index(l.stream)
-		if index >= maxStreams {
-			return o, tooLarge(maxStreams, "streams")
+		if o.stream, err = b.stream(l.stream); err != nil {
+			return o, err
 		}
-		o.stream = uint16(index)
 	}
 	switch l.kind {
 	case opAlloc:
 		err = b.alloc(number, l.object, &o)
-	case opFree, opUse:
+	case opWait:
+		err = b.wait(l.object, &o)
+	case opFree, opUse, opDone:
 		err = b.touch(l.object, &o)
 	case opCapture, opClose:
 		err = b.pool(number, l.object, &o)
@@ -107,9 +107,35 @@ func (b *builder) resolve(number int, l line) (o op, err error) {
 		err = b.graph(number, l.object, &o)
 	}
 	if (l.kind == opSync && b.open >= 0) || ((l.kind == opSyncStream || l.kind == opLaunch) && b.capturing(o.stream)) {
-		err = fmt.Errorf("%s would break the capture that began on line %d", forms[l.kind].word, b.openLine())
+		err = b.breaksCapture(l.kind)
 	}
 	return o, err
+}
+
+func (b *builder) breaksCapture(k kind) error {
+	return fmt.Errorf("%s would break the capture that began on line %d", forms[k].word, b.openLine())
+}
+
+func (b *builder) stream(name uint64) (uint16, error) {
+	index := b.streams.index(name)
+	if index >= maxStreams {
+		return 0, tooLarge(maxStreams, "streams")
+	}
+	return uint16(index), nil
+}
+
+// wait resolves the stream that is waited for. To wait for a capturing stream is
+// to join its capture, and a trace's captures have one stream each.
+func (b *builder) wait(name uint64, o *op) error {
+	other, err := b.stream(name)
+	if err != nil {
+		return err
+	}
+	if b.capturing(other) {
+		return b.breaksCapture(opWait)
+	}
+	o.object = uint32(other)
+	return nil
 }
 
 // numbering gives names dense indexes, in the order of their first use.
@@ -157,13 +183,14 @@ func (b *builder) count(buffer liveBuffer, change int64) {
 	}
 }
 
-// touch resolves a use or a free.
+// touch resolves a use, the end of one, or a free.
 func (b *builder) touch(id uint64, o *op) error {
 	buffer, live := b.buffers[id]
 	if !live {
 		return fmt.Errorf("buffer %d is not live: it was never allocated, or is already freed", id)
 	}
-	if o.object = buffer.slot; o.kind == opFree {
+	o.object = buffer.slot
+	if o.kind == opFree {
 		o.stream = buffer.stream
 		delete(b.buffers, id)
 		b.freeSlots = append(b.freeSlots, buffer.slot)

@@ -1,9 +1,6 @@
 package trace
 
 import (
-	"maps"
-	"sync"
-
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -45,53 +42,3 @@ func (m *meter) MemSetAccess(p cuda.DevicePtr, size int64, devs []cuda.Device) e
 }
 
 func (m *meter) MemUnmap(p cuda.DevicePtr, size int64) error { return m.counted().MemUnmap(p, size) }
-
-// busyDriver reports all work as unfinished until the host waits for its stream.
-// To the allocator that is a stream full of kernels. Really blocking the stream
-// would fill the driver's queue and stop the replay.
-type busyDriver struct {
-	cuda.Driver
-
-	mu         sync.Mutex
-	unfinished map[cuda.Event]cuda.Stream
-	awaited    map[cuda.Stream]bool
-}
-
-func newBusyDriver(d cuda.Driver) *busyDriver {
-	return &busyDriver{Driver: d, unfinished: map[cuda.Event]cuda.Stream{}, awaited: map[cuda.Stream]bool{}}
-}
-
-// await says whether the host is waiting for s, whose work can then finish.
-func (d *busyDriver) await(s cuda.Stream, waiting bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	d.awaited[s] = waiting
-	maps.DeleteFunc(d.unfinished, func(_ cuda.Event, on cuda.Stream) bool { return on == s })
-}
-
-func (d *busyDriver) EventRecord(e cuda.Event, s cuda.Stream) error {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if delete(d.unfinished, e); !d.awaited[s] {
-		d.unfinished[e] = s
-	}
-	return d.Driver.EventRecord(e, s)
-}
-
-func (d *busyDriver) EventQuery(e cuda.Event) (bool, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if _, unfinished := d.unfinished[e]; unfinished {
-		return false, nil
-	}
-	return d.Driver.EventQuery(e)
-}
-
-func (d *busyDriver) StreamQuery(s cuda.Stream) (bool, error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if !d.awaited[s] {
-		return false, nil
-	}
-	return d.Driver.StreamQuery(s)
-}

@@ -126,6 +126,13 @@ func (c *converter) event(e snapshot.Event) {
 		delete(c.live, e.Addr)
 	case snapshot.Use:
 		c.touch(opUse, c.buffer(e.Addr, 0, e.Stream), e.Stream)
+	case snapshot.Done:
+		// A capture's forks become one stream, whose use has not ended.
+		if b := c.buffer(e.Addr, 0, e.Stream); b.capture == nil || b.capture.ended {
+			c.touch(opDone, b, e.Stream)
+		}
+	case snapshot.Wait:
+		c.add(line{kind: opWait, stream: uint64(e.Stream), object: e.Addr})
 	case snapshot.BeginCapture:
 		c.graphs[e.Addr] = c.begin(e, false)
 	case snapshot.EndCapture:

@@ -220,3 +220,27 @@ func TestOwnHistory(t *testing.T) {
 	}
 	checkCutHistories(t, peak)
 }
+
+func TestHistoryOfWaits(t *testing.T) {
+	const buffer, scratch, pool = 512, 1024, 3
+	tr, _, err := FromSnapshot(&snapshot.Snapshot{History: []snapshot.Event{
+		{Action: snapshot.Alloc, Addr: buffer, Size: 100, Stream: 40},
+		{Action: snapshot.Wait, Stream: 50, Addr: 40},
+		{Action: snapshot.Use, Addr: buffer, Stream: 50},
+		{Action: snapshot.Done, Addr: buffer, Stream: 50},
+		{Action: snapshot.Wait, Stream: 40, Addr: 60},
+		{Action: snapshot.BeginCapture, Addr: 1, Pool: pool, Stream: 40},
+		{Action: snapshot.Alloc, Addr: scratch, Size: 200, Pool: pool, Stream: 40},
+		{Action: snapshot.Wait, Stream: 50, Addr: 40},
+		{Action: snapshot.Done, Addr: scratch, Stream: 50},
+		{Action: snapshot.EndCapture, Addr: 1, Pool: pool, Stream: 40},
+	}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	const want = "version 2\na 0 100 0\nwait 1 0\nu 0 1\ndone 0 1\nwait 0 2\ncapture 0 0\na 1 200 0\nend\n"
+	if got := textOf(t, tr); got != want {
+		t.Errorf("the trace is:\n%s", got)
+	}
+	replay(t, nil, tr, Options{Passes: 2, Verify: true, Busy: true})
+}

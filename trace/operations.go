@@ -21,6 +21,12 @@ func (p *player) do(o op) (err error) {
 		if _, err = p.buffers[o.object].On(p.streams[o.stream]); err == nil {
 			err = p.verifier.used(o, p.buffers[o.object])
 		}
+	case opDone:
+		if err = p.verifier.used(o, p.buffers[o.object]); err == nil {
+			err = p.buffers[o.object].Done(p.streams[o.stream])
+		}
+	case opWait:
+		err = follow(p.streams[o.stream], p.streams[o.object])
 	case opCapture:
 		err = p.capture(o)
 	case opLaunch:
@@ -39,6 +45,15 @@ func (p *player) do(o op) (err error) {
 		err = p.sync(int(o.stream))
 	}
 	return err
+}
+
+// follow makes one stream wait for another's work so far.
+func follow(later, earlier alloc.Stream) error {
+	e, err := earlier.Record()
+	if err != nil {
+		return err
+	}
+	return later.Wait(e)
 }
 
 func (p *player) free(slot uint32) error {

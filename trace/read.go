@@ -15,10 +15,11 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// version is the format's version, and versionWord begins the line that gives it.
+// newestVersion is the format's version, and versionWord begins the line that gives
+// a file's. Each version only adds operations, so one reader serves them all.
 const (
-	version     = 1
-	versionWord = "version"
+	newestVersion = 2
+	versionWord   = "version"
 )
 
 // The ways in which a file as a whole is refused, besides [ErrTooLarge].
@@ -153,10 +154,10 @@ func (b *builder) addText(number int, row []byte) error {
 	}
 	switch {
 	case len(fields) == 2 && bytes.EqualFold(fields[0], []byte(versionWord)):
-		if string(fields[1]) == strconv.Itoa(version) {
+		if version, err := strconv.Atoi(string(fields[1])); err == nil && version >= 1 && version <= newestVersion {
 			return nil
 		}
-		err = fmt.Errorf("the trace is of version %.20q, and this release reads only version %d", fields[1], version)
+		err = fmt.Errorf("the trace is of version %.20q, and this release reads versions 1 to %d", fields[1], newestVersion)
 	case len(b.trace.ops) == 0 && errors.Is(err, errUnknown):
 		err = fmt.Errorf("%w: either this is not a trace, or it has a title or header, which needs a # before it", err)
 	}

@@ -16,9 +16,13 @@ import (
 )
 
 // everyLine has each form of line, as Write writes it.
-const everyLine = `a 0 1000 0
+const everyLine = `version 2
+a 0 1000 0
 a 1 3000000 7
+wait 7 0
 u 0 7
+done 0 7
+wait 0 7
 capture 5 7
 a 2 40000000 7
 a 3 5 7
@@ -88,7 +92,7 @@ func TestReadHoweverSaved(t *testing.T) {
 		"spreadsheet":     ";;;\n" + strings.NewReplacer(" ", ";", "\n", ";;\r\n", "sync", `"sync"`).Replace(everyLine),
 		"empty rows":      "\n" + strings.ReplaceAll(everyLine, "\n", "\n \n"),
 		"comments":        "# a title\n" + strings.ReplaceAll(everyLine, "\n", " # why\n"),
-		"version":         "version 1\n" + everyLine,
+		"no version":      strings.TrimPrefix(everyLine, "version 2\n"),
 		"no last newline": strings.TrimSpace(everyLine),
 		"sparse ids":      strings.NewReplacer("a 3 ", "a 18446744073709551615 ", "f 3\n", "f 18446744073709551615\n").Replace(everyLine),
 	} {
@@ -97,6 +101,20 @@ func TestReadHoweverSaved(t *testing.T) {
 				t.Errorf("read as:\n%s", got)
 			}
 		})
+	}
+}
+
+// Earlier releases refuse a version that they do not know, so only a trace that needs it says 2.
+func TestWriteGivesTheOldestVersion(t *testing.T) {
+	for text, want := range map[string]string{
+		"version 1\na 0 1 0":           "a 0 1 0\n",
+		"version 2\na 0 1 0":           "a 0 1 0\n",
+		"wait 8 9":                     "version 2\nwait 8 9\n",
+		"version 1\na 5 1 0\ndone 5 3": "version 2\na 0 1 0\ndone 0 3\n",
+	} {
+		if got := textOf(t, mustRead(t, text)); got != want {
+			t.Errorf("%q is written as %q, want %q", text, got, want)
+		}
 	}
 }
 
@@ -145,7 +163,13 @@ func TestReadNamesTheBadLine(t *testing.T) {
 		{"capture 0 0\nlaunch 0 1\nend", 2, "has not been captured"},
 		{"capture 0 0\nend\ndestroy 0\nlaunch 0 0", 4, "destroyed on line 3"},
 		{"close 2\ncapture 2 0", 2, "pool 2 was closed on line 1"},
-		{"version 2\nnew", 1, `version "2"`},
+		{"version 3\nnew", 1, `version "3", and this release reads versions 1 to 2`},
+		{"version 0", 1, `version "0"`},
+		{"wait 1", 1, `want "wait STREAM OTHER"`},
+		{"wait 1 x", 1, `OTHER is "x"`},
+		{"a 1 1 0\nf 1\ndone 1 0", 3, "buffer 1 is not live"},
+		{"capture 0 3\nwait 1 3\nend", 2, "wait would break the capture"},
+		{numbered("wait 0 %d\n", maxStreams+1), maxStreams + 1, "4,096 streams"},
 		{"step\n" + strings.Repeat("x", maxLineBytes+1), 2, "bytes in one line"},
 		{numbered("sync %d\n", maxStreams+1), maxStreams + 1, "4,096 streams"},
 		{numbered("close %d\n", maxPools+1), maxPools + 1, "65,536 pools"},
@@ -200,7 +224,7 @@ func TestOpenMeasuresALongFileFirst(t *testing.T) {
 }
 
 func TestSave(t *testing.T) {
-	for name, start := range map[string]string{"plain.trace": "a 0", "zipped.trace.gz": "\x1f\x8b"} {
+	for name, start := range map[string]string{"plain.trace": "version 2\na 0", "zipped.trace.gz": "\x1f\x8b"} {
 		path := filepath.Join(t.TempDir(), name)
 		if err := mustRead(t, everyLine).Save(path); err != nil {
 			t.Fatal(err)

@@ -110,10 +110,26 @@ func TestWarmIsTheMedianAfterTheFirst(t *testing.T) {
 func TestBusyOnBothDevices(t *testing.T) {
 	const onFirst, onSecond = "a 0 268435456 0\nf 0\n", "a 0 268435456 1\n"
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
-		for between, want := range map[string]int64{"": 512 * mib, "sync 1\n": 512 * mib, "sync 0\n": 256 * mib, "sync\n": 256 * mib} {
+		for between, want := range map[string]int64{
+			"": 512 * mib, "sync 1\n": 512 * mib, "sync 0\n": 256 * mib, "sync\n": 256 * mib,
+			"wait 2 0\nsync 2\n":           256 * mib,
+			"wait 2 0\nwait 3 2\nsync 3\n": 256 * mib,
+			"wait 3 2\nwait 2 0\nsync 3\n": 512 * mib, // 3 followed 2 before 2 followed 0
+			"wait 0 2\nsync 2\n":           512 * mib,
+			"wait 2 0\n":                   512 * mib,
+		} {
 			if got, _ := replay(t, d, mustRead(t, onFirst+between+onSecond), Options{Passes: 1, Busy: true}).PeakReserved(); got != want {
 				t.Errorf("with %q between the streams, the peak is %d, want %d", between, got, want)
 			}
+		}
+	})
+}
+
+func TestWaitsAroundACaptureOnBothDevices(t *testing.T) {
+	tr := mustRead(t, "a 0 1000 1\nwait 1 1\ncapture 0 0\nwait 0 1\nu 0 0\ndone 0 0\nwait 2 1\nend\nlaunch 0 2\ndone 0 1\nf 0")
+	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
+		if result := replay(t, d, tr, Options{Passes: 2, Verify: true, Busy: true}); len(result.Passes[1].Captures) != 1 {
+			t.Errorf("the replay gives %+v", result)
 		}
 	})
 }

@@ -42,6 +42,9 @@ func schedule(steps []step) (*Trace, error) {
 }
 
 func (s *scheduler) outside(st step) {
+	if s.open != nil && st.kind == opWait && st.object == uint64(s.open.stream) {
+		return // it would join the capture
+	}
 	if s.open != nil && st.stream == uint64(s.open.stream) {
 		switch st.kind {
 		case opAlloc: // from an eager pool, which on this stream a trace cannot say
@@ -83,6 +86,9 @@ func (s *scheduler) add(l line) {
 	default:
 		if l.kind.hasStream() {
 			l.stream = uint64(s.streams.index(l.stream))
+		}
+		if l.kind == opWait {
+			l.object = uint64(s.streams.index(l.object))
 		}
 		if l.kind == opCapture || l.kind == opClose {
 			l.object = uint64(s.pools.index(l.object))

@@ -49,6 +49,8 @@ const (
 	opSync
 	opSyncStream
 	opStep
+	opWait
+	opDone
 )
 
 // op is an operation whose names are dense indexes, so that a replay looks
@@ -56,7 +58,8 @@ const (
 type op struct {
 	// size is a number of bytes or, for a capture, the index of its end.
 	size int64
-	// object is a buffer's slot, a pool or a graph. A freed buffer's slot is reused.
+	// object is a buffer's slot, a pool, a graph or the stream that is waited for.
+	// A freed buffer's slot is reused.
 	object uint32
 	stream uint16
 	kind   kind
@@ -73,6 +76,7 @@ const (
 	argID     = "ID"
 	argBytes  = "BYTES"
 	argStream = "STREAM"
+	argOther  = "OTHER"
 	argPool   = "POOL"
 	argGraph  = "GRAPH"
 )
@@ -95,6 +99,16 @@ var forms = [...]struct {
 	opSync:       {"sync", nil},
 	opSyncStream: {"sync", []string{argStream}},
 	opStep:       {"step", nil},
+	opWait:       {"wait", []string{argStream, argOther}},
+	opDone:       {"done", []string{argID, argStream}},
+}
+
+// version returns the first version of the format that has the operation.
+func (k kind) version() int {
+	if k == opWait || k == opDone {
+		return 2
+	}
+	return 1
 }
 
 func (k kind) hasStream() bool { return slices.Contains(forms[k].args, argStream) }

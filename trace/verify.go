@@ -157,14 +157,6 @@ func (v *verifier) used(o op, b alloc.Buffer) error {
 	return v.check(o.stream, b, m)
 }
 
-func follow(later, earlier alloc.Stream) error {
-	e, err := earlier.Record()
-	if err != nil {
-		return err
-	}
-	return later.Wait(e)
-}
-
 // captured runs a new graph's marks and checks.
 func (v *verifier) captured(g *capture.Graph, origin alloc.Stream) error {
 	if v == nil {
@@ -175,7 +167,7 @@ func (v *verifier) captured(g *capture.Graph, origin alloc.Stream) error {
 }
 
 // launch launches g on s. A graph's outputs are checked on the stream that captured
-// it, and a trace holds no events, so a verifier orders the launch with that stream.
+// it, and a trace need not order the two, so a verifier orders the launch with that stream.
 func (v *verifier) launch(g *capture.Graph, s alloc.Stream) error {
 	if v == nil {
 		return g.Launch(s)

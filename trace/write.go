@@ -15,9 +15,19 @@ import (
 )
 
 // Write writes the trace as text. Buffers are numbered from 0 in the order of
-// their allocation, and comments are not kept.
+// their allocation, and comments are not kept. The text has the oldest version
+// that can hold it, so that earlier releases read it if they can.
 func (t *Trace) Write(w io.Writer) error {
 	out := bufio.NewWriter(w)
+	version := 1
+	for _, o := range t.ops {
+		version = max(version, o.kind.version())
+	}
+	if version > 1 {
+		if _, err := fmt.Fprintln(out, versionWord, version); err != nil {
+			return err
+		}
+	}
 	ids, nextID := make([]uint64, t.slots), uint64(0)
 	for _, o := range t.ops {
 		l := line{kind: o.kind, object: uint64(o.object), size: uint64(o.size)}
@@ -32,6 +42,8 @@ func (t *Trace) Write(w io.Writer) error {
 				l.object = ids[o.object]
 			case argPool:
 				l.object = t.pools[o.object]
+			case argOther:
+				l.object = t.streams[o.object]
 			case argStream:
 				l.stream = t.streams[o.stream]
 			}
