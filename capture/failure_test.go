@@ -145,7 +145,7 @@ func TestCaptureWithFailingDriver(t *testing.T) {
 	for _, method := range []string{
 		"MemCreate", "MemMap", "MemSetAccess", "MemGetInfo", "EventCreate", "EventRecord", "EventQuery", "StreamWaitEvent",
 		"StreamBeginCapture", "StreamEndCapture", "StreamIsCapturing", "StreamGetCaptureInfo", "GraphInstantiate",
-		"GraphGetNodes", "GraphNodeGetType", "GraphKernelNodeGetParams", "GraphNodeGetDependencies",
+		"GraphGetNodes", "GraphNodeGetType", "GraphKernelNodeGetParams", "GraphNodeGetEdges",
 	} {
 		t.Run(method, func(t *testing.T) {
 			for nth, reached := 1, true; reached && !t.Failed(); nth++ {

@@ -12,6 +12,14 @@ const (
 	hostPortableMapped = 3 // PORTABLE | DEVICEMAP, of CU_MEMHOSTALLOC_ and CU_MEMHOSTREGISTER_ alike
 )
 
+// The parts of a CUgraphEdgeData, whose first byte is the earlier node's port.
+const (
+	portProgrammatic       = 1 // CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+	portLaunchOrder        = 2 // CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER
+	dependencyProgrammatic = 1 // CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+	edgeTypeOffset         = 2
+)
+
 // The values of CUmemorytype.
 const (
 	memoryHost = iota + 1

@@ -17,7 +17,6 @@ func (d *driver) StreamIsCapturing(s Stream) (CaptureStatus, error) {
 func (d *driver) StreamGetCaptureInfo(s Stream, dst []GraphNode) (CaptureInfo, error) {
 	f := newFrame()
 	defer f.release()
-	// The edges go unread, but not asking for them fails if any carries data.
 	out := local(f, struct {
 		status              CaptureStatus
 		id                  uint64
@@ -33,6 +32,12 @@ func (d *driver) StreamGetCaptureInfo(s Stream, dst []GraphNode) (CaptureInfo, e
 	if info.Status == CaptureActive {
 		info.ID, info.Graph = out.id, out.graph
 		info.Dependencies = append(dst, sliceFromC[GraphNode](out.nodes, out.count)...) //nolint:gocritic // dst is the caller's buffer for them
+		if out.edges != 0 {
+			data := sliceFromC[EdgeData](out.edges, out.count)
+			if slices.ContainsFunc(data, func(e EdgeData) bool { return e != EdgeFull }) {
+				info.EdgeData = append(make([]EdgeData, len(dst), len(info.Dependencies)), data...)
+			}
+		}
 	}
 	return info, nil
 }
@@ -63,24 +68,34 @@ func (d *driver) GraphGetNodes(g Graph, dst []GraphNode) ([]GraphNode, error) {
 	return dst[:len(dst)+*count], nil
 }
 
-// GraphNodeGetDependencies offers room until some is left over. Asking for the
-// count first would mean a call without edges, which fails if any carries data.
 func (d *driver) GraphNodeGetDependencies(n GraphNode, dst []GraphNode) ([]GraphNode, error) {
+	err := d.visitEdges(n, func(e Edge) { dst = append(dst, e.From) })
+	return dst, err
+}
+
+func (d *driver) GraphNodeGetEdges(n GraphNode, dst []Edge) ([]Edge, error) {
+	err := d.visitEdges(n, func(e Edge) { dst = append(dst, e) })
+	return dst, err
+}
+
+// visitEdges offers room until some is left over. Asking for the count first
+// would mean a call without edges, which fails if any carries data.
+func (d *driver) visitEdges(n GraphNode, visit func(Edge)) error {
 	f := newFrame()
 	defer f.release()
 	count := local(f, 0)
 	for room := 8; ; room *= 4 {
 		list := f.words(2 * room)
-		nodes, edges := list[:room], list[room:] // a CUgraphEdgeData is one word
+		nodes, data := list[:room], list[room:] // a CUgraphEdgeData is one word
 		*count = room
-		if err := f.call(d.cu.GraphNodeGetDependencies, uintptr(n), hold(f, nodes), hold(f, edges), addr(count)); err != nil {
-			return dst, err
+		if err := f.call(d.cu.GraphNodeGetDependencies, uintptr(n), hold(f, nodes), hold(f, data), addr(count)); err != nil {
+			return err
 		}
 		if *count < room {
-			for _, node := range nodes[:*count] {
-				dst = append(dst, GraphNode(node))
+			for i, node := range nodes[:*count] {
+				visit(Edge{GraphNode(node), EdgeData(data[i])})
 			}
-			return dst, nil
+			return nil
 		}
 	}
 }

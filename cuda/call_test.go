@@ -228,9 +228,10 @@ func TestGraphQueriesAppend(t *testing.T) {
 		expect(t, fmt.Sprint(want, nil))(s.GraphNodeGetDependencies(n, []GraphNode{500}))
 		want = append(want, n+1)
 	}
-	expect(t, "{0 0 0 []} <nil>")(s.StreamGetCaptureInfo(10, []GraphNode{500}))
+	expect(t, "[{500 0} {1 0} {2 10} {3 20}] <nil>")(s.GraphNodeGetEdges(3, []Edge{{From: 500}}))
+	expect(t, "{0 0 0 [] []} <nil>")(s.StreamGetCaptureInfo(10, []GraphNode{500}))
 	s.captureStatus = uint64(CaptureActive)
-	expect(t, "{1 11 12 [500 7 8]} <nil>")(s.StreamGetCaptureInfo(10, []GraphNode{500}))
+	expect(t, "{1 11 12 [500 7 8] [0 0 2]} <nil>")(s.StreamGetCaptureInfo(10, []GraphNode{500}))
 }
 
 func TestKernelArguments(t *testing.T) {

@@ -126,7 +126,10 @@ type Graphs interface {
 	GraphExecDestroy(x GraphExec) error
 	GraphLaunch(x GraphExec, s Stream) error
 	GraphGetNodes(g Graph, dst []GraphNode) ([]GraphNode, error)
+	// GraphNodeGetDependencies lists the nodes that n follows, by any kind of edge.
 	GraphNodeGetDependencies(n GraphNode, dst []GraphNode) ([]GraphNode, error)
+	// GraphNodeGetEdges is GraphNodeGetDependencies with each edge's data.
+	GraphNodeGetEdges(n GraphNode, dst []Edge) ([]Edge, error)
 	GraphNodeGetType(n GraphNode) (NodeType, error)
 	// GraphKernelNodeGetParams appends the kernel's arguments, laid out as the
 	// kernel receives them, whichever way they were passed at launch.

@@ -53,6 +53,10 @@ func TestHeaderAgreesOnValuesAndLayouts(t *testing.T) {
 		"CU_MEMCPY_SRC_ACCESS_ORDER_STREAM": SourceInStreamOrder, "CU_MEMCPY_SRC_ACCESS_ORDER_ANY": SourceAnyTime,
 		"CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL": SourceDuringCall,
 
+		"CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC": portProgrammatic, "CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER": portLaunchOrder,
+		"CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC": dependencyProgrammatic,
+		"offsetof(CUgraphEdgeData, from_port)":  0, "offsetof(CUgraphEdgeData, type)": edgeTypeOffset,
+
 		"CU_MEM_ALLOCATION_TYPE_PINNED": allocationPinned, "CU_MEM_LOCATION_TYPE_DEVICE": locationDevice,
 		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE": accessReadWrite, "CU_MEM_ALLOC_GRANULARITY_MINIMUM": granularityMinimum,
 		"CU_MEMORYTYPE_HOST": memoryHost, "CU_MEMORYTYPE_DEVICE": memoryDevice,

@@ -92,7 +92,41 @@ type CaptureInfo struct {
 	Graph Graph
 	// Dependencies are the nodes that the stream's next node will follow.
 	Dependencies []GraphNode
+	// EdgeData says how it will follow each of them. It is nil if all are [EdgeFull].
+	EdgeData []EdgeData
 }
+
+// Edges returns the dependencies together with their data.
+func (c CaptureInfo) Edges() []Edge {
+	edges := make([]Edge, len(c.Dependencies))
+	for i, n := range c.Dependencies {
+		edges[i].From = n
+	}
+	for i, data := range c.EdgeData {
+		edges[i].Data = data
+	}
+	return edges
+}
+
+// Edge is a node's dependency on an earlier one.
+type Edge struct {
+	From GraphNode
+	Data EdgeData
+}
+
+// EdgeData is a CUgraphEdgeData, read as a little-endian word.
+type EdgeData uint64
+
+// The edges that a capture makes. All but the first are weak: the earlier node
+// has begun, and may still be running.
+const (
+	EdgeFull             EdgeData = 0
+	EdgeLaunchCompletion EdgeData = portLaunchOrder
+	EdgeProgrammatic     EdgeData = portProgrammatic | dependencyProgrammatic<<(8*edgeTypeOffset)
+)
+
+// Full reports whether the earlier node finishes before the later one begins.
+func (e Edge) Full() bool { return e.Data == EdgeFull }
 
 // NodeType is a CUgraphNodeType.
 type NodeType int32

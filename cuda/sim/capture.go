@@ -70,7 +70,7 @@ func (d *Driver) checkUnsafeCall() error {
 }
 
 // join makes s wait for an event that c recorded after tips.
-func (c *capture) join(s *stream, tips []*node) error {
+func (c *capture) join(s *stream, tips []edge) error {
 	switch {
 	case c.ended:
 		return cuda.ErrInvalidValue
@@ -85,12 +85,13 @@ func (c *capture) join(s *stream, tips []*node) error {
 		s.capture.broken = true
 		return c.refuse(errCaptureMerge)
 	}
-	// The nodes of one branch form a chain, so only its latest is kept.
+	// The nodes of one branch finish in order, so only its latest is kept.
 	merged := slices.Clone(s.tips)
 	for _, tip := range tips {
-		if i := slices.IndexFunc(merged, func(n *node) bool { return n.branch == tip.branch }); i < 0 {
+		i := slices.IndexFunc(merged, func(e edge) bool { return e.data == tip.data && e.from.branch == tip.from.branch })
+		if i < 0 {
 			merged = append(merged, tip)
-		} else if merged[i].index < tip.index {
+		} else if merged[i].from.index < tip.from.index {
 			merged[i] = tip
 		}
 	}
@@ -106,19 +107,19 @@ func (d *Driver) addNode(s *stream, t *task) *node {
 	}
 	g.nodes = append(g.nodes, n)
 	d.nodes[n.handle] = n
-	s.tips = []*node{n}
+	s.tips = []edge{{from: n}}
 	return n
 }
 
 // joined reports whether the origin follows every node.
 func (c *capture) joined() bool {
 	followed := make([]bool, len(c.graph.nodes))
-	for _, n := range c.origin().tips {
-		followed[n.index] = true
+	for _, tip := range c.origin().tips {
+		followed[tip.from.index] = true
 	}
 	for _, n := range c.graph.nodes {
 		for _, earlier := range n.follows {
-			followed[earlier.index] = true
+			followed[earlier.from.index] = true
 		}
 	}
 	return !slices.Contains(followed, false)
@@ -199,7 +200,13 @@ func (d *Driver) StreamGetCaptureInfo(handle cuda.Stream, dst []cuda.GraphNode) 
 		if info.Status, err = d.captureStatus(s); info.Status == cuda.CaptureActive {
 			info.Graph = s.capture.graph.handle
 			info.ID = uint64(info.Graph) // graph handles are never reused
-			info.Dependencies = appendHandles(dst, s.tips)
+			info.Dependencies = appendSources(dst, s.tips)
+			if slices.ContainsFunc(s.tips, func(e edge) bool { return e.data != cuda.EdgeFull }) {
+				info.EdgeData = make([]cuda.EdgeData, len(info.Dependencies))
+				for i, tip := range s.tips {
+					info.EdgeData[len(dst)+i] = tip.data
+				}
+			}
 		}
 		return info, err
 	})

@@ -18,20 +18,13 @@ type node struct {
 	handle  cuda.GraphNode
 	index   int
 	branch  int // which of the capture's streams made it; the origin is 0
-	follows []*node
+	follows []edge
 	child   *graph // of a child graph node
 }
 
 type exec struct {
 	nodes      []*node
 	lastLaunch point
-}
-
-func appendHandles(dst []cuda.GraphNode, nodes []*node) []cuda.GraphNode {
-	for _, n := range nodes {
-		dst = append(dst, n.handle)
-	}
-	return dst
 }
 
 func (d *Driver) graph(handle cuda.Graph) (*graph, error) {
@@ -152,14 +145,10 @@ func (d *Driver) prepareUncaptured(s *stream) error {
 // GraphGetNodes implements [cuda.Graphs].
 func (d *Driver) GraphGetNodes(handle cuda.Graph, dst []cuda.GraphNode) ([]cuda.GraphNode, error) {
 	return getFrom(d, "GraphGetNodes", d.graph, handle, func(g *graph) ([]cuda.GraphNode, error) {
-		return appendHandles(dst, g.nodes), nil
-	})
-}
-
-// GraphNodeGetDependencies implements [cuda.Graphs].
-func (d *Driver) GraphNodeGetDependencies(handle cuda.GraphNode, dst []cuda.GraphNode) ([]cuda.GraphNode, error) {
-	return getFrom(d, "GraphNodeGetDependencies", d.node, handle, func(n *node) ([]cuda.GraphNode, error) {
-		return appendHandles(dst, n.follows), nil
+		for _, n := range g.nodes {
+			dst = append(dst, n.handle)
+		}
+		return dst, nil
 	})
 }
 
@@ -225,7 +214,8 @@ func (d *Driver) embed(g *graph) *graph {
 		n := *original
 		n.handle, n.follows = cuda.GraphNode(d.newHandle()), nil
 		for _, earlier := range original.follows {
-			n.follows = append(n.follows, copied.nodes[earlier.index])
+			earlier.from = copied.nodes[earlier.from.index]
+			n.follows = append(n.follows, earlier)
 		}
 		if n.child != nil {
 			n.child = d.embed(n.child)

@@ -64,7 +64,7 @@ func (d *Driver) launch(s *stream, code *kernelCode, args []uint64) error {
 		offset := int(roundUp(int64(len(params)), int64(size)))
 		params = binary.LittleEndian.AppendUint64(params[:offset], args[i])[:offset+size]
 	}
-	return d.submit(s, &task{name: code.name, kind: cuda.NodeKernel, params: params, run: func(k *Kernel) {
+	return d.submitKernel(s, &task{name: code.name, kind: cuda.NodeKernel, params: params, run: func(k *Kernel) {
 		k.args = args
 		code.body(k)
 	}})
@@ -100,7 +100,7 @@ func (d *Driver) Enqueue(s cuda.Stream, accesses ...Access) error {
 	for _, access := range accesses {
 		t.params = binary.LittleEndian.AppendUint64(t.params, uint64(access.address))
 	}
-	return d.onStream(s, func(s *stream) error { return d.submit(s, t) })
+	return d.onStream(s, func(s *stream) error { return d.submitKernel(s, t) })
 }
 
 func (d *Driver) module(handle cuda.Module) (*module, error) {

@@ -92,6 +92,52 @@ var mistakes = []struct {
 		}
 		w.read(w.t, w.alias)
 	}},
+	{"a launch-completion event", sim.ErrRace, func(w *world, careful bool) {
+		check(w.SetNextLaunch(w.s, sim.LaunchAttributes{LaunchCompletion: w.e}))
+		w.write(w.s, w.p)
+		if careful {
+			check(w.SetNextLaunch(w.s, sim.LaunchAttributes{LaunchCompletion: w.e}))
+			w.read(w.s, w.p)
+		}
+		check(w.StreamWaitEvent(w.t, w.e))
+		w.read(w.t, w.p)
+	}},
+	{"a full edge after a programmatic one", sim.ErrRace, func(w *world, careful bool) {
+		check(w.GraphLaunch(w.graph(func() {
+			check(w.SetNextLaunch(w.s, sim.LaunchAttributes{Programmatic: w.e}))
+			w.write(w.s, w.p)
+			check(w.StreamWaitEvent(w.t, w.e), w.Enqueue(w.t))
+			if careful {
+				w.follow(w.t, w.s)
+			}
+			w.read(w.t, w.p)
+			w.follow(w.s, w.t)
+		}), w.s))
+	}},
+	{"a kernel that overlaps the one before", sim.ErrRace, func(w *world, careful bool) {
+		check(w.GraphLaunch(w.graph(func() {
+			w.write(w.s, w.p)
+			check(w.SetNextLaunch(w.s, sim.LaunchAttributes{Overlap: true}))
+			if careful {
+				check(w.Enqueue(w.s))
+			}
+			w.read(w.s, w.p)
+		}), w.s))
+	}},
+	{"a fork beside a child graph", sim.ErrRace, func(w *world, careful bool) {
+		check(w.StreamBeginCapture(w.s, cuda.CaptureRelaxed))
+		w.write(w.s, w.p)
+		child := must(w.StreamEndCapture(w.s))
+		check(w.GraphLaunch(w.graph(func() {
+			w.follow(w.t, w.s)
+			check(w.CaptureGraph(w.s, child), w.GraphDestroy(child))
+			if careful {
+				w.follow(w.t, w.s)
+			}
+			w.read(w.t, w.p)
+			w.follow(w.s, w.t)
+		}), w.s))
+	}},
 	{"one byte of overlap", sim.ErrRace, func(w *world, careful bool) {
 		w.write(w.s, w.p)
 		w.write(w.t, w.p.Add(choose[int64](careful, 64, 63)))

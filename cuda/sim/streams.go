@@ -21,7 +21,9 @@ type stream struct {
 	clock    clock   // what its next work follows in other lanes
 
 	capture *capture
-	tips    []*node // what its next captured node follows
+	tips    []edge // what its next captured node follows
+
+	nextLaunch LaunchAttributes
 }
 
 type event struct {
@@ -29,7 +31,7 @@ type event struct {
 	recorded bool
 	point    point
 	capture  *capture // set if its last record was captured
-	tips     []*node
+	tips     []edge
 }
 
 func (d *Driver) newStream(dev *device, handle cuda.Stream, blocking bool) *stream {

@@ -1,5 +1,7 @@
 package sim
 
+import "github.com/gpumem/gpumem/cuda"
+
 // An unrolling is one launch of a graph, laid out in the lanes of a stream.
 type unrolling struct {
 	driver *Driver
@@ -19,13 +21,18 @@ func (d *Driver) unroll(s *stream, nodes []*node) []step {
 }
 
 // place adds a graph's nodes after start, and returns the end of each.
-func (u *unrolling) place(nodes []*node, start clock) (ends []clock) {
-	ends = make([]clock, len(nodes))
+func (u *unrolling) place(nodes []*node, start clock) []clock {
+	starts, ends := make([]clock, len(nodes)), make([]clock, len(nodes))
 	for i, n := range nodes {
 		after := start
 		for _, earlier := range n.follows {
-			after = after.join(ends[earlier.index])
+			if earlier.data == cuda.EdgeFull {
+				after = after.join(ends[earlier.from.index])
+			} else {
+				after = after.join(starts[earlier.from.index])
+			}
 		}
+		starts[i] = after
 		if n.child != nil {
 			for _, end := range u.place(n.child.nodes, after) {
 				after = after.join(end)
@@ -38,6 +45,11 @@ func (u *unrolling) place(nodes []*node, start clock) (ends []clock) {
 		by.inGraph = true
 		u.steps = append(u.steps, step{n.task, by})
 		ends[i] = l.seal(after)
+		for _, earlier := range n.follows {
+			if earlier.overlap {
+				ends[i] = ends[i].join(ends[earlier.from.index])
+			}
+		}
 	}
 	return ends
 }

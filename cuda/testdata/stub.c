@@ -68,14 +68,14 @@ enum { invalidValue = 1, invalidHandle = 400, lossyQuery = 402 };
 
 int cuGraphNodeGetDependencies_v2(word node, word *nodes, word *edges, size_t *count) {
 	if (!edges) return lossyQuery;
-	memset(edges, 0xff, *count * 8);
+	for (size_t i = 0; i < *count; i++) edges[i] = 10 * i;
 	return list(node, nodes, count);
 }
 
 int cuStreamGetCaptureInfo_v3(word stream, int *status, word *id, word *graph, word **nodes, word **edges, size_t *count) {
-	static word last[] = {7, 8};
+	static word last[] = {7, 8}, data[] = {0, 2};
 	if (!edges) return lossyQuery;
-	*status = stub.captureStatus, *id = stream + 1, *graph = stream + 2, *nodes = *edges = last, *count = 2;
+	*status = stub.captureStatus, *id = stream + 1, *graph = stream + 2, *nodes = last, *edges = data, *count = 2;
 	return 0;
 }
 

@@ -9,35 +9,38 @@ import (
 // never pass; what matters is whether one comes before another lane's next
 // node. The graph's own edges say so, however the streams were joined.
 type lane struct {
-	// ancestors are the nodes known to precede the lane's next one. The set only
-	// grows, so keeping it up to date visits each node once. Guarded by the
-	// timeline's mu.
-	ancestors map[cuda.GraphNode]struct{}
+	// ancestors are the nodes known to begin before the lane's next one, and
+	// whether each also finishes by then. Nothing is unlearned, so keeping it up
+	// to date reads each node's edges once. Guarded by the timeline's mu.
+	ancestors map[cuda.GraphNode]bool
 }
 
 // NewLane returns a timeline for the work that t's stream adds to a capture.
 func (t *Timeline) NewLane() *Timeline {
 	l := t.device.NewTimeline(t.ID, t.Raw)
-	l.lane = &lane{ancestors: map[cuda.GraphNode]struct{}{}}
+	l.lane = &lane{ancestors: map[cuda.GraphNode]bool{}}
 	return l
 }
 
 // IsLane reports whether t was made by NewLane.
 func (t *Timeline) IsLane() bool { return t != nil && t.lane != nil }
 
-func (t *Timeline) frontier() ([]cuda.GraphNode, error) {
+func (t *Timeline) frontier() (cuda.CaptureInfo, error) {
 	info, err := t.device.Driver.StreamGetCaptureInfo(t.Raw, nil)
 	switch {
 	case err != nil:
-		return nil, err
 	case info.Status == cuda.CaptureInvalidated:
-		return nil, cuda.ErrCaptureInvalidated
+		err = cuda.ErrCaptureInvalidated
 	case info.Status == cuda.CaptureNone:
-		return nil, fault.ErrOutsideCapture
+		err = fault.ErrOutsideCapture
 	}
-	return info.Dependencies, nil
+	return info, err
 }
 
+// markLane ends an epoch with every node that the stream's next one would follow.
+// One that it would follow weakly counts too, as it may be the stream's own work.
+// A stream's work ends in order even where kernels overlap, as it must for an
+// event to cover it, so these nodes stand for the earlier ones.
 func (t *Timeline) markLane(epoch uint64) error {
 	frontier, err := t.frontier()
 	if err != nil {
@@ -45,7 +48,7 @@ func (t *Timeline) markLane(epoch uint64) error {
 	}
 	event, err := t.device.record(t.Raw)
 	if err == nil {
-		t.marks = append(t.marks, mark{epoch, event, frontier})
+		t.marks = append(t.marks, mark{epoch, event, frontier.Dependencies})
 	}
 	return err
 }
@@ -70,7 +73,7 @@ func (f Fence) Precedes(later *Timeline) bool {
 func (t *Timeline) follows(nodes []cuda.GraphNode) (ok bool) {
 	known := func() bool {
 		for _, n := range nodes {
-			if _, ok := t.lane.ancestors[n]; !ok {
+			if finished := t.lane.ancestors[n]; !finished {
 				return false
 			}
 		}
@@ -81,15 +84,18 @@ func (t *Timeline) follows(nodes []cuda.GraphNode) (ok bool) {
 	return known() || t.device.Do(t.traceAncestors) == nil && known()
 }
 
-// traceAncestors leaves a set that is too small if it fails, which is safe.
+// traceAncestors walks back from the lane's next node. Only a full edge shows that
+// a node has finished. A weak one shows that it has begun, and so that the nodes
+// which it fully follows have finished. A failure leaves too little known, which is safe.
 func (t *Timeline) traceAncestors() error {
-	todo, err := t.frontier()
-	for err == nil && len(todo) > 0 {
-		node := todo[len(todo)-1]
+	frontier, err := t.frontier()
+	for todo := frontier.Edges(); err == nil && len(todo) > 0; {
+		edge := todo[len(todo)-1]
 		todo = todo[:len(todo)-1]
-		if _, seen := t.lane.ancestors[node]; !seen {
-			t.lane.ancestors[node] = struct{}{}
-			todo, err = t.device.Driver.GraphNodeGetDependencies(node, todo)
+		finished, seen := t.lane.ancestors[edge.From]
+		t.lane.ancestors[edge.From] = finished || edge.Full()
+		if !seen {
+			todo, err = t.device.Driver.GraphNodeGetEdges(edge.From, todo)
 		}
 	}
 	return err

@@ -12,6 +12,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
 )
 
 //go:embed kernels.ptx
@@ -28,11 +29,12 @@ const (
 // gpu is what all the tests of a process share. It is never released, since
 // freeing pinned memory waits for every stream.
 type gpu struct {
-	driver    cuda.Driver
-	context   cuda.Context
-	functions map[string]cuda.Function
-	words     []atomic.Uint64 // pinned
-	usedWords atomic.Int64
+	driver     cuda.Driver
+	context    cuda.Context
+	functions  map[string]cuda.Function
+	words      []atomic.Uint64 // pinned
+	usedWords  atomic.Int64
+	nextLaunch sync.Map // sim.LaunchAttributes, by stream
 }
 
 var openGPU = sync.OnceValues(func() (*gpu, error) {
@@ -116,6 +118,9 @@ func (g *gpu) launch(raw cuda.Stream, kernel string, items int64, args ...uint64
 	shape := cuda.LaunchShape{
 		Grid:  [3]uint32{uint32(min(items/blockThreads+1, maxBlocks))},
 		Block: [3]uint32{uint32(min(max(items, 1), blockThreads))},
+	}
+	if attributes, ok := g.nextLaunch.LoadAndDelete(raw); ok {
+		return launchWith(attributes.(sim.LaunchAttributes), g.functions[kernel], shape, raw, args)
 	}
 	return g.driver.LaunchKernel(g.functions[kernel], shape, raw, args...)
 }
