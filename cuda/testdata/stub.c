@@ -75,7 +75,7 @@ int cuGraphNodeGetDependencies_v2(word node, word *nodes, word *edges, size_t *c
 int cuStreamGetCaptureInfo_v3(word stream, int *status, word *id, word *graph, word **nodes, word **edges, size_t *count) {
 	static word last[] = {7, 8}, data[] = {0, 2};
 	if (!edges) return lossyQuery;
-	*status = stub.captureStatus, *id = stream + 1, *graph = stream + 2, *nodes = last, *edges = data, *count = 2;
+	*status = stub.captureStatus, *id = stream + 1, *graph = stream + 2, *nodes = last, *edges = data, *count = stream == 10 ? 2 : 1;
 	return 0;
 }
 
