@@ -73,6 +73,11 @@ func (b *builder) finish() (*Trace, error) {
 	}
 	t := b.trace // a copy, which lets the builder's maps go
 	t.streams, t.pools = b.streams.names, b.pools.names
+	for calls := 0; calls < t.calls/2; t.halfAt++ {
+		if t.ops[t.halfAt].kind.isCall() {
+			calls++
+		}
+	}
 	return &t, nil
 }
 

@@ -34,7 +34,7 @@ func ExampleRecord() {
 	check(a.Close())
 	check(t.Write(os.Stdout)) // or t.Save("run.trace.gz")
 
-	result, err := t.Replay(ctx, trace.Options{Config: config})
+	result, err := t.Replay(ctx, trace.Options{Config: config, Passes: 1})
 	check(err)
 	reserved, _ := result.PeakReserved()
 	fmt.Println(reserved>>20, "MiB reserved")

@@ -120,8 +120,24 @@ func (p *player) syncAll() error {
 	return nil
 }
 
-// freeAll leaves nothing of a pass but the cache and the open pools.
+// keepResident allocates the buffer that stays live across passes, if one is due. It
+// comes after the first pass, so that the figures of that pass are the trace's alone.
+func (p *player) keepResident() (err error) {
+	const size = 256
+	if p.options.Passes == 1 || len(p.streams) == 0 || p.resident.Size() > 0 {
+		return nil
+	}
+	if p.resident, err = p.streams[0].Alloc(size); err != nil {
+		return fmt.Errorf("allocating the %d bytes that stay live between passes: %w", size, err)
+	}
+	return nil
+}
+
+// freeAll leaves nothing of a pass but the cache, the open pools and the resident buffer.
 func (p *player) freeAll() error {
+	if err := p.keepResident(); err != nil {
+		return err
+	}
 	for slot := range p.buffers {
 		if err := p.free(uint32(slot)); err != nil {
 			return err

@@ -19,7 +19,8 @@ type player struct {
 	ctx     context.Context
 	trace   *Trace
 	options Options
-	atPeak  func() // may be nil
+	atPeak  func()   // may be nil
+	slowest *longest // nil unless each call is timed
 
 	allocator *alloc.Allocator
 	meter     *meter
@@ -31,12 +32,15 @@ type player struct {
 	buffers []alloc.Buffer
 	pools   []*capture.Pool
 	graphs  []*capture.Graph
+	// resident is live from the end of the first pass, as a program's weights would be.
+	resident alloc.Buffer
 
 	passesDone    int
 	pass          Pass
 	next, pauseAt int
 	// origin is the start of the pass, moved later by what was not to be timed.
-	origin time.Time
+	origin    time.Time
+	firstHalf time.Duration
 }
 
 // withPlayer opens an allocator for f, and releases everything afterwards.
@@ -92,6 +96,7 @@ func (p *player) close() error {
 	for _, b := range p.buffers {
 		_ = b.Free()
 	}
+	_ = p.resident.Free()
 	var err error
 	if p.verifier != nil {
 		p.ctx = context.WithoutCancel(p.ctx) // its work must end before it goes
@@ -109,10 +114,11 @@ func (p *player) runPass() (Pass, error) {
 	p.origin = time.Now()
 	err := p.play(len(p.trace.ops))
 	p.pass.Time = time.Since(p.origin)
+	p.pass.SecondHalf = p.pass.Time - p.firstHalf
+	stats := p.allocator.Stats()
 	if err == nil {
 		err = p.freeAll()
 	}
-	stats := p.allocator.Stats()
 	p.allocator.ResetPeaks()
 	p.pass.PeakReserved, p.pass.GraphPeakReserved = stats.PeakReserved, stats.GraphPeakReserved
 	p.pass.MemoryCalls = p.meter.calls.Load() - callsBefore
@@ -132,10 +138,10 @@ func (p *player) play(end int) error {
 			return nil
 		}
 		var err error
-		if o := p.trace.ops[p.next]; o.kind <= opFree && p.verifier == nil && p.atPeak == nil {
+		if o := p.trace.ops[p.next]; o.kind.isCall() && p.verifier == nil && p.atPeak == nil && p.slowest == nil {
 			err = p.allocsAndFrees(min(end, p.pauseAt))
-		} else if err = p.do(o); err == nil {
-			p.next++
+		} else {
+			err = p.step(o)
 		}
 		if err != nil {
 			if inner, located := errors.AsType[*LineError](err); located {
@@ -146,10 +152,25 @@ func (p *player) play(end int) error {
 	}
 }
 
+// step runs one operation, and times it if it is a call and calls are timed.
+func (p *player) step(o op) (err error) {
+	if p.slowest != nil && o.kind.isCall() {
+		began := time.Since(p.origin)
+		err = p.do(o)
+		p.slowest.add(time.Since(p.origin) - began)
+	} else {
+		err = p.do(o)
+	}
+	if err == nil {
+		p.next++
+	}
+	return err
+}
+
 // allocsAndFrees is the timed inner loop. It stops at any other operation.
 func (p *player) allocsAndFrees(end int) (err error) {
 	ops, buffers, streams, i := p.trace.ops[:end], p.buffers, p.streams, p.next
-	for ; i < len(ops) && ops[i].kind <= opFree; i++ {
+	for ; i < len(ops) && ops[i].kind.isCall(); i++ {
 		if o := &ops[i]; o.kind == opAlloc {
 			buffers[o.object], err = streams[o.stream].Alloc(o.size)
 		} else {
@@ -170,16 +191,27 @@ func (p *player) offClock() (resume func()) {
 	return func() { p.origin = p.origin.Add(time.Since(stopped)) }
 }
 
+// pauseBy makes sure of a pause when so many operations are done, unless that is past.
+func (p *player) pauseBy(ops int) {
+	if ops > p.next {
+		p.pauseAt = min(p.pauseAt, ops)
+	}
+}
+
 func (p *player) pause() error {
+	if p.next == p.trace.halfAt {
+		p.firstHalf = time.Since(p.origin)
+	}
 	defer p.offClock()()
 	length := len(p.trace.ops)
-	if p.pauseAt = p.next + pauseEvery; p.next < length {
-		p.pauseAt = min(p.pauseAt, length)
-	}
-	if peak := p.trace.peakAt; p.atPeak != nil && p.next == peak {
-		p.atPeak()
-	} else if p.atPeak != nil && p.next < peak {
-		p.pauseAt = min(p.pauseAt, peak)
+	p.pauseAt = p.next + pauseEvery
+	p.pauseBy(length)
+	p.pauseBy(p.trace.halfAt)
+	if p.atPeak != nil {
+		p.pauseBy(p.trace.peakAt)
+		if p.next == p.trace.peakAt {
+			p.atPeak()
+		}
 	}
 	if report := p.options.Progress; report != nil {
 		report(int64(p.passesDone)*int64(length)+int64(p.next), int64(p.options.Passes)*int64(length))

@@ -17,13 +17,15 @@ const DefaultPasses = 6
 type Options struct {
 	// Config is that of the allocator, which the replay opens and closes.
 	Config alloc.Config
-	// Passes is DefaultPasses if 0. Between passes everything is freed, the graphs
-	// are destroyed, and the cache is kept.
+	// Passes is DefaultPasses if 0. Between passes the trace's buffers are freed, the
+	// graphs are destroyed, and the cache is kept. One small buffer stays live from the
+	// end of the first pass, since a running program never frees everything.
 	Passes int
 	// Verify fills each buffer when it is allocated and checks all of it when it is
 	// freed, by work on its stream, and launches each graph once. Times include this.
 	Verify bool
-	// Busy lets the allocator see no work finish before its stream's next sync.
+	// Busy lets the allocator see no work finish before the next sync of its stream,
+	// or of one that has waited for it.
 	Busy bool
 	// Progress, if set, is told now and then, off the clock, how far the replay is.
 	Progress func(done, total int64)
@@ -42,13 +44,15 @@ type Result struct {
 // Pass is one run through a trace.
 type Pass struct {
 	Time time.Duration
+	// SecondHalf is the part of Time that came after half of the calls.
+	SecondHalf time.Duration
 	// Captures holds the part of Time that each capture took, with its allocations.
 	Captures []time.Duration
 	// PeakReserved is the most physical bytes held from the driver, and
 	// GraphPeakReserved the most held by graph pools.
 	PeakReserved, GraphPeakReserved int64
 	// MemoryCalls counts the driver calls that take, map or give back device memory
-	// or addresses, including those of the freeing after the pass.
+	// or addresses, including those of the work between this pass and the next.
 	MemoryCalls int64
 }
 
@@ -58,6 +62,16 @@ func (r *Result) PeakReserved() (all, graphs int64) {
 		all, graphs = max(all, p.PeakReserved), max(graphs, p.GraphPeakReserved)
 	}
 	return all, graphs
+}
+
+// ColdNanoseconds returns the time a call in the whole first pass and in its second
+// half, or zeros if there is no call.
+func (r *Result) ColdNanoseconds() (whole, secondHalf float64) {
+	if len(r.Passes) == 0 || r.Calls == 0 {
+		return 0, 0
+	}
+	first := r.Passes[0]
+	return float64(first.Time) / float64(r.Calls), float64(first.SecondHalf) / float64(r.Calls-r.Calls/2)
 }
 
 // WarmNanoseconds returns the time a call in the median pass after the first, or

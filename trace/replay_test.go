@@ -97,6 +97,24 @@ func TestGraphPeakOfManyPools(t *testing.T) {
 	}
 }
 
+func TestOneBufferStaysLiveAcrossPasses(t *testing.T) {
+	options := Options{Config: alloc.Config{Driver: testdevice.Sim(t, sim.Config{}).Driver}, Passes: 3}
+	err := mustRead(t, "a 0 1000 0\na 1 5000 0\nf 0").withPlayer(t.Context(), options, func(p *player) error {
+		for pass := range options.Passes {
+			if _, err := p.runPass(); err != nil {
+				return err
+			}
+			if stats := p.allocator.Stats(); stats.Allocs-stats.Frees != 1 || stats.Allocs != int64(2*pass+3) {
+				t.Errorf("after pass %d there are %d allocations and %d frees", pass+1, stats.Allocs, stats.Frees)
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		t.Error(err)
+	}
+}
+
 func TestWarmIsTheMedianAfterTheFirst(t *testing.T) {
 	r := Result{Calls: 10, Passes: []Pass{{Time: 1}, {Time: 900}, {Time: 100}, {Time: 200}, {Time: 400}}}
 	for _, want := range []float64{30, 20, 50, 90, 0} {

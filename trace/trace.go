@@ -19,6 +19,7 @@ type Trace struct {
 	calls                   int
 	peakLive, graphPeakLive int64
 	peakAt                  int // the ops done when peakLive is first reached
+	halfAt                  int // the ops done when half of the calls have been made
 }
 
 // Calls returns the number of allocations and frees.
@@ -110,6 +111,9 @@ func (k kind) version() int {
 	}
 	return 1
 }
+
+// isCall reports whether the operation is an allocation or a free.
+func (k kind) isCall() bool { return k <= opFree }
 
 func (k kind) hasStream() bool { return slices.Contains(forms[k].args, argStream) }
 

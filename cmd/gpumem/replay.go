@@ -34,6 +34,7 @@ type replayCmd struct {
 	JSON         bool     `help:"Print one JSON object instead of the table."`
 	Verify       bool     `help:"Mark every buffer when it is allocated and check it when it is freed."`
 	Busy         bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
+	Latency      bool     `default:"true" negatable:"" help:"Time each call in one more cold pass, unless verifying."`
 	Snapshot     string   `placeholder:"OUT" help:"Write the snapshot at the peak: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
 	SourceDevice *int     `placeholder:"N" help:"Replay this device of a snapshot that has the history of several."`
 	Trace        string   `arg:"" help:"A trace, or a gpumem or PyTorch snapshot with history, gzipped or not."`
@@ -75,11 +76,17 @@ func (c *replayCmd) Run(con *console) error {
 	options.Progress, done = progressBar(con.err)
 	result, err := t.Replay(context.Background(), options)
 	done()
+	var latency trace.Latency
+	if err == nil && c.Latency && !c.Verify {
+		options.Progress, done = progressBar(con.err)
+		latency, err = t.ColdLatency(context.Background(), options)
+		done()
+	}
 	outOfMemory := errors.Is(err, alloc.ErrOutOfMemory)
 	if err != nil {
 		err = fmt.Errorf("%s, on %s: %w", c.Trace, device, err)
 	} else {
-		err = c.print(con.out, replayed{t, original, device, result})
+		err = c.print(con.out, replayed{t, original, device, result, latency})
 	}
 	if c.Snapshot != "" && (err == nil || outOfMemory) {
 		options.Progress, done = progressBar(con.err)

@@ -19,6 +19,7 @@ type replayed struct {
 	original *trace.Original // nil unless the trace is a snapshot's history
 	device   replayDevice
 	result   *trace.Result
+	latency  trace.Latency // zero unless it was measured
 }
 
 // replaySummary is the object that --json prints.
@@ -34,6 +35,10 @@ type replaySummary struct {
 	GraphPeakLive     int64            `json:"graph_pool_peak_live_bytes"`
 	GraphPeakReserved int64            `json:"graph_pool_peak_reserved_bytes"`
 	ColdMS            float64          `json:"cold_ms"`
+	ColdNS            float64          `json:"cold_ns_per_call"`
+	SecondHalfNS      float64          `json:"cold_second_half_ns_per_call"`
+	P999              time.Duration    `json:"cold_p999_call_ns,omitzero"`
+	Slowest           time.Duration    `json:"cold_slowest_call_ns,omitzero"`
 	WarmNS            float64          `json:"warm_ns_per_call"`
 	MemoryCalls       []int64          `json:"driver_memory_calls"`
 	Captures          int              `json:"captures"`
@@ -55,7 +60,9 @@ func (c *replayCmd) summarize(r replayed) replaySummary {
 		Driver: r.device.name, Device: r.result.Device, Verified: c.Verify, Busy: c.Busy, Calls: r.trace.Calls(),
 		PeakLive: r.trace.PeakLive(), GraphPeakLive: r.trace.GraphPeakLive(), ColdPeakReserved: cold.PeakReserved,
 		ColdMS: float64(cold.Time) / millisecond, WarmNS: r.result.WarmNanoseconds(), Captures: len(cold.Captures),
+		P999: r.latency.P999, Slowest: r.latency.Slowest,
 	}
+	s.ColdNS, s.SecondHalfNS = r.result.ColdNanoseconds()
 	s.PeakReserved, s.GraphPeakReserved = r.result.PeakReserved()
 	for _, pass := range r.result.Passes {
 		s.MemoryCalls = append(s.MemoryCalls, pass.MemoryCalls)
@@ -107,9 +114,12 @@ func (c *replayCmd) print(w io.Writer, r replayed) error {
 		row("graph pools", "%s live, %s reserved", report.Size(s.GraphPeakLive), report.Size(s.GraphPeakReserved))
 		row("captures", "%d, %.2f ms each in the cold pass", s.Captures, s.CaptureMS)
 	}
-	row("cold pass", "%.1f ms", s.ColdMS)
+	row("cold pass", "%.1f ms: %.1f ns a call, and %.1f in its second half", s.ColdMS, s.ColdNS, s.SecondHalfNS)
+	if s.Slowest > 0 {
+		row("slowest cold call", "%v; the 99.9th percentile is %v", s.Slowest, s.P999)
+	}
 	if s.WarmNS > 0 {
-		row("warm", "%.1f ns a call", s.WarmNS)
+		row("warm", "%.1f ns a call, in a pass that repeats the last", s.WarmNS)
 	}
 	row("driver memory calls", "%s, by pass", strings.Trim(fmt.Sprint(s.MemoryCalls), "[]"))
 	if s.Busy {

@@ -53,7 +53,7 @@ func TestReplayJSON(t *testing.T) {
 	got := replayObject(t, "--passes", "3", "--verify", "--busy", "--limit", "1 GiB", traceFile(t, smallTrace))
 	for key, want := range map[string]any{
 		"driver": "sim", "calls": 4.0, "captures": 1.0, "verified": true, "busy": true, "original": nil,
-		"peak_live_bytes": float64(96 << 20), "peak_reserved_bytes": float64(96 << 20),
+		"peak_live_bytes": float64(96 << 20), "cold_peak_reserved_bytes": float64(96 << 20), "cold_slowest_call_ns": nil,
 		"graph_pool_peak_live_bytes": float64(32 << 20), "graph_pool_peak_reserved_bytes": float64(32 << 20),
 	} {
 		if got[key] != want {
@@ -67,6 +67,22 @@ func TestReplayJSON(t *testing.T) {
 	}
 	if calls, _ := got["driver_memory_calls"].([]any); len(calls) != 3 || calls[0] == 0.0 {
 		t.Errorf("driver_memory_calls is %v", got["driver_memory_calls"])
+	}
+}
+
+func TestReplayTimesTheColdPass(t *testing.T) {
+	path := traceFile(t, smallTrace)
+	got := replayObject(t, path)
+	for _, key := range []string{"cold_ns_per_call", "cold_second_half_ns_per_call", "cold_p999_call_ns", "cold_slowest_call_ns"} {
+		if took, _ := got[key].(float64); took <= 0 {
+			t.Errorf("%s is %v", key, got[key])
+		}
+	}
+	if out, _ := runReplay(t, 0, "--driver", "sim", path); !strings.Contains(out, "99.9th percentile") {
+		t.Errorf("the slowest calls are not in:\n%s", out)
+	}
+	if took, timed := replayObject(t, "--no-latency", path)["cold_slowest_call_ns"]; timed {
+		t.Errorf("with --no-latency the slowest call is %v", took)
 	}
 }
 
