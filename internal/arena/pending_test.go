@@ -48,11 +48,11 @@ func TestPendingBlockWaitsForItsOwnUsersOnly(t *testing.T) {
 	resume := r.sim.Hold(slow.Raw)
 	r.pend(slow)
 	r.pend(quick)
+	defer r.sim.Hold(quick.Raw)() // its work after the free does not matter
 	r.Drain()
 	r.wantParked("with both streams busy", 2*unit, 0)
 	r.wantHoles("with both streams busy")
 
-	defer r.sim.Hold(quick.Raw)() // its work after the free does not matter
 	r.sim.Finish()
 	r.Drain()
 	r.wantHoles("once one has finished", r.span(1, 2))

@@ -110,6 +110,23 @@ func TestWaitEndsWithItsContext(t *testing.T) {
 	r.must(f.Wait(ctx))
 }
 
+// Were the event recorded again, the wait would be for some other stream's work.
+func TestEventIsNotReusedWhileTheHostWaitsForIt(t *testing.T) {
+	r := newRig(t)
+	f, other := r.work(r.line()), r.line()
+	var unrelated streams.Fence
+	r.sim.SetHook(func(method string) {
+		if method == "EventSynchronize" {
+			r.sim.Finish()
+			equal(r, "another caller sees the work finished", f.Finished(), true)
+			unrelated = r.sealed(other)
+		}
+	})
+	r.must(f.Wait(context.Background()))
+	r.sim.SetHook(nil)
+	equal(r, "the wait made unrelated work finish", unrelated.Finished(), false)
+}
+
 func TestEpochThatCouldNotBeSealedIsCoveredByTheNext(t *testing.T) {
 	for _, method := range []string{"EventCreate", "EventRecord"} {
 		t.Run(method, func(t *testing.T) {
