@@ -8,7 +8,7 @@ import (
 )
 
 // measureAll measures the churns in turn, and then calls others, in each round.
-func (b *bench) measureAll(churns []churn, others func() error) ([]figures, error) {
+func (b *bench) measureAll(churns []churn, others func()) ([]figures, error) {
 	best := make([]figures, len(churns))
 	for i := range best {
 		best[i] = figures{}
@@ -21,9 +21,7 @@ func (b *bench) measureAll(churns []churn, others func() error) ([]figures, erro
 			}
 			best[i].keepLeast(round)
 		}
-		if err := others(); err != nil {
-			return nil, err
-		}
+		others()
 	}
 	return best, nil
 }
@@ -37,18 +35,18 @@ func (b *bench) calls() error {
 		churns = append(churns, churn{live: live, goroutines: 1}, churn{live: live, goroutines: 1, byAddress: true})
 	}
 	torch := figures{}
-	ours, err := b.measureAll(append(churns, churn{live: thousand, goroutines: many}), func() error {
-		round, err := b.peer.run(torchMicro, nil)
-		torch.keepLeast(round)
-		return err
+	ours, err := b.measureAll(append(churns, churn{live: thousand, goroutines: many}), func() {
+		micro := &peer{name: "PyTorch", argument: "micro"}
+		torch.keepLeast(b.ask(micro, ""))
+		b.stop(micro)
 	})
 	if err != nil {
 		return err
 	}
 	torchPair := func(live, threads int) float64 { return torch.get(fmt.Sprintf("pair_ns_%d_%d", live, threads)) }
 
-	pairs := [][]string{{"Live blocks", "gpumem", "By address", "PyTorch", "PyTorch / gpumem", "PyTorch / by address", "Go allocations a pair", "Cache misses in all"}}
-	snapshots := [][]string{{"Live blocks", "gpumem", "PyTorch", "PyTorch / gpumem"}}
+	pairs := [][]string{{"Live blocks", "gpumem", "By address", "PyTorch", "PyTorch ÷ gpumem", "PyTorch ÷ by address", "Go allocations a pair", "Cache misses in all"}}
+	snapshots := [][]string{{"Live blocks", "gpumem", "PyTorch", "PyTorch ÷ gpumem"}}
 	var alone float64
 	for i, live := range lives {
 		label, byValue, byAddress, theirs := cell(float64(live)), ours[2*i], ours[2*i+1], torchPair(live, 1)
@@ -68,7 +66,7 @@ func (b *bench) calls() error {
 	return errors.Join(
 		b.table("Nanoseconds to free one block and allocate one", pairs),
 		b.table("Million pairs a second, with a stream and 1,000 live blocks for each thread", [][]string{
-			{"Allocator", "1 thread", "8 threads", "8 / 1"},
+			{"Allocator", "1 thread", "8 threads", "8 ÷ 1"},
 			scaling("gpumem", alone, ours[len(churns)][pairTime]),
 			scaling("PyTorch", torchPair(thousand, 1), torchPair(thousand, many)),
 		}),
@@ -92,11 +90,11 @@ func (b *bench) observers() error {
 	for _, s := range settings {
 		churns = append(churns, churn{live: 1, goroutines: 1, config: s.config}, churn{live: 1000, goroutines: 1, config: s.config})
 	}
-	ours, err := b.measureAll(churns, func() error { return nil })
+	ours, err := b.measureAll(churns, func() {})
 	if err != nil {
 		return err
 	}
-	rows := [][]string{{"Recording", "1 live block", "/ neither", "1,000 live blocks", "/ neither"}}
+	rows := [][]string{{"Recording", "1 live block", "÷ neither", "1,000 live blocks", "÷ neither"}}
 	for i, s := range settings {
 		cells := []string{s.name}
 		for j := range 2 {

@@ -171,12 +171,11 @@ func (c churn) measure(driver cuda.Driver, pairs int) (f figures, err error) {
 
 // timeSnapshot returns the median nanoseconds of nine snapshots.
 func timeSnapshot(a *alloc.Allocator) float64 {
-	var times [9]time.Duration
+	times := make([]time.Duration, 9)
 	for i := range times {
 		began := time.Now()
 		a.Snapshot()
 		times[i] = time.Since(began)
 	}
-	slices.Sort(times[:])
-	return float64(times[len(times)/2])
+	return float64(median(times))
 }

@@ -2,7 +2,10 @@ package main
 
 import (
 	"math"
+	"slices"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 )
@@ -55,3 +58,21 @@ func row(label string, values ...float64) []string {
 	}
 	return cells
 }
+
+// sideBySide shows several values in one cell.
+func sideBySide(show func(float64) string, values ...float64) string {
+	var parts []string
+	for _, value := range values {
+		parts = append(parts, show(value))
+	}
+	if !slices.ContainsFunc(values, func(value float64) bool { return !math.IsNaN(value) }) {
+		return parts[0]
+	}
+	return strings.Join(parts, " / ")
+}
+
+func median(times []time.Duration) time.Duration {
+	return slices.Sorted(slices.Values(times))[len(times)/2]
+}
+
+func microseconds(d time.Duration) float64 { return float64(d) / float64(time.Microsecond) }

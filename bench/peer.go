@@ -1,117 +1,80 @@
 package main
 
 import (
-	"bytes"
-	"cmp"
-	"crypto/sha256"
-	_ "embed"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strconv"
 	"strings"
 )
 
-//go:embed peers/torch_replay.cpp
-var peerSource []byte
-
-// peerProgram is the path of torch_replay.cpp's executable.
-type peerProgram string
-
-// peer is one way to run it.
+// peer is one way to run torch_replay.cpp. Its process starts at the first request
+// and serves the later ones too, since starting CUDA takes longer than most replays.
 type peer struct {
 	name, argument, settings string
+	process                  *child
 }
 
-var (
-	torchDefault    = peer{name: "PyTorch default"}
-	torchExpandable = peer{name: "PyTorch expandable", settings: "expandable_segments:True"}
-	cudaPool        = peer{name: "cuMemAllocAsync", argument: "async"}
-	torchMicro      = peer{name: "PyTorch", argument: "micro"}
-)
+// torchModes is how many of replayPeers are PyTorch's. They come first, and only they have graph pools.
+const torchModes = 2
 
-// run returns what the program prints, which is names and numbers in turn. With no
-// program it returns nothing.
-func (p peerProgram) run(as peer, input []byte) (figures, error) {
-	if p == "" {
-		return nil, nil
+func replayPeers() []*peer {
+	return []*peer{
+		{name: "PyTorch default"},
+		{name: "PyTorch expandable", settings: "expandable_segments:True"},
+		{name: "cuMemAllocAsync", argument: "async"},
 	}
-	cmd := exec.Command(string(p), as.argument)
-	cmd.Stdin = bytes.NewReader(input)
-	cmd.Env = append(os.Environ(), "PYTORCH_CUDA_ALLOC_CONF="+as.settings, "PYTORCH_ALLOC_CONF="+as.settings)
-	text, err := output(cmd)
+}
+
+// ask returns the peer's answer, which is names and numbers in turn. If the peers
+// do not run, or this one fails, there are no figures and the rest of the run goes on.
+func (b *bench) ask(p *peer, request string) figures {
+	if b.PeerProgram == "" {
+		return nil
+	}
+	answer, err := p.ask(b.PeerProgram, request)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", as.name, err)
+		b.fail(p.name, errors.Join(err, p.stop()))
+	}
+	return answer
+}
+
+func (p *peer) ask(program, request string) (figures, error) {
+	if p.process == nil {
+		cmd := exec.Command(program, p.argument)
+		cmd.Env = append(os.Environ(), "PYTORCH_CUDA_ALLOC_CONF="+p.settings, "PYTORCH_ALLOC_CONF="+p.settings)
+		process, err := startChild(cmd)
+		if err != nil {
+			return nil, err
+		}
+		p.process = process
+	}
+	answer, err := p.process.ask(request)
+	if err != nil {
+		return nil, err
 	}
 	found := figures{}
-	for words := strings.Fields(text); len(words) > 1; words = words[2:] {
+	for words := strings.Fields(answer); len(words) > 1; words = words[2:] {
 		if found[words[0]], err = strconv.ParseFloat(words[1], 64); err != nil {
-			return nil, fmt.Errorf("%s printed %q", as.name, text)
+			return nil, fmt.Errorf("it printed %q", answer)
 		}
 	}
 	return found, nil
 }
 
-func output(cmd *exec.Cmd) (string, error) {
-	var complaints bytes.Buffer
-	cmd.Stderr = &complaints
-	text, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w\n%.4000s", cmd.Args[0], err, &complaints)
+// stop ends the peer's process, if it has one.
+func (p *peer) stop() error {
+	process := p.process
+	if process == nil {
+		return nil
 	}
-	return strings.TrimSpace(string(text)), nil
+	p.process = nil
+	return process.stop()
 }
 
-// buildPeer compiles the program, unless the user's cache has it for the same
-// source, PyTorch and toolkit.
-func buildPeer(python string) (peerProgram, error) {
-	// Importing torch takes seconds, and is not needed to find it.
-	const locate = `import importlib.metadata as m; d = m.distribution("torch"); print(d.version); print(d.locate_file("torch"))`
-	found, err := output(exec.Command(python, "-c", locate))
-	if err != nil {
-		return "", fmt.Errorf("finding PyTorch: %w", err)
-	}
-	version, torchDir, _ := strings.Cut(found, "\n")
-	args := compilerArguments(torchDir)
-	cache, err := os.UserCacheDir()
-	if err != nil {
-		cache = "bin"
-	}
-	key := sha256.Sum256(fmt.Append(bytes.Clone(peerSource), version, args))
-	program := filepath.Join(cache, "gpumem", fmt.Sprintf("torch_replay-%x", key[:8]))
-	if _, err := os.Stat(program); err == nil {
-		return peerProgram(program), nil
-	}
-	if err := os.MkdirAll(filepath.Dir(program), 0o755); err != nil {
-		return "", err
-	}
-	partial := fmt.Sprint(program, ".", os.Getpid())
-	compile := exec.Command("g++", append(args, "-o", partial)...)
-	compile.Stdin = bytes.NewReader(peerSource)
-	if _, err := output(compile); err != nil {
-		return "", fmt.Errorf("building the peers: %w", err)
-	}
-	return peerProgram(program), os.Rename(partial, program)
-}
-
-func compilerArguments(torchDir string) []string {
-	toolkit := "/usr/local/cuda"
-	if nvcc, err := exec.LookPath("nvcc"); err == nil {
-		if nvcc, err = filepath.EvalSymlinks(nvcc); err == nil {
-			toolkit = filepath.Dir(filepath.Dir(nvcc))
-		}
-	}
-	toolkit = cmp.Or(os.Getenv("CUDA_HOME"), toolkit)
-	// The program must share PyTorch's CUDA runtime, which wheels bring with them.
-	runtime := filepath.Join(toolkit, "lib64", "libcudart.so")
-	if bundled, _ := filepath.Glob(filepath.Join(torchDir, "..", "nvidia", "*", "lib", "libcudart.so.*")); bundled != nil {
-		runtime = bundled[len(bundled)-1]
-	}
-	torchLib := filepath.Join(torchDir, "lib")
-	return []string{
-		"-O2", "-std=c++20", "-pthread", "-I", filepath.Join(torchDir, "include"), "-I", filepath.Join(toolkit, "include"),
-		"-x", "c++", "-", "-x", "none", "-L", torchLib, "-lc10", "-lc10_cuda", runtime,
-		"-Wl,--allow-shlib-undefined", "-Wl,-rpath," + torchLib + ":" + filepath.Dir(runtime),
+func (b *bench) stop(peers ...*peer) {
+	for _, p := range peers {
+		b.fail(p.name, p.stop())
 	}
 }
