@@ -64,10 +64,18 @@ func (l library) usage(gpu cuda.UUID) (cuda.Usage, error) {
 		return cuda.Usage{}, failure("nvml: read the memory of GPU "+id, ret)
 	}
 
-	// A process that both computes and draws is in both lists.
+	// A process that both computes and draws is in two lists. Clients of MPS are in
+	// a list of their own, which only Volta and later have.
 	held := map[int]int64{}
+	mpsClients := func() ([]gonvml.ProcessInfo, gonvml.Return) {
+		infos, ret := device.GetMPSComputeRunningProcesses()
+		if ret == gonvml.ERROR_NOT_SUPPORTED {
+			return nil, gonvml.SUCCESS
+		}
+		return infos, ret
+	}
 	for _, list := range []func() ([]gonvml.ProcessInfo, gonvml.Return){
-		device.GetComputeRunningProcesses, device.GetGraphicsRunningProcesses,
+		device.GetComputeRunningProcesses, device.GetGraphicsRunningProcesses, mpsClients,
 	} {
 		infos, ret := list()
 		if denied(ret) {

@@ -22,8 +22,8 @@ var testUUID = cuda.UUID{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 0xff}
 
 // machine says how a mocked NVML with one GPU answers.
 type machine struct {
-	prefix                  string
-	find, memory, processes gonvml.Return
+	prefix                       string
+	find, memory, processes, mps gonvml.Return
 }
 
 func (c machine) open(t *testing.T) (*Monitor, *mock.Interface) {
@@ -40,6 +40,12 @@ func (c machine) open(t *testing.T) (*Monitor, *mock.Interface) {
 			gonvml.ProcessInfo{Pid: 1, UsedGpuMemory: math.MaxUint64}, gonvml.ProcessInfo{Pid: 2, UsedGpuMemory: 10}),
 		GetGraphicsRunningProcessesFunc: list(
 			gonvml.ProcessInfo{Pid: 2, UsedGpuMemory: 10}, gonvml.ProcessInfo{Pid: 3, UsedGpuMemory: 40}),
+		GetMPSComputeRunningProcessesFunc: func() ([]gonvml.ProcessInfo, gonvml.Return) {
+			if c.mps != gonvml.SUCCESS {
+				return nil, c.mps
+			}
+			return list(gonvml.ProcessInfo{Pid: 4, UsedGpuMemory: 50})()
+		},
 	}
 	api := &mock.Interface{
 		InitFunc:     func() gonvml.Return { return gonvml.SUCCESS },
@@ -71,7 +77,7 @@ func check(t *testing.T, err error) {
 
 func TestUsage(t *testing.T) {
 	const unknown, refused, lost = cuda.UnknownBytes, gonvml.ERROR_NO_PERMISSION, gonvml.ERROR_GPU_IS_LOST
-	all := []cuda.Process{{PID: 3, Bytes: 40}, {PID: 2, Name: "server", Bytes: 10}, {PID: 1, Bytes: unknown}}
+	all := []cuda.Process{{PID: 4, Bytes: 50}, {PID: 3, Bytes: 40}, {PID: 2, Name: "server", Bytes: 10}, {PID: 1, Bytes: unknown}}
 	for _, c := range []struct {
 		machine
 		want    cuda.Usage
@@ -82,6 +88,8 @@ func TestUsage(t *testing.T) {
 		{machine{prefix: "GPU", memory: refused}, cuda.Usage{Total: unknown, Used: unknown, Processes: all}, ""},
 		{machine{prefix: "GPU", processes: gonvml.ERROR_NOT_SUPPORTED}, cuda.Usage{Total: 100, Used: 60, ProcessesUnknown: true}, ""},
 		{machine{prefix: "GPU", find: refused}, cuda.Usage{Total: unknown, Used: unknown, ProcessesUnknown: true}, ""},
+		{machine{prefix: "GPU", mps: gonvml.ERROR_NOT_SUPPORTED}, cuda.Usage{Total: 100, Used: 60, Processes: all[1:]}, ""},
+		{machine{prefix: "GPU", mps: refused}, cuda.Usage{Total: 100, Used: 60, Processes: all[1:], ProcessesUnknown: true}, ""},
 		{machine{prefix: "other"}, cuda.Usage{}, "not found"},
 		{machine{prefix: "GPU", memory: lost}, cuda.Usage{}, "lost"},
 		{machine{prefix: "GPU", processes: lost}, cuda.Usage{}, "lost"},
