@@ -1,11 +1,31 @@
 package metrics
 
-import "github.com/gpumem/gpumem/snapshot"
+import (
+	"slices"
+	"strings"
 
-// field is one metric. It is a counter if its name ends in _total, and else a gauge.
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// field is one metric.
 type field[T any] struct {
 	name, help string
 	read       func(*T) int64
+}
+
+func (f field[T]) isCounter() bool { return strings.HasSuffix(f.name, "_total") }
+
+// poolMetrics are the metrics of each series of pools.
+var poolMetrics = slices.Concat(
+	ofPoolStats(tallyFields, func(p *snapshot.PoolStats) *snapshot.Tally { return &p.Tally }),
+	ofPoolStats(poolFields, func(p *snapshot.PoolStats) *snapshot.Pool { return &p.Pool }),
+)
+
+func ofPoolStats[T any](fields []field[T], part func(*snapshot.PoolStats) *T) (all []field[snapshot.PoolStats]) {
+	for _, f := range fields {
+		all = append(all, field[snapshot.PoolStats]{f.name, f.help, func(p *snapshot.PoolStats) int64 { return f.read(part(p)) }})
+	}
+	return all
 }
 
 // tallyFields exist both for the allocator and for each pool.
@@ -39,7 +59,7 @@ var poolFields = []field[snapshot.Pool]{
 	{"handles", "Open handles to the pool.", func(p *snapshot.Pool) int64 { return int64(p.Handles) }},
 	{"captures", "Open captures into the pool.", func(p *snapshot.Pool) int64 { return int64(p.Captures) }},
 	{"graphs", "Live graphs of the pool.", func(p *snapshot.Pool) int64 { return int64(p.Graphs) }},
-	{"asleep", "1 if the pool has given its pages back, and else 0.", func(p *snapshot.Pool) int64 {
+	{"asleep", "Pools that have given their pages back.", func(p *snapshot.Pool) int64 {
 		if p.Asleep {
 			return 1
 		}

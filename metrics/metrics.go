@@ -1,12 +1,12 @@
 // Package metrics exports an allocator's counters to Prometheus.
 //
 // Every series has the label "allocator". Those named gpumem_pool_* also have
-// "pool", the pool's name, "kind", and "pool_id", which tells apart pools of the
-// same name. Add those up with "sum by (pool)".
+// "pool", the pool's name, and "kind". Pools that agree in both are added up, and
+// past 128 names so are short-lived ones, under "(other)". No allocator has more than
+// 256 names, so pools that come and go add no series without end.
 package metrics
 
 import (
-	"strconv"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,13 +21,12 @@ import (
 // Each allocator on a registry needs a name of its own.
 func NewCollector(allocator string, stats func() snapshot.Stats) prometheus.Collector {
 	fixed := prometheus.Labels{"allocator": labelValue(allocator)}
-	poolLabels := []string{"pool", "pool_id", "kind"}
 	return &collector{
 		stats:     stats,
 		total:     describe(tallyFields, "gpumem_", nil, fixed),
 		allocator: describe(allocatorFields, "gpumem_", nil, fixed),
-		poolTotal: describe(tallyFields, "gpumem_pool_", poolLabels, fixed),
-		pool:      describe(poolFields, "gpumem_pool_", poolLabels, fixed),
+		pool:      describe(poolMetrics, "gpumem_pool_", []string{"pool", "kind"}, fixed),
+		series:    poolSeries{counters: map[series]map[string]int64{}},
 	}
 }
 
@@ -35,14 +34,15 @@ func NewCollector(allocator string, stats func() snapshot.Stats) prometheus.Coll
 func labelValue(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }
 
 type collector struct {
-	stats            func() snapshot.Stats
-	total, poolTotal family[snapshot.Tally]
-	allocator        family[snapshot.Stats]
-	pool             family[snapshot.Pool]
+	stats     func() snapshot.Stats
+	total     family[snapshot.Tally]
+	allocator family[snapshot.Stats]
+	pool      family[snapshot.PoolStats]
+	series    poolSeries
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, descs := range [][]*prometheus.Desc{c.total.descs, c.allocator.descs, c.poolTotal.descs, c.pool.descs} {
+	for _, descs := range [][]*prometheus.Desc{c.total.descs, c.allocator.descs, c.pool.descs} {
 		for _, desc := range descs {
 			out <- desc
 		}
@@ -50,13 +50,13 @@ func (c *collector) Describe(out chan<- *prometheus.Desc) {
 }
 
 func (c *collector) Collect(out chan<- prometheus.Metric) {
-	stats := c.stats()
+	stats, bySeries := c.series.scrape(c.stats)
 	c.total.collect(out, &stats.Tally)
 	c.allocator.collect(out, &stats)
-	for _, p := range stats.Pools {
-		labels := []string{labelValue(p.Name), strconv.FormatUint(uint64(p.ID), 10), p.Kind.String()}
-		c.poolTotal.collect(out, &p.Tally, labels...)
-		c.pool.collect(out, &p.Pool, labels...)
+	for in, values := range bySeries {
+		for i, value := range values {
+			out <- c.pool.metric(i, value, in.name, in.kind.String())
+		}
 	}
 }
 
@@ -74,12 +74,16 @@ func describe[T any](fields []field[T], prefix string, labels []string, fixed pr
 	return f
 }
 
-func (f family[T]) collect(out chan<- prometheus.Metric, from *T, labels ...string) {
+func (f family[T]) collect(out chan<- prometheus.Metric, from *T) {
 	for i, field := range f.fields {
-		kind := prometheus.GaugeValue
-		if strings.HasSuffix(field.name, "_total") {
-			kind = prometheus.CounterValue
-		}
-		out <- prometheus.MustNewConstMetric(f.descs[i], kind, float64(field.read(from)), labels...)
+		out <- f.metric(i, field.read(from))
 	}
+}
+
+func (f family[T]) metric(i int, value int64, labels ...string) prometheus.Metric {
+	kind := prometheus.GaugeValue
+	if f.fields[i].isCounter() {
+		kind = prometheus.CounterValue
+	}
+	return prometheus.MustNewConstMetric(f.descs[i], kind, float64(value), labels...)
 }

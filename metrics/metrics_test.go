@@ -92,6 +92,36 @@ func TestAllocatorsShareARegistry(t *testing.T) {
 	}
 }
 
+func TestShortLivedPoolsAddNoSeriesWithoutEnd(t *testing.T) {
+	var stats snapshot.Stats
+	collector := metrics.NewCollector("gpu", func() snapshot.Stats { return stats })
+	newPool := func(id int, name string) snapshot.PoolStats {
+		return snapshot.PoolStats{Pool: snapshot.Pool{ID: pools.ID(id), Name: name}, Tally: snapshot.Tally{Allocs: 3}}
+	}
+	ever, last := map[string]float64{}, map[string]float64{}
+	for round := range 10 {
+		stats.Pools = []snapshot.PoolStats{newPool(1000*round+1, "request")}
+		for i := range 50 {
+			stats.Pools = append(stats.Pools, newPool(1000*round+2+i, fmt.Sprint("job ", round, "-", i)))
+		}
+		if round >= 5 {
+			stats.Pools = append(stats.Pools, newPool(1<<20, "late, but lasting"))
+		}
+		last = sumBy(t, "pool", "gpumem_pool_allocations_total", collector)
+		maps.Copy(ever, last)
+	}
+	if _, own := last["late, but lasting"]; len(ever) != 130 || !own {
+		t.Errorf("511 pools had %d series; the lasting one has its own: %v", len(ever), own)
+	}
+	var total float64
+	for _, allocs := range ever {
+		total += allocs
+	}
+	if last["request"] != 30 || total != 511*3 {
+		t.Errorf("ten pools of one name count %v allocations, and all count %v; want 30 and %d", last["request"], total, 511*3)
+	}
+}
+
 // number gives each integer field of a struct a value of its own, and notes its name.
 func number(v reflect.Value, prefix string, names map[float64]string) {
 	for field, value := range v.Fields() {
@@ -139,7 +169,7 @@ func BenchmarkScrape(b *testing.B) {
 		b.Run(fmt.Sprintf("pools=%d", count), func(b *testing.B) {
 			stats := snapshot.Stats{Pools: make([]snapshot.PoolStats, count)}
 			for i := range stats.Pools {
-				stats.Pools[i].ID = pools.ID(i)
+				stats.Pools[i].ID, stats.Pools[i].Name = pools.ID(i), fmt.Sprint(i)
 			}
 			registry := prometheus.NewRegistry()
 			registry.MustRegister(metrics.NewCollector("gpu", func() snapshot.Stats { return stats }))
