@@ -17,10 +17,12 @@ var (
 	poolKinds    = names[PoolKind]{"pool kind", []string{"eager", "graph"}}
 	segmentKinds = names[SegmentKind]{"segment kind", []string{"mapped", "plain", "window", "spare", "pinned"}}
 	states       = names[State]{"state", []string{"idle", "live", "pending", "held", "scratch"}}
+	bounds       = names[Bound]{"bound", []string{"unknown", "device", "allocator", "pool"}}
 	reasons      = names[Reason]{"reason", []string{"neighbor", "survivor", "pending", "held", "scratch"}}
 	actions      = names[Action]{"action", []string{
 		"alloc", "piece", "free", "use", "reserve", "release", "out_of_memory",
 		"begin_capture", "end_capture", "launch", "destroy_graph", "close_pool", "trim", "sync", "wait", "done",
+		"sleep", "wake",
 	}}
 )
 
@@ -46,6 +48,7 @@ func (k PoolKind) String() string    { return poolKinds.format(k) }
 func (k SegmentKind) String() string { return segmentKinds.format(k) }
 func (s State) String() string       { return states.format(s) }
 func (a Action) String() string      { return actions.format(a) }
+func (b Bound) String() string       { return bounds.format(b) }
 func (r Reason) String() string      { return reasons.format(r) }
 
 // MarshalText returns the kind's name.
@@ -59,6 +62,12 @@ func (s State) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
 
 // MarshalText returns the action's name.
 func (a Action) MarshalText() ([]byte, error) { return []byte(a.String()), nil }
+
+// MarshalText returns the bound's name.
+func (b Bound) MarshalText() ([]byte, error) { return []byte(b.String()), nil }
+
+// UnmarshalText sets b from its name.
+func (b *Bound) UnmarshalText(text []byte) error { return bounds.parse(b, text) }
 
 // UnmarshalText sets k from its name.
 func (k *PoolKind) UnmarshalText(text []byte) error { return poolKinds.parse(k, text) }

@@ -56,14 +56,20 @@ func (o Obstacle) Kept() int64 {
 // the largest Kept first. Pools can share a page, so an obstacle may lie outside
 // the selection. Idle bytes that no obstacle counts can be released by a trim.
 func (s Selection) Obstacles() []Obstacle {
+	found := slices.DeleteFunc(s.searchObstacles().found, func(o Obstacle) bool { return o.Kept() == 0 })
+	slices.SortStableFunc(found, func(a, b Obstacle) int { return cmp.Compare(b.Kept(), a.Kept()) })
+	return found
+}
+
+func (s Selection) searchObstacles() obstacleSearch {
 	if len(s.segments) == 0 {
-		return nil
+		return obstacleSearch{}
 	}
 	all := s.snap.Segments
 	if s.host {
 		all = s.snap.HostSegments
 	}
-	search := obstacleSearch{snap: s.snap, index: map[Obstacle]int{}, counted: map[uint64]bool{}}
+	search := obstacleSearch{snap: s.snap, index: map[Obstacle]int{}, counted: map[uint64]bool{}, stranded: map[pools.ID]int64{}}
 	selected := s.segments
 	for i := range all {
 		isSelected := len(selected) > 0 && selected[0] == &all[i]
@@ -73,14 +79,16 @@ func (s Selection) Obstacles() []Obstacle {
 		search.addSegment(&all[i], isSelected)
 	}
 	search.endUnit()
-	found := slices.DeleteFunc(search.found, func(o Obstacle) bool { return o.Kept() == 0 })
-	slices.SortStableFunc(found, func(a, b Obstacle) int { return cmp.Compare(b.Kept(), a.Kept()) })
-	return found
+	return search
 }
 
 // unit returns the bounds of what the driver must take back whole in order to
 // release addr: its page, or its segment.
 func (s *Segment) unit(addr uint64) (start, end uint64) {
+	if len(s.PageBounds) > 0 {
+		next, _ := slices.BinarySearch(s.PageBounds, addr+1)
+		return s.PageBounds[next-1], s.PageBounds[next]
+	}
 	var size uint64
 	switch s.Kind {
 	case Mapped:
@@ -100,10 +108,17 @@ type obstacleSearch struct {
 	found   []Obstacle
 	index   map[Obstacle]int // from an obstacle without its totals to its place in found
 	counted map[uint64]bool  // the stitched buffers that are in found
+	// stranded has the idle bytes that obstacles count, by the pool that owns them.
+	stranded map[pools.ID]int64
 
-	start uint64 // of the current unit
-	idle  int64  // its selected idle bytes
-	pins  []*pin // its other blocks
+	start uint64     // of the current unit
+	idle  []idlePart // its selected idle bytes
+	pins  []*pin     // its other blocks
+}
+
+type idlePart struct {
+	pool  pools.ID
+	bytes int64
 }
 
 type pin struct {
@@ -114,7 +129,7 @@ type pin struct {
 }
 
 func (o *obstacleSearch) addSegment(seg *Segment, selected bool) {
-	if seg.Kind == Spare {
+	if seg.Kind == Spare || seg.Reserved == 0 { // no page of its own is in use
 		return
 	}
 	pool, described := o.snap.FindPool(seg.Pool)
@@ -149,7 +164,7 @@ func (o *obstacleSearch) addSegment(seg *Segment, selected bool) {
 				o.pins = append(o.pins, p)
 			} else if part := int64(min(end, blockEnd) - max(start, b.Addr)); part < int64(end-start) {
 				part = min(part, idleLeft)
-				o.idle += part
+				o.idle = append(o.idle, idlePart{seg.Pool, part})
 				idleLeft -= part
 			}
 			if end >= blockEnd {
@@ -161,12 +176,19 @@ func (o *obstacleSearch) addSegment(seg *Segment, selected bool) {
 
 // endUnit lays the unit's idle bytes to the charge of the blocks that pin it.
 func (o *obstacleSearch) endUnit() {
-	for i := 0; i < len(o.pins) && o.idle > 0; i++ {
-		share := o.idle / int64(len(o.pins)-i)
-		o.list(o.pins[i]).Idle += share
-		o.idle -= share
+	var idle int64
+	for _, part := range o.idle {
+		if len(o.pins) > 0 {
+			idle += part.bytes
+			o.stranded[part.pool] += part.bytes
+		}
 	}
-	o.idle, o.pins = 0, o.pins[:0]
+	for i := 0; i < len(o.pins) && idle > 0; i++ {
+		share := idle / int64(len(o.pins)-i)
+		o.list(o.pins[i]).Idle += share
+		idle -= share
+	}
+	o.idle, o.pins = o.idle[:0], o.pins[:0]
 }
 
 // list returns the block's obstacle, having counted the block in it once.

@@ -40,10 +40,13 @@ func (s *Snapshot) FindPool(id pools.ID) (pool Pool, found bool) {
 	return s.Pools[i], true
 }
 
-// Only returns a snapshot of one pool's device memory, graphs and events, which
-// shares its blocks and sites with s. Events that name no pool are left out.
+// Only returns a snapshot of one pool's device memory, graphs, events and failure,
+// which shares its blocks and sites with s. Events that name no pool are left out.
 func (s *Snapshot) Only(id pools.ID) *Snapshot {
-	only := &Snapshot{Time: s.Time, Device: s.Device, Sites: s.Sites}
+	only := &Snapshot{Time: s.Time, Source: s.Source, Device: s.Device, Sites: s.Sites, StackRate: s.StackRate}
+	if f := s.LatestFailure(); f != nil && f.Pool == id {
+		only.Failure = f
+	}
 	if pool, found := s.FindPool(id); found {
 		only.Pools = []Pool{pool}
 	}

@@ -11,7 +11,9 @@ import (
 
 // Snapshot is an allocator at one instant.
 type Snapshot struct {
-	Time   time.Time
+	Time time.Time
+	// Source says in words which run and which moment this is, or is empty.
+	Source string
 	Device Device
 	// Pools are in order of ID. A closed pool stays while it holds memory.
 	Pools []Pool
@@ -25,6 +27,13 @@ type Snapshot struct {
 	Sites []Site
 	// History is the latest events, oldest first, with no gap up to Time.
 	History []Event
+	// StackRate is N if only one allocation in N has recorded its stack, now or
+	// earlier, and else 0. See [Snapshot.Estimated].
+	StackRate int
+	// Failure is the latest request that ran out of memory, or nil.
+	Failure *Failure
+	// Peak is zero if it is unknown, as in a PyTorch file.
+	Peak Peak
 }
 
 // Device describes the GPU.
@@ -115,6 +124,10 @@ type Segment struct {
 	// out from PageBase. A PageSize of 0 means 16 MiB, or 2 MiB in a Window.
 	PageBase uint64
 	PageSize int64
+	// PageBounds, if set, replaces that grid, for pages that differ in size. It has
+	// the addresses at which pages start and end, in order, from Addr or below to
+	// the segment's end or beyond.
+	PageBounds []uint64
 	// Blocks tile the segment in order.
 	Blocks []Block
 }
@@ -156,6 +169,11 @@ type Site struct {
 	Label string
 	// Frames are innermost first.
 	Frames []Frame
+	// Sampled means that chance picked the allocation to record its stack, so the
+	// buffer stands for others that have none.
+	Sampled bool
+	// Estimated means that the stack is a guess, made by [Snapshot.Estimated].
+	Estimated bool
 }
 
 // Frame is one call in a stack.
@@ -203,7 +221,7 @@ const (
 	Reserve
 	// Release sets Size, and Addr if known: memory given back to the driver.
 	Release
-	// OutOfMemory sets Size, Stream and Pool.
+	// OutOfMemory sets Size, Stream, Pool and Site.
 	OutOfMemory
 	// BeginCapture sets Pool and Stream, and Addr to the GraphID.
 	BeginCapture
@@ -227,6 +245,10 @@ const (
 	// Done sets Addr to the buffer's address, as its Alloc did, and Stream to the
 	// stream that used it: work queued there from now on does not touch the buffer.
 	Done
+	// Sleep sets Pool: its buffers have no pages until the next Wake.
+	Sleep
+	// Wake sets Pool.
+	Wake
 )
 
 // Event is one step in an allocator's history.

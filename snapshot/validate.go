@@ -3,6 +3,7 @@ package snapshot
 import (
 	"errors"
 	"fmt"
+	"slices"
 )
 
 // addressSpace bounds the addresses and the total size of segments, so that no
@@ -24,6 +25,12 @@ func (s *Snapshot) Validate() error {
 	if s.Device.Index < 0 || s.Device.Index >= maxDevices {
 		return fmt.Errorf("device index %d is not between 0 and %d", s.Device.Index, maxDevices-1)
 	}
+	if min(s.Peak.Size, s.Peak.Reserved, s.Peak.Live, int64(s.StackRate)) < 0 {
+		return errors.New("the peak or the stack rate is negative")
+	}
+	if s.Failure != nil && !s.Failure.valid() {
+		return errors.New("the failure has an unknown bound, or a size that is out of range")
+	}
 	if err := s.validatePools(); err != nil {
 		return err
 	}
@@ -40,6 +47,12 @@ func (s *Snapshot) Validate() error {
 		}
 	}
 	return nil
+}
+
+func (f *Failure) valid() bool {
+	u := f.Usage
+	sizes := []int64{u.Reserved, u.Live, u.Padding, u.Pending, u.Held, u.Scratch, u.Stranded, u.Idle, u.Asleep, f.DeviceFree + 1, f.Outside + 1}
+	return bounds.has(f.Bound) && min(f.Size, f.Limit, f.Count, slices.Min(sizes)) >= 0 && slices.Max(sizes) <= addressSpace+1
 }
 
 func (s *Snapshot) hasSite(id SiteID) bool { return id == 0 || int64(id) < int64(len(s.Sites)) }
@@ -102,6 +115,9 @@ func (s *Snapshot) validateSegment(seg *Segment, host bool) error {
 		return fmt.Errorf("it reserves %d bytes of %d", seg.Reserved, seg.Size)
 	case seg.PageSize < 0 || seg.PageSize > addressSpace || seg.PageBase > seg.Addr:
 		return fmt.Errorf("it cannot lie on pages of %d bytes from %#x", seg.PageSize, seg.PageBase)
+	case len(seg.PageBounds) > 0 &&
+		(!slices.IsSorted(seg.PageBounds) || seg.PageBounds[0] > seg.Addr || slices.Max(seg.PageBounds) < seg.Addr+uint64(seg.Size)):
+		return errors.New("its page bounds are out of order or do not cover it")
 	case !listed && !host:
 		return fmt.Errorf("its pool %v is not listed", seg.Pool)
 	case seg.Kind == Spare && (seg.Addr != 0 || len(seg.Blocks) != 1 || seg.Blocks[0].State != Idle):

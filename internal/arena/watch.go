@@ -35,7 +35,7 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
 	if a.untilStack--; a.stackEvery > 0 && (a.untilStack <= 0 || missed) {
 		// A fixed stride would see only one site of a loop whose length divides it.
 		a.untilStack = 1 + int(a.stride.Uint64()%(2*uint64(a.stackEvery)-1))
-		b.Site = uint32(a.shared.Sites.Here())
+		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !missed))
 	}
 	if !a.events.On() {
 		return

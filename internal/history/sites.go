@@ -1,50 +1,59 @@
 package history
 
 import (
-	"runtime"
 	"slices"
-	"strings"
 	"sync"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/snapshot"
 )
 
+// MaxSites and maxCalls bound the table, which never forgets a site.
 const (
-	maxFrames = 32
-	ownFrames = 24 // the most that the library puts on top of them
-	// MaxSites bounds the table, which never forgets a site.
 	MaxSites = 1 << 18
-
-	module = "github.com/gpumem/gpumem/"
+	maxCalls = 1 << 23 // in all of its stacks
 )
 
 type site struct {
-	stack [maxFrames]uintptr
-	label string
+	stack   Stack
+	label   string
+	sampled bool
+}
+
+// siteKey is a site in a form that a map can compare.
+type siteKey struct {
+	stack, label string
+	sampled      bool
+}
+
+// key shares the memory of the site's stack.
+func (s site) key() siteKey {
+	first := (*byte)(unsafe.Pointer(unsafe.SliceData(s.stack)))
+	return siteKey{unsafe.String(first, len(s.stack)*int(unsafe.Sizeof(uintptr(0)))), s.label, s.sampled}
 }
 
 // Sites numbers the distinct pairs of call stack and label.
 type Sites struct {
 	mu       sync.Mutex // a leaf; guards the fields below
-	ids      map[site]snapshot.SiteID
+	ids      map[siteKey]snapshot.SiteID
 	sites    []site // sites[i] has ID i+1
+	calls    int    // in their stacks
 	resolved []snapshot.Site
 	ours     map[uintptr]bool
 }
 
-// Here returns the site of the current call, or 0 if the table is full.
-func (s *Sites) Here() snapshot.SiteID {
-	var stack [ownFrames + maxFrames]uintptr
-	frames := stack[:runtime.Callers(4, stack[:])]
+// Here returns the site of the current call, or 0 if the table is full. A call that
+// was picked by chance is sampled, and has another site than one that was not.
+func (s *Sites) Here(sampled bool) snapshot.SiteID {
+	var room [usualDepth]uintptr
+	stack := Take(room[:])
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// A hit and a miss from one place are one site.
-	for len(frames) > 0 && s.isOurs(frames[0]) {
-		frames = frames[1:]
+	// A hit and a miss from one place have one stack.
+	for len(stack) > 0 && s.isOurs(stack[0]) {
+		stack = stack[1:]
 	}
-	var key site
-	copy(key.stack[:], frames)
-	return s.intern(&key)
+	return s.intern(stack, "", sampled)
 }
 
 func (s *Sites) isOurs(pc uintptr) bool {
@@ -53,7 +62,7 @@ func (s *Sites) isOurs(pc uintptr) bool {
 		if s.ours == nil {
 			s.ours = map[uintptr]bool{}
 		}
-		is = len(resolve([]uintptr{pc})) == 0
+		is = len(Stack{pc}.Frames()) == 0
 		s.ours[pc] = is
 	}
 	return is
@@ -63,22 +72,23 @@ func (s *Sites) isOurs(pc uintptr) bool {
 func (s *Sites) Labelled(id snapshot.SiteID, label string) snapshot.SiteID {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	key := site{label: label}
+	var old site
 	if id != 0 {
-		key.stack = s.sites[id-1].stack
+		old = s.sites[id-1]
 	}
-	return s.intern(&key)
+	return s.intern(old.stack, label, old.sampled)
 }
 
-func (s *Sites) intern(key *site) snapshot.SiteID {
-	id, ok := s.ids[*key]
-	if !ok && len(s.sites) < MaxSites {
+func (s *Sites) intern(stack Stack, label string, sampled bool) snapshot.SiteID {
+	id, ok := s.ids[site{stack, label, sampled}.key()]
+	if !ok && len(s.sites) < MaxSites && s.calls+len(stack) <= maxCalls {
 		if s.ids == nil {
-			s.ids = map[site]snapshot.SiteID{}
+			s.ids = map[siteKey]snapshot.SiteID{}
 		}
-		s.sites = append(s.sites, *key)
+		added := site{append(Stack(nil), stack...), label, sampled}
+		s.sites, s.calls = append(s.sites, added), s.calls+len(stack)
 		id = snapshot.SiteID(len(s.sites))
-		s.ids[*key] = id
+		s.ids[added.key()] = id
 	}
 	return id
 }
@@ -94,38 +104,7 @@ func (s *Sites) Table() []snapshot.Site {
 		s.resolved = []snapshot.Site{{}}
 	}
 	for _, site := range s.sites[len(s.resolved)-1:] {
-		s.resolved = append(s.resolved, snapshot.Site{Label: site.label, Frames: resolve(site.stack[:])})
+		s.resolved = append(s.resolved, snapshot.Site{Label: site.label, Frames: site.stack.Frames(), Sampled: site.sampled})
 	}
 	return slices.Clone(s.resolved)
-}
-
-// Caller returns the call that entered the library.
-func Caller() snapshot.Frame {
-	var stack [8]uintptr
-	runtime.Callers(2, stack[:])
-	if frames := resolve(stack[:]); len(frames) > 0 {
-		return frames[0]
-	}
-	return snapshot.Frame{}
-}
-
-// resolve leaves out the library's own frames at the top of the stack.
-func resolve(stack []uintptr) (out []snapshot.Frame) {
-	if end := slices.Index(stack, 0); end >= 0 {
-		stack = stack[:end]
-	}
-	frames := runtime.CallersFrames(stack)
-	for more := len(stack) > 0; more; {
-		var f runtime.Frame
-		f, more = frames.Next()
-		if len(out) > 0 || !ours(f.Function) {
-			out = append(out, snapshot.Frame{Function: f.Function, File: f.File, Line: f.Line})
-		}
-	}
-	return slices.Clip(out)
-}
-
-func ours(function string) bool {
-	name, ok := strings.CutPrefix(function, module)
-	return ok && slices.ContainsFunc([]string{"internal/", "alloc.", "capture.", "transfer."}, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }

@@ -24,7 +24,7 @@ func from(depth int, f func()) {
 // here stands for the library's frames between a user's call and Here.
 func here(sites *history.Sites, frames int) snapshot.SiteID {
 	if frames == 0 {
-		return sites.Here()
+		return sites.Here(false)
 	}
 	return here(sites, frames-1)
 }
@@ -64,6 +64,24 @@ func TestSitesFollowAModel(t *testing.T) {
 	}
 	if len(distinct) != len(ids) {
 		t.Errorf("different sites share an ID: %v", ids)
+	}
+}
+
+func TestDeepStacksAreWholeOrSaySo(t *testing.T) {
+	var sites history.Sites
+	for depth, outermost := range map[int]string{40: "runtime.goexit", history.MaxDepth: "(outer calls left out)"} {
+		var id snapshot.SiteID
+		from(depth, func() { id = here(&sites, 3) })
+		if frames := sites.Table()[id].Frames; len(frames) < 3*40 || frames[len(frames)-1].Function != outermost {
+			t.Errorf("%d calls deep, the stack has %d frames and ends in %v", depth, len(frames), frames[len(frames)-1])
+		}
+	}
+}
+
+func TestKnownSiteAllocatesNothing(t *testing.T) {
+	var sites history.Sites
+	if n := testing.AllocsPerRun(10, func() { sites.Here(true) }); n != 0 {
+		t.Errorf("%v allocations", n)
 	}
 }
 

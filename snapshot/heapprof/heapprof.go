@@ -24,7 +24,8 @@ const (
 // Write writes the device memory of the snapshots as one gzipped profile.
 // inuse_space and inuse_objects count the live buffers, and reserved_space every
 // physical byte. Samples have the tags device, pool and state, and pool_name and
-// label where there is one.
+// label where there is one. If stacks were sampled, the guessed ones have
+// "[estimated]" as their outermost frame.
 func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	b := builder{locations: map[snapshot.Frame]*profile.Location{}}
 	b.SampleType = []*profile.ValueType{
@@ -43,6 +44,10 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 		if !snap.Time.IsZero() {
 			b.TimeNanos = snap.Time.UnixNano()
 		}
+		if snap.StackRate > 1 {
+			b.Comments = append(b.Comments, fmt.Sprintf("gpu%d: one stack in %d was sampled, so bytes under [estimated] are estimates", snap.Device.Index, snap.StackRate))
+		}
+		snap = snap.Estimated().Printable()
 		byPool := snap.All().ByPool()
 		for _, id := range slices.Sorted(maps.Keys(byPool)) {
 			b.addPool(snap, id, byPool[id])
@@ -97,6 +102,9 @@ func (b *builder) addSample(device int, pool snapshot.Pool, site snapshot.Site, 
 		frames = append([]snapshot.Frame{{Function: "[" + state.String() + "]"}}, frames...)
 	} else if len(frames) == 0 {
 		frames = []snapshot.Frame{{Function: "[" + site.String() + "]"}}
+	}
+	if site.Estimated {
+		frames = append(slices.Clip(frames), snapshot.Frame{Function: "[estimated]"})
 	}
 	for _, frame := range frames {
 		sample.Location = append(sample.Location, b.location(frame))

@@ -1,13 +1,16 @@
 package heapprof
 
 import (
+	"bytes"
 	"fmt"
 	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"testing"
 
+	"github.com/google/pprof/profile"
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/internal/sample"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
@@ -40,5 +43,25 @@ func TestGoToolPprofAgreesWithOurSums(t *testing.T) {
 		if err != nil || !regexp.MustCompile(c.want).Match(out) {
 			t.Errorf("go %v: %v; the output does not match %s:\n%s", args, err, c.want, out)
 		}
+	}
+}
+
+func TestProfileMarksEstimatesAndHasNoControlCharacters(t *testing.T) {
+	const name = "a\x1b[2J\nb"
+	snap := sample.Snapshot()
+	snap.StackRate, snap.Pools[1].Name, snap.Sites[sample.Cache].Label = 128, name, name
+	snap.Sites[sample.Activations] = snapshot.Site{Frames: []snapshot.Frame{{Function: name, File: name}}, Sampled: true}
+	snap.Segments[1].Blocks[0].Site = 0 // about as large as the sampled buffer
+	var file bytes.Buffer
+	if err := Write(&file, snap); err != nil {
+		t.Fatal(err)
+	}
+	p, err := profile.Parse(&file)
+	if err != nil {
+		t.Fatal(err)
+	}
+	text := p.String()
+	if strings.Contains(text, "\x1b") || !strings.Contains(text, `a\x1b[2J\nb`) || !strings.Contains(text, "M=1 [estimated]") {
+		t.Errorf("got %s", text)
 	}
 }

@@ -84,7 +84,8 @@ func TestLimitsHoldAfterDecompression(t *testing.T) {
 		file  string
 	}{
 		{&limit.FileBytes, len(json), json}, {&limit.FileBytes, len(pickled), pickled},
-		{&limit.Frames, 5, json}, {&limit.Frames, 5, pickled}, {&limit.Records, 30, pickled}, {&limit.Text, 50, pickled},
+		{&limit.Frames, 5, json}, {&limit.Frames, 5, pickled}, {&limit.Text, 50, pickled},
+		{&limit.Decoded, 1000, json}, {&limit.Decoded, 1000, pickled}, {&limit.PickleDecoded, 1000, pickled},
 		{&limit.JSONBytes, 1000, json}, {&limit.PickleItems, 20, pickled}, {&limit.PickleValues, 100, pickled}, {&limit.PickleObjects, 100, pickled},
 	} {
 		usual := c.limit.Most
@@ -166,4 +167,32 @@ func FuzzRead(f *testing.F) {
 			}
 		}
 	})
+}
+
+// endless repeats its text, and counts what is read of it.
+type endless struct {
+	text string
+	read int
+}
+
+func (e *endless) Read(p []byte) (int, error) {
+	for i := range p {
+		p[i] = e.text[(e.read+i)%len(e.text)]
+	}
+	e.read += len(p)
+	return len(p), nil
+}
+
+func TestFilesOfEmptyRecordsAreRefusedEarly(t *testing.T) {
+	const header = `{"format":"gpumem-snapshot","version":1,"snapshots":[`
+	for start, item := range map[string]string{
+		header: "{},", header + `{"history":[`: "{},", header + `{"SEGMENTS":[`: "{},", header + `{"p\u006fols":[`: "null,",
+		header + `{"segments":[{"blocks":[`: "{},", header + `{"sites":[`: "{},", header + `{"frames":[`: "{},",
+		"\x80\x04]": "}a", "\x80\x02]": "(" + strings.Repeat("]", 1000) + "e",
+	} {
+		rest := &endless{text: item}
+		if _, err := Read(io.MultiReader(strings.NewReader(start), rest)); !errors.Is(err, ErrTooLarge) || rest.read > 32<<20 {
+			t.Errorf("%q: got %v after %d bytes", start, err, rest.read)
+		}
+	}
 }

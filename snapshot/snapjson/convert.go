@@ -2,6 +2,7 @@ package snapjson
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -10,6 +11,8 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 	d := s.Device
 	w := wireSnapshot{
 		Time:         s.Time,
+		Source:       s.Source,
+		StackRate:    s.StackRate,
 		Device:       device{d.Index, d.Name, d.Total, d.Free, d.Limit, convert(d.Processes, func(p snapshot.Process) process { return process(p) })},
 		Pools:        convert(s.Pools, func(p snapshot.Pool) pool { return pool(p) }),
 		Segments:     convert(s.Segments, encodeSegment),
@@ -29,7 +32,17 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 		}
 		return indexOf[f]
 	}
-	w.Sites = convert(s.Sites, func(s snapshot.Site) site { return site{s.Label, convert(s.Frames, frameIndex)} })
+	encodeSite := func(s snapshot.Site) site {
+		return site{s.Label, convert(s.Frames, frameIndex), s.Sampled, s.Estimated}
+	}
+	encodeRequest := func(r snapshot.Request) request {
+		return request{r.Time, r.Size, r.Pool, stream(r.Stream), encodeSite(r.Site)}
+	}
+	w.Sites = convert(s.Sites, encodeSite)
+	w.Peak = peak{encodeRequest(s.Peak.Request), s.Peak.Reserved, s.Peak.Live}
+	if f := s.Failure; f != nil {
+		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count}
+	}
 	return w
 }
 
@@ -37,30 +50,56 @@ func encodeSegment(s snapshot.Segment) segment {
 	blocks := convert(s.Blocks, func(b snapshot.Block) block {
 		return block{address(b.Addr), b.Size, b.Requested, address(b.Stitched), b.Site, b.State}
 	})
-	return segment{address(s.Addr), s.Size, s.Reserved, s.Pool, stream(s.Stream), s.Graph, s.Kind, s.Small, address(s.PageBase), s.PageSize, blocks}
+	bounds := convert(s.PageBounds, func(addr uint64) address { return address(addr) })
+	return segment{address(s.Addr), s.Size, s.Reserved, s.Pool, stream(s.Stream), s.Graph, s.Kind, s.Small, address(s.PageBase), s.PageSize, bounds, blocks}
 }
 
-func (w wireSnapshot) decode() (*snapshot.Snapshot, error) {
-	for i, site := range w.Sites {
+// allSites returns the listed sites, and after them those of the requests.
+func (w *wireSnapshot) allSites() []site {
+	all := append(slices.Clip(w.Sites), w.Peak.Site)
+	if w.Failure != nil {
+		all = append(all, w.Failure.Site)
+	}
+	return all
+}
+
+func (w *wireSnapshot) decode() (*snapshot.Snapshot, error) {
+	for i, site := range w.allSites() {
 		for _, index := range site.Frames {
 			if int64(index) >= int64(len(w.Frames)) {
 				return nil, fmt.Errorf("site %d: frame %d is not listed", i, index)
 			}
 		}
 	}
-	frameAt := func(index uint32) snapshot.Frame { return snapshot.Frame(w.Frames[index]) }
-	return &snapshot.Snapshot{
+	s := &snapshot.Snapshot{
+		Source:       w.Source,
+		StackRate:    w.StackRate,
+		Peak:         snapshot.Peak{Request: w.decodeRequest(w.Peak.request), Reserved: w.Peak.Reserved, Live: w.Peak.Live},
 		Time:         w.Time,
 		Device:       w.Device.decode(),
 		Pools:        convert(w.Pools, func(p pool) snapshot.Pool { return snapshot.Pool(p) }),
 		Segments:     convert(w.Segments, segment.decode),
 		HostSegments: convert(w.HostSegments, segment.decode),
 		Graphs:       convert(w.Graphs, graph.decode),
-		Sites: convert(w.Sites, func(s site) snapshot.Site {
-			return snapshot.Site{Label: s.Label, Frames: convert(s.Frames, frameAt)}
-		}),
-		History: convert(w.History, event.decode),
-	}, nil
+		Sites:        convert(w.Sites, w.decodeSite),
+		History:      convert(w.History, event.decode),
+	}
+	if f := w.Failure; f != nil {
+		s.Failure = &snapshot.Failure{
+			Request: w.decodeRequest(f.request), Bound: f.Bound, Limit: f.Limit, Usage: snapshot.Usage(f.Usage),
+			DeviceFree: f.DeviceFree, Outside: f.Outside, Count: f.Count,
+		}
+	}
+	return s, nil
+}
+
+func (w *wireSnapshot) decodeSite(s site) snapshot.Site {
+	frames := convert(s.Frames, func(index uint32) snapshot.Frame { return snapshot.Frame(w.Frames[index]) })
+	return snapshot.Site{Label: s.Label, Frames: frames, Sampled: s.Sampled, Estimated: s.Estimated}
+}
+
+func (w *wireSnapshot) decodeRequest(r request) snapshot.Request {
+	return snapshot.Request{Time: r.Time, Size: r.Size, Pool: r.Pool, Stream: snapshot.StreamID(r.Stream), Site: w.decodeSite(r.Site)}
 }
 
 func (d device) decode() snapshot.Device {
@@ -74,7 +113,7 @@ func (s segment) decode() snapshot.Segment {
 	return snapshot.Segment{
 		Addr: uint64(s.Addr), Size: s.Size, Reserved: s.Reserved, Pool: s.Pool, Stream: snapshot.StreamID(s.Stream),
 		Graph: s.Graph, Kind: s.Kind, Small: s.Small, PageBase: uint64(s.PageBase), PageSize: s.PageSize,
-		Blocks: convert(s.Blocks, block.decode),
+		PageBounds: convert(s.PageBounds, func(addr address) uint64 { return uint64(addr) }), Blocks: convert(s.Blocks, block.decode),
 	}
 }
 

@@ -41,7 +41,7 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	if err != nil {
 		return err
 	}
-	if err := checkSize(data); err != nil {
+	if _, err := new(meter).Write(data); err != nil {
 		return fmt.Errorf("the snapshot could not be read back: %w", err)
 	}
 	_, err = w.Write(append(data, '\n'))
@@ -50,8 +50,8 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 
 // Read returns the file's snapshots, which are valid. There is at least one.
 func Read(r io.Reader) ([]*snapshot.Snapshot, error) {
-	data, err := io.ReadAll(limit.JSONBytes.Reader(r))
-	if err = cmp.Or(err, checkSize(data)); err != nil {
+	data, err := io.ReadAll(io.TeeReader(limit.FileBytes.Reader(r), new(meter)))
+	if err != nil {
 		return nil, err
 	}
 	var f file
@@ -65,7 +65,7 @@ func Read(r io.Reader) ([]*snapshot.Snapshot, error) {
 	snaps := make([]*snapshot.Snapshot, len(f.Snapshots))
 	var frames int64
 	for i, wire := range f.Snapshots {
-		for _, site := range wire.Sites {
+		for _, site := range wire.allSites() {
 			frames += int64(len(site.Frames))
 			if err := cmp.Or(limit.StackDepth.Check(int64(len(site.Frames))), limit.Frames.Check(frames)); err != nil {
 				return nil, err
@@ -79,12 +79,6 @@ func Read(r io.Reader) ([]*snapshot.Snapshot, error) {
 		return nil, err
 	}
 	return snaps, nil
-}
-
-// checkSize bounds what decoding can allocate: each value after the first in a
-// list or an object follows a comma.
-func checkSize(data []byte) error {
-	return cmp.Or(limit.JSONBytes.Check(int64(len(data))), limit.JSONValues.Check(int64(bytes.Count(data, []byte(",")))))
 }
 
 func checkHeader(data []byte) error {

@@ -40,6 +40,11 @@ func TestRoundTripKeepsEverything(t *testing.T) {
 		{Device: snapshot.Device{Index: 1}, Pools: []snapshot.Pool{{ID: 7, Asleep: true, Torch: &snapshot.Pair{3, 7}}}},
 		{Device: snapshot.Device{Index: 2, Processes: []snapshot.Process{}}, History: []snapshot.Event{{Addr: 1<<57 + 1}}},
 	}
+	first := want[0]
+	first.Source, first.StackRate, first.Failure, first.Sites[1].Sampled = "a replay", 128, first.LatestFailure(), true
+	first.Failure.Site = snapshot.Site{Frames: []snapshot.Frame{{Function: "only here"}}}
+	first.Peak = snapshot.Peak{Request: first.Failure.Request, Reserved: 9, Live: 8}
+	first.Segments[1].PageBounds = []uint64{sample.Home, sample.Home + 2*sample.MiB, sample.Home + 64*sample.MiB}
 	file := encode(t, want...)
 	if got, err := Read(strings.NewReader(file)); err != nil || !reflect.DeepEqual(got, want) {
 		t.Errorf("got %+v, %v", got, err)

@@ -14,6 +14,7 @@ import (
 
 type wireSnapshot struct {
 	Time         time.Time `json:"time,omitzero"`
+	Source       string    `json:"source,omitzero"`
 	Device       device    `json:"device"`
 	Pools        []pool    `json:"pools,omitempty"`
 	Segments     []segment `json:"segments,omitempty"`
@@ -22,6 +23,45 @@ type wireSnapshot struct {
 	Frames       []frame   `json:"frames,omitempty"`
 	Sites        []site    `json:"sites,omitempty"`
 	History      []event   `json:"history,omitempty"`
+	StackRate    int       `json:"stack_rate,omitzero"`
+	Failure      *failure  `json:"failure,omitzero"`
+	Peak         peak      `json:"peak,omitzero"`
+}
+
+type request struct {
+	Time   time.Time `json:"time,omitzero"`
+	Size   int64     `json:"size,omitzero"`
+	Pool   pools.ID  `json:"pool,omitzero"`
+	Stream stream    `json:"stream,omitzero"`
+	Site   site      `json:"site,omitzero"`
+}
+
+type failure struct {
+	request
+	Bound      snapshot.Bound `json:"bound"`
+	Limit      int64          `json:"limit,omitzero"`
+	Usage      usage          `json:"usage"`
+	DeviceFree int64          `json:"device_free"`
+	Outside    int64          `json:"outside"`
+	Count      int64          `json:"count"`
+}
+
+type usage struct {
+	Reserved int64 `json:"reserved,omitzero"`
+	Live     int64 `json:"live,omitzero"`
+	Padding  int64 `json:"padding,omitzero"`
+	Pending  int64 `json:"pending,omitzero"`
+	Held     int64 `json:"held,omitzero"`
+	Scratch  int64 `json:"scratch,omitzero"`
+	Stranded int64 `json:"stranded,omitzero"`
+	Idle     int64 `json:"idle,omitzero"`
+	Asleep   int64 `json:"asleep,omitzero"`
+}
+
+type peak struct {
+	request
+	Reserved int64 `json:"reserved"`
+	Live     int64 `json:"live"`
 }
 
 type device struct {
@@ -52,17 +92,18 @@ type pool struct {
 }
 
 type segment struct {
-	Addr     address              `json:"addr"`
-	Size     int64                `json:"size"`
-	Reserved int64                `json:"reserved"`
-	Pool     pools.ID             `json:"pool"`
-	Stream   stream               `json:"stream"`
-	Graph    snapshot.GraphID     `json:"graph,omitzero"`
-	Kind     snapshot.SegmentKind `json:"kind"`
-	Small    bool                 `json:"small,omitzero"`
-	PageBase address              `json:"page_base,omitzero"`
-	PageSize int64                `json:"page_size,omitzero"`
-	Blocks   []block              `json:"blocks"`
+	Addr       address              `json:"addr"`
+	Size       int64                `json:"size"`
+	Reserved   int64                `json:"reserved"`
+	Pool       pools.ID             `json:"pool"`
+	Stream     stream               `json:"stream"`
+	Graph      snapshot.GraphID     `json:"graph,omitzero"`
+	Kind       snapshot.SegmentKind `json:"kind"`
+	Small      bool                 `json:"small,omitzero"`
+	PageBase   address              `json:"page_base,omitzero"`
+	PageSize   int64                `json:"page_size,omitzero"`
+	PageBounds []address            `json:"page_bounds,omitempty"`
+	Blocks     []block              `json:"blocks"`
 }
 
 type block struct {
@@ -98,7 +139,9 @@ type frame struct {
 type site struct {
 	Label string `json:"label,omitzero"`
 	// Frames index wireSnapshot.Frames, since most stacks share most frames.
-	Frames []uint32 `json:"frames,omitempty"`
+	Frames    []uint32 `json:"frames,omitempty"`
+	Sampled   bool     `json:"sampled,omitzero"`
+	Estimated bool     `json:"estimated,omitzero"`
 }
 
 type event struct {

@@ -29,7 +29,7 @@ func Read(r io.Reader) ([]*snapshot.Snapshot, error) {
 		segments = file.field(doc.Root, what, "segments")
 		traces = file.field(doc.Root, what, "device_traces")
 	}
-	for _, dict := range file.recordList(segments, `"segments"`) {
+	for _, dict := range recordList[snapshot.Segment](file.walker, segments, `"segments"`) {
 		d := file.device(file.intOr(file.field(dict, "a segment", "device"), "a segment's device", 0))
 		d.Segments = append(d.Segments, file.segment(dict, d))
 		if file.err != nil {
@@ -37,7 +37,7 @@ func Read(r io.Reader) ([]*snapshot.Snapshot, error) {
 		}
 	}
 	for index, trace := range file.list(traces, `"device_traces"`) {
-		if events := file.recordList(trace, "a device's trace"); len(events) > 0 {
+		if events := recordList[snapshot.Event](file.walker, trace, "a device's trace"); len(events) > 0 {
 			file.history(events, file.device(int64(index)))
 		}
 	}
@@ -56,6 +56,8 @@ type reader struct {
 type device struct {
 	snapshot.Snapshot
 	poolIDs map[snapshot.Pair]pools.ID
+	// freeAtFailure is the device_free of the last oom event, if it has one.
+	freeAtFailure pickle.Value
 }
 
 func (r *reader) device(index int64) *device {
@@ -114,12 +116,27 @@ func (r *reader) finish() ([]*snapshot.Snapshot, error) {
 				snap.Time = last
 			}
 		}
-		if err := snap.Validate(); err != nil {
+		if err := r.devices[index].finish(); err != nil {
 			return nil, fmt.Errorf("device %d: %w", index, err)
 		}
 		snaps = append(snaps, snap)
 	}
 	return snaps, nil
+}
+
+// finish checks the snapshot, and adds what its history tells of a failure.
+func (d *device) finish() error {
+	if err := d.Validate(); err != nil {
+		return err
+	}
+	d.Failure = d.LatestFailure()
+	if d.Failure == nil {
+		return nil
+	}
+	if d.freeAtFailure.Kind() == pickle.Int {
+		d.Failure.DeviceFree = d.freeAtFailure.Int()
+	}
+	return d.Validate()
 }
 
 // The pages of PyTorch's expandable segments.
@@ -160,7 +177,7 @@ func (r *reader) segment(dict pickle.Value, d *device) snapshot.Segment {
 			seg.PageSize = smallPage
 		}
 	}
-	list, next := r.recordList(blocks, "a segment's list of blocks"), seg.Addr
+	list, next := recordList[snapshot.Block](r.walker, blocks, "a segment's list of blocks"), seg.Addr
 	seg.Blocks = make([]snapshot.Block, len(list))
 	for i, block := range list {
 		seg.Blocks[i] = r.block(block, next)

@@ -33,6 +33,10 @@ func (r *reader) history(events []pickle.Value, d *device) {
 			segments.cut(spanOf(e), func(_, _ span) {})
 		case snapshot.Release:
 			segments.put(spanOf(e))
+		case snapshot.OutOfMemory:
+			if d.freeAtFailure.Kind() == pickle.Missing {
+				d.freeAtFailure = r.field(dict, "an event", "device_free")
+			}
 		}
 		if d.History == nil {
 			d.History = make([]snapshot.Event, 0, len(events))

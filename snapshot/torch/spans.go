@@ -14,9 +14,13 @@ type span struct {
 	start, end uint64
 	pool       pools.ID
 	stream     snapshot.StreamID
+	// partial is set on what is left of a span that was cut.
+	partial bool
 }
 
-func spanOf(e snapshot.Event) span { return span{e.Addr, e.Addr + uint64(e.Size), e.Pool, e.Stream} }
+func spanOf(e snapshot.Event) span {
+	return span{start: e.Addr, end: e.Addr + uint64(e.Size), pool: e.Pool, stream: e.Stream}
+}
 
 // spans is a set of spans that do not overlap: the segments, or the blocks, that
 // exist at one instant while a history is undone from its end.
@@ -42,6 +46,18 @@ func (s spans) overlaps(with span) bool {
 	return held || gap.end < with.end
 }
 
+// gaps returns the parts of within that no span holds.
+func (s spans) gaps(within span) (gaps []span) {
+	for addr := within.start; addr < within.end; {
+		at, held := s.around(addr)
+		if !held {
+			gaps = append(gaps, span{start: addr, end: min(at.end, within.end)})
+		}
+		addr = at.end
+	}
+	return gaps
+}
+
 // put adds a span in the place of whatever it overlaps.
 func (s spans) put(add span) {
 	if add.start < add.end {
@@ -58,6 +74,7 @@ func (s spans) cut(out span, lost func(whole, part span)) {
 			before, part, after := whole, whole, whole
 			part.start, part.end = addr, min(whole.end, out.end)
 			before.end, after.start = part.start, part.end
+			before.partial, after.partial = true, true
 			s.tree.Delete(whole)
 			for _, rest := range [...]span{before, after} {
 				if rest.start < rest.end {

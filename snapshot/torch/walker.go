@@ -3,6 +3,7 @@ package torch
 import (
 	"fmt"
 	"iter"
+	"reflect"
 
 	"github.com/gpumem/gpumem/snapshot/internal/limit"
 	"github.com/gpumem/gpumem/snapshot/internal/pickle"
@@ -14,7 +15,7 @@ type walker struct {
 	doc     *pickle.Document
 	err     error
 	visited int64
-	records int64
+	decoded int64 // the bytes of the records so far
 }
 
 func (w *walker) fail(err error) {
@@ -56,11 +57,12 @@ func (w *walker) list(v pickle.Value, what string) []pickle.Value {
 	return w.items(v, pickle.List, what)
 }
 
-// recordList returns a list of segments, blocks or events, having counted them.
-func (w *walker) recordList(v pickle.Value, what string) []pickle.Value {
+// recordList returns a list of segments, blocks or events, having counted the memory
+// that they will take as values of type T.
+func recordList[T any](w *walker, v pickle.Value, what string) []pickle.Value {
 	items := w.items(v, pickle.List, what)
-	w.records += int64(len(items))
-	if w.fail(limit.Records.Check(w.records)); w.err != nil {
+	w.decoded += int64(len(items)) * int64(reflect.TypeFor[T]().Size())
+	if w.fail(limit.Decoded.CheckDecoded(w.decoded, w.doc.Bytes)); w.err != nil {
 		return nil
 	}
 	return items

@@ -60,7 +60,7 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 		out.Key("device_traces").List(len(devices), func(i int) {
 			var steps []step
 			if d := devices[i]; d != nil {
-				steps = viewerHistory(d.snap.History, d.segments)
+				steps = viewerHistory(withFailure(d.snap), d.segments)
 			}
 			out.List(len(steps), func(n int) { devices[i].event(steps[n]) })
 		})
@@ -70,6 +70,16 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	return out.Close()
 }
 
+// withFailure returns the history or, if there is none, an event for the failure, as
+// long as the snapshot still shows the memory as it was then.
+func withFailure(snap *snapshot.Snapshot) []snapshot.Event {
+	if len(snap.History) > 0 || !snap.AtFailure() {
+		return snap.History
+	}
+	f := snap.Failure
+	return []snapshot.Event{{Action: snapshot.OutOfMemory, Time: max(0, f.Time.UnixMicro()), Size: f.Size, Stream: f.Stream, Pool: f.Pool}}
+}
+
 // firstUnused returns an aligned address above all that a snapshot mentions.
 func firstUnused(snap *snapshot.Snapshot) uint64 {
 	var end uint64
@@ -77,7 +87,8 @@ func firstUnused(snap *snapshot.Snapshot) uint64 {
 		end = max(end, seg.Addr+uint64(seg.Size))
 	}
 	for _, e := range snap.History {
-		if e.Action != snapshot.OutOfMemory && e.Action != snapshot.Trim {
+		switch e.Action {
+		case snapshot.Alloc, snapshot.Piece, snapshot.Free, snapshot.Reserve, snapshot.Release:
 			end = max(end, spanOf(e).end)
 		}
 	}
@@ -159,7 +170,10 @@ func (d *deviceWriter) block(b snapshot.Block) {
 func (d *deviceWriter) event(s step) {
 	d.Dict(func() {
 		d.Key("action").String(s.action)
-		if s.action == actionOutOfMemory {
+		failure := d.snap.Failure
+		if s.action == actionOutOfMemory && failure != nil && failure.DeviceFree >= 0 {
+			d.Key("device_free").Int(failure.DeviceFree)
+		} else if s.action == actionOutOfMemory {
 			d.Key("device_free").Int(d.snap.Device.Free)
 		} else {
 			d.Key("addr").Int(int64(s.Addr))
@@ -168,7 +182,11 @@ func (d *deviceWriter) event(s step) {
 		d.Key("stream").Int(int64(s.Stream))
 		d.Key("time_us").Int(s.Time)
 		d.pool("pool_id", s.Pool)
-		d.site(s.Site)
+		if s.action == actionOutOfMemory && len(d.snap.History) == 0 {
+			d.stack(failure.Site, new(pickle.Ref))
+		} else {
+			d.site(s.Site)
+		}
 	})
 }
 
@@ -178,12 +196,13 @@ func (d *deviceWriter) pool(key string, id pools.ID) {
 	d.Key(key).Pair(int64(pair[0]), int64(pair[1]))
 }
 
-func (d *deviceWriter) site(id snapshot.SiteID) {
-	site := d.snap.Site(id)
+func (d *deviceWriter) site(id snapshot.SiteID) { d.stack(d.snap.Site(id), &d.stacks[id]) }
+
+func (d *deviceWriter) stack(site snapshot.Site, shared *pickle.Ref) {
 	if site.Label != "" {
 		d.Key("user_metadata").String(site.Label)
 	}
-	d.Key("frames").Shared(&d.stacks[id], func() {
+	d.Key("frames").Shared(shared, func() {
 		d.List(len(site.Frames), func(i int) { d.frame(site.Frames[i]) })
 	})
 }

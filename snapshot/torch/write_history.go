@@ -18,17 +18,21 @@ type step struct {
 // reserved with no address. So this undoes the history as the viewer will, and
 // leaves out or adds changes to segments where it must.
 func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []step {
-	u := undoer{segments: newSpans(), blocks: newSpans()}
+	history = unstitched(history)
+	u := undoer{segments: newSpans(), blocks: newSpans(), growth: newGrowth(history, final)}
 	for _, seg := range final {
-		u.segments.put(span{seg.Addr, seg.Addr + uint64(seg.Size), seg.Pool, seg.Stream})
+		u.segments.put(span{start: seg.Addr, end: seg.Addr + uint64(seg.Size), pool: seg.Pool, stream: seg.Stream})
 		for _, b := range seg.Blocks {
 			if stateNames[b.State] != stateInactive {
 				u.blocks.put(span{start: b.Addr, end: b.Addr + uint64(b.Size)})
 			}
 		}
 	}
-	for _, e := range slices.Backward(unstitched(history)) {
+	for i, e := range slices.Backward(history) {
 		u.undo(e)
+		if u.growth != nil {
+			u.balance(i, e)
+		}
 	}
 	slices.Reverse(u.steps)
 	return u.steps
@@ -83,11 +87,17 @@ func piecesOf(alloc snapshot.Event, next []snapshot.Event) (pieces []snapshot.Ev
 type undoer struct {
 	segments, blocks spans
 	steps            []step
+	growth           *growth // or nil
 }
 
 func (u *undoer) emit(action string, e snapshot.Event) { u.steps = append(u.steps, step{e, action}) }
 
 func (u *undoer) emitSegment(action string, at int64, s span) {
+	if size := int64(s.end - s.start); u.growth != nil && action == actionSegmentFree {
+		u.growth.surplus += size
+	} else if u.growth != nil {
+		u.growth.surplus -= size
+	}
 	u.emit(action, snapshot.Event{Time: at, Addr: s.start, Size: int64(s.end - s.start), Pool: s.pool, Stream: s.stream})
 }
 
@@ -113,17 +123,23 @@ func (u *undoer) undo(e snapshot.Event) {
 	case snapshot.Reserve:
 		// Blocks lie on fresh pages only when their pool wakes.
 		if e.Addr != 0 && !u.blocks.overlaps(spanOf(e)) {
-			u.segments.cut(spanOf(e), func(whole, part span) {
-				if whole == part {
-					u.emitSegment(actionSegmentAlloc, e.Time, part)
-				} else {
-					u.emitSegment(actionSegmentMap, e.Time, part)
-				}
-			})
+			u.remove(e.Time, spanOf(e))
 		}
 	case snapshot.OutOfMemory:
 		u.emit(actionOutOfMemory, e)
 	}
+}
+
+// remove takes s out of the segments. A segment that grew in several steps is mapped
+// in each, as PyTorch's expandable ones are: segment_alloc gives a segment's whole size.
+func (u *undoer) remove(at int64, s span) {
+	u.segments.cut(s, func(whole, part span) {
+		if whole == part && !whole.partial {
+			u.emitSegment(actionSegmentAlloc, at, part)
+		} else {
+			u.emitSegment(actionSegmentMap, at, part)
+		}
+	})
 }
 
 // restore brings back, in multiples of unit, the parts of s that no segment holds.
@@ -131,7 +147,7 @@ func (u *undoer) restore(at int64, s span, unit uint64) {
 	for addr := s.start; addr < s.end; {
 		gap, held := u.segments.around(addr)
 		if !held {
-			gap = span{max(gap.start, s.start/unit*unit), min(gap.end, max(s.end, (s.end+unit-1)/unit*unit)), s.pool, s.stream}
+			gap = span{start: max(gap.start, s.start/unit*unit), end: min(gap.end, max(s.end, (s.end+unit-1)/unit*unit)), pool: s.pool, stream: s.stream}
 			u.segments.put(gap)
 			u.emitSegment(actionSegmentFree, at, gap)
 		}

@@ -126,3 +126,40 @@ func (v *viewer) undo(s step) {
 		}
 	}
 }
+
+func TestReservedMemoryGrowsInTheViewer(t *testing.T) {
+	const home, mib = sample.Home, sample.MiB
+	event := func(action snapshot.Action, addr uint64, size int64) snapshot.Event {
+		return snapshot.Event{Action: action, Addr: addr, Size: size * mib}
+	}
+	ours := &snapshot.Snapshot{
+		Pools:    []snapshot.Pool{{}},
+		Segments: []snapshot.Segment{sample.Tiled(snapshot.Segment{Addr: home}, sample.Block(snapshot.Live, 10*mib, 0), sample.Block(snapshot.Idle, 38*mib, 0))},
+		History: []snapshot.Event{
+			event(snapshot.Reserve, 0, 16), event(snapshot.Alloc, home, 10),
+			event(snapshot.Reserve, 0, 64), event(snapshot.Alloc, home+10*mib, 60), event(snapshot.Free, home+10*mib, 60),
+			event(snapshot.Release, 0, 64), event(snapshot.Reserve, 0, 32), event(snapshot.Alloc, home+10*mib, 30), event(snapshot.Free, home+10*mib, 30),
+		},
+	}
+	var reserved int64
+	var atEachAlloc []int64
+	for _, e := range read(t, write(t, ours))[0].History {
+		_, added := e.Change()
+		if reserved += added; e.Action == snapshot.Alloc {
+			atEachAlloc = append(atEachAlloc, reserved/mib)
+		}
+	}
+	if want := []int64{16, 80, 48}; !slices.Equal(atEachAlloc, want) {
+		t.Errorf("the segment events add up to %v MiB at the allocations, want %v", atEachAlloc, want)
+	}
+}
+
+func TestFailureSurvivesInAPickle(t *testing.T) {
+	ours := sample.Snapshot()
+	ours.Failure = ours.LatestFailure()
+	ours.Failure.Site, ours.Failure.DeviceFree, ours.History = ours.Sites[sample.Logits], 7, nil
+	got := read(t, write(t, ours))[0].Failure
+	if got == nil || got.Size != 2048*sample.MiB || got.DeviceFree != 7 || !reflect.DeepEqual(got.Site, ours.Failure.Site) {
+		t.Errorf("got %+v", got)
+	}
+}

@@ -27,14 +27,17 @@ type Limit struct {
 // The limits. They are variables so that tests can reach them with small files.
 var (
 	FileBytes  = Limit{2 << 30, "bytes, once decompressed"}
-	Records    = Limit{1 << 25, "segments, blocks and events"}
 	StackDepth = Limit{1 << 14, "frames in one stack"}
 	Frames     = Limit{1 << 24, "frames in distinct stacks"}
 	Text       = Limit{1 << 29, "bytes in distinct frames and labels"}
+	// Decoded and Growth bound the memory that a file's records take once read.
+	Decoded = Limit{768 << 20, "bytes of records, once decoded"}
+	Growth  = Limit{12, "times its own size in records, once decoded"}
 
 	JSONBytes  = Limit{1 << 30, "bytes of JSON"}
 	JSONValues = Limit{1 << 26, "JSON values"}
 
+	PickleDecoded = Limit{2 << 30, "bytes of pickled values, once decoded"}
 	PickleValues  = Limit{1 << 28, "pickled values"}
 	PickleObjects = Limit{1 << 26, "pickled strings and containers"}
 	PickleItems   = Limit{1 << 25, "values in one list or dict"}
@@ -50,6 +53,19 @@ func (l Limit) Check(n int64) error {
 		return nil
 	}
 	return l.exceeded()
+}
+
+// smallFile is the decoded size up to which no file is refused for its Growth.
+const smallFile = 16 << 20
+
+// CheckDecoded checks the memory that the first bytes of a file decode to, against
+// l and against Growth. Real records are spelled out at length, so a file of empty
+// ones is refused long before it has filled memory.
+func (l Limit) CheckDecoded(decoded, bytesRead int64) error {
+	if decoded > smallFile+Growth.Most*bytesRead {
+		return Growth.exceeded()
+	}
+	return l.Check(decoded)
 }
 
 func (l Limit) exceeded() error {

@@ -9,6 +9,7 @@ import (
 	"io"
 	"slices"
 	"strings"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/snapshot/internal/limit"
 )
@@ -196,6 +197,15 @@ func (d *decoder) newContainer(kind Kind) Value {
 
 func (d *decoder) countObjects() {
 	d.fail(limit.PickleObjects.Check(d.Containers + int64(len(d.ends))))
+	d.checkDecoded()
+}
+
+// checkDecoded bounds the memory that the document takes so far.
+func (d *decoder) checkDecoded() {
+	const valueBytes, endBytes = int64(unsafe.Sizeof(Value(0))), 4
+	d.Bytes = d.before + int64(d.taken)
+	decoded := (d.Size+int64(len(d.memo)))*valueBytes + d.Containers*int64(unsafe.Sizeof(container{})) + int64(len(d.text)+len(d.ends)*endBytes)
+	d.fail(limit.PickleDecoded.CheckDecoded(decoded, d.Bytes))
 }
 
 // popMark returns the stack's height at the last mark, or -1.
@@ -237,6 +247,7 @@ func (d *decoder) move(into Value, from int) {
 	}
 	d.fail(limit.PickleDepth.Check(c.depth + 1))
 	d.fail(limit.PickleValues.Check(d.Size))
+	d.checkDecoded()
 	if d.fail(limit.PickleItems.Check(int64(len(c.items) + len(items)))); d.err != nil {
 		return
 	}

@@ -41,8 +41,8 @@ func (v Value) Int() int64 { return int64(v >> kindBits) }
 // themselves, so whoever walks one must bound the walk.
 type Document struct {
 	Root Value
-	// Size is the number of values that the pickle spells out.
-	Size int64
+	// Size is the number of values that the pickle spells out, in so many Bytes.
+	Size, Bytes int64
 	// Containers is the number of lists and dicts. Int numbers them from 0.
 	Containers int64
 
