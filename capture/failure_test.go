@@ -144,8 +144,8 @@ func TestFailedCapture(t *testing.T) {
 func TestCaptureWithFailingDriver(t *testing.T) {
 	for _, method := range []string{
 		"MemCreate", "MemMap", "MemSetAccess", "MemGetInfo", "EventCreate", "EventRecord", "EventQuery", "StreamWaitEvent",
-		"StreamBeginCapture", "StreamEndCapture", "StreamIsCapturing", "StreamGetCaptureInfo", "GraphInstantiate",
-		"GraphGetNodes", "GraphNodeGetType", "GraphKernelNodeGetParams", "GraphNodeGetEdges",
+		"StreamBeginCapture", "StreamEndCapture", "StreamIsCapturing", "StreamGetCaptureInfo", "GraphInstantiateWithFlags",
+		"GraphGetNodes", "GraphNodeGetType", "GraphKernelNodeGetParams", "GraphNodeGetEdges", "StreamGetPriority", "GraphKernelNodeGetPriority",
 	} {
 		t.Run(method, func(t *testing.T) {
 			for nth, reached := 1, true; reached && !t.Failed(); nth++ {

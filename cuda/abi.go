@@ -20,6 +20,23 @@ const (
 	edgeTypeOffset         = 2
 )
 
+const (
+	attributePriority  = 8 // CU_KERNEL_NODE_ATTRIBUTE_PRIORITY
+	noDestructorSync   = 1 // CU_USER_OBJECT_NO_DESTRUCTOR_SYNC
+	moveUserObject     = 1 // CU_GRAPH_USER_OBJECT_MOVE
+	waitGreaterOrEqual = 0 // CU_STREAM_WAIT_VALUE_GEQ
+)
+
+// The values of CUstreamBatchMemOpType.
+const (
+	memOpWait32 = iota + 1
+	memOpWrite32
+	memOpFlush
+	memOpWait64
+	memOpWrite64
+	memOpBarrier
+)
+
 // The values of CUmemorytype.
 const (
 	memoryHost = iota + 1
@@ -86,4 +103,25 @@ type memcpyNodeParams struct {
 type memsetNodeParams struct {
 	dst DevicePtr
 	_   [4]uint64 // pitch, value and elementSize, width, height
+}
+
+// kernelNodeAttribute is a CUkernelNodeAttrValue, read as a priority.
+type kernelNodeAttribute struct {
+	priority int32
+	_        [60]byte
+}
+
+// batchMemOpNodeParams is a CUDA_BATCH_MEM_OP_NODE_PARAMS.
+type batchMemOpNodeParams struct {
+	_     Context
+	count uint32
+	ops   uintptr
+	_     uint32 // flags
+}
+
+// memOp is a CUstreamBatchMemOpParams. Only waits and writes have an address.
+type memOp struct {
+	operation int32
+	address   DevicePtr
+	_         [4]uint64
 }

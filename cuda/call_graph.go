@@ -45,13 +45,24 @@ func (d *driver) StreamGetCaptureInfo(s Stream, dst []GraphNode) (CaptureInfo, e
 func (d *driver) GraphDestroy(g Graph) error { return call(d.cu.GraphDestroy, uintptr(g)) }
 
 func (d *driver) GraphInstantiate(g Graph) (GraphExec, error) {
-	return get[GraphExec](d.cu.GraphInstantiateWithFlags, uintptr(g), 0)
+	return d.GraphInstantiateWithFlags(g, 0)
+}
+
+func (d *driver) GraphInstantiateWithFlags(g Graph, flags InstantiateFlags) (GraphExec, error) {
+	return get[GraphExec](d.cu.GraphInstantiateWithFlags, uintptr(g), uintptr(flags))
 }
 
 func (d *driver) GraphExecDestroy(x GraphExec) error { return call(d.cu.GraphExecDestroy, uintptr(x)) }
 
 func (d *driver) GraphLaunch(x GraphExec, s Stream) error {
 	return call(d.cu.GraphLaunch, uintptr(x), uintptr(s))
+}
+
+func (d *driver) GraphGetNodeCount(g Graph) (int, error) {
+	f := newFrame()
+	defer f.release()
+	count := local(f, 0)
+	return output(count, f.call(d.cu.GraphGetNodes, uintptr(g), 0, addr(count)))
 }
 
 func (d *driver) GraphGetNodes(g Graph, dst []GraphNode) ([]GraphNode, error) {
@@ -128,4 +139,19 @@ func (d *driver) GraphMemsetNodeGetParams(n GraphNode) (DevicePtr, error) {
 
 func (d *driver) GraphChildGraphNodeGetGraph(n GraphNode) (Graph, error) {
 	return ask[Graph](d.cu.GraphChildGraphNodeGetGraph, uintptr(n))
+}
+
+func (d *driver) GraphBatchMemOpNodeGetParams(n GraphNode, dst []DevicePtr) ([]DevicePtr, error) {
+	params, err := ask[batchMemOpNodeParams](d.cu.GraphBatchMemOpNodeGetParams, uintptr(n))
+	base := len(dst)
+	for _, op := range sliceFromC[memOp](params.ops, uintptr(params.count)) {
+		switch op.operation {
+		case memOpWait32, memOpWrite32, memOpWait64, memOpWrite64:
+			dst = append(dst, op.address)
+		case memOpFlush, memOpBarrier:
+		default: // to skip it might hide a buffer
+			return dst[:base], ErrNotSupported
+		}
+	}
+	return dst, err
 }

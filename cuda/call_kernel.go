@@ -57,6 +57,26 @@ func (d *driver) GraphKernelNodeGetParams(n GraphNode, dst []byte) ([]byte, erro
 	return dst, nil
 }
 
+func (d *driver) GraphKernelNodeGetName(n GraphNode) (string, error) {
+	node, err := ask[kernelNodeParams](d.cu.GraphKernelNodeGetParams, uintptr(n))
+	if err != nil {
+		return "", err
+	}
+	getName, handle := d.cu.FuncGetName, node.function
+	if handle == 0 {
+		getName, handle = d.cu.KernelGetName, node.kernel
+	}
+	name, err := get[uintptr](getName, handle)
+	return stringFromC(name), err
+}
+
+func (d *driver) GraphKernelNodeGetPriority(n GraphNode) (int, error) {
+	f := newFrame()
+	defer f.release()
+	value := local(f, kernelNodeAttribute{})
+	return widen(output(&value.priority, f.call(d.cu.GraphKernelNodeGetAttribute, uintptr(n), attributePriority, addr(value))))
+}
+
 // appendSeparate lays out arguments that were passed as an array of addresses,
 // with zeros for padding. Layouts are not cached: other code may unload a
 // module unseen, and the driver may then reuse its functions' handles.

@@ -35,3 +35,11 @@ func (d *driver) EventRecord(e Event, s Stream) error {
 func (d *driver) EventQuery(e Event) (bool, error) { return poll(d.cu.EventQuery, uintptr(e)) }
 
 func (d *driver) EventSynchronize(e Event) error { return call(d.cu.EventSynchronize, uintptr(e)) }
+
+func (d *driver) StreamWriteValue32(s Stream, p DevicePtr, value uint32) error {
+	return call(d.cu.StreamWriteValue32, uintptr(s), uintptr(p), uintptr(value), 0)
+}
+
+func (d *driver) StreamWaitValue32(s Stream, p DevicePtr, value uint32) error {
+	return call(d.cu.StreamWaitValue32, uintptr(s), uintptr(p), uintptr(value), waitGreaterOrEqual)
+}

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -64,6 +65,11 @@ var plainCalls = map[string]string{
 	"StreamEndCapture":                "cuStreamEndCapture 11 =",
 	"GraphDestroy":                    "cuGraphDestroy 11",
 	"GraphInstantiate":                "cuGraphInstantiateWithFlags = 11 0",
+	"GraphInstantiateWithFlags":       "cuGraphInstantiateWithFlags = 11 12",
+	"GraphKernelNodeGetPriority":      "cuGraphKernelNodeGetAttribute 11 8 =",
+	"GraphRetainUserObject":           "cuGraphRetainUserObject 11 12 1 1",
+	"StreamWriteValue32":              "cuStreamWriteValue32_v2 11 12 13 0",
+	"StreamWaitValue32":               "cuStreamWaitValue32_v2 11 12 13 0",
 	"GraphExecDestroy":                "cuGraphExecDestroy 11",
 	"GraphLaunch":                     "cuGraphLaunch 11 12",
 	"GraphNodeGetType":                "cuGraphNodeGetType 11 =",
@@ -82,7 +88,8 @@ func TestPlainCalls(t *testing.T) {
 	for _, c := range plainCalls {
 		names = append(names, strings.Fields(c)[0])
 	}
-	s := newStub(t, names...)
+	slices.Sort(names)
+	s := newStub(t, slices.Compact(names)...)
 	for name, c := range plainCalls {
 		t.Run(name, func(t *testing.T) {
 			checkPlainCall(t, s, reflect.ValueOf(s.driver).MethodByName(name), strings.Fields(c))
@@ -226,6 +233,7 @@ func TestGraphQueriesAppend(t *testing.T) {
 	for n := range GraphNode(140) {
 		expect(t, fmt.Sprint(want, nil))(s.GraphGetNodes(Graph(n), []GraphNode{500}))
 		expect(t, fmt.Sprint(want, nil))(s.GraphNodeGetDependencies(n, []GraphNode{500}))
+		expect(t, fmt.Sprint(n, nil))(s.GraphGetNodeCount(Graph(n)))
 		want = append(want, n+1)
 	}
 	expect(t, "[{500 0} {1 0} {2 10} {3 20}] <nil>")(s.GraphNodeGetEdges(3, []Edge{{From: 500}}))
@@ -249,5 +257,28 @@ func TestKernelArguments(t *testing.T) {
 		if string(got) != "#"+want.args || !errors.Is(err, want.err) {
 			t.Errorf("node %d: got %q, %v; want %q, %v", node, got, err, "#"+want.args, want.err)
 		}
+	}
+}
+
+func TestKernelNamesAndMemoryOperations(t *testing.T) {
+	s := newStub(t)
+	expect(t, "function <nil>")(s.GraphKernelNodeGetName(0))
+	expect(t, "kernel <nil>")(s.GraphKernelNodeGetName(1))
+	expect(t, ErrInvalidHandle.Error())(s.GraphKernelNodeGetName(7))
+	expect(t, "[500 10 20 40 50] <nil>")(s.GraphBatchMemOpNodeGetParams(6, []DevicePtr{500}))
+	expect(t, "[500] "+ErrNotSupported.Error())(s.GraphBatchMemOpNodeGetParams(7, []DevicePtr{500}))
+}
+
+// There are more objects than a process can have callbacks.
+func TestDestructorsRunOnTheDriversThread(t *testing.T) {
+	s := newStub(t)
+	const count = 2500
+	destroyed := make(chan int, count)
+	for i := range count {
+		o, err := s.UserObjectCreate(func() { destroyed <- i })
+		expect(t, "<nil> 0")(err, len(destroyed))
+		expect(t, "<nil>")(s.UserObjectRelease(o))
+		expect(t, "1")(len(destroyed))
+		expect(t, strconv.Itoa(i))(<-destroyed)
 	}
 }

@@ -20,6 +20,7 @@ type Driver interface {
 	Streams
 	Events
 	Graphs
+	UserObjects
 	Copies
 	Kernels
 }
@@ -102,6 +103,11 @@ type Streams interface {
 	StreamQuery(s Stream) (done bool, err error)
 	StreamSynchronize(s Stream) error
 	StreamWaitEvent(s Stream, e Event) error
+	// StreamWriteValue32 stores value at p, in stream order.
+	StreamWriteValue32(s Stream, p DevicePtr, value uint32) error
+	// StreamWaitValue32 holds s back until int32(*p - value) >= 0. To stay clear
+	// of deadlock, order s after the writer with an event too.
+	StreamWaitValue32(s Stream, p DevicePtr, value uint32) error
 }
 
 // Events manages events.
@@ -115,7 +121,8 @@ type Events interface {
 }
 
 // Graphs captures, reads and launches graphs. Methods that take dst append to
-// it and return the result.
+// it and return the result. A graph can be read while its capture is open, but
+// the driver does not lock graphs: no other thread may add to it meanwhile.
 type Graphs interface {
 	StreamBeginCapture(s Stream, mode CaptureMode) error
 	StreamEndCapture(s Stream) (Graph, error)
@@ -123,9 +130,12 @@ type Graphs interface {
 	StreamGetCaptureInfo(s Stream, dst []GraphNode) (CaptureInfo, error)
 	GraphDestroy(g Graph) error
 	GraphInstantiate(g Graph) (GraphExec, error)
+	GraphInstantiateWithFlags(g Graph, flags InstantiateFlags) (GraphExec, error)
 	GraphExecDestroy(x GraphExec) error
 	GraphLaunch(x GraphExec, s Stream) error
 	GraphGetNodes(g Graph, dst []GraphNode) ([]GraphNode, error)
+	// GraphGetNodeCount is GraphGetNodes with no list to fill.
+	GraphGetNodeCount(g Graph) (int, error)
 	// GraphNodeGetDependencies lists the nodes that n follows, by any kind of edge.
 	GraphNodeGetDependencies(n GraphNode, dst []GraphNode) ([]GraphNode, error)
 	// GraphNodeGetEdges is GraphNodeGetDependencies with each edge's data.
@@ -134,11 +144,31 @@ type Graphs interface {
 	// GraphKernelNodeGetParams appends the kernel's arguments, laid out as the
 	// kernel receives them, whichever way they were passed at launch.
 	GraphKernelNodeGetParams(n GraphNode, dst []byte) ([]byte, error)
+	// GraphKernelNodeGetName returns the name of the node's function, mangled if it is C++.
+	GraphKernelNodeGetName(n GraphNode) (string, error)
+	// GraphKernelNodeGetPriority returns the node's priority attribute.
+	GraphKernelNodeGetPriority(n GraphNode) (int, error)
+	// GraphBatchMemOpNodeGetParams appends the addresses that stream memory
+	// operations wait on or write. An unknown operation gives ErrNotSupported.
+	GraphBatchMemOpNodeGetParams(n GraphNode, dst []DevicePtr) ([]DevicePtr, error)
 	// GraphMemcpyNodeGetParams returns a copy's two addresses, host or device.
 	// A side that is a CUDA array is 0.
 	GraphMemcpyNodeGetParams(n GraphNode) (dst, src DevicePtr, err error)
 	GraphMemsetNodeGetParams(n GraphNode) (dst DevicePtr, err error)
 	GraphChildGraphNodeGetGraph(n GraphNode) (Graph, error)
+}
+
+// UserObjects tell when a graph can run no more.
+type UserObjects interface {
+	// UserObjectCreate returns an object with one reference, the caller's. destroy
+	// runs when the last is gone, on any thread and perhaps inside a driver call,
+	// so it must not block, call the driver or take a lock held around such calls.
+	UserObjectCreate(destroy func()) (UserObject, error)
+	UserObjectRelease(o UserObject) error
+	// GraphRetainUserObject moves the caller's reference to g, whose capture may
+	// be open. It lasts until g and every copy and executable of it are destroyed,
+	// and their launches have finished.
+	GraphRetainUserObject(g Graph, o UserObject) error
 }
 
 // Copies moves and fills memory. With unified addressing, a pinned host

@@ -74,6 +74,15 @@ func sliceFromC[T any](address, n uintptr) []T {
 	return unsafe.Slice((*T)(pointerFromC(address)), n)
 }
 
+// stringFromC copies text that the driver owns. Address 0 gives "".
+func stringFromC(address uintptr) string {
+	var length uintptr
+	for address != 0 && *(*byte)(pointerFromC(address + length)) != 0 {
+		length++
+	}
+	return string(sliceFromC[byte](address, length))
+}
+
 // invoke calls fn with f.args. SyscallN would move a fresh slice to the heap.
 func (f *frame) invoke(fn symbol) Result {
 	if fn == 0 {

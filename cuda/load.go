@@ -50,6 +50,7 @@ type symbols struct {
 	StreamGetCtx, StreamGetPriority                        symbol
 	StreamQuery, StreamSynchronize, StreamWaitEvent        symbol
 	EventCreate, EventRecord, EventQuery, EventSynchronize symbol
+	StreamWriteValue32, StreamWaitValue32                  symbol `abi:"_v2"`
 
 	StreamBeginCapture                                 symbol `abi:"_v2"`
 	StreamEndCapture, StreamIsCapturing                symbol
@@ -61,6 +62,11 @@ type symbols struct {
 	GraphMemcpyNodeGetParams, GraphMemsetNodeGetParams symbol
 	GraphChildGraphNodeGetGraph                        symbol
 	FuncGetParamInfo, KernelGetParamInfo               symbol
+	FuncGetName, KernelGetName                         symbol
+	GraphKernelNodeGetAttribute                        symbol
+	GraphBatchMemOpNodeGetParams                       symbol
+	UserObjectCreate, UserObjectRelease                symbol
+	GraphRetainUserObject                              symbol
 
 	MemcpyAsync, MemcpyPeerAsync                    symbol
 	MemcpyHtoDAsync, MemcpyDtoHAsync                symbol `abi:"_v2"`

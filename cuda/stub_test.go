@@ -55,7 +55,7 @@ func newStub(tb testing.TB, recorders ...string) stub {
 		source = fmt.Appendf(source, "RECORDER(%s)\n", name)
 	}
 	s := stub{path: filepath.Join(tb.TempDir(), "libcuda.so")}
-	gcc(tb, string(source), "-shared", "-fPIC", "-o", s.path)
+	gcc(tb, string(source), "-shared", "-fPIC", "-pthread", "-o", s.path)
 	d, err := load(s.path)
 	if err != nil {
 		tb.Fatal(err)

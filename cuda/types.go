@@ -20,6 +20,8 @@ type (
 	GraphExec uintptr
 	// GraphNode is a CUgraphNode.
 	GraphNode uintptr
+	// UserObject is a CUuserObject.
+	UserObject uintptr
 	// Module is a CUmodule.
 	Module uintptr
 	// Function is a CUfunction.
@@ -131,7 +133,7 @@ func (e Edge) Full() bool { return e.Data == EdgeFull }
 // NodeType is a CUgraphNodeType.
 type NodeType int32
 
-// The node types that can hold addresses, and those that lie among them.
+// The node types of CUDA 12.9. A later driver may have more.
 const (
 	NodeKernel NodeType = iota
 	NodeMemcpy
@@ -139,6 +141,26 @@ const (
 	NodeHost
 	NodeGraph
 	NodeEmpty
+	NodeEventWait
+	NodeEventRecord
+	NodeSemaphoreSignal
+	NodeSemaphoreWait
+	NodeMemAlloc
+	NodeMemFree
+	NodeBatchMemOp
+	NodeConditional
+)
+
+// InstantiateFlags is a CUgraphInstantiate_flags.
+type InstantiateFlags uint64
+
+const (
+	// InstantiateAutoFree frees, before each launch, what the graph's allocation
+	// nodes left allocated at the last. Without it such a graph launches only once.
+	InstantiateAutoFree InstantiateFlags = 1
+	// InstantiateNodePriority runs each kernel at the priority of the stream that
+	// it was captured on, and not of the one that the graph is launched on.
+	InstantiateNodePriority InstantiateFlags = 8
 )
 
 // SourceOrder is a CUmemcpySrcAccessOrder.

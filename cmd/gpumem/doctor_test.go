@@ -41,7 +41,7 @@ func TestDoctorFindings(t *testing.T) {
 		{name: "full device", machine: sim.Config{Memory: 2 << 20}, want: "FAILED", failure: "out of memory"},
 		{name: "wrong bytes", spoil: func(d *sim.Driver) cuda.Driver { return idleGraphs{d} }, want: "FAILED", failure: "not those sent"},
 		{name: "one bad device of two", machine: sim.Config{Devices: 2}, want: "passed", failure: "device 0:", spoil: func(d *sim.Driver) cuda.Driver {
-			d.Fail(sim.Failure{Method: "GraphInstantiate"})
+			d.Fail(sim.Failure{Method: "GraphInstantiateWithFlags"})
 			return d
 		}},
 	} {

@@ -102,7 +102,7 @@ func (c *capture) join(s *stream, tips []edge) error {
 func (d *Driver) addNode(s *stream, t *task) *node {
 	g := s.capture.graph
 	n := &node{
-		task: t, handle: cuda.GraphNode(d.newHandle()), follows: s.tips,
+		task: t, handle: cuda.GraphNode(d.newHandle()), follows: s.tips, priority: s.priority,
 		index: len(g.nodes), branch: slices.Index(s.capture.streams, s),
 	}
 	g.nodes = append(g.nodes, n)

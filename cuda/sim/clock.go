@@ -110,6 +110,7 @@ type actor struct {
 	device   *device // nil for the host
 	copies   bool    // a copy engine reaches more memory than a kernel does
 	inGraph  bool
+	priority int
 	early    bool // it may act before its turn in the stream
 	part     int  // which copy of a batch, from 1; they have no order
 	enqueued moment

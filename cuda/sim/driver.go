@@ -73,6 +73,7 @@ type Driver struct {
 	graphs   map[cuda.Graph]*graph
 	nodes    map[cuda.GraphNode]*node
 	execs    map[cuda.GraphExec]*exec
+	objects  map[cuda.UserObject]*userObject
 
 	kernels   map[string]*kernelCode
 	modules   map[cuda.Module]*module
@@ -108,6 +109,7 @@ func New(c Config) *Driver {
 		graphs:    map[cuda.Graph]*graph{},
 		nodes:     map[cuda.GraphNode]*node{},
 		execs:     map[cuda.GraphExec]*exec{},
+		objects:   map[cuda.UserObject]*userObject{},
 		kernels:   builtInKernels(),
 		modules:   map[cuda.Module]*module{},
 		functions: map[cuda.Function]function{},

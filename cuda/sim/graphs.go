@@ -11,20 +11,26 @@ type graph struct {
 	nodes    []*node // in capture order, so each comes after those that it follows
 	open     bool    // still being captured
 	embedded bool    // a child graph node owns it
+	objects  []*userObject
 }
 
 type node struct {
 	*task
-	handle  cuda.GraphNode
-	index   int
-	branch  int // which of the capture's streams made it; the origin is 0
-	follows []edge
-	child   *graph // of a child graph node
+	handle   cuda.GraphNode
+	index    int
+	branch   int // which of the capture's streams made it; the origin is 0
+	follows  []edge
+	child    *graph // of a child graph node
+	priority int    // of the stream that it was captured on
 }
 
 type exec struct {
 	nodes      []*node
 	lastLaunch point
+	flags      cuda.InstantiateFlags
+	objects    []*userObject
+	allocates  bool // a launch allocates more than it frees
+	launched   bool
 }
 
 func (d *Driver) graph(handle cuda.Graph) (*graph, error) {
@@ -65,6 +71,7 @@ func (d *Driver) dropGraph(g *graph) {
 		}
 	}
 	delete(d.graphs, g.handle)
+	d.release(g.objects, nil)
 }
 
 // GraphDestroy implements [cuda.Graphs].
@@ -89,27 +96,49 @@ func (d *Driver) fillsUnmapped(n *node) bool {
 	return !mapped
 }
 
+func (g *graph) count(kind cuda.NodeType) (count int) {
+	for _, n := range g.nodes {
+		if n.kind == kind {
+			count++
+		}
+	}
+	return count
+}
+
 // GraphInstantiate implements [cuda.Graphs]. The memory of fills must be mapped.
 func (d *Driver) GraphInstantiate(handle cuda.Graph) (cuda.GraphExec, error) {
-	return getFrom(d, "GraphInstantiate", d.finishedGraph, handle, func(g *graph) (cuda.GraphExec, error) {
+	return d.instantiate("GraphInstantiate", handle, 0)
+}
+
+// GraphInstantiateWithFlags implements [cuda.Graphs].
+func (d *Driver) GraphInstantiateWithFlags(handle cuda.Graph, flags cuda.InstantiateFlags) (cuda.GraphExec, error) {
+	return d.instantiate("GraphInstantiateWithFlags", handle, flags)
+}
+
+func (d *Driver) instantiate(method string, handle cuda.Graph, flags cuda.InstantiateFlags) (cuda.GraphExec, error) {
+	return getFrom(d, method, d.finishedGraph, handle, func(g *graph) (cuda.GraphExec, error) {
 		if _, err := d.current(threadID()); err != nil {
 			return 0, err
 		}
-		if slices.ContainsFunc(g.nodes, d.fillsUnmapped) {
+		if flags&^(cuda.InstantiateAutoFree|cuda.InstantiateNodePriority) != 0 || slices.ContainsFunc(g.nodes, d.fillsUnmapped) {
 			return 0, cuda.ErrInvalidValue
 		}
 		x := cuda.GraphExec(d.newHandle())
-		d.execs[x] = &exec{nodes: g.nodes}
+		d.execs[x] = &exec{
+			nodes: g.nodes, flags: flags, objects: retain(g.allObjects()),
+			allocates: g.count(cuda.NodeMemAlloc) > g.count(cuda.NodeMemFree),
+		}
 		return x, nil
 	})
 }
 
 // GraphExecDestroy implements [cuda.Graphs]. Queued launches still run.
 func (d *Driver) GraphExecDestroy(handle cuda.GraphExec) error {
-	return doTo(d, "GraphExecDestroy", d.exec, handle, func(*exec) error {
+	return doTo(d, "GraphExecDestroy", d.exec, handle, func(x *exec) error {
 		err := d.checkUnsafeCall()
 		if err == nil {
 			delete(d.execs, handle)
+			d.release(x.objects, nil)
 		}
 		return err
 	})
@@ -126,9 +155,17 @@ func (d *Driver) GraphLaunch(execHandle cuda.GraphExec, handle cuda.Stream) erro
 		if err := d.prepareUncaptured(s); err != nil {
 			return err
 		}
+		if x.allocates && x.launched && x.flags&cuda.InstantiateAutoFree == 0 {
+			return cuda.ErrInvalidValue
+		}
 		s.await(x.lastLaunch)
-		d.push(s, d.unroll(s, x.nodes))
-		x.lastLaunch = s.point()
+		steps := d.unroll(s, x)
+		end := s.point().clock
+		if objects := retain(x.objects); len(objects) > 0 {
+			steps = append(steps, step{task: &task{run: func(*Kernel) { d.release(objects, end) }}})
+		}
+		d.push(s, steps)
+		x.lastLaunch, x.launched = point{s.end(), end}, true
 		return nil
 	})
 }
@@ -140,87 +177,4 @@ func (d *Driver) prepareUncaptured(s *stream) error {
 		return s.capture.refuse(cuda.ErrCaptureUnsupported)
 	}
 	return err
-}
-
-// GraphGetNodes implements [cuda.Graphs].
-func (d *Driver) GraphGetNodes(handle cuda.Graph, dst []cuda.GraphNode) ([]cuda.GraphNode, error) {
-	return getFrom(d, "GraphGetNodes", d.graph, handle, func(g *graph) ([]cuda.GraphNode, error) {
-		for _, n := range g.nodes {
-			dst = append(dst, n.handle)
-		}
-		return dst, nil
-	})
-}
-
-// GraphNodeGetType implements [cuda.Graphs].
-func (d *Driver) GraphNodeGetType(handle cuda.GraphNode) (cuda.NodeType, error) {
-	return getFrom(d, "GraphNodeGetType", d.node, handle, func(n *node) (cuda.NodeType, error) { return n.kind, nil })
-}
-
-// GraphKernelNodeGetParams implements [cuda.Graphs].
-func (d *Driver) GraphKernelNodeGetParams(handle cuda.GraphNode, dst []byte) ([]byte, error) {
-	return getFrom(d, "GraphKernelNodeGetParams", d.nodeOfKind(cuda.NodeKernel), handle, func(n *node) ([]byte, error) {
-		return append(dst, n.params...), nil
-	})
-}
-
-// GraphMemcpyNodeGetParams implements [cuda.Graphs].
-func (d *Driver) GraphMemcpyNodeGetParams(handle cuda.GraphNode) (dst, src cuda.DevicePtr, err error) {
-	err = doTo(d, "GraphMemcpyNodeGetParams", d.nodeOfKind(cuda.NodeMemcpy), handle, func(n *node) error {
-		dst, src = n.accesses[0].address, n.accesses[1].address
-		return nil
-	})
-	return dst, src, err
-}
-
-// GraphMemsetNodeGetParams implements [cuda.Graphs].
-func (d *Driver) GraphMemsetNodeGetParams(handle cuda.GraphNode) (cuda.DevicePtr, error) {
-	return getFrom(d, "GraphMemsetNodeGetParams", d.nodeOfKind(cuda.NodeMemset), handle, func(n *node) (cuda.DevicePtr, error) {
-		return n.accesses[0].address, nil
-	})
-}
-
-// GraphChildGraphNodeGetGraph implements [cuda.Graphs].
-func (d *Driver) GraphChildGraphNodeGetGraph(handle cuda.GraphNode) (cuda.Graph, error) {
-	return getFrom(d, "GraphChildGraphNodeGetGraph", d.nodeOfKind(cuda.NodeGraph), handle, func(n *node) (cuda.Graph, error) {
-		return n.child.handle, nil
-	})
-}
-
-// CaptureGraph adds a child graph node to the capture that s is part of. The
-// node holds a copy of child, which the caller still has to destroy.
-func (d *Driver) CaptureGraph(s cuda.Stream, child cuda.Graph) error {
-	return d.onStream(s, func(s *stream) error {
-		g, err := d.finishedGraph(child)
-		if err != nil {
-			return err
-		}
-		if s.capture == nil {
-			return cuda.ErrIllegalState
-		}
-		if err := s.capture.err(); err != nil {
-			return err
-		}
-		d.addNode(s, &task{kind: cuda.NodeGraph}).child = d.embed(g)
-		return nil
-	})
-}
-
-// embed returns a copy of g, with handles of its own, for a node to own.
-func (d *Driver) embed(g *graph) *graph {
-	copied := &graph{handle: cuda.Graph(d.newHandle()), embedded: true}
-	d.graphs[copied.handle] = copied
-	for _, original := range g.nodes {
-		n := *original
-		n.handle, n.follows = cuda.GraphNode(d.newHandle()), nil
-		for _, earlier := range original.follows {
-			earlier.from = copied.nodes[earlier.from.index]
-			n.follows = append(n.follows, earlier)
-		}
-		if n.child != nil {
-			n.child = d.embed(n.child)
-		}
-		copied.nodes, d.nodes[n.handle] = append(copied.nodes, &n), &n
-	}
-	return copied
 }

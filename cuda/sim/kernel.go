@@ -21,6 +21,9 @@ func (k *Kernel) Arg(i int) uint64 { return k.args[i] }
 // Ptr returns argument i as an address.
 func (k *Kernel) Ptr(i int) cuda.DevicePtr { return cuda.DevicePtr(k.args[i]) }
 
+// Priority returns the stream priority that the kernel runs at.
+func (k *Kernel) Priority() int { return k.actor.priority }
+
 // Declare checks accesses as if they were made, and changes no byte.
 func (k *Kernel) Declare(accesses ...Access) {
 	var few [4]piece

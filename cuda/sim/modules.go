@@ -31,7 +31,7 @@ type function struct {
 // has a destination, a source and a size for each copy.
 func builtInKernels() map[string]*kernelCode {
 	const name, entrySize = "gpumem_copy_list", 24
-	return map[string]*kernelCode{name: {"kernel " + name, []int{8, 8}, func(k *Kernel) {
+	return map[string]*kernelCode{name: {name, []int{8, 8}, func(k *Kernel) {
 		for entry := range slices.Chunk(k.Read(k.Ptr(0), int64(k.Arg(1))*entrySize), entrySize) {
 			word := func(i int) uint64 { return binary.LittleEndian.Uint64(entry[8*i:]) }
 			k.Copy(cuda.DevicePtr(word(0)), cuda.DevicePtr(word(1)), int64(word(2)))
@@ -50,7 +50,7 @@ func (d *Driver) Register(name string, paramSizes []int, body func(*Kernel)) {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.kernels[name] = &kernelCode{"kernel " + name, slices.Clone(paramSizes), body}
+	d.kernels[name] = &kernelCode{name, slices.Clone(paramSizes), body}
 }
 
 func (d *Driver) launch(s *stream, code *kernelCode, args []uint64) error {
@@ -64,7 +64,7 @@ func (d *Driver) launch(s *stream, code *kernelCode, args []uint64) error {
 		offset := int(roundUp(int64(len(params)), int64(size)))
 		params = binary.LittleEndian.AppendUint64(params[:offset], args[i])[:offset+size]
 	}
-	return d.submitKernel(s, &task{name: code.name, kind: cuda.NodeKernel, params: params, run: func(k *Kernel) {
+	return d.submitKernel(s, &task{name: "kernel " + code.name, function: code.name, kind: cuda.NodeKernel, params: params, run: func(k *Kernel) {
 		k.args = args
 		code.body(k)
 	}})
@@ -95,9 +95,24 @@ func (d *Driver) Launch(s cuda.Stream, name string, args ...uint64) error {
 // Enqueue launches or captures a kernel that makes the given accesses and
 // changes no byte. Their addresses are its parameters.
 func (d *Driver) Enqueue(s cuda.Stream, accesses ...Access) error {
-	t := &task{name: "declared work", kind: cuda.NodeKernel, accesses: slices.Clone(accesses)}
+	return d.enqueue(s, declaredTask("declared work", cuda.NodeKernel, accesses))
+}
+
+// EnqueueNamed is [Driver.Enqueue] for a kernel whose function has a name.
+func (d *Driver) EnqueueNamed(s cuda.Stream, name string, accesses ...Access) error {
+	t := declaredTask("kernel "+name, cuda.NodeKernel, accesses)
+	t.function = name
+	return d.enqueue(s, t)
+}
+
+func declaredTask(name string, kind cuda.NodeType, accesses []Access) *task {
+	t := &task{name: name, kind: kind, accesses: slices.Clone(accesses)}
 	t.run = func(k *Kernel) { k.Declare(t.accesses...) }
-	for _, access := range accesses {
+	return t
+}
+
+func (d *Driver) enqueue(s cuda.Stream, t *task) error {
+	for _, access := range t.accesses {
 		t.params = binary.LittleEndian.AppendUint64(t.params, uint64(access.address))
 	}
 	return d.onStream(s, func(s *stream) error { return d.submitKernel(s, t) })

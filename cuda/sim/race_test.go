@@ -138,6 +138,9 @@ var mistakes = []struct {
 			w.follow(w.s, w.t)
 		}), w.s))
 	}},
+	{"a wait for a value that is not there", sim.ErrRace, func(w *world, careful bool) {
+		check(w.StreamWriteValue32(w.s, w.p, 7), w.StreamWaitValue32(w.s, w.p, choose[uint32](careful, 7, 8)))
+	}},
 	{"one byte of overlap", sim.ErrRace, func(w *world, careful bool) {
 		w.write(w.s, w.p)
 		w.write(w.t, w.p.Add(choose[int64](careful, 64, 63)))

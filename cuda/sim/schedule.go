@@ -10,6 +10,7 @@ import (
 // task is a kernel, copy or fill. A graph runs the same one at every launch.
 type task struct {
 	name     string
+	function string // of a kernel
 	kind     cuda.NodeType
 	params   []byte
 	accesses []Access // those known before it runs; a copy's destination is first
@@ -63,7 +64,7 @@ func (s *stream) await(p point) {
 // newActor places a task next in a lane of s, after the work in a clock.
 func (s *stream) newActor(t *task, l *lane, after clock, now moment) *actor {
 	return &actor{
-		name: t.name, copies: t.kind == cuda.NodeMemcpy, stream: s.handle, device: s.device,
+		name: t.name, copies: t.kind == cuda.NodeMemcpy, stream: s.handle, device: s.device, priority: s.priority,
 		enqueued: now, epoch: l.extend(), after: after,
 	}
 }

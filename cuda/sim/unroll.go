@@ -6,14 +6,15 @@ import "github.com/gpumem/gpumem/cuda"
 type unrolling struct {
 	driver *Driver
 	stream *stream
+	flags  cuda.InstantiateFlags
 	now    moment
 	steps  []step
 }
 
 // unroll returns the steps of a launch on s. The stream's later work follows them all.
-func (d *Driver) unroll(s *stream, nodes []*node) []step {
-	u := unrolling{driver: d, stream: s, now: d.tick(), steps: make([]step, 0, len(nodes))}
-	u.place(nodes, s.point().clock)
+func (d *Driver) unroll(s *stream, x *exec) []step {
+	u := unrolling{driver: d, stream: s, flags: x.flags, now: d.tick(), steps: make([]step, 0, len(x.nodes)+1)}
+	u.place(x.nodes, s.point().clock)
 	for _, l := range s.branches {
 		s.clock = l.seal(s.clock)
 	}
@@ -43,6 +44,9 @@ func (u *unrolling) place(nodes []*node, start clock) []clock {
 		l := u.laneAfter(after)
 		by := u.stream.newActor(n.task, l, after, u.now)
 		by.inGraph = true
+		if u.flags&cuda.InstantiateNodePriority != 0 {
+			by.priority = n.priority
+		}
 		u.steps = append(u.steps, step{n.task, by})
 		ends[i] = l.seal(after)
 		for _, earlier := range n.follows {

@@ -23,6 +23,7 @@ type Usage struct {
 	HostAllocs, HostRegistrations   int
 	Streams, Events                 int
 	Captures, Graphs, Execs         int
+	UserObjects                     int
 	Modules                         int
 	ContextRetains                  int
 }
@@ -39,7 +40,7 @@ func (d *Driver) Usage() Usage {
 			u.Graphs++
 		}
 	}
-	u.Modules = len(d.modules)
+	u.Modules, u.UserObjects = len(d.modules), len(d.objects)
 	for _, dev := range d.devices {
 		u.ContextRetains += dev.retains
 	}
@@ -65,7 +66,7 @@ func (d *Driver) Leaks() error {
 		{"plain allocations", u.PlainAllocs}, {"host allocations", u.HostAllocs},
 		{"host registrations", u.HostRegistrations}, {"streams", u.Streams}, {"events", u.Events},
 		{"open captures", u.Captures}, {"graphs", u.Graphs}, {"executable graphs", u.Execs},
-		{"modules", u.Modules}, {"context retains", u.ContextRetains},
+		{"user objects", u.UserObjects}, {"modules", u.Modules}, {"context retains", u.ContextRetains},
 	} {
 		if kind.count != 0 {
 			held = append(held, fmt.Sprintf("%s: %d", kind.name, kind.count))

@@ -1,5 +1,6 @@
 // A stand-in for libcuda that records its calls. The test appends a RECORDER
 // for each function that is not written out here.
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -111,4 +112,41 @@ int cuGraphKernelNodeGetParams_v2(word node, kernelNode *out) {
 		{.func = 10, .extra = noSize}, {.func = 11, .params = params},
 	}[node];
 	return 0;
+}
+
+static int name(int known, const char **out, const char *text) {
+	if (known) *out = text;
+	return known ? 0 : invalidHandle;
+}
+
+int cuFuncGetName(const char **out, word f) { return name(f == 10, out, "function"); }
+int cuKernelGetName(const char **out, word k) { return name(k == 20, out, "kernel"); }
+
+// Node n has the operations 1 to n, each with ten times its number as its address.
+int cuGraphBatchMemOpNodeGetParams(word node, word *out) {
+	static word ops[7][6] = {{1, 10}, {2, 20}, {3, 30}, {4, 40}, {5, 50}, {6, 60}, {7, 70}};
+	out[1] = node, out[2] = (word)ops;
+	return 0;
+}
+
+typedef struct { void *ptr; void (*destroy)(void *); } userObject;
+
+int cuUserObjectCreate(userObject **out, void *ptr, void (*destroy)(void *), unsigned references, unsigned flags) {
+	if (references != 1 || flags != 1) return invalidValue;
+	*out = malloc(sizeof **out);
+	**out = (userObject){ptr, destroy};
+	return 0;
+}
+
+static void *destroyObject(void *object) {
+	((userObject *)object)->destroy(((userObject *)object)->ptr);
+	free(object);
+	return NULL;
+}
+
+// The destructor runs on a thread that Go has never seen.
+int cuUserObjectRelease(userObject *object, unsigned count) {
+	pthread_t thread;
+	if (count != 1) return invalidValue;
+	return pthread_create(&thread, NULL, destroyObject, object) || pthread_join(thread, NULL);
 }

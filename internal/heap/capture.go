@@ -150,7 +150,7 @@ func (g *Graph) endPiece(then func(Stream) error) error {
 	}
 	var exec cuda.GraphExec
 	err = d.Do(func() (err error) {
-		exec, err = d.Driver.GraphInstantiate(graph)
+		exec, err = cuda.InstantiateCaptured(d.Driver, graph, g.origin.line.Raw)
 		return err
 	})
 	if err != nil {
