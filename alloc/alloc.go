@@ -15,14 +15,16 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Allocator manages the memory of one device.
-type Allocator heap.Heap
+type Allocator core.Allocator
 
-func (a *Allocator) inner() *heap.Heap { return heap.OrUnmade((*heap.Heap)(a)) }
+func (a *Allocator) inner() *core.Allocator { return core.OrRefusing((*core.Allocator)(a)) }
+func (a *Allocator) heap() *heap.Heap       { return a.inner().Heap() }
 
 // Open returns an allocator that holds no memory yet. With no GPU or no driver,
 // the error matches [cuda.ErrNoDriver].
@@ -36,12 +38,12 @@ func Open(config Config) (*Allocator, error) {
 		return nil, err
 	}
 	var a *Allocator
-	resolved.Failure = func(failure heap.Failure) error { return a.outOfMemory(failure, config.SnapshotOnOutOfMemory) }
-	h, err := heap.Open(resolved)
+	resolved.Explain = func(failure core.Failure) error { return a.outOfMemory(failure, config.SnapshotOnOutOfMemory) }
+	opened, err := core.Open(resolved)
 	if err != nil {
 		return nil, err
 	}
-	a = (*Allocator)(h)
+	a = (*Allocator)(opened)
 	if err := errors.Join(a.SetHistory(config.History), a.SetStacks(config.Stacks)); err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
@@ -59,23 +61,23 @@ func (a *Allocator) Close() error {
 		return err
 	}
 	leak := &LeakError{leaked}
-	a.inner().Device().Log.Warn(leak.Error())
+	a.heap().Device.Log.Warn(leak.Error())
 	return errors.Join(leak, err)
 }
 
 // Driver returns the driver, for your own calls inside [Stream.Do].
-func (a *Allocator) Driver() cuda.Driver { return a.inner().Device().Driver }
+func (a *Allocator) Driver() cuda.Driver { return a.heap().Device.Driver }
 
 // Context returns the context that the memory and streams belong to.
-func (a *Allocator) Context() cuda.Context { return a.inner().Device().Context }
+func (a *Allocator) Context() cuda.Context { return a.heap().Device.Context }
 
 // Do is [Stream.Do] for calls that need the context and no stream, such as loading
 // a module.
-func (a *Allocator) Do(f func() error) error { return a.inner().Do(f) }
+func (a *Allocator) Do(f func() error) error { return a.heap().Do(f) }
 
 // Lookup returns the live buffer that contains an address.
 func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
-	b, err := a.inner().Lookup(p)
+	b, err := a.heap().Lookup(p)
 	return Buffer(b), err
 }
 
@@ -84,25 +86,25 @@ func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
 //
 // It cannot catch a stale pointer: if the buffer was freed and its address handed
 // out again, it frees the new buffer. [Buffer.Free] does catch that.
-func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.inner().FreeAddress(p) }
+func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.heap().FreeAddress(p) }
 
 // Trim gives idle memory back to the driver until at most keep bytes are
 // reserved, and returns how much it gave. Memory that unfinished work may still
 // touch stays. Trim waits for the device only if it frees a plain segment.
-func (a *Allocator) Trim(keep int64) (released int64, err error) { return a.inner().Trim(keep) }
+func (a *Allocator) Trim(keep int64) (released int64, err error) { return a.heap().Trim(keep) }
 
 // Reserve grows the cache until total bytes are reserved, so that a shortage
 // shows at start-up. With the same figure as the limit, the allocator never grows
 // again. [Allocator.Trim] undoes it.
-func (a *Allocator) Reserve(total int64) error { return a.inner().Reserve(total) }
+func (a *Allocator) Reserve(total int64) error { return a.heap().Reserve(total) }
 
 // SetLimit replaces the limit in bytes, and trims towards it. 0 means no limit.
-func (a *Allocator) SetLimit(bytes int64) error { return a.inner().SetLimit(bytes) }
+func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes) }
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
 // beyond them.
-func (a *Allocator) Available() (int64, error) { return a.inner().Available() }
+func (a *Allocator) Available() (int64, error) { return a.heap().Available() }
 
 // Stats returns the allocator's counters.
 func (a *Allocator) Stats() snapshot.Stats { return a.inner().Stats() }

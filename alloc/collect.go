@@ -6,7 +6,9 @@ import (
 	"runtime/metrics"
 	"time"
 
+	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/scope"
 )
 
 // CollectGarbage is a Config.OnOutOfMemory hook for programs whose buffers are
@@ -31,21 +33,21 @@ func CollectGarbage(int64) {
 }
 
 // Scope is the buffers allocated during a call of [Stream.Scope].
-type Scope heap.Scope
+type Scope scope.Scope[heap.Buffer]
 
 // Scope runs f and then frees every buffer that was allocated on s meanwhile,
 // from any pool, unless it was kept or is already freed. It does so on a panic
 // too. Scopes nest: what an inner one keeps, the outer one gets.
 func (s Stream) Scope(f func(*Scope) error) error {
-	if err := cmp.Or(heap.Stream(s).Check(), heap.Require("the function", f != nil)); err != nil {
+	if err := cmp.Or(heap.Stream(s).Check(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
-	return heap.Stream(s).Scope(func(scope *heap.Scope) error { return f((*Scope)(scope)) })
+	return heap.Stream(s).Scope(func(open *scope.Scope[heap.Buffer]) error { return f((*Scope)(open)) })
 }
 
 // Keep spares buffers, or the buffers behind views, at the end of the scope.
 func (s *Scope) Keep(buffers ...Buffer) {
 	for _, b := range buffers {
-		(*heap.Scope)(s).Keep(heap.Buffer(b))
+		(*scope.Scope[heap.Buffer])(s).Keep(heap.Buffer(b))
 	}
 }

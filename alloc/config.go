@@ -8,7 +8,8 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -71,9 +72,9 @@ const (
 
 const defaultPinnedCache = 1 << 30
 
-func (c Config) resolve() (resolved heap.Config, err error) {
+func (c Config) resolve() (resolved core.Config, err error) {
 	err = errors.Join(
-		heap.CheckBytes("Limit", c.Limit), heap.CheckBytes("Headroom", c.Headroom), heap.CheckBytes("MaxStreams", int64(c.MaxStreams)))
+		fault.NotNegative("Limit", c.Limit), fault.NotNegative("Headroom", c.Headroom), fault.NotNegative("MaxStreams", int64(c.MaxStreams)))
 	if !(c.Fraction >= 0 && c.Fraction <= 1) { // also NaN
 		err = errors.Join(err, fmt.Errorf("%w: Fraction %v is not between 0 and 1", ErrInvalid, c.Fraction))
 	}
@@ -81,11 +82,11 @@ func (c Config) resolve() (resolved heap.Config, err error) {
 		c.Driver, err = cuda.Load()
 	}
 	peers := slices.Compact(slices.Sorted(slices.Values(c.Peers)))
-	return heap.Config{
+	return core.Config{
 		Driver: c.Driver, Device: c.Device, Context: c.Context,
 		Peers: slices.DeleteFunc(peers, func(d cuda.Device) bool { return d == c.Device }),
 		Limit: c.Limit, Fraction: c.Fraction, Headroom: c.Headroom, MaxStreams: c.MaxStreams,
-		PinnedCache: max(0, cmp.Or(c.PinnedCache, defaultPinnedCache)),
-		Relieve:     c.OnOutOfMemory, Poison: c.Poison, Monitor: c.Monitor, Log: cmp.Or(c.Logger, slog.Default()),
+		PinnedCache:   max(0, cmp.Or(c.PinnedCache, defaultPinnedCache)),
+		OnOutOfMemory: c.OnOutOfMemory, Poison: c.Poison, Monitor: c.Monitor, Log: cmp.Or(c.Logger, slog.Default()),
 	}, err
 }

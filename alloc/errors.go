@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -68,7 +68,7 @@ type OutOfMemoryError struct {
 	Stats               snapshot.Stats
 }
 
-func (a *Allocator) outOfMemory(failure heap.Failure, report func(*snapshot.Snapshot)) error {
+func (a *Allocator) outOfMemory(failure core.Failure, report func(*snapshot.Snapshot)) error {
 	if report != nil {
 		report(a.Snapshot())
 	}

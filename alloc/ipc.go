@@ -4,6 +4,8 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
@@ -20,7 +22,7 @@ type Export struct {
 // allocator cannot see the other process: keep the buffer until that has closed
 // its [Import]. Export waits for the work of the memory's previous buffer.
 func (b Buffer) Export() (Export, error) {
-	handle, offset, err := heap.Buffer(b).Export()
+	handle, offset, err := core.Export(heap.Buffer(b))
 	return Export{handle, offset, b.Size()}, err
 }
 
@@ -28,7 +30,7 @@ func (b Buffer) Export() (Export, error) {
 type Import struct {
 	Addr    cuda.DevicePtr
 	Size    int64
-	segment *heap.Import
+	segment *core.Import
 }
 
 // Import opens a buffer that another process exported.
@@ -45,7 +47,7 @@ func (a *Allocator) Import(e Export) (*Import, error) {
 
 // Close waits for the work queued on the allocator's streams, and unmaps the buffer.
 func (m *Import) Close() error {
-	if err := heap.Require("the import", m != nil && m.segment != nil); err != nil {
+	if err := fault.Require("the import", m != nil && m.segment != nil); err != nil {
 		return err
 	}
 	return m.segment.Close()

@@ -3,6 +3,7 @@ package alloc
 import (
 	"context"
 
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -34,7 +35,7 @@ func PlainSegments() PoolOption { return func(o *heap.PoolOptions) { o.Plain = t
 
 // NewPool makes a pool and returns its first handle.
 func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
-	p, err := heap.NewPool(a.inner(), name, snapshot.EagerPool, options)
+	p, err := heap.NewPool(a.heap(), name, snapshot.EagerPool, heap.PoolOptions{}, options)
 	return (*Pool)(p), err
 }
 
@@ -60,7 +61,7 @@ func (p *Pool) Close() error { return p.inner().Close() }
 func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
 // Stats returns the pool's counters.
-func (p *Pool) Stats() snapshot.PoolStats { return p.inner().Stats() }
+func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 
 // Contents says what becomes of a sleeping pool's bytes.
 type Contents bool
@@ -78,9 +79,9 @@ const (
 // used, and graphs that use them cannot be launched. Stop queuing such work first:
 // during a capture or a launch that uses the pool, the error is [ErrBusy].
 func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
-	return p.inner().Sleep(ctx, bool(contents))
+	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
 }
 
 // Wake puts pages under the same addresses again. If it fails, the whole pool is
 // still asleep. A pool that is awake is left alone.
-func (p *Pool) Wake() error { return p.inner().Wake() }
+func (p *Pool) Wake() error { return core.OfPool(p.inner()).Sleeper().Wake(p.inner()) }

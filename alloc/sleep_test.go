@@ -65,8 +65,10 @@ func TestSleep(t *testing.T) {
 		f.Fill(s, out, 9)
 		f.Must(g.Launch(s))
 		f.checkAndFree(s, w, bias, out, cache)
+		equal(t, "saved bytes after the wake", f.Stats().Saved, 0)
+		f.Must(errOf(f.TrimPinned(0)))
 		if f.sim != nil {
-			equal(t, "pinned bytes after the wake", f.sim.Usage().HostBytes, 0)
+			equal(t, "pinned bytes after the wake and a trim", f.sim.Usage().HostBytes, 0)
 		}
 	})
 }
@@ -158,7 +160,12 @@ func TestSleepWaitsForOtherStreams(t *testing.T) {
 func TestSleepingPoolCanBeAbandoned(t *testing.T) {
 	f := openSim(t, sim.Config{}, alloc.Config{})
 	pool, buffers := f.sleeper(f.Lease(), stitchedSize)
-	f.Must(errors.Join(pool.Sleep(t.Context(), alloc.KeepContents), pool.Close()))
+	f.Must(pool.Sleep(t.Context(), alloc.KeepContents))
+	stats := f.Stats()
+	if stats.Saved < stats.Live || stats.PinnedReserved < stats.Saved || stats.PinnedLive != 0 || pool.Stats().Saved != stats.Saved {
+		t.Errorf("the host copy is not counted as saved: %+v", stats)
+	}
+	f.Must(errors.Join(pool.Close(), errOf(f.TrimPinned(0))))
 	equal(t, "pinned bytes once nobody can wake it", f.sim.Usage().HostBytes, 0)
 	f.Free(buffers...)
 	f.trim(0)

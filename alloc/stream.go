@@ -4,7 +4,10 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -31,7 +34,7 @@ func Collectives() StreamOption { return StreamOption{collectives: true} }
 // without announcing it. Allocations on it then need not ask the driver.
 func NeverCaptured() StreamOption { return StreamOption{neverCaptured: true} }
 
-func combine(options []StreamOption) (class heap.StreamOptions, neverCaptured bool) {
+func combine(options []StreamOption) (class lease.Options, neverCaptured bool) {
 	for _, o := range options {
 		if o.priority != 0 {
 			class.Priority = o.priority
@@ -47,7 +50,7 @@ func combine(options []StreamOption) (class heap.StreamOptions, neverCaptured bo
 // it waits for a release, or until ctx ends.
 func (a *Allocator) Stream(ctx context.Context, options ...StreamOption) (Stream, error) {
 	class, _ := combine(options)
-	s, err := a.inner().Lease(ctx, class)
+	s, err := a.heap().Lease(ctx, class)
 	return Stream(s), err
 }
 
@@ -55,7 +58,7 @@ func (a *Allocator) Stream(ctx context.Context, options ...StreamOption) (Stream
 // legacy default stream. Release it before its owner destroys it.
 func (a *Allocator) Adopt(raw cuda.Stream, options ...StreamOption) (Stream, error) {
 	class, neverCaptured := combine(options)
-	s, err := a.inner().Adopt(raw, class, neverCaptured)
+	s, err := a.heap().Adopt(raw, class, neverCaptured)
 	return Stream(s), err
 }
 
@@ -64,7 +67,7 @@ func (a *Allocator) Adopt(raw cuda.Stream, options ...StreamOption) (Stream, err
 func (s Stream) Release() error { return heap.Stream(s).Release() }
 
 // Allocator returns the stream's allocator.
-func (s Stream) Allocator() *Allocator { return (*Allocator)(heap.Stream(s).Heap()) }
+func (s Stream) Allocator() *Allocator { return (*Allocator)(core.Of(heap.Stream(s).Heap())) }
 
 // ID returns the stream's number in snapshots.
 func (s Stream) ID() snapshot.StreamID { return heap.Stream(s).ID() }
@@ -88,7 +91,10 @@ func (s Stream) AllocAligned(size, align int64) (Buffer, error) {
 func (s Stream) Do(f func(raw cuda.Stream) error) error { return heap.Stream(s).Do(f) }
 
 // Capturing reports whether work queued on the stream now goes into a graph.
-func (s Stream) Capturing() (bool, error) { return heap.Stream(s).Capturing() }
+func (s Stream) Capturing() (bool, error) {
+	part, err := heap.Stream(s).Route()
+	return part != nil, err
+}
 
 // Sync waits until the stream's work has finished or ctx ends. If ctx ends, the
 // work goes on, and may still read and write pinned buffers.
@@ -96,21 +102,21 @@ func (s Stream) Sync(ctx context.Context) error { return heap.Stream(s).Sync(ctx
 
 // Event is a point in a stream's work. It is a small value that needs no
 // closing, and outlasts the lease. The zero Event is always done.
-type Event heap.Event
+type Event graph.Event
 
 // Record returns an event after the stream's work so far.
 func (s Stream) Record() (Event, error) {
-	e, err := heap.Stream(s).Record()
+	e, err := graph.Record(heap.Stream(s))
 	return Event(e), err
 }
 
 // Wait makes the stream's later work wait for e on the device. e may be of
 // another allocator. If e was recorded in a capture, the stream joins that
 // capture; if only the stream is capturing, the graph's launches follow e.
-func (s Stream) Wait(e Event) error { return heap.Stream(s).Wait(heap.Event(e)) }
+func (s Stream) Wait(e Event) error { return graph.Event(e).Precede(heap.Stream(s)) }
 
 // Done reports whether the work before the event has finished.
-func (e Event) Done() (bool, error) { return heap.Event(e).Done() }
+func (e Event) Done() (bool, error) { return graph.Event(e).Done() }
 
 // Wait blocks until the event is done or ctx ends.
-func (e Event) Wait(ctx context.Context) error { return heap.Event(e).Wait(ctx) }
+func (e Event) Wait(ctx context.Context) error { return graph.Event(e).Wait(ctx) }

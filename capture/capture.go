@@ -4,6 +4,8 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -20,17 +22,17 @@ import (
 // streams run again. If ctx ends first, the capture is logged and marked overdue
 // in snapshots at once, and fails when body returns.
 func Run(ctx context.Context, s alloc.Stream, pool *Pool, body func(*Scope) error) (*Graph, error) {
-	if err := heap.Require("the body", body != nil); err != nil {
+	if err := fault.Require("the body", body != nil); err != nil {
 		return nil, err
 	}
-	g, err := heap.Capture(ctx, heap.Stream(s), pool.inner(), func(g *heap.Graph) error { return body((*Scope)(g)) })
+	g, err := graph.Run(ctx, heap.Stream(s), (*graph.Pool)(pool), func(c *graph.Capture) error { return body((*Scope)(c)) })
 	return (*Graph)(g), err
 }
 
 // Scope is an open capture.
-type Scope heap.Graph
+type Scope graph.Capture
 
-func (c *Scope) inner() *heap.Graph { return heap.GraphOrUnmade((*heap.Graph)(c)) }
+func (c *Scope) inner() *graph.Capture { return (*graph.Capture)(c) }
 
 // SetName names the capture and its graph in logs, errors and snapshots. Until
 // then they have the pool's name.
@@ -81,9 +83,9 @@ func (c *Scope) Eager(work func(alloc.Stream) error) error {
 }
 
 // Graph is a captured graph, ready to launch.
-type Graph heap.Graph
+type Graph graph.Graph
 
-func (g *Graph) inner() *heap.Graph { return heap.GraphOrUnmade((*heap.Graph)(g)) }
+func (g *Graph) inner() *graph.Graph { return (*graph.Graph)(g) }
 
 // ID returns the graph's number in snapshots.
 func (g *Graph) ID() snapshot.GraphID { return g.inner().ID() }

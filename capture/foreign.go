@@ -3,35 +3,36 @@ package capture
 import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // Foreign is the memory of a graph that other code captures and launches.
-type Foreign heap.Graph
+type Foreign graph.Foreign
 
-func (f *Foreign) inner() *heap.Graph { return heap.GraphOrUnmade((*heap.Graph)(f)) }
+func (f *Foreign) inner() *graph.Foreign { return (*graph.Foreign)(f) }
 
 // Announce says that other code is about to capture one graph on s. While it
 // does, Alloc on s and its forks draws on pool, as under [Run]. The allocator
 // cannot order that graph's launches, so it shares no scratch with others.
 func Announce(s alloc.Stream, pool *Pool) (*Foreign, error) {
-	g, err := heap.Announce(heap.Stream(s), pool.inner())
-	return (*Foreign)(g), err
+	f, err := graph.Announce(heap.Stream(s), (*graph.Pool)(pool))
+	return (*Foreign)(f), err
 }
 
 // Scope returns the open capture, for declaring what it uses.
-func (f *Foreign) Scope() *Scope { return (*Scope)(f) }
+func (f *Foreign) Scope() *Scope { return (*Scope)(f.inner().Capture()) }
 
 // End says that the capture has ended. Call it before the first launch, and launch
 // on the announced stream or after its work so far.
 //
-// graph is read for the buffers that it uses. Pass 0 if you do not have it: then
+// captured is read for the buffers that it uses. Pass 0 if you do not have it: then
 // only those noted, declared or freed during the capture are kept. If End fails
 // other than with [alloc.ErrCapturing], the graph must not be launched.
-func (f *Foreign) End(graph cuda.Graph) error { return f.inner().EndAnnounced(graph) }
+func (f *Foreign) End(captured cuda.Graph) error { return f.inner().End(captured) }
 
 // Close says that the graph will not be launched again, and that its launches have
 // finished or are before the announced stream's present work. Launches queued after
 // that stream's Release must have finished. Before End, Close gives the capture up
 // and frees its buffers.
-func (f *Foreign) Close() error { return f.inner().CloseAnnounced() }
+func (f *Foreign) Close() error { return f.inner().Close() }

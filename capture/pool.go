@@ -15,6 +15,9 @@ import (
 	"errors"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -22,13 +25,15 @@ import (
 
 // Pool is a handle to a graph pool. The pool lives while it has an open handle,
 // an open capture or a live graph.
-type Pool heap.Handle
+type Pool graph.Pool
 
-func (p *Pool) inner() *heap.Handle { return (*heap.Handle)(p) }
+func (p *Pool) inner() *heap.Handle { return (*graph.Pool)(p).Handle() }
+
+func partsOf(a *alloc.Allocator) *core.Allocator { return core.OrRefusing((*core.Allocator)(a)) }
 
 // NewPool makes a graph pool and returns its first handle.
 func NewPool(a *alloc.Allocator, name string, options ...alloc.PoolOption) (*Pool, error) {
-	p, err := heap.NewPool(heap.OrUnmade((*heap.Heap)(a)), name, snapshot.GraphPool, options)
+	p, err := graph.NewPool(partsOf(a).Graphs(), name, options)
 	return (*Pool)(p), err
 }
 
@@ -37,7 +42,7 @@ func (p *Pool) ID() pools.ID { return p.inner().ID() }
 
 // Share returns another handle, which is closed separately.
 func (p *Pool) Share() (*Pool, error) {
-	other, err := p.inner().Share()
+	other, err := (*graph.Pool)(p).Share()
 	return (*Pool)(other), err
 }
 
@@ -54,16 +59,16 @@ func (p *Pool) Reserve(total int64) error { return p.inner().Reserve(total) }
 func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
 // Stats returns the pool's counters.
-func (p *Pool) Stats() snapshot.PoolStats { return p.inner().Stats() }
+func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 
 // Sleep is as [alloc.Pool.Sleep]. The contents are the graphs' outputs and
 // lasting buffers; scratch is never kept.
 func (p *Pool) Sleep(ctx context.Context, contents alloc.Contents) error {
-	return p.inner().Sleep(ctx, bool(contents))
+	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
 }
 
 // Wake is as [alloc.Pool.Wake]. The graphs need no new capture.
-func (p *Pool) Wake() error { return p.inner().Wake() }
+func (p *Pool) Wake() error { return core.OfPool(p.inner()).Sleeper().Wake(p.inner()) }
 
 // Budget is what a set of captures costs.
 type Budget struct {
@@ -78,11 +83,10 @@ type Budget struct {
 // Measure calls captures with a throwaway pool and returns what that cost. It then
 // closes the pool and its graphs, and frees their outputs.
 func Measure(a *alloc.Allocator, captures func(*Pool) error, options ...alloc.PoolOption) (budget Budget, err error) {
-	if err := heap.Require("the function", captures != nil); err != nil {
+	if err := fault.Require("the function", captures != nil); err != nil {
 		return Budget{}, err
 	}
-	h := heap.OrUnmade((*heap.Heap)(a))
-	_, before, err := h.DeviceUse()
+	before, err := partsOf(a).Outside()
 	if err != nil {
 		return Budget{}, err
 	}
@@ -90,7 +94,7 @@ func Measure(a *alloc.Allocator, captures func(*Pool) error, options ...alloc.Po
 	if err != nil {
 		return Budget{}, err
 	}
-	defer func() { err = errors.Join(err, own.inner().Discard(), own.Close()) }()
+	defer func() { err = errors.Join(err, (*graph.Pool)(own).Discard(), own.Close()) }()
 	lent, err := own.Share()
 	if err != nil {
 		return Budget{}, err
@@ -99,6 +103,6 @@ func Measure(a *alloc.Allocator, captures func(*Pool) error, options ...alloc.Po
 	if err := captures(lent); err != nil {
 		return Budget{}, err
 	}
-	_, after, err := h.DeviceUse()
+	after, err := partsOf(a).Outside()
 	return Budget{Pool: own.Stats().PeakReserved, Driver: max(0, after-before)}, err
 }

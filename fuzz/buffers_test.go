@@ -8,17 +8,19 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 // A buffer's model outlives its Free, since graphs may go on using it.
 type buffer struct {
 	alloc.Buffer
-	addr  cuda.DevicePtr
-	pool  *pool // nil for pinned memory
-	home  *stream
-	graph *graph // set if it is that graph's scratch or output
-	born  int    // the step
+	pinned alloc.Pinned // the same memory, if it is pinned
+	addr   cuda.DevicePtr
+	pool   *pool // nil for pinned memory
+	home   *stream
+	graph  *graph // set if it is that graph's scratch or output
+	born   int    // the step
 
 	content   content
 	past      accesses
@@ -167,10 +169,11 @@ func (m *machine) allocExported(a args) {
 func (m *machine) pin(a args) {
 	size := pinnedSizes.bytes(a[1])
 	got, err := m.a.AllocPinned(size)
-	b := m.admit(a[0], alloc.Buffer(got), err, size, nil, nil)
+	b := m.admit(a[0], testalloc.AsBuffer(got), err, size, nil, nil)
 	if b == nil {
 		return
 	}
+	b.pinned = got
 	bytes, err := got.Bytes()
 	m.must(err)
 	b.content = m.newContent(b)

@@ -76,7 +76,7 @@ func (m *machine) stopIfLost() {
 	if m.a == nil {
 		return
 	}
-	err := m.heap().Device().Failure()
+	err := m.parts().Heap().Device.Failure()
 	switch {
 	case m.stuck, err != nil && m.injected > 1:
 		panic(deviceLost{})

@@ -13,7 +13,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -175,7 +175,7 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	}
 }
 
-func (m *machine) heap() *heap.Heap { return (*heap.Heap)(m.a) }
+func (m *machine) parts() *core.Allocator { return (*core.Allocator)(m.a) }
 
 // runSteps runs steps until the script ends or, in a capture, until that does.
 func (m *machine) runSteps(g *graph) {

@@ -222,7 +222,7 @@ func (w *worker) pin() error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(w.fillAndCheck(alloc.Buffer(p)), p.Free())
+	return errors.Join(w.fillAndCheck(testalloc.AsBuffer(p)), p.Free())
 }
 
 func (w *worker) sleep() (err error) {

@@ -40,7 +40,7 @@ func (b *buffer) leaves(s *stream, c content, succeeded bool) {
 
 func parts[D transfer.Memory](dst D, src *buffer, spans []transfer.Span) transfer.Group {
 	if src.pool == nil {
-		return transfer.Parts(dst, alloc.Pinned(src.Buffer), spans)
+		return transfer.Parts(dst, src.pinned, spans)
 	}
 	return transfer.Parts(dst, src.Buffer, spans)
 }
@@ -62,7 +62,7 @@ func (m *machine) copy(a args) {
 	}
 	group := parts(dst.Buffer, src, spans)
 	if dst.pool == nil {
-		group = parts(alloc.Pinned(dst.Buffer), src, spans)
+		group = parts(dst.pinned, src, spans)
 	}
 	method := map[string]transfer.Method{"driver-batch": transfer.DriverBatch, "singles": transfer.Singles}[m.way()]
 	ok := m.transfer(s, func() error { return second(method.Batch(s.Stream, group)) }, use{src, false}, use{dst, true})

@@ -30,7 +30,7 @@ func (m *machine) verify() {
 		m.same("reserved bytes against the device's", stats.Reserved, m.dev.Sim.Usage().PhysicalBytes)
 		m.verifyDevice()
 	}
-	if err := m.heap().Check(); err != nil {
+	if err := m.parts().Check(); err != nil {
 		m.failf("the allocator's books: %w", err)
 	}
 }
@@ -149,7 +149,7 @@ func (m *machine) closeAllocator() {
 	m.beginStep()
 	wantLeak := slices.ContainsFunc(m.buffers[:], func(b *buffer) bool { return b != nil })
 	err := m.a.Close()
-	if m.stuck || m.injected > 1 && m.heap().Device().Failure() != nil || m.armed && m.faulted() && err != nil {
+	if m.stuck || m.injected > 1 && m.parts().Heap().Device.Failure() != nil || m.armed && m.faulted() && err != nil {
 		return // Close has returned, which is all that it can do
 	}
 	if _, leak := errors.AsType[*alloc.LeakError](err); leak != wantLeak || err != nil && !leak && !m.faulted() {

@@ -12,8 +12,13 @@ type Tally struct {
 	Pending int64
 	// Held has been freed, but a graph uses it.
 	Held int64
-	// Cached is reserved memory that is none of these, nor a graph's scratch.
+	// Scratch is the rest of the memory of graphs: their working memory, and what
+	// rounds their outputs up to whole pages.
+	Scratch int64
+	// Cached is reserved memory that is none of these.
 	Cached int64
+	// Saved is the pinned host memory that holds the contents of sleeping pools.
+	Saved int64
 	// Allocs and Frees count buffers.
 	Allocs, Frees int64
 }
@@ -43,7 +48,8 @@ type Stats struct {
 	// Streams is the number of streams, ours or adopted, and LeasedStreams of
 	// those that have a holder.
 	Streams, LeasedStreams int
-	// PinnedReserved and PinnedLive are Reserved and Live for host memory.
+	// PinnedReserved and PinnedLive are Reserved and Live for host memory. Saved is a
+	// part of the first, and not of the second.
 	PinnedReserved, PinnedLive int64
 	// Pools are in order of ID.
 	Pools []PoolStats

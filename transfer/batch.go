@@ -33,11 +33,13 @@ const (
 // Parts describes copies within the bounds of dst and src, which may be the same
 // buffer. It keeps spans, which [Batch] reads and does not change.
 func Parts[D, S Memory](dst D, src S, spans []Span) Group {
-	g := Group{dst: heap.Buffer(dst), src: heap.Buffer(src), spans: spans}
-	if isPinned(dst) {
+	to, dstOnHost := memoryOf(dst)
+	from, srcOnHost := memoryOf(src)
+	g := Group{dst: to, src: from, spans: spans}
+	if dstOnHost {
 		g.route |= toHost
 	}
-	if isPinned(src) {
+	if srcOnHost {
 		g.route |= fromHost
 	}
 	return g

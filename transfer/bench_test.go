@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/transfer"
 )
@@ -61,7 +62,7 @@ type direction struct {
 }
 
 func between[D, S transfer.Memory](r *rig, name string, dst D, src S) direction {
-	return direction{name, r.On(r.s, alloc.Buffer(dst)), r.On(r.s, alloc.Buffer(src)),
+	return direction{name, r.On(r.s, testalloc.AsBuffer(dst)), r.On(r.s, testalloc.AsBuffer(src)),
 		func(spans []transfer.Span) transfer.Group { return transfer.Parts(dst, src, spans) }}
 }
 

@@ -15,6 +15,8 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pinned"
 )
 
 // The errors of this package. Each also matches one of package alloc.
@@ -33,9 +35,12 @@ type Memory interface {
 	Size() int64
 }
 
-func isPinned[M Memory](m M) bool {
-	_, pinned := any(m).(alloc.Pinned)
-	return pinned
+// memoryOf returns m as the allocator sees it, and whether it is on the host.
+func memoryOf[M Memory](m M) (_ heap.Buffer, onHost bool) {
+	if host, ok := any(m).(alloc.Pinned); ok {
+		return pinned.Buffer(host).Memory(), true
+	}
+	return heap.Buffer(any(m).(alloc.Buffer)), false
 }
 
 func sameSize(dst, src int64) error {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // seedBytes is about how much of a wide pattern the host writes for the device to double.
@@ -23,7 +24,8 @@ func Fill[M Memory, T any](s alloc.Stream, dst M, value T) (alloc.Event, error) 
 	if err := cmp.Or(typeErr, sizeErr); err != nil {
 		return alloc.Event{}, err
 	}
-	p, err := alloc.Buffer(dst).On(s)
+	target, _ := memoryOf(dst)
+	p, err := target.On(heap.Stream(s))
 	if err != nil {
 		return alloc.Event{}, err
 	}

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/core"
 )
 
 //go:embed kernel.ptx
@@ -58,7 +58,7 @@ func (k *kernel) load(insist bool) error {
 		return nil
 	}
 	if k.failure == nil && !insist {
-		(*heap.Heap)(k.owner).Device().Log.Warn("gpumem: cannot load the copy kernel, so batches of small copies are slow", "error", err)
+		(*core.Allocator)(k.owner).Heap().Device.Log.Warn("gpumem: cannot load the copy kernel, so batches of small copies are slow", "error", err)
 	}
 	k.failure = fmt.Errorf("load the copy kernel: %w", err)
 	return k.failure
@@ -66,7 +66,7 @@ func (k *kernel) load(insist bool) error {
 
 func (k *kernel) compile() (err error) {
 	d := k.owner.Driver()
-	if k.processors, err = d.DeviceGetAttribute(cuda.AttrMultiprocessorCount, (*heap.Heap)(k.owner).Device().Ordinal); err != nil {
+	if k.processors, err = d.DeviceGetAttribute(cuda.AttrMultiprocessorCount, (*core.Allocator)(k.owner).Heap().Device.Ordinal); err != nil {
 		return err
 	}
 	if k.module == 0 {

@@ -22,7 +22,8 @@ func Upload[M Memory, T any](ctx context.Context, s alloc.Stream, dst M, src []T
 	r := relay{stream: s, slice: bytes, group: func(slot alloc.Pinned, at, size int64) Group {
 		return Parts(dst, slot, []Span{{Dst: at, Size: size}})
 	}}
-	return r.stage(ctx, alloc.Buffer(dst), (*worker).upload)
+	target, _ := memoryOf(dst)
+	return r.stage(ctx, alloc.Buffer(target), (*worker).upload)
 }
 
 // Download copies src, after the stream's work so far, to a Go slice of the same
@@ -36,7 +37,8 @@ func Download[M Memory, T any](ctx context.Context, s alloc.Stream, dst []T, src
 	r := relay{stream: s, slice: bytes, group: func(slot alloc.Pinned, at, size int64) Group {
 		return Parts(slot, src, []Span{{Src: at, Size: size}})
 	}}
-	_, err = r.stage(ctx, alloc.Buffer(src), (*worker).download)
+	source, _ := memoryOf(src)
+	_, err = r.stage(ctx, alloc.Buffer(source), (*worker).download)
 	return err
 }
 

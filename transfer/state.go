@@ -2,7 +2,8 @@ package transfer
 
 import (
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/pinned"
 )
 
 // state is what the package keeps for each allocator.
@@ -15,18 +16,18 @@ type stateKey struct{}
 
 func stateOf(s alloc.Stream) (*state, error) {
 	a := s.Allocator()
-	attached, err := (*heap.Heap)(a).Attach(stateKey{}, func() heap.Attachment { return &state{kernel: kernel{owner: a}} })
+	attached, err := (*core.Allocator)(a).Attach(stateKey{}, func() core.Attachment { return &state{kernel: kernel{owner: a}} })
 	if err != nil {
 		return nil, err
 	}
 	return attached.(*state), nil
 }
 
-// Detach implements [heap.Attachment].
+// Detach implements [core.Attachment].
 func (st *state) Detach() error { return st.kernel.unload() }
 
 // allocPinned returns a new pinned buffer and its memory.
 func allocPinned(s alloc.Stream, size int64) (alloc.Pinned, []byte, error) {
 	p, err := s.Allocator().AllocPinned(size)
-	return p, heap.Buffer(p).HostBytes(), err
+	return p, pinned.Buffer(p).Bytes(), err
 }

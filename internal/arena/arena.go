@@ -1,8 +1,9 @@
 // Package arena is the memory that one pool has cached for one stream. It
 // serves cache hits and keeps freed blocks out of use until that is safe.
 //
-// Alloc, Free and Check take the arena's lock themselves. The caller of any
-// other method holds it. Whoever holds the heap's lock may hold several arenas'.
+// Alloc, Free, FreeAddress and Check take the arena's lock themselves. Any other
+// method must be called inside [Arena.Exclusive]. Only a caller that holds the heap's
+// lock may be inside several arenas at once.
 package arena
 
 import (
@@ -40,27 +41,49 @@ type Counters struct {
 	Allocs, Frees  int64
 }
 
+// Add adds other's counts. The sum of two peaks is an upper bound on the joint one.
+func (c *Counters) Add(other Counters) {
+	c.Live += other.Live
+	c.PeakLive += other.PeakLive
+	c.Allocs += other.Allocs
+	c.Frees += other.Frees
+}
+
+// Traits describe an arena's segments.
+type Traits struct {
+	// Kind names them in snapshots.
+	Kind snapshot.SegmentKind
+	// Grain is the size in which memory can leave the arena.
+	Grain int64
+	// Whole means that a segment can leave only whole.
+	Whole bool
+	// SharesPages means that other segments map the same pages, so the pool pays for
+	// the pages and not for these addresses.
+	SharesPages bool
+}
+
 // Arena is one set of blocks, and the segments that they lie in.
 type Arena struct {
-	sync.Mutex      // guards all fields that can change
-	watched    bool // whether any of watch's fields is on
-	listed     bool // whether Shared has it as a possible donor
-	epoch      *atomic.Uint64
+	mu      sync.Mutex // guards all fields that can change
+	watched bool       // whether any of watch's fields is on
+	listed  bool       // whether Shared has it as a possible donor
+	epoch   *atomic.Uint64
 	Counters
 	set blocks.Set
 
 	// Line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
-	Line    *streams.Timeline
-	Kind    snapshot.SegmentKind
+	Line *streams.Timeline
+	Traits
 	Account *pages.Account
-	// Owner is the heap's record of this arena.
-	Owner any
+	// Cache is the heap's record of this arena.
+	Cache any
+	// Serial is its place in the order that arenas were made.
+	Serial uint64
 	// Size is the bytes in its segments.
 	Size int64
 
 	shared *Shared
-	serial uint64 // its place in the order that arenas were made
 	parking
 	watch
 	scratch   []blocks.Index
@@ -70,19 +93,39 @@ type Arena struct {
 // Shared is what all arenas of a heap have in common.
 type Shared struct {
 	// Index is guarded by the heap's lock.
-	Index *segments.Index[Tenure]
-	Sites history.Sites
+	Index *segments.Index[Owner]
+	Sites *history.Sites
 	made  atomic.Uint64
 
 	mu     sync.Mutex // a leaf
 	donors []*Arena
 }
 
-// Init makes the zero arena, with its Kind, Account and Owner set, ready.
+// Init makes the zero arena, with its Traits, Account and Cache set, ready.
 func (a *Arena) Init(shared *Shared, line *streams.Timeline) {
-	a.shared, a.serial = shared, shared.made.Inc()
+	a.shared, a.Serial = shared, shared.made.Inc()
 	a.set.Reset()
 	a.SetLine(line)
+}
+
+// Exclusive runs f under the arena's lock.
+func (a *Arena) Exclusive(f func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	f()
+}
+
+// Together runs f under the locks of all of arenas.
+func Together(arenas []*Arena, f func()) {
+	for _, a := range arenas {
+		a.mu.Lock()
+	}
+	defer func() {
+		for _, a := range arenas {
+			a.mu.Unlock()
+		}
+	}()
+	f()
 }
 
 // SetLine moves the arena to another timeline, on which no block has a past.
@@ -107,7 +150,7 @@ func (a *Arena) Stream() snapshot.StreamID {
 // Close forgets every block, so that each later call misses or fails.
 func (a *Arena) Close() {
 	a.set.Reset()
-	a.parking = parking{}
+	a.parking, a.Size = parking{}, 0
 	a.Watch(nil, 0)
 	a.byAddress, a.landmarks = nil, nil
 }
@@ -116,7 +159,7 @@ func (a *Arena) Close() {
 // zero Ref.
 func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 	size := pages.RoundUp(n, blocks.Granule)
-	a.Lock()
+	a.mu.Lock()
 	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && a.Account.Awake() {
 		i = a.set.Take(i, size)
 		b := a.set.At(i)
@@ -127,7 +170,7 @@ func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 			a.sawAlloc(i, b, false)
 		}
 	}
-	a.Unlock()
+	a.mu.Unlock()
 	return ref, addr
 }
 
@@ -218,22 +261,22 @@ func (a *Arena) RefOf(i blocks.Index) Ref { return makeRef(i, a.set.At(i).Gen) }
 
 // Check reports whether a buffer is live and awake.
 func (a *Arena) Check(ref Ref) bool {
-	a.Lock()
+	a.mu.Lock()
 	live := a.Block(ref) != nil && a.Account.Awake()
-	a.Unlock()
+	a.mu.Unlock()
 	return live
 }
 
 // Free frees a buffer in stream order.
 func (a *Arena) Free(ref Ref) error {
-	a.Lock()
+	a.mu.Lock()
 	b := a.Block(ref)
 	if b == nil {
-		a.Unlock()
+		a.mu.Unlock()
 		return fault.ErrFreed
 	}
 	a.End(ref.Index(), b)
-	a.Unlock()
+	a.mu.Unlock()
 	return nil
 }
 
@@ -275,7 +318,7 @@ func (s *Shared) Donors(dst []*Arena) []*Arena {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	// Some are listed in the order of a map, which must not decide who gives first.
-	slices.SortFunc(s.donors, func(x, y *Arena) int { return cmp.Compare(x.serial, y.serial) })
+	slices.SortFunc(s.donors, func(x, y *Arena) int { return cmp.Compare(x.Serial, y.Serial) })
 	dst = append(dst, s.donors...)
 	clear(s.donors)
 	s.donors = s.donors[:0]

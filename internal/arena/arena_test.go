@@ -85,7 +85,7 @@ func TestMemoryJoinsAndLeaves(t *testing.T) {
 
 func TestPlainSegmentsLeaveOnlyWhole(t *testing.T) {
 	r := newRig(t)
-	r.Kind = snapshot.Plain
+	r.Whole = true
 	r.give(0, 2)
 	r.give(2, 5)
 	r.alloc(unit)
@@ -95,7 +95,7 @@ func TestPlainSegmentsLeaveOnlyWhole(t *testing.T) {
 func TestBuffersAreFoundByAddress(t *testing.T) {
 	r := newRig(t)
 	r.Adopt(r.span(0, 1), blocks.Small, 0)
-	r.ByAddress(r.base) // from here on, the table has to follow each call
+	r.FreeAddress(r.base) // from here on, the table has to follow each call
 	const size = 2 * blocks.Granule
 	refs := make([]arena.Ref, 1000)
 	for i := range refs {
@@ -110,9 +110,10 @@ func TestBuffersAreFoundByAddress(t *testing.T) {
 		if i%3 == 0 {
 			want = blocks.None
 		}
-		equal(r, "the buffer that starts there", r.ByAddress(p), want)
-		equal(r, "a buffer that starts inside it", r.ByAddress(p+blocks.Granule), blocks.None)
 		equal(r, "the buffer around its last byte", r.Locate(r.shared.Index.Find(p), p+size-1), want)
+		equal(r, "freeing from inside the buffer", r.FreeAddress(p+blocks.Granule), false)
+		equal(r, "freeing from its start", r.FreeAddress(p), want != blocks.None)
+		equal(r, "the buffer is still live", r.Check(refs[i]), false)
 	}
 }
 

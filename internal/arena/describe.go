@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -85,4 +86,20 @@ func (a *Arena) qualify(out *snapshot.Block, b *blocks.Block) {
 			out.State = snapshot.Held
 		}
 	}
+}
+
+// AppendContents appends the blocks of a segment whose bytes matter: those that are live
+// or held by a graph.
+func (a *Arena) AppendContents(spans []segments.Span, s *Segment) []segments.Span {
+	for i := a.set.At(s.Owner.Run.Head).Next; i != s.Owner.Run.Tail; i = a.set.At(i).Next {
+		b, out := a.set.At(i), snapshot.Block{State: snapshot.Live}
+		if b.State == blocks.Free {
+			continue
+		}
+		a.qualify(&out, b)
+		if out.State != snapshot.Pending {
+			spans = append(spans, segments.Span{Addr: b.Addr, Size: b.Size})
+		}
+	}
+	return spans
 }

@@ -10,14 +10,14 @@ import (
 
 // A note is what is known of a buffer beyond its record. Most have none.
 type note struct {
-	block     blocks.Index
-	uses      []*streams.Timeline // other streams that have used it
-	fences    streams.Fences      // what must pass before it is reused
-	holds     int                 // graphs and open captures that keep it
-	pieces    []blocks.Index      // if stitched
-	alias     *Alias              // if stitched
-	transient bool                // whether it is a graph's output that stays on shared pages
-	queued    bool                // whether it is in pending
+	block  blocks.Index
+	uses   []*streams.Timeline // other streams that have used it
+	fences streams.Fences      // what must pass before it is reused
+	holds  int                 // graphs and open captures that keep it
+	pieces []blocks.Index      // if stitched
+	alias  *Alias              // if stitched
+	guard  Guard
+	queued bool // whether it is in pending
 }
 
 type parking struct {
@@ -76,11 +76,23 @@ func (a *Arena) Users(i blocks.Index) []*streams.Timeline {
 	return a.note(i).uses
 }
 
-// MarkTransient marks a live block until it is released.
-func (a *Arena) MarkTransient(i blocks.Index) { a.note(i).transient = true }
+// A Guard is asked before each use of a buffer whose bytes are not always its own,
+// such as a graph's transient output.
+type Guard interface {
+	// Admit notes that a running stream is about to use the buffer, or refuses.
+	Admit(user *streams.Timeline) error
+}
 
-// Transient reports whether a live or parked block was marked.
-func (a *Arena) Transient(i blocks.Index) bool { return a.set.At(i).Note != 0 && a.note(i).transient }
+// SetGuard gives a live block a guard until it is released.
+func (a *Arena) SetGuard(i blocks.Index, guard Guard) { a.note(i).guard = guard }
+
+// Guard returns the guard of a live or parked block, or nil.
+func (a *Arena) Guard(i blocks.Index) Guard {
+	if a.set.At(i).Note == 0 {
+		return nil
+	}
+	return a.note(i).guard
+}
 
 // Kept reports whether a graph uses, or has used, a block.
 func (a *Arena) Kept(i blocks.Index) bool {
@@ -110,9 +122,9 @@ func (a *Arena) countParked(n *note, sign int64) {
 }
 
 // Unhold undoes a Hold whose work is all before last.
-func (a *Arena) Unhold(i blocks.Index, last streams.Fence) {
+func (a *Arena) Unhold(i blocks.Index, last streams.Fences) {
 	n := a.addHolds(i, -1)
-	n.fences.Add(last)
+	n.fences.Merge(last)
 	if a.set.At(i).State == blocks.Parked {
 		a.List()
 		a.settle(i, n)

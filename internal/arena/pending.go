@@ -67,7 +67,8 @@ func (a *Arena) drain(ready func(*note) bool) {
 			return false
 		}
 		if slices.ContainsFunc(n.fences, func(f streams.Fence) bool { return !f.Passed() }) {
-			// Only the stream's present comes after those fences.
+			// The stream was made to wait for those fences just now, so another stream
+			// that reuses the block must follow this epoch, and not that of the free.
 			a.set.At(i).Stamp = a.epoch.Load()
 		}
 		a.release(i, n)

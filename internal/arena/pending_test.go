@@ -120,10 +120,10 @@ func TestHeldBlockWaitsForEveryHolderAndItsWork(t *testing.T) {
 	r.Hold(i)
 	r.must(r.Free(ref))
 	r.must(r.sim.Enqueue(launcher.Raw, sim.Read(r.base, unit)))
-	r.Unhold(i, launcher.Now())
+	r.Unhold(i, streams.Fences{launcher.Now()})
 	r.wantParked("with one hold left", 0, unit)
 
-	r.Unhold(i, streams.Fence{})
+	r.Unhold(i, nil)
 	r.Drain()
 	r.wantParked("with the launch queued", unit, 0)
 	r.sim.Finish()
@@ -139,7 +139,7 @@ func TestPendingBlockCanStillBeHeld(t *testing.T) {
 	r.sim.Finish()
 	r.Drain()
 	r.wantParked("though its user has finished", 0, unit)
-	r.Unhold(i, streams.Fence{})
+	r.Unhold(i, nil)
 	r.Drain()
 	r.wantHoles("after the hold", r.span(0, 1))
 }

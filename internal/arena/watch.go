@@ -17,7 +17,7 @@ type watch struct {
 	stackEvery int // take the stack of one hit in this many, or of none
 	untilStack int
 	stride     rand.PCG
-	byAddress  *addresses // built by the first ByAddress
+	byAddress  *addresses // built by the first FreeAddress
 }
 
 // Watch sets where events go, and how often a call stack is taken.
@@ -61,16 +61,26 @@ func (a *Arena) log(action snapshot.Action, b *blocks.Block) {
 	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.Line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
 }
 
-// ByAddress returns the live buffer that starts at p, or None.
-func (a *Arena) ByAddress(p cuda.DevicePtr) blocks.Index {
+// FreeAddress frees the live buffer that starts at p, and reports whether there was one.
+func (a *Arena) FreeAddress(p cuda.DevicePtr) bool {
+	a.mu.Lock()
 	if a.byAddress == nil {
-		a.byAddress, a.watched = new(addresses), true
-		a.byAddress.grow()
-		for i := range a.LiveBlocks() {
-			a.byAddress.add(a.set.At(i).Addr, i)
-		}
+		a.indexAddresses()
 	}
-	return a.byAddress.find(p, a.set.Records())
+	i := a.byAddress.find(p, a.set.Records())
+	if i != blocks.None {
+		a.End(i, a.set.At(i))
+	}
+	a.mu.Unlock()
+	return i != blocks.None
+}
+
+func (a *Arena) indexAddresses() {
+	a.byAddress, a.watched = new(addresses), true
+	a.byAddress.grow()
+	for i := range a.LiveBlocks() {
+		a.byAddress.add(a.set.At(i).Addr, i)
+	}
 }
 
 // LiveBlocks yields the record of each live buffer. It may be freed meanwhile.

@@ -8,26 +8,27 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/place"
 )
 
 // Alloc allocates from the default pool or, in a capture, from the graph's.
 func (s Stream) Alloc(n int64) (Buffer, error) {
-	if s.quiet() && uint64(n-1) < blocks.MaxSize {
+	if s.fast() && uint64(n-1) < blocks.MaxSize {
 		c := s.state.cache
 		if ref, addr := c.Alloc(n); ref != 0 {
 			return Buffer{c, ref, addr, n}, nil
 		}
 	}
-	return s.allocate(nil, n, 0)
+	return s.Allocate(nil, n, 0)
 }
 
 // Alloc allocates from the pool on a running or capturing stream.
 func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
-	if p.unmade() {
+	if p.zero() {
 		return Buffer{}, errNoPool
 	}
-	if s.quiet() && uint64(n-1) < blocks.MaxSize && !p.use.Released() {
-		if c := s.state.recentOf(p.pool).Load(); c != nil && c.pool == p.pool {
+	if s.fast() && uint64(n-1) < blocks.MaxSize && !p.use.Released() {
+		if c := s.state.recentOf(p.pool).Load(); c != nil && c.Pool == p.pool {
 			if ref, addr := c.Alloc(n); ref != 0 {
 				return Buffer{c, ref, addr, n}, nil
 			}
@@ -36,13 +37,11 @@ func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 	if err := s.Check(); err != nil {
 		return Buffer{}, err
 	}
-	if p.pool.heap != s.state.heap {
-		return Buffer{}, fault.ErrOtherAllocator
+	pool, err := p.PoolIn(s.state.heap)
+	if err != nil {
+		return Buffer{}, err
 	}
-	if p.use.Released() {
-		return Buffer{}, errPoolClosed
-	}
-	return s.allocate(p.pool, n, 0)
+	return s.Allocate(pool, n, 0)
 }
 
 // AllocAligned is Alloc at a multiple of align.
@@ -50,30 +49,31 @@ func (s Stream) AllocAligned(n, align int64) (Buffer, error) {
 	if align <= 0 || align > pages.UnitSize || align&(align-1) != 0 {
 		return Buffer{}, fmt.Errorf("%w: alignment %d is not a power of two up to 2 MiB", fault.ErrInvalid, align)
 	}
-	return s.allocate(nil, n, align)
+	return s.Allocate(nil, n, align)
 }
 
-func checkSize(n int64) error {
+// CheckSize refuses a size that no buffer can have.
+func CheckSize(n int64) error {
 	if n < 0 || n > blocks.MaxSize {
 		return fmt.Errorf("%w: size %d is not between 0 and 1 TiB", fault.ErrInvalid, n)
 	}
 	return nil
 }
 
-// allocate serves every kind of device allocation. With a nil pool, the stream's
-// state chooses one.
-func (s Stream) allocate(pool *Pool, n, align int64) (Buffer, error) {
-	part, err := s.route()
+// Allocate serves every kind of device allocation, with no fast path. With a nil
+// pool, the stream's state chooses one.
+func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
+	part, err := s.Route()
 	if err == nil {
-		err = checkSize(n)
+		err = CheckSize(n)
 	}
 	if err != nil || n == 0 {
 		return Buffer{}, err
 	}
 	h := s.state.heap
-	request := arena.Request{N: n, Align: align, Born: h.era.Load()}
+	request := arena.Request{N: n, Align: align, Born: h.Era.Load()}
 	b, err := s.serve(pool, part, request, false)
-	if errors.Is(err, pages.ErrNoAddresses) {
+	if errors.Is(err, pages.ErrNoAddresses) { // a plain segment brings its own
 		b, err = s.serve(pool, part, request, true)
 	}
 	if err != nil {
@@ -85,40 +85,95 @@ func (s Stream) allocate(pool *Pool, n, align int64) (Buffer, error) {
 			return Buffer{}, errors.Join(err, b.Free())
 		}
 	}
-	s.state.scope.Load().add(b)
+	s.state.scopes.Add(s.lease, b)
 	return b, nil
 }
 
-func (s Stream) serve(pool *Pool, part *part, request arena.Request, plain bool) (b Buffer, err error) {
-	st := s.state
-	c := st.cache
+func (s Stream) serve(pool *Pool, part Part, request arena.Request, plain bool) (b Buffer, err error) {
+	c := s.state.cache
 	switch {
 	case pool != nil:
-		c, err = pool.eagerCache(st, plain)
+		c, err = s.state.cacheOf(pool, plain)
 	case part != nil:
-		c, err = part.cache(plain)
+		c, err = part.Cache(plain)
 	case plain:
-		c, err = st.heap.defaultPool.eagerCache(st, plain)
+		c, err = s.state.cacheOf(c.Pool, plain)
 	}
 	if err != nil {
 		return Buffer{}, err
 	}
-	c.Lock()
-	if c.graph == nil || c.inCapture {
-		b = c.serve(request)
-	}
-	c.Unlock()
+	c.Exclusive(func() {
+		if c.serves() == nil {
+			b = c.Hit(request)
+		}
+	})
 	if b.cache != nil {
 		return b, nil
 	}
 	request.Missed = true
-	return st.heap.miss(s, c, request, part == nil)
+	return s.miss(c, request, part == nil)
 }
 
-// serve returns a cached block, or the zero Buffer. The caller holds the lock.
-func (c *cache) serve(request arena.Request) Buffer {
+// Hit returns a cached block, or the zero Buffer. The caller holds the cache's lock.
+func (c *Cache) Hit(request arena.Request) Buffer {
 	if ref := c.Serve(request); ref != 0 {
-		return c.buffer(ref.Index())
+		return c.Buffer(ref.Index())
 	}
 	return Buffer{}
+}
+
+// miss serves a request that c has no block for. running says whether the stream can
+// be made to wait on the device, which a capturing one cannot.
+func (s Stream) miss(c *Cache, request arena.Request, running bool) (b Buffer, err error) {
+	c.slack.missing.Inc()
+	defer c.slack.missing.Dec()
+	err = s.state.heap.Exclusive(func(st *State) error {
+		st.Misses++
+		c.slack.missed()
+		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Try: func(tight bool) (err error) {
+			c.Exclusive(func() { b, err = st.attempt(c, request, tight) })
+			return err
+		}}
+		if running {
+			d.borrower, d.lease = c, s
+		}
+		return st.Satisfy(d)
+	})
+	return b, err
+}
+
+// attempt serves a request from memory whose work has finished, or by growing. The
+// caller holds the cache's lock.
+func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, error) {
+	if err := c.serves(); err != nil {
+		return Buffer{}, err
+	}
+	if request.Size() > c.device.Total {
+		return Buffer{}, pages.DeviceFull
+	}
+	c.Drain()
+	if b := c.Hit(request); b.cache != nil {
+		return b, nil
+	}
+	st.sweep(c, !tight)
+	for donor := range st.neighbours(c) {
+		for took := true; took; {
+			if b, err := st.place(c, request, Effort{Tight: tight}); !errors.Is(err, place.ErrMustGrow) {
+				return b, err
+			}
+			took, _ = st.takeHoles(c, donor, request.Padded(), false) // only waits can fail
+		}
+	}
+	return st.place(c, request, Effort{Grow: true, Tight: tight})
+}
+
+func (st *State) place(c *Cache, request arena.Request, effort Effort) (Buffer, error) {
+	ref, err := c.backing.Place(st, c, request, effort)
+	if err != nil {
+		return Buffer{}, err
+	}
+	if ref == 0 {
+		panic(fmt.Sprintf("gpumem: no block for %+v after making room in an arena of %d bytes with %+v", request, c.Size, c.Counters))
+	}
+	return c.Buffer(ref.Index()), nil
 }

@@ -14,7 +14,7 @@ import (
 
 // Buffer is an allocation or a view of one. At four words it stays in registers.
 type Buffer struct {
-	cache *cache // nil for the empty buffer
+	cache *Cache // nil for the empty buffer
 	ref   arena.Ref
 	addr  cuda.DevicePtr
 	size  int64
@@ -31,17 +31,11 @@ func (b Buffer) Heap() *Heap {
 	if b.cache == nil {
 		return nil
 	}
-	return b.cache.heap
+	return b.cache.Pool.heap
 }
 
-// Identity is equal for a buffer and all its views.
-type Identity struct {
-	cache *cache
-	ref   arena.Ref
-}
-
-// Identity returns the buffer's identity.
-func (b Buffer) Identity() Identity { return Identity{b.cache, b.ref &^ arena.View} }
+// Identity is equal for a buffer and all its views, and good for nothing else.
+func (b Buffer) Identity() Buffer { return Buffer{cache: b.cache, ref: b.ref &^ arena.View} }
 
 // Slice returns a view of size bytes from offset.
 func (b Buffer) Slice(offset, size int64) (Buffer, error) {
@@ -54,29 +48,31 @@ func (b Buffer) Slice(offset, size int64) (Buffer, error) {
 	return Buffer{b.cache, b.ref | arena.View, b.addr.Add(offset), size}, nil
 }
 
-// with runs f on the buffer's record, with its cache locked.
-func (b Buffer) with(f func(c *cache, i blocks.Index) error) error {
+// With runs f on the record of a live buffer, under its cache's lock. For the empty
+// buffer it does nothing.
+func (b Buffer) With(f func(c *Cache, i blocks.Index) error) (err error) {
 	c := b.cache
 	if c == nil {
 		return nil
 	}
-	c.Lock()
-	defer c.Unlock()
-	if err := c.heap.Err(); err != nil {
-		return err
-	}
-	if c.Block(b.ref) == nil {
-		return fault.ErrFreed
-	}
-	return f(c, b.ref.Index())
+	c.Exclusive(func() {
+		switch err = c.Pool.heap.Err(); {
+		case err != nil:
+		case c.Block(b.ref) == nil:
+			err = fault.ErrFreed
+		default:
+			err = f(c, b.ref.Index())
+		}
+	})
+	return err
 }
 
 // Check returns an error unless the buffer is live.
-func (b Buffer) Check() error { return b.with(func(*cache, blocks.Index) error { return nil }) }
+func (b Buffer) Check() error { return b.With(func(*Cache, blocks.Index) error { return nil }) }
 
 // On returns the address, and notes that s uses the buffer.
 func (b Buffer) On(s Stream) (cuda.DevicePtr, error) {
-	if c := b.cache; c != nil && c.direct == s.state && s.quiet() && c.Check(b.ref) {
+	if c := b.cache; c != nil && c.direct == s.state && s.fast() && c.Check(b.ref) {
 		return b.addr, nil
 	}
 	if err := b.use(s); err != nil {
@@ -86,40 +82,41 @@ func (b Buffer) On(s Stream) (cuda.DevicePtr, error) {
 }
 
 func (b Buffer) use(s Stream) error {
-	p, err := s.route()
-	if err != nil || b.cache == nil {
+	part, err := s.Route()
+	switch {
+	case err != nil || b.cache == nil:
 		return err
-	}
-	if b.cache.heap != s.state.heap {
+	case b.Heap() != s.state.heap:
 		return fault.ErrOtherAllocator
+	case part != nil:
+		return part.Use(b)
 	}
-	if p != nil {
-		return p.graph.noteUse(b, p.lane)
-	}
-	return b.with(func(c *cache, i blocks.Index) error {
+	return b.With(func(c *Cache, i blocks.Index) error {
 		switch {
-		case c.inCapture:
+		case c.Capturing():
 			return fmt.Errorf("%w: the buffer's capture has not ended", fault.ErrOutsideCapture)
 		case !c.Account.Awake():
 			return fault.ErrAsleep
 		}
-		if c.Transient(i) {
-			c.pool.addReader(s.state.line)
+		if guard := c.Guard(i); guard != nil {
+			if err := guard.Admit(s.state.Line); err != nil {
+				return err
+			}
 		}
-		return c.Use(i, s.state.line)
+		return c.Use(i, s.state.Line)
 	})
 }
 
 // Free frees the buffer in stream order.
 func (b Buffer) Free() error {
-	if c := b.cache; c != nil && b.ref&arena.View == 0 && c.freesQuietly() {
+	if c := b.cache; c != nil && b.ref&arena.View == 0 && c.freesFast() {
 		return c.Free(b.ref)
 	}
 	return b.free()
 }
 
-// freesQuietly reports whether a free concerns the arena alone.
-func (c *cache) freesQuietly() bool { return c.stream != nil && c.heap.device.Alerts.Load() == 0 }
+// freesFast reports whether a free concerns the arena alone.
+func (c *Cache) freesFast() bool { return c.afterFree == nil && c.device.Alerts.Load() == 0 }
 
 func (b Buffer) free() error {
 	if b.cache == nil {
@@ -128,20 +125,14 @@ func (b Buffer) free() error {
 	if b.ref&arena.View != 0 {
 		return cmp.Or(b.Check(), fault.ErrView)
 	}
-	h := b.cache.heap
-	if b.cache == h.host.cache {
-		defer h.host.enforceCap()
+	h := b.Heap()
+	if b.cache.afterFree != nil {
+		defer b.cache.afterFree()
 	}
-	var captures []*Graph
-	if h.device.Capturing() {
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		captures = h.captures
+	if h.Device.Capturing() {
+		h.Captures.Freeing(b)
 	}
-	return b.with(func(c *cache, i blocks.Index) error {
-		for _, g := range captures {
-			g.noteFree(c, i)
-		}
+	return b.With(func(c *Cache, i blocks.Index) error {
 		if h.config.Poison {
 			c.poisonFreed(i)
 		}
@@ -150,10 +141,21 @@ func (b Buffer) free() error {
 	})
 }
 
+// Discard frees a buffer that no queued work uses, if it is still live. Unlike Free
+// it works on a failed device, and tells no capture.
+func (b Buffer) Discard() {
+	if c := b.cache; c != nil {
+		_ = c.Free(b.ref) // the user may have freed it already
+		if c.afterFree != nil {
+			c.afterFree()
+		}
+	}
+}
+
 // SetLabel names the buffer in snapshots.
 func (b Buffer) SetLabel(label string) error {
-	return b.with(func(c *cache, i blocks.Index) error {
-		site := c.heap.arenas.Sites.Labelled(snapshot.SiteID(c.At(i).Site), label)
+	return b.With(func(c *Cache, i blocks.Index) error {
+		site := b.Heap().Sites.Labelled(snapshot.SiteID(c.At(i).Site), label)
 		if site == 0 {
 			return fmt.Errorf("%w: more than %d distinct labels and stacks", fault.ErrUnsupported, history.MaxSites)
 		}

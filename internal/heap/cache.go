@@ -1,165 +1,166 @@
 package heap
 
 import (
-	"slices"
-
-	"go.uber.org/atomic"
-
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A cache is an arena and its place in the heap.
-type cache struct {
-	heap *Heap
-	// direct is the stream on which a use needs no note: the cache's own, unless
-	// the cache is a graph's.
-	direct *stream
+// Cache is an arena and its place in the heap.
+type Cache struct {
+	device *streams.Device
+	// direct is the stream on which a use needs no note: the cache's own, if the
+	// cache serves eager work.
+	direct *streamState
+	// afterFree, if set, runs with no arena's lock whenever a block may have become free.
+	afterFree func()
 	arena.Arena
 
-	pool   *Pool   // nil for host memory
-	stream *stream // nil for host memory
-	graph  *Graph  // set if the cache is part of that graph's capture
+	// Pool pays for the cache's memory.
+	Pool *Pool
+	// Graph is the graph whose capture the cache served, or 0.
+	Graph   snapshot.GraphID
+	backing Backing
 
-	inCapture bool // the graph's capture is still open; guarded by the arena's lock
-	removed   bool // guarded by the heap's lock
-	pace
+	phase phase // changes under both the heap's lock and the arena's
+
+	// These are guarded by the heap's lock.
+	busyUntil streams.Fences // a retired cache keeps all its memory until these pass
+	onRemove  func(*State, *Cache)
+	slack     slackPolicy
 }
 
-type cacheKey struct {
-	stream *stream
-	plain  bool
+// A phase is where a cache is in its life:
+//
+//	eager ──────────────────┐
+//	                        ├─→ retired → removed
+//	capturing → launchable ─┘
+type phase uint8
+
+const (
+	eager      phase = iota // it serves its stream, and gives idle memory to others
+	capturing               // it serves a capture, outside which its buffers cannot be used
+	launchable              // its graph needs all of its memory, free or not
+	retired                 // nobody allocates from it, and it goes with its last buffer
+	removed
+)
+
+// CacheOf returns the cache that an arena is part of.
+func CacheOf(a *arena.Arena) *Cache { return a.Cache.(*Cache) }
+
+func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *streams.Timeline) *Cache {
+	c := &Cache{device: p.heap.Device, Pool: p}
+	c.Traits, c.Account, c.Cache = traits, &p.Account, c
+	c.Init(shared, line)
+	return c
 }
 
-func cacheOf(a *arena.Arena) *cache { return a.Owner.(*cache) }
-
-// newCache makes a cache of pool p. The caller holds mu.
-func (h *Heap) newCache(p *Pool, st *stream, line *streams.Timeline, kind snapshot.SegmentKind) *cache {
-	c := &cache{heap: h, pool: p, stream: st}
-	c.Kind, c.Account, c.Owner = kind, &p.account, c
-	c.Init(&h.arenas, line)
-	c.Watch(h.log, h.stackEvery)
+func (st *State) addCache(p *Pool, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+	c := p.newCache(&st.Arenas, backing.Traits(p), line)
+	c.backing, c.onRemove = backing, onRemove
+	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
 	return c
 }
 
-// eagerCache returns the cache for a pool on a running stream.
-func (p *Pool) eagerCache(st *stream, plain bool) (*cache, error) {
-	key, recent := cacheKey{st, plain || p.plain}, st.recentOf(p)
-	if c := recent.Load(); c != nil && c.pool == p && c.key() == key {
-		return c, nil
-	}
-	h := p.heap
-	if err := h.lock(); err != nil {
-		return nil, err
-	}
-	defer h.mu.Unlock()
-	if p.dead {
-		return nil, fault.ErrClosed
-	}
-	c := p.eager[key]
-	if c == nil {
-		c = p.addEagerCache(key)
-	}
-	recent.Store(c)
-	return c, nil
-}
-
-// recentOf returns where the stream remembers its cache of a pool, unless another
-// pool has taken that place since.
-func (st *stream) recentOf(p *Pool) *atomic.Pointer[cache] {
-	return &st.recent[uint64(p.account.Pool)%uint64(len(st.recent))]
-}
-
-func (c *cache) key() cacheKey { return cacheKey{c.stream, c.Kind == snapshot.Plain} }
-
-// addEagerCache makes a cache that does not exist yet. The caller holds mu.
-func (p *Pool) addEagerCache(key cacheKey) *cache {
-	kind := snapshot.Mapped
-	if key.plain {
-		kind = snapshot.Plain
-	}
-	c := p.heap.newCache(p, key.stream, key.stream.line, kind)
-	c.direct = key.stream
-	p.eager[key] = c
-	key.stream.caches[c] = struct{}{}
+// NewHostCache returns a cache that is outside the heap's books, and that the caller
+// fills and empties. It has no stream, so every use counts as another stream's and
+// must finish before a block is reused.
+func (h *Heap) NewHostCache(shared *arena.Shared, traits arena.Traits, afterFree func()) *Cache {
+	c := (&Pool{heap: h}).newCache(shared, traits, nil)
+	c.afterFree = afterFree
 	return c
 }
 
-// obsolete reports whether the cache will never serve another allocation. The
-// caller holds mu.
-func (c *cache) obsolete() bool {
-	if c.graph != nil {
-		return c.graph.phase == closed
-	}
-	return c.pool.dead || c.stream.line.Retired()
+// NewCaptureCache returns a cache for the allocations on one lane of a capture.
+// onRemove is called when it has been retired and has given up all its memory.
+func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+	c := st.addCache(p, backing, lane, onRemove)
+	c.Graph, c.phase = graph, capturing
+	return c
 }
 
-// remove forgets an empty, obsolete cache. The caller holds mu and its lock.
-func (c *cache) remove() {
-	c.removed = true
+// EndCapture hands a capture's cache, and the buffers left in it, to a running stream.
+func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
+	c.Exclusive(func() {
+		c.Drain()
+		c.SetLine(line)
+		c.phase = launchable
+	})
+}
+
+// Retire says that nobody will allocate from the cache again, and that others may
+// have its memory once some work has finished.
+func (st *State) Retire(c *Cache, after streams.Fences) {
+	c.busyUntil = after
+	c.Exclusive(func() {
+		c.phase = retired
+		c.List()
+	})
+}
+
+// Capturing reports whether the cache's capture is open. The caller holds the heap's
+// lock or the cache's, as for InGraph.
+func (c *Cache) Capturing() bool { return c.phase == capturing }
+
+// InGraph reports whether the cache's free memory is a graph's scratch.
+func (c *Cache) InGraph() bool { return c.phase == capturing || c.phase == launchable }
+
+// serves returns an error unless the cache takes requests. The caller holds its lock.
+func (c *Cache) serves() error {
+	switch {
+	case c.Graph != 0 && c.phase != capturing:
+		return fault.ErrOutsideCapture
+	case c.phase == removed:
+		return fault.ErrClosed
+	case !c.Account.Awake():
+		return fault.ErrAsleep
+	}
+	return nil
+}
+
+// remove forgets a retired cache that is empty. The caller holds its lock.
+func (st *State) remove(c *Cache) {
+	c.phase = removed
 	c.Watch(nil, 0)
-	p := c.pool
-	addCounters(&p.retiredTally, c.Counters)
-	delete(p.caches, c)
-	if g := c.graph; g != nil {
-		g.caches = slices.DeleteFunc(g.caches, func(other *cache) bool { return other == c })
-		g.forgetIfEmpty()
-	} else {
-		delete(p.eager, c.key())
-		c.stream.recentOf(p).CompareAndSwap(c, nil)
-		delete(c.stream.caches, c)
-	}
-	p.forgetIfEmpty()
+	c.Pool.Past.Add(c.Counters)
+	delete(c.Pool.caches, c)
+	c.onRemove(st, c)
+	st.forgetIfEmpty(c.Pool)
 }
 
-// grain returns the size in which the cache owns memory.
-func (c *cache) grain() int64 {
-	if c.Kind == snapshot.Mapped && c.pool.sleepable {
-		return pages.PageSize
+// AllArenas returns the arena of every cache.
+func (st *State) AllArenas() (arenas []*arena.Arena) {
+	for _, p := range st.Pools {
+		for c := range p.caches {
+			arenas = append(arenas, &c.Arena)
+		}
 	}
-	return pages.UnitSize
+	return arenas
 }
 
-// region returns the range that a paged cache's segments lie in.
-func (c *cache) region() *place.Region {
-	if c.graph != nil {
-		return &c.graph.window.Region
-	}
-	return &c.heap.home
-}
-
-// buffer returns a live record as a Buffer. The caller holds the cache's lock.
-func (c *cache) buffer(i blocks.Index) Buffer {
+// Buffer returns a live record as a Buffer. The caller holds the cache's lock.
+func (c *Cache) Buffer(i blocks.Index) Buffer {
 	b := c.At(i)
 	return Buffer{c, c.RefOf(i), b.Addr, b.Size - int64(b.Slack)}
 }
 
-// locked runs f with the cache's lock held.
-func (c *cache) locked(f func()) {
-	c.Lock()
-	defer c.Unlock()
-	f()
+// LiveBuffers returns the cache's live buffers.
+func (c *Cache) LiveBuffers() (buffers []Buffer) {
+	c.Exclusive(func() {
+		for i := range c.LiveBlocks() {
+			buffers = append(buffers, c.Buffer(i))
+		}
+	})
+	return buffers
 }
 
-// list makes the next sweep look at the cache.
-func (c *cache) list() { c.locked(c.List) }
-
-// eachCache calls f for each cache with its lock held. The caller holds mu.
-func (h *Heap) eachCache(f func(*cache)) {
-	for _, p := range h.pools {
-		p.eachCache(f)
-	}
-	h.host.cache.locked(func() { f(h.host.cache) })
-}
-
-func (p *Pool) eachCache(f func(*cache)) {
-	for c := range p.caches {
-		c.locked(func() { f(c) })
+// LetGo undoes a Hold on a block, all of whose work is before last.
+func (c *Cache) LetGo(i blocks.Index, last streams.Fences) {
+	c.Exclusive(func() { c.Unhold(i, last) })
+	if c.afterFree != nil {
+		c.afterFree()
 	}
 }

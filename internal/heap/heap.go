@@ -1,23 +1,30 @@
-// Package heap is the allocator behind packages alloc and capture: what happens
-// when a call cannot be served by one arena alone.
+// Package heap is the middle of the allocator: pools, their caches, and all that
+// happens when one cache alone cannot serve a request.
 //
-// Locks go heap, then arenas, then leaves. A cache hit takes only its arena's; a
-// miss drops that, takes the heap's and tries again. No lock is held across user
-// code or a call that waits for the device.
+// A [Pool] has a [Cache] for each stream. A cache is an arena, which serves hits
+// under a lock of its own, and a [Backing], which is where its memory comes from.
+// Everything that caches share is in [State], under the heap's lock.
+//
+//	allocate.go   a request, from its hit to its miss
+//	backing.go    the Backing interface; mapped.go and plain.go implement it
+//	donors.go     who gives memory to whom
+//	pressure.go   the steps taken when memory is short
+//
+// The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
+// it, and it hears of captures only through the two hooks of [Captures].
 package heap
 
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"log/slog"
 	"sync"
 
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
@@ -26,172 +33,161 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Config is alloc.Config with its defaults filled in.
+// Config is the heap's share of alloc.Config.
 type Config struct {
-	Driver          cuda.Driver
-	Device          cuda.Device
-	Context         cuda.Context
-	Peers           []cuda.Device
+	// Device is connected already.
+	Device          *streams.Device
 	Limit, Headroom int64
-	Fraction        float64
 	MaxStreams      int
-	PinnedCache     int64
 	Poison          bool
-	Monitor         cuda.Monitor
-	Log             *slog.Logger
-	// Relieve is the user's out-of-memory hook, or nil.
-	Relieve func(size int64)
-	// Failure makes the error for a request that failed. No lock is held.
-	Failure func(Failure) error
+	// OnOutOfMemory is the user's hook, or nil.
+	OnOutOfMemory func(size int64)
+	// Explain makes the error for a request that has failed for lack of memory.
+	Explain func(*State, Failure) error
 }
 
-// Heap is one device's allocator.
+// Heap is one device's memory.
 type Heap struct {
-	device   streams.Device
-	config   Config
-	info     snapshot.Device
-	uuid     cuda.UUID
-	access   []cuda.Device // this device and its peers
-	retained []cuda.Device // those whose primary contexts we hold
-	// plainGraphs is set if other code may hold on to a captured buffer's pages.
-	plainGraphs bool
-	arenas      arena.Shared
-	leases      leases
-	hints       hints
-	// era numbers the captures, and their pieces, as they begin.
-	era atomic.Uint32
-	// open ends when Close begins.
-	open  context.Context
-	close context.CancelCauseFunc
-	// closing is set before Close looks for launches, and cleared if it gives up.
-	closing atomic.Bool
+	// Captures and Owner are set once, before the heap's first use. Owner is the
+	// allocator that the heap is a part of.
+	Captures Captures
+	Owner    any
+	// Device is the way to the driver, and Leases the table of its streams.
+	Device *streams.Device
+	Leases *lease.Table
+	// Events takes the history's events that belong to no arena.
+	Events history.Common
+	// Sites are the call stacks and labels of buffers.
+	Sites history.Sites
+	// Era numbers the captures, and their pieces, as they begin.
+	Era atomic.Uint32
 
-	mu         sync.Mutex // guards all that follows, and everything in segments
-	outside    int        // calls that have dropped mu to wait for the driver
-	returned   sync.Cond  // signalled when outside falls
-	store      pages.Store
-	space      *pages.Space
-	home       place.Region
-	idlePlain  []segments.Span // plain segments that no arena owns
-	donors     []*arena.Arena
-	holes      []arena.Hole // scratch
-	landing    landing
-	unfinished streams.Blockers // as found by the latest sweep
-	host       host
+	config Config
+	hints  hints
+	open   context.Context // ends when the allocator begins to close
+	shut   context.CancelCauseFunc
 
-	defaultPool *Pool
-	pools       map[pools.ID]*Pool
-	graphs      map[snapshot.GraphID]*Graph // until their memory is gone
-	captures    []*Graph                    // those that are open
-	lastGraph   snapshot.GraphID
-	attachments map[any]Attachment
-
-	observers
-	graphPools       pages.Account  // all of them together
-	retiredTally     snapshot.Tally // of the pools that are gone
-	misses, failures int64
+	mu       sync.Mutex // guards state and the two fields below
+	state    State
+	outside  int       // calls that have dropped mu to wait for the driver
+	returned sync.Cond // signalled when outside falls
 }
 
-func newHeap(config Config) *Heap {
-	h := &Heap{
-		config:      config,
-		access:      append([]cuda.Device{config.Device}, config.Peers...),
-		pools:       map[pools.ID]*Pool{},
-		graphs:      map[snapshot.GraphID]*Graph{},
-		attachments: map[any]Attachment{},
-	}
-	h.device.Driver, h.device.Ordinal, h.device.Log = config.Driver, config.Device, config.Log
-	h.device.Failed = make(chan struct{})
+// State is all that the heap's lock guards. Only [Heap.Exclusive] and [Heap.Inspect]
+// hand it out, so a function that has one holds the lock. It must not be kept.
+type State struct {
+	// Store is the physical memory, Space the addresses, and Home the range of them
+	// that all mapped caches share.
+	Store pages.Store
+	Space *pages.Space
+	Home  place.Region
+	// Arenas has the btree of all segments.
+	Arenas arena.Shared
+	// IdlePlain are the plain segments that no cache owns.
+	IdlePlain []segments.Span
+	// Pools are those that are in use or still hold memory.
+	Pools   map[pools.ID]*Pool
+	Default *Pool
+	// GraphPools counts the bytes of all graph pools together.
+	GraphPools pages.Account
+	// Past counts the calls of the pools that are gone.
+	Past             arena.Counters
+	Misses, Failures int64
+	// Log is the history, or nil. One allocation in StackEvery records its stack.
+	Log        *history.Log
+	StackEvery int
+
+	heap *Heap
+	donors
+}
+
+// New makes a heap. It takes no device memory yet.
+func New(config Config) *Heap {
+	d := config.Device
+	h := &Heap{Device: d, Leases: lease.NewTable(d, config.MaxStreams), config: config}
 	h.returned.L = &h.mu
-	h.store = pages.Store{Device: &h.device, Headroom: config.Headroom, Changed: h.logReserved}
-	h.open, h.close = context.WithCancelCause(context.Background())
-	h.arenas.Index = segments.NewIndex[arena.Tenure]()
-	h.host.init(h)
+	h.open, h.shut = context.WithCancelCause(context.Background())
+	if config.Poison {
+		d.Alerts.Inc()
+	}
+	st := &h.state
+	st.heap, st.Pools = h, map[pools.ID]*Pool{}
+	st.Store = pages.Store{
+		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
+		Limit: config.Limit, Headroom: config.Headroom, Changed: h.logReserved,
+	}
+	st.Arenas.Index, st.Arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
+	// One reservation has room for the home range, an open capture, and the
+	// windows and stitched buffers of ordinary use.
+	st.Space = pages.NewSpace(d, 5*d.Total)
+	st.Home.Range = pages.NewRange(st.Space, d.Total+d.Total/4, d.Access)
+	st.Home.Addresses, st.Home.Index = st.Space, st.Arenas.Index
+	st.Default = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }
 
-// Open makes a heap. It takes no device memory yet.
-func Open(config Config) (*Heap, error) {
-	h := newHeap(config)
-	if err := h.connect(); err != nil {
-		return nil, errors.Join(fmt.Errorf("gpumem: open device %d: %w", config.Device, err), h.disconnect())
+func (h *Heap) logReserved(delta int64) {
+	action := snapshot.Reserve
+	if delta < 0 {
+		action, delta = snapshot.Release, -delta
 	}
-	h.plainGraphs = !pagesMayChange()
-	h.store.Limit = config.Limit
-	if share := int64(config.Fraction * float64(h.info.Total)); config.Fraction > 0 && (config.Limit == 0 || share < config.Limit) {
-		h.store.Limit = max(share, 1)
-	}
-	if config.Poison {
-		h.device.Alerts.Inc()
-	}
-
-	// One reservation has room for the home range, an open capture, and the
-	// windows and stitched buffers of ordinary use.
-	h.space = pages.NewSpace(&h.device, 5*h.info.Total)
-	h.home.Range = pages.NewRange(h.space, h.info.Total+h.info.Total/4, h.access)
-	h.home.Addresses, h.home.Index = h.space, h.arenas.Index
-	h.defaultPool = h.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
-	h.leases.init(config.MaxStreams)
-	return h, nil
+	h.Events.Add(snapshot.Event{Action: action, Size: delta, Stream: snapshot.NoStream})
 }
 
 // Err returns why the heap cannot be used, or nil.
-func (h *Heap) Err() error {
+func (h *Heap) Err() error { return cmp.Or(h.Closed(), h.Device.Failure()) }
+
+// Closed returns why the heap was shut, or nil.
+func (h *Heap) Closed() error {
 	if h.open.Err() != nil {
 		return context.Cause(h.open)
 	}
-	return h.device.Failure()
+	return nil
 }
-
-// Device returns the heap's way to the driver.
-func (h *Heap) Device() *streams.Device { return &h.device }
 
 // Do runs f on a thread that is set up for driver calls.
 func (h *Heap) Do(f func() error) error {
-	if err := cmp.Or(h.Err(), Require("the function", f != nil)); err != nil {
+	if err := cmp.Or(h.Err(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
-	return h.device.Do(f)
+	return h.Device.Do(f)
 }
 
-// lock takes mu unless the heap cannot be used.
-func (h *Heap) lock() error {
+// Exclusive runs f under the heap's lock, unless the heap cannot be used.
+func (h *Heap) Exclusive(f func(*State) error) error {
 	h.mu.Lock()
-	err := h.Err()
-	if err != nil {
-		h.mu.Unlock()
+	defer h.mu.Unlock()
+	if err := h.Err(); err != nil {
+		return err
 	}
-	return err
+	return f(&h.state)
 }
 
-// unlocked runs f, which may wait for the device, without mu. Close waits for it.
-func (h *Heap) unlocked(f func()) {
+// Inspect runs f under the heap's lock, even if the heap is closed or has failed.
+func (h *Heap) Inspect(f func(*State)) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	f(&h.state)
+}
+
+// Heap returns the heap whose state this is.
+func (st *State) Heap() *Heap { return st.heap }
+
+// Unlocked runs f, which may wait for the device, without the heap's lock. Anything
+// may change meanwhile, but the allocator does not finish closing before f returns.
+func (st *State) Unlocked(f func()) {
+	h := st.heap
 	h.outside++
-	h.mu.Unlock()
 	defer func() {
-		h.mu.Lock()
 		h.outside--
 		h.returned.Broadcast()
 	}()
+	st.InUserCode(f)
+}
+
+// InUserCode runs f without the heap's lock. Unlike Unlocked it lets f close the allocator.
+func (st *State) InUserCode(f func()) {
+	st.heap.mu.Unlock()
+	defer st.heap.mu.Lock()
 	f()
-}
-
-// Attachment is driver state that another package keeps with a heap.
-type Attachment interface {
-	// Detach is called at Close, on a thread set up for driver calls, once all
-	// work has finished.
-	Detach() error
-}
-
-// Attach returns the attachment for key, making it with open if there is none.
-// open runs under the heap's lock, so it must not call the heap or the driver.
-func (h *Heap) Attach(key any, open func() Attachment) (Attachment, error) {
-	if err := h.lock(); err != nil {
-		return nil, err
-	}
-	defer h.mu.Unlock()
-	if h.attachments[key] == nil {
-		h.attachments[key] = open()
-	}
-	return h.attachments[key], nil
 }

@@ -1,130 +1,152 @@
 package heap
 
 import (
-	"fmt"
-
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// CheckBytes refuses a negative amount.
-func CheckBytes(what string, bytes int64) error {
-	if bytes < 0 {
-		return fmt.Errorf("%w: %s is negative (%d)", fault.ErrInvalid, what, bytes)
-	}
-	return nil
-}
-
-// lockFor is lock for a call that takes an amount.
-func (h *Heap) lockFor(what string, bytes int64) error {
-	if err := CheckBytes(what, bytes); err != nil {
+// withAmount is Exclusive for a call that takes an amount.
+func (h *Heap) withAmount(what string, amount int64, f func(*State) error) error {
+	if err := fault.NotNegative(what, amount); err != nil {
 		return err
 	}
-	return h.lock()
+	return h.Exclusive(f)
 }
 
 // Trim releases idle memory until at most keep bytes are reserved.
 func (h *Heap) Trim(keep int64) (released int64, err error) {
-	if err := h.lockFor("the size to keep", keep); err != nil {
-		return 0, err
-	}
-	defer h.mu.Unlock()
-	h.logEvent(snapshot.Event{Action: snapshot.Trim, Size: keep})
-	return h.trim(keep), h.device.Failure()
+	err = h.withAmount("the size to keep", keep, func(st *State) error {
+		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep})
+		released = st.trim(keep)
+		return h.Device.Failure()
+	})
+	return released, err
 }
 
-func (h *Heap) trim(keep int64) (released int64) {
-	before := h.store.Reserved
-	h.sweep(nil, false)
-	h.evict(before - keep - h.store.Spare(nil))
-	h.store.Trim(keep)
-	released = before - h.store.Reserved // others may change it while plain segments are freed
-	return max(0, released+h.freeIdlePlain(keep))
+func (st *State) trim(keep int64) (released int64) {
+	before := st.Store.Reserved
+	st.SweepAll()
+	st.Evict(before - keep - st.Store.Spare(nil))
+	st.Store.Trim(keep)
+	released = before - st.Store.Reserved // others may change it while plain segments are freed
+	return max(0, released+st.freeIdlePlain(keep))
 }
 
 // SetLimit changes the limit, and trims towards it.
 func (h *Heap) SetLimit(bytes int64) error {
-	if err := h.lockFor("the limit", bytes); err != nil {
-		return err
-	}
-	defer h.mu.Unlock()
-	if h.store.Limit = bytes; bytes > 0 && h.store.Reserved > bytes {
-		h.trim(bytes)
-	}
-	return h.device.Failure()
+	return h.withAmount("the limit", bytes, func(st *State) error {
+		st.Store.Limit = bytes
+		if bytes > 0 && st.Store.Reserved > bytes {
+			st.trim(bytes)
+		}
+		return h.Device.Failure()
+	})
 }
 
 // Reserve grows the cache until total bytes are reserved.
 func (h *Heap) Reserve(total int64) error {
-	if err := h.lockFor("the size to reserve", total); err != nil {
-		return err
-	}
-	defer h.mu.Unlock()
-	if total <= h.store.Limit { // which need not be whole units
-		total = min(total, h.store.Limit&^(pages.UnitSize-1))
-	}
-	if total <= h.store.Reserved {
-		return nil
-	}
-	return h.satisfy(demand{size: total - h.store.Reserved, pool: h.defaultPool, stream: snapshot.NoStream, try: func(bool) error {
-		if total > h.info.Total {
-			return pages.DeviceFull
+	return h.withAmount("the size to reserve", total, func(st *State) error {
+		store := &st.Store
+		if total <= store.Limit { // which need not be whole units
+			total = min(total, store.Limit&^(pages.UnitSize-1))
 		}
-		// Spare pages are counted already, and will be used first.
-		for total > h.store.Reserved {
-			if err := h.growIdle(pages.RoundUp(total-h.store.Reserved+max(0, h.store.Spare(nil)), pages.UnitSize)); err != nil {
-				return err
+		if total <= store.Reserved {
+			return nil
+		}
+		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
+			if total > h.Device.Total {
+				return pages.DeviceFull
 			}
-			h.store.KeepFloors()
-		}
-		return nil
-	}})
+			// Spare pages are counted already, and will be used first.
+			for total > store.Reserved {
+				if err := st.growIdle(pages.RoundUp(total-store.Reserved+max(0, store.Spare(nil)), pages.UnitSize)); err != nil {
+					return err
+				}
+				store.KeepFloors()
+			}
+			return nil
+		}})
+	})
 }
 
-func (h *Heap) growIdle(size int64) error {
-	if err := h.store.Admit(size, nil); err != nil {
+func (st *State) growIdle(size int64) error {
+	if err := st.Store.Admit(size, nil); err != nil {
 		return err
 	}
-	if !h.store.Paged {
-		span, err := h.store.AllocPlain(min(size, plainPiece), nil)
-		if err == nil {
-			h.idlePlain = append(h.idlePlain, span)
-		}
-		return err
+	if st.Store.Paged {
+		return st.growHome(size)
 	}
-	slots, err := h.home.Range.EmptySlots(int(pages.RoundUp(size, pages.PageSize) / pages.PageSize))
-	if err != nil {
-		return err
+	span, err := st.Store.AllocPlain(min(size, plainPiece), nil)
+	if err == nil {
+		st.IdlePlain = append(st.IdlePlain, span)
 	}
-	runs := make([]pages.Run, len(slots))
-	for i, slot := range slots {
-		runs[i] = pages.SlotRun(slot)
-	}
-	runs[len(runs)-1].End -= int((pages.RoundUp(size, pages.PageSize) - size) / pages.UnitSize)
-	_, err = h.home.Range.Back(runs, true, homeSource{Store: &h.store})
 	return err
 }
 
 // Available returns the size of the largest buffer that can be had now.
-func (h *Heap) Available() (int64, error) {
-	if err := h.lock(); err != nil {
-		return 0, err
-	}
-	defer h.mu.Unlock()
-	h.sweep(nil, false)
-	underLimit, onDevice, err := h.store.Room()
+func (h *Heap) Available() (bytes int64, err error) {
+	err = h.Exclusive(func(st *State) error {
+		st.SweepAll()
+		underLimit, onDevice, err := st.Store.Room()
+		if err != nil {
+			return err
+		}
+		// The driver needs some of what it calls free, for page tables.
+		onDevice -= 2*pages.PageSize + onDevice/4096
+		bytes = min(underLimit, onDevice) + st.Store.Spare(nil)
+		for _, b := range st.Home.Range.Bindings(st.Home.Range.Idle(nil)) {
+			bytes += b.Page.Size
+		}
+		for _, span := range st.IdlePlain {
+			bytes += span.Size
+		}
+		return nil
+	})
+	return max(0, bytes) &^ (pages.UnitSize - 1), err
+}
+
+// DeviceUse returns the device's free bytes and those that others hold, or -1 for
+// both with an error.
+func (st *State) DeviceUse() (free, outside int64, err error) {
+	_, onDevice, err := st.Store.Room()
 	if err != nil {
-		return 0, err
+		return -1, -1, err
 	}
-	// The driver needs some of what it calls free, for page tables.
-	onDevice -= 2*pages.PageSize + onDevice/4096
-	bytes := min(underLimit, onDevice) + h.store.Spare(nil)
-	for _, b := range h.home.Range.Bindings(h.home.Range.Idle(nil)) {
-		bytes += b.Page.Size
+	free = onDevice + st.Store.Headroom
+	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
+}
+
+// SetLimit changes the most that the pool may hold from now on.
+func (p *Handle) SetLimit(bytes int64) error {
+	if err := fault.NotNegative("the pool's limit", bytes); err != nil {
+		return err
 	}
-	for _, span := range h.idlePlain {
-		bytes += span.Size
+	return p.Exclusive(func(_ *State, pool *Pool) error {
+		pool.Account.Limit = bytes
+		return nil
+	})
+}
+
+// Reserve sets memory aside so that the pool can grow to total bytes.
+func (p *Handle) Reserve(total int64) error {
+	if err := fault.NotNegative("the size to reserve", total); err != nil {
+		return err
 	}
-	return max(0, bytes) &^ (pages.UnitSize - 1), nil
+	return p.Exclusive(func(st *State, pool *Pool) error {
+		account := &pool.Account
+		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
+			switch {
+			case p.use.Released():
+				return errPoolClosed
+			case !account.Awake():
+				return fault.ErrAsleep
+			case total > st.heap.Device.Total:
+				return pages.DeviceFull
+			}
+			st.Sweep()
+			st.Evict(total - account.Bytes - st.Store.Spare(account))
+			return st.Store.SetFloor(account, total)
+		}})
+	})
 }

@@ -7,15 +7,18 @@ import (
 	"github.com/gpumem/gpumem/internal/streams"
 )
 
-// poison is a byte that, repeated, is NaN in every floating-point format from
+// Poison is a byte that, repeated, is NaN in every floating-point format from
 // 8 to 64 bits.
-const poison = 0xff
+const Poison = 0xff
+
+// Poisons reports whether new and freed buffers are filled with Poison.
+func (h *Heap) Poisons() bool { return h.config.Poison }
 
 // poisonNew fills a buffer that the holder of its stream has just allocated.
 func (b Buffer) poisonNew() error {
-	return b.with(func(c *cache, i blocks.Index) error {
-		d := &c.heap.device
-		fill := func() error { return d.Driver.MemsetD8Async(b.addr, poison, b.size, c.Line.Raw) }
+	return b.With(func(c *Cache, i blocks.Index) error {
+		d := c.device
+		fill := func() error { return d.Driver.MemsetD8Async(b.addr, Poison, b.size, c.Line.Raw) }
 		err := d.Do(fill)
 		c.At(i).Stamp = c.Line.Epoch.Load() // a first use elsewhere must follow the fill
 		return err
@@ -24,7 +27,7 @@ func (b Buffer) poisonNew() error {
 
 // poisonFreed fills a buffer after its last use, where that is possible without
 // harming a graph or waiting for a collective. The caller holds the cache's lock.
-func (c *cache) poisonFreed(i blocks.Index) {
+func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
 	if c.direct == nil || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, func(t *streams.Timeline) bool { return t.Collectives }) {
 		return
@@ -37,5 +40,5 @@ func (c *cache) poisonFreed(i blocks.Index) {
 	}
 	b := c.At(i)
 	// The buffer is freed whether or not the fill could be queued.
-	_ = c.Line.Enqueue(func() error { return c.heap.device.Driver.MemsetD8Async(b.Addr, poison, b.Size, c.Line.Raw) })
+	_ = c.Line.Enqueue(func() error { return c.device.Driver.MemsetD8Async(b.Addr, Poison, b.Size, c.Line.Raw) })
 }

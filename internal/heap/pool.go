@@ -1,11 +1,14 @@
 package heap
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
+	"slices"
 
+	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/window"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -21,23 +24,21 @@ type PoolOption func(*PoolOptions)
 
 // Pool is an eager pool or a graph pool.
 type Pool struct {
+	// These never change.
+	Name             string
+	Kind             snapshot.PoolKind
+	Plain, Sleepable bool
 	heap             *Heap
-	name             string
-	kind             snapshot.PoolKind
-	plain, sleepable bool
-	life             *pools.Ref // nil for the default pool
-	launchOrder
+	first            *pools.Ref // its first handle, released or not; nil for the default pool
 
 	// These are guarded by the heap's lock.
-	account      pages.Account
-	caches       map[*cache]struct{}
-	eager        map[cacheKey]*cache // those of caches that are no graph's
-	graphs       map[*Graph]struct{} // as in Heap.graphs
-	supply       window.Supply
-	shared       *window.Shared
-	saved        *saved // its bytes, while it sleeps
-	dead         bool   // its use count has reached 0
-	retiredTally snapshot.Tally
+	Account pages.Account
+	// Past counts the calls of its caches that are gone.
+	Past arena.Counters
+	// OnLastHandle, if set, runs under that lock when the last handle is closed.
+	OnLastHandle func()
+	caches       map[*Cache]struct{}
+	dead         bool // its use count has reached 0
 }
 
 // Handle is one holder's use of a pool.
@@ -46,39 +47,97 @@ type Handle struct {
 	use  *pools.Ref
 }
 
-// NewPool makes a pool and returns its first handle.
-func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.PoolKind, traits []Option) (*Handle, error) {
-	options := PoolOptions{Sleepable: kind == snapshot.GraphPool, Plain: kind == snapshot.GraphPool && h.plainGraphs}
+// NewPool makes a pool and returns its first handle. Its options are defaults,
+// changed by each of traits.
+func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.PoolKind, defaults PoolOptions, traits []Option) (handle *Handle, err error) {
 	for _, apply := range traits {
-		if err := Require("an option", apply != nil); err != nil {
+		if err := fault.Require("an option", apply != nil); err != nil {
 			return nil, err
 		}
-		apply(&options)
+		apply(&defaults)
 	}
-	if err := h.lockFor("the pool's limit", options.Limit); err != nil {
+	if err := fault.NotNegative("the pool's limit", defaults.Limit); err != nil {
 		return nil, err
 	}
-	defer h.mu.Unlock()
-	use := pools.New()
-	return &Handle{h.newPool(use, name, kind, options), use}, nil
+	err = h.Exclusive(func(st *State) error {
+		use := pools.New()
+		handle = &Handle{st.newPool(use, name, kind, defaults), use}
+		return nil
+	})
+	return handle, err
 }
 
-func (h *Heap) newPool(life *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
+func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
-		heap: h, name: name, kind: kind, life: life,
-		plain: options.Plain || !h.store.Paged, sleepable: options.Sleepable,
-		caches: map[*cache]struct{}{}, eager: map[cacheKey]*cache{}, graphs: map[*Graph]struct{}{},
+		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
+		heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
-	if p.account.Limit = options.Limit; life != nil {
-		p.account.Pool = life.ID()
+	p.Account.Limit = options.Limit
+	if first != nil {
+		p.Account.Pool = first.ID()
 	}
 	if kind == snapshot.GraphPool {
-		p.account.Group = &h.graphPools
+		p.Account.Group = &st.GraphPools
 	}
-	p.supply = window.Supply{Store: &h.store, Account: &p.account, Reclaim: h.evict}
-	p.shared = window.NewShared(&p.supply)
-	h.pools[p.account.Pool] = p
+	st.Pools[p.Account.Pool] = p
 	return p
+}
+
+// backing returns where the pool's eager caches get their memory.
+func (p *Pool) backing(plain bool) Backing {
+	if plain || p.Plain {
+		return Plain{}
+	}
+	return mapped{}
+}
+
+// Counts returns the pool's uses. The allocator is the default pool's one handle.
+func (p *Pool) Counts() pools.Counts {
+	if p.first == nil {
+		return pools.Counts{pools.Handle: 1}
+	}
+	return p.first.Counts()
+}
+
+// Caches returns the pool's caches in the order that they were made. The caller holds
+// the heap's lock, as for EachCache.
+func (p *Pool) Caches() []*Cache {
+	return slices.SortedFunc(maps.Keys(p.caches), func(a, b *Cache) int { return cmp.Compare(a.Serial, b.Serial) })
+}
+
+// EachCache calls f under the lock of each cache, in no fixed order.
+func (p *Pool) EachCache(f func(*Cache)) {
+	for c := range p.caches {
+		c.Exclusive(func() { f(c) })
+	}
+}
+
+// Release drops a use of a pool.
+func (st *State) Release(p *Pool, use *pools.Ref) {
+	handles := p.Counts()[pools.Handle]
+	left, _ := use.Release()
+	if handles > 0 && left[pools.Handle] == 0 {
+		st.heap.Events.Add(snapshot.Event{Action: snapshot.ClosePool, Pool: p.Account.Pool})
+		_ = st.Store.SetFloor(&p.Account, 0) // nobody can capture any more, and lowering cannot fail
+		if p.OnLastHandle != nil {
+			p.OnLastHandle()
+		}
+	}
+	if left.Total() == 0 {
+		p.dead = true
+		for c := range p.caches {
+			st.Retire(c, c.busyUntil)
+		}
+	}
+	st.Sweep()
+	st.forgetIfEmpty(p)
+}
+
+func (st *State) forgetIfEmpty(p *Pool) {
+	if p.dead && len(p.caches) == 0 && st.Pools[p.Account.Pool] == p {
+		delete(st.Pools, p.Account.Pool)
+		st.Past.Add(p.Past)
+	}
 }
 
 var (
@@ -86,110 +145,74 @@ var (
 	errPoolClosed = fmt.Errorf("%w: the pool's handle", fault.ErrClosed)
 )
 
-// lock takes the heap's lock unless the handle cannot be used.
-func (p *Handle) lock() error {
-	if p.unmade() {
-		return errNoPool
+// zero reports whether the handle is nil or zero, as after a failed NewPool.
+func (p *Handle) zero() bool { return p == nil || p.pool == nil }
+
+// Pool returns the handle's pool, even if the handle is closed, or nil if it is zero.
+func (p *Handle) Pool() *Pool {
+	if p.zero() {
+		return nil
 	}
-	if err := p.pool.heap.lock(); err != nil {
-		return err
-	}
-	if p.use.Released() {
-		p.unlock()
-		return errPoolClosed
-	}
-	return nil
+	return p.pool
 }
 
-func (p *Handle) unlock() { p.pool.heap.mu.Unlock() }
+// Heap returns the pool's heap.
+func (p *Pool) Heap() *Heap { return p.heap }
+
+// PoolIn returns the pool of an open handle, which must be of h.
+func (p *Handle) PoolIn(h *Heap) (*Pool, error) {
+	switch {
+	case p.zero():
+		return nil, errNoPool
+	case p.pool.heap != h:
+		return nil, fault.ErrOtherAllocator
+	case p.use.Released():
+		return nil, errPoolClosed
+	}
+	return p.pool, nil
+}
+
+// Exclusive runs f under the heap's lock, unless the handle cannot be used. Handles
+// are closed under that lock, so this one stays open unless f drops it.
+func (p *Handle) Exclusive(f func(*State, *Pool) error) error {
+	if p.zero() {
+		return errNoPool
+	}
+	return p.pool.heap.Exclusive(func(st *State) error {
+		if p.use.Released() {
+			return errPoolClosed
+		}
+		return f(st, p.pool)
+	})
+}
+
+// Acquire adds a use of the pool. The caller is inside [Handle.Exclusive].
+func (p *Handle) Acquire(use pools.Use) *pools.Ref {
+	ref, _ := p.use.Acquire(use)
+	return ref
+}
 
 // ID returns the pool's ID, or 0 if there is no pool.
 func (p *Handle) ID() (id pools.ID) {
-	if !p.unmade() {
-		id = p.pool.account.Pool
+	if !p.zero() {
+		id = p.pool.Account.Pool
 	}
 	return id
 }
 
 // Share returns another handle to the pool.
-func (p *Handle) Share() (*Handle, error) {
-	if err := p.lock(); err != nil {
-		return nil, err
-	}
-	defer p.unlock()
-	use, _ := p.use.Acquire(pools.Handle) // handles are released under the lock that we hold
-	return &Handle{p.pool, use}, nil
+func (p *Handle) Share() (other *Handle, err error) {
+	err = p.Exclusive(func(_ *State, pool *Pool) error {
+		other = &Handle{pool, p.Acquire(pools.Handle)}
+		return nil
+	})
+	return other, err
 }
 
 // Close drops the handle's count.
 func (p *Handle) Close() error {
-	if err := p.lock(); err != nil {
-		return err
-	}
-	defer p.unlock()
-	p.pool.release(p.use)
-	return nil
-}
-
-// release drops a use of the pool. The caller holds mu, which may be dropped.
-func (p *Pool) release(use *pools.Ref) {
-	h, handles := p.heap, p.life.Counts()[pools.Handle]
-	left, _ := use.Release()
-	if handles > 0 && left[pools.Handle] == 0 {
-		h.logEvent(snapshot.Event{Action: snapshot.ClosePool, Pool: p.account.Pool})
-		_ = h.store.SetFloor(&p.account, 0) // nobody can capture any more, and lowering cannot fail
-	}
-	if p.dead = left.Total() == 0; p.dead {
-		for c := range p.caches {
-			c.list()
-		}
-	}
-	h.sweep(nil, true)
-	p.forgetIfEmpty()
-	p.dropSaved()
-}
-
-func (p *Pool) forgetIfEmpty() {
-	if h := p.heap; p.dead && len(p.caches) == 0 && h.pools[p.account.Pool] == p {
-		delete(h.pools, p.account.Pool)
-		addTally(&h.retiredTally, p.retiredTally)
-	}
-}
-
-// SetLimit changes the most that the pool may hold from now on.
-func (p *Handle) SetLimit(bytes int64) error {
-	if err := CheckBytes("the pool's limit", bytes); err != nil {
-		return err
-	}
-	if err := p.lock(); err != nil {
-		return err
-	}
-	defer p.unlock()
-	p.pool.account.Limit = bytes
-	return nil
-}
-
-// Reserve sets memory aside so that the pool can grow to total bytes.
-func (p *Handle) Reserve(total int64) error {
-	if err := CheckBytes("the size to reserve", total); err != nil {
-		return err
-	}
-	if err := p.lock(); err != nil {
-		return err
-	}
-	defer p.unlock()
-	h, account := p.pool.heap, &p.pool.account
-	return h.satisfy(demand{size: max(0, total-account.Bytes), pool: p.pool, stream: snapshot.NoStream, try: func(bool) error {
-		switch {
-		case p.use.Released():
-			return errPoolClosed
-		case !p.pool.account.Awake():
-			return fault.ErrAsleep
-		case total > h.info.Total:
-			return pages.DeviceFull
-		}
-		h.sweep(nil, true)
-		h.evict(total - account.Bytes - h.store.Spare(account))
-		return h.store.SetFloor(account, total)
-	}})
+	return p.Exclusive(func(st *State, pool *Pool) error {
+		st.Release(pool, p.use)
+		return nil
+	})
 }

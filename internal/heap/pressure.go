@@ -1,226 +1,163 @@
 package heap
 
 import (
-	"context"
 	"errors"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A demand is anything that needs device memory.
-type demand struct {
-	size   int64
-	pool   *Pool
-	stream snapshot.StreamID
+// A Demand is anything that needs device memory.
+type Demand struct {
+	Size   int64
+	Pool   *Pool
+	Stream snapshot.StreamID
+	// Try does the job, or returns a [pages.Shortage] having changed nothing. If tight,
+	// it uses as little memory as it can.
+	Try func(tight bool) error
+
 	// borrower is the cache whose stream may be made to wait for memory, or nil.
-	borrower *cache
+	borrower *Cache
 	lease    Stream // of the borrower's stream
-	// try does the job, or returns a pages.Shortage having changed nothing.
-	try func(tight bool) error
 }
 
-// Failure has the fields of alloc.OutOfMemoryError.
+// Failure is a demand that could not be met, and the bound that it ran into.
 type Failure struct {
-	Requested           int64
-	Pool                pools.ID
-	Reason              string
-	DeviceFree, Outside int64
-	Stats               snapshot.Stats
+	Requested int64
+	Pool      pools.ID
+	Shortage  pages.Shortage
 }
 
-// satisfy tries a demand, with ever dearer means until it succeeds. The caller
-// holds mu, which is dropped at times.
-func (h *Heap) satisfy(d demand) error {
-	err := h.try(d, false)
+// Satisfy tries a demand, with ever dearer means until it succeeds. It drops the
+// heap's lock at times.
+func (st *State) Satisfy(d Demand) error {
+	err := st.try(d, false)
 	if err == nil {
 		return nil
 	}
 	if _, short := errors.AsType[pages.Shortage](err); short {
-		err = h.underPressure(d)
+		err = st.underPressure(d)
 	}
-	if err == nil || h.Err() != nil {
+	h := st.heap
+	shortage, short := errors.AsType[pages.Shortage](err)
+	if !short || h.Err() != nil {
 		return err
 	}
-	if _, short := errors.AsType[pages.Shortage](err); short {
-		h.failures++
-		h.logEvent(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.size, Stream: d.stream, Pool: d.pool.account.Pool})
-		failure := Failure{Requested: d.size, Pool: d.pool.account.Pool, Reason: err.Error(), Stats: h.stats()}
-		failure.DeviceFree, failure.Outside, _ = h.deviceUse()
-		h.inUserCode(func() { err = h.config.Failure(failure) })
-	}
-	return err
+	st.Failures++
+	h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool})
+	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage})
 }
 
 // try tries a demand once, and releases the pages of a growth that failed halfway.
-func (h *Heap) try(d demand, tight bool) error {
-	reserved := h.store.Reserved
-	err := d.try(tight)
+func (st *State) try(d Demand, tight bool) error {
+	reserved := st.Store.Reserved
+	err := d.Try(tight)
 	if err != nil {
-		h.store.Trim(reserved)
+		st.Store.Trim(reserved)
 	}
-	h.store.KeepFloors()
+	st.Store.KeepFloors()
 	return err
 }
 
-func (h *Heap) underPressure(d demand) error {
-	waited, hookHelps := false, h.config.Relieve != nil
+func (st *State) underPressure(d Demand) error {
+	hook := st.heap.config.OnOutOfMemory
+	waited, hookHelps := false, hook != nil
 	for {
-		if err := h.Err(); err != nil {
+		if err := st.heap.Err(); err != nil {
 			return err
 		}
-		err := h.try(d, true)
+		err := st.try(d, true)
 		shortage, short := errors.AsType[pages.Shortage](err)
 		if !short {
 			return err
 		}
 		// A hopeless request must neither stall nor empty the cache.
-		hopeful, progress := h.couldFit(d), false
+		hopeful, progress := st.couldFit(d), false
 		var only *Pool // whose memory can help, or nil for anyone's
 		if shortage == pages.OverPoolLimit {
-			only = d.pool
+			only = d.Pool
 		}
 		if hopeful && d.borrower != nil {
-			if progress, err = h.borrow(d, only); err != nil {
+			if progress, err = st.borrow(d, only); err != nil {
 				return err
 			}
 		}
 		switch {
-		case progress || hopeful && h.releaseIdle(d.size, only):
+		case progress || hopeful && st.releaseIdle(d.Size, only):
 		case hopeful && !waited:
 			waited = true
-			if err := h.awaitFreed(only); err != nil {
+			if err := st.awaitFreed(only); err != nil {
 				return err
 			}
 		case hookHelps:
-			before := h.committed()
-			h.inUserCode(func() { h.config.Relieve(d.size) })
-			waited, hookHelps = false, h.committed() < before
+			before := st.committed()
+			st.InUserCode(func() { hook(d.Size) })
+			waited, hookHelps = false, st.committed() < before
 		default:
 			return shortage
 		}
 	}
 }
 
-// inUserCode runs f without mu. Unlike unlocked it lets f close the heap.
-func (h *Heap) inUserCode(f func()) {
-	h.mu.Unlock()
-	defer h.mu.Lock()
-	f()
-}
-
 // couldFit reports whether the demand would fit beside the live buffers alone.
-func (h *Heap) couldFit(d demand) bool {
+func (st *State) couldFit(d Demand) bool {
 	var live, poolLive int64
-	h.eachCache(func(c *cache) {
-		if c.direct != nil && c.Account.Awake() {
-			if live += c.Live; c.pool == d.pool {
-				poolLive += c.Live
+	for _, p := range st.Pools {
+		p.EachCache(func(c *Cache) {
+			if c.Graph == 0 && c.Account.Awake() {
+				live += c.Live
+				if p == d.Pool {
+					poolLive += c.Live
+				}
 			}
-		}
-	})
-	if limit := d.pool.account.Limit; limit > 0 && d.size > limit-poolLive {
+		})
+	}
+	if limit := d.Pool.Account.Limit; limit > 0 && d.Size > limit-poolLive {
 		return false
 	}
-	underLimit, onDevice, err := h.store.Room()
-	return err != nil || d.size <= h.store.Reserved-live+min(underLimit, onDevice)
+	underLimit, onDevice, err := st.Store.Room()
+	return err != nil || d.Size <= st.Store.Reserved-live+min(underLimit, onDevice)
 }
 
-// committed returns the bytes that only the user can give up.
-func (h *Heap) committed() (bytes int64) {
-	for _, p := range h.pools {
-		switch t := p.tally(); {
-		case p.account.Suspended():
-		case p.kind == snapshot.GraphPool:
-			bytes += t.Reserved + p.account.Owed() + t.Live
-		default:
-			bytes += t.Live + t.Held
+// committed measures what only the user can give up. It falls whenever they free a
+// buffer, close a graph, lower a reservation or put a pool to sleep.
+func (st *State) committed() (measure int64) {
+	for _, p := range st.Pools {
+		measure += int64(p.Counts()[pools.Graph])
+		if p.Account.Suspended() {
+			continue
 		}
-	}
-	return bytes + int64(len(h.liveGraphs()))
-}
-
-// borrow gives the borrower freed memory whose work is unfinished, and has the
-// device order the two uses.
-func (h *Heap) borrow(d demand, only *Pool) (bool, error) {
-	c, size := d.borrower, d.size
-	// The lease may have ended while mu was dropped, and must not end now: a wait
-	// on a released stream is in no epoch, and could break another holder's capture.
-	if !c.stream.mu.TryLock() {
-		return false, nil
-	}
-	defer c.stream.mu.Unlock()
-	if err := d.lease.Check(); err != nil || c.stream.part.Load() != nil {
-		return false, err
-	}
-	c.Lock()
-	defer c.Unlock()
-	if released, err := c.Hasten(size); released || err != nil {
-		return released, err
-	}
-	for _, a := range h.donors {
-		if donor := cacheOf(a); donor.canDonateTo(c) && (only == nil || donor.pool == only) {
-			if took, err := c.absorb(donor, size, true); took || err != nil {
-				return took, err
-			}
+		if p.Kind == snapshot.GraphPool {
+			measure += p.Account.Bytes + p.Account.Owed()
 		}
+		p.EachCache(func(c *Cache) {
+			_, held := c.Parked()
+			measure += c.Live + held
+		})
 	}
-	return false, nil
+	return measure
 }
 
 // releaseIdle makes room out of idle memory that is in the wrong shape: plain
 // segments, pages in partly backed slots, and the requester's own holes.
-func (h *Heap) releaseIdle(size int64, only *Pool) bool {
+func (st *State) releaseIdle(size int64, only *Pool) bool {
 	if only != nil {
-		before := only.account.Bytes
-		h.sweep(nil, false)
-		return only.account.Bytes < before
+		before := only.Account.Bytes
+		st.SweepAll()
+		return only.Account.Bytes < before
 	}
-	before := h.store.Reserved + h.ownedBytes()
-	h.sweep(nil, false)
-	h.evict(h.store.Reserved)
-	h.store.Trim(0)
-	progress := h.store.Reserved+h.ownedBytes() < before
-	return h.freeIdlePlain(h.store.Reserved-max(size, 1)) > 0 || progress
+	before := st.Store.Reserved + st.ownedBytes()
+	st.SweepAll()
+	st.Evict(st.Store.Reserved)
+	st.Store.Trim(0)
+	progress := st.Store.Reserved+st.ownedBytes() < before
+	return st.freeIdlePlain(st.Store.Reserved-max(size, 1)) > 0 || progress
 }
 
-func (h *Heap) ownedBytes() (bytes int64) {
-	for _, p := range h.pools {
-		bytes += p.account.Bytes
+func (st *State) ownedBytes() (bytes int64) {
+	for _, p := range st.Pools {
+		bytes += p.Account.Bytes
 	}
 	return bytes
-}
-
-// awaitFreed waits on the host for the work that keeps freed memory from moving,
-// other than collectives. It is how pages get to a graph or a plain segment,
-// since they cannot be unmapped under running work.
-func (h *Heap) awaitFreed(only *Pool) (err error) {
-	var fences streams.Fences
-	caches := slices.Clone(h.landing.caches)
-	for _, a := range h.donors {
-		caches = append(caches, cacheOf(a))
-	}
-	for _, c := range caches {
-		if c.stream == nil || only != nil && c.pool != only || c.graph != nil && c.graph.phase != closed {
-			continue
-		}
-		c.locked(func() {
-			obstacles := c.Obstacles(c.grain())
-			if c.graph != nil {
-				obstacles = append(obstacles, c.graph.lastLaunch())
-			}
-			fences.Merge(slices.DeleteFunc(obstacles, streams.Fence.Collective))
-		})
-	}
-	h.unlocked(func() {
-		for _, f := range fences {
-			if waitErr := f.Wait(context.Background()); streams.Sticky(waitErr) {
-				err = waitErr
-			}
-		}
-	})
-	return err
 }

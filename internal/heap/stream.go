@@ -4,104 +4,181 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"sync"
 
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/scope"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Stream is one lease of a stream.
 type Stream struct {
-	state *stream
-	lease uint64
+	state *streamState
+	lease lease.Number
 }
 
-// A stream outlives its leases, and its caches with it.
-type stream struct {
-	heap  *Heap
-	cache *cache // the default pool's
-	// fast is the current lease if its calls may take their fast paths, else 0.
-	fast  atomic.Uint64
-	lease atomic.Uint64 // the current lease, or the next one while idle
-	line  *streams.Timeline
-	class StreamOptions
-	ours  bool
-
-	part      atomic.Pointer[part]  // set while it is known to be in one of our captures
-	announced atomic.Pointer[Graph] // set while other code may capture it
-	scope     atomic.Pointer[Scope]
-	recent    [64]atomic.Pointer[cache] // of named pools, by pool ID
-
-	mu     sync.Mutex          // makes a release happen once; taken before the heap's lock
-	caches map[*cache]struct{} // its eager ones, guarded by the heap's lock
+// A streamState is a stream of the table, and the memory that is cached for it.
+type streamState struct {
+	cache *Cache // the default pool's
+	lease.Stream
+	heap   *Heap
+	scopes scope.Stack[Buffer]
+	recent [64]atomic.Pointer[Cache] // of named pools, by pool ID
+	caches map[cacheKey]*Cache       // guarded by the heap's lock
 }
 
-// quiet reports whether the lease is current and nothing calls for a slow path.
-func (s Stream) quiet() bool {
-	st := s.state
-	return st != nil && st.fast.Load() == s.lease && st.heap.device.Alerts.Load() == 0
+type cacheKey struct {
+	pool    *Pool
+	backing Backing
 }
+
+// recentOf returns where the stream remembers its cache of a pool, unless another
+// pool has taken that place since.
+func (s *streamState) recentOf(p *Pool) *atomic.Pointer[Cache] {
+	return &s.recent[uint64(p.Account.Pool)%uint64(len(s.recent))]
+}
+
+// cacheOf returns the stream's cache for eager work from a pool.
+func (s *streamState) cacheOf(p *Pool, plain bool) (c *Cache, err error) {
+	key, recent := cacheKey{p, p.backing(plain)}, s.recentOf(p)
+	if c := recent.Load(); c != nil && c.Pool == p && c.backing == key.backing {
+		return c, nil
+	}
+	err = s.heap.Exclusive(func(st *State) error {
+		switch {
+		case p.dead:
+			return fault.ErrClosed
+		case s.Line.Retired():
+			return fault.ErrReleased
+		case s.caches[key] == nil:
+			s.addCache(st, key)
+		}
+		c = s.caches[key]
+		recent.Store(c)
+		return nil
+	})
+	return c, err
+}
+
+func (s *streamState) addCache(st *State, key cacheKey) *Cache {
+	c := st.addCache(key.pool, key.backing, s.Line, func(_ *State, c *Cache) {
+		delete(s.caches, key)
+		s.recentOf(key.pool).CompareAndSwap(c, nil)
+	})
+	c.direct, s.caches[key] = s, c
+	return c
+}
+
+// Lease returns a stream of ours that has no other holder.
+func (h *Heap) Lease(ctx context.Context, options lease.Options) (Stream, error) {
+	if err := fault.RequireContext(ctx); err != nil {
+		return Stream{}, err
+	}
+	if err := cmp.Or(context.Cause(ctx), h.Err()); err != nil {
+		return Stream{}, err
+	}
+	idle, surplus, err := h.Leases.Acquire(ctx, h.open, options)
+	switch {
+	case err != nil:
+		return Stream{}, err
+	case idle != nil:
+		return Stream{idle.Owner.(*streamState), idle.Begin()}, nil
+	case surplus != nil:
+		surplus.Owner.(*streamState).retire()
+	}
+	s, err := h.addStream(func(s *lease.Stream) error { return h.Leases.Create(s, options) })
+	if err != nil {
+		h.Leases.Forfeit()
+	}
+	return s, err
+}
+
+// Adopt leases a stream that other code owns.
+func (h *Heap) Adopt(raw cuda.Stream, options lease.Options, neverCaptured bool) (Stream, error) {
+	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, raw, options, !neverCaptured) })
+}
+
+// addStream leases the stream that enter puts in the table.
+func (h *Heap) addStream(enter func(*lease.Stream) error) (leased Stream, err error) {
+	s := &streamState{heap: h, caches: map[cacheKey]*Cache{}}
+	s.Owner = s
+	err = h.Exclusive(func(st *State) error {
+		if err := enter(&s.Stream); err != nil {
+			return err
+		}
+		s.cache = s.addCache(st, cacheKey{st.Default, st.Default.backing(false)})
+		leased = Stream{s, s.Begin()}
+		return nil
+	})
+	return leased, err
+}
+
+// Release ends the lease. The stream's work goes on.
+func (s Stream) Release() error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	adopted, err := s.state.End(s.lease)
+	if adopted {
+		s.state.retire()
+	}
+	return err
+}
+
+// retire forgets a stream that has no holder. Its caches go when their buffers have.
+func (s *streamState) retire() {
+	_ = s.heap.Exclusive(func(st *State) error { // if the heap is closed, Close sees to the stream
+		s.heap.Leases.Remove(&s.Stream)
+		for _, c := range s.caches {
+			st.Retire(c, nil)
+		}
+		st.Sweep()
+		return nil
+	})
+}
+
+// fast reports whether the lease is current and nothing calls for a slow path.
+func (s Stream) fast() bool { return s.state != nil && s.state.Fast(s.lease) }
 
 // Check returns an error unless the lease is current.
 func (s Stream) Check() error {
 	if s.state == nil {
 		return fault.ErrReleased
 	}
-	if s.state.heap.device.Alerts.Load() != 0 {
-		if err := s.state.heap.Err(); err != nil {
+	if h := s.state.heap; h.Device.Alerts.Load() != 0 {
+		if err := h.Err(); err != nil {
 			return err
 		}
 	}
-	if s.state.lease.Load() != s.lease {
+	if s.state.Current() != s.lease {
 		return fault.ErrReleased
 	}
 	return nil
 }
 
-// setScope changes the scope of the current lease, and allows or forbids its
-// fast paths to match.
-func (s Stream) setScope(scope *Scope) {
-	st := s.state
-	st.mu.Lock()
-	defer st.mu.Unlock()
-	if st.lease.Load() != s.lease {
-		return
-	}
-	st.scope.Store(scope)
-	if scope == nil && !st.line.Exposed {
-		st.fast.Store(s.lease)
-	} else {
-		st.fast.Store(0)
-	}
-}
-
-// route checks the lease, and returns the stream's part in a capture or nil.
-func (s Stream) route() (*part, error) {
+// Route checks the lease, and returns the stream's part in a capture or nil.
+func (s Stream) Route() (Part, error) {
 	if err := s.Check(); err != nil {
 		return nil, err
 	}
-	st := s.state
-	if p := st.part.Load(); p != nil || !st.line.MayBeCapturing() {
-		return p, nil
-	}
-	if capturing, err := st.line.Capturing(); !capturing {
-		return nil, err
-	}
-	return st.heap.discover(st)
+	return s.state.route()
 }
 
-// running returns an error unless the lease is current and the stream is not capturing.
-func (s Stream) running(what string) error {
-	p, err := s.route()
-	if p != nil {
+// Running returns an error unless the lease is current and the stream is not
+// capturing. The error says what could not be done.
+func (s Stream) Running(what string) error {
+	part, err := s.Route()
+	if part != nil {
 		return fmt.Errorf("%w: %s", fault.ErrCapturing, what)
 	}
 	return err
 }
+
+// Entry returns the table's entry for the stream, which must not be the zero Stream.
+func (s Stream) Entry() *lease.Stream { return &s.state.Stream }
 
 // Heap returns the stream's heap, or nil for the zero Stream.
 func (s Stream) Heap() *Heap {
@@ -116,31 +193,35 @@ func (s Stream) ID() snapshot.StreamID {
 	if s.state == nil {
 		return snapshot.NoStream
 	}
-	return s.state.line.ID
-}
-
-// Capturing reports whether work queued on the stream now goes into a graph.
-func (s Stream) Capturing() (bool, error) {
-	p, err := s.route()
-	return p != nil, err
+	return s.state.Line.ID
 }
 
 // Do runs f on a thread that is set up for driver calls.
 func (s Stream) Do(f func(cuda.Stream) error) error {
-	if err := cmp.Or(s.Check(), Require("the function", f != nil)); err != nil {
+	if err := cmp.Or(s.Check(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
-	return s.state.heap.device.Do(func() error { return f(s.state.line.Raw) })
+	return s.state.heap.Device.Do(func() error { return f(s.state.Line.Raw) })
 }
 
 // Sync waits for the stream's work.
 func (s Stream) Sync(ctx context.Context) error {
-	if err := cmp.Or(checkContext(ctx), s.running("wait for a stream")); err != nil {
+	if err := cmp.Or(fault.RequireContext(ctx), s.Running("wait for a stream")); err != nil {
 		return err
 	}
-	if err := s.state.line.Now().Wait(ctx); err != nil {
+	if err := s.state.Line.Now().Wait(ctx); err != nil {
 		return err
 	}
-	s.state.heap.logEvent(snapshot.Event{Action: snapshot.Sync, Stream: s.ID()})
+	s.state.heap.Events.Add(snapshot.Event{Action: snapshot.Sync, Stream: s.ID()})
 	return nil
+}
+
+// Scope runs f, and then frees what was allocated on s meanwhile and not kept.
+func (s Stream) Scope(f func(*scope.Scope[Buffer]) error) error {
+	if err := s.Check(); err != nil {
+		return err
+	}
+	s.state.Slow(1) // the fast path tells no scope of its buffers
+	defer s.state.Slow(-1)
+	return s.state.scopes.Run(s.lease, f)
 }

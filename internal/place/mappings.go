@@ -27,7 +27,7 @@ type Addresses interface {
 type Mappings struct {
 	Range     *pages.Range
 	Addresses Addresses
-	Index     *segments.Index[arena.Tenure]
+	Index     *segments.Index[arena.Owner]
 	// Permanent keeps every mapping, as a graph's addresses need.
 	Permanent bool
 	// Made counts the mappings ever made.

@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/segments"
-	"github.com/gpumem/gpumem/snapshot"
 )
 
 // ErrMustGrow means that the request needs new pages and was allowed none.
@@ -38,7 +37,7 @@ type Job struct {
 	Grain int64
 	// Source gives new pages. If it is nil there is no growth.
 	Source pages.Source
-	// Tight spares no driver call to save memory.
+	// Tight asks for as little memory as possible, even if that takes more driver calls.
 	Tight bool
 	// OwnOnly leaves unowned memory alone.
 	OwnOnly bool
@@ -152,7 +151,7 @@ func (r *Region) contiguous(j Job, run pages.Run) (arena.Ref, error) {
 
 // admit checks that the job's pool may own runs.
 func (r *Region) admit(j Job) error {
-	if j.Arena.Account.Limit == 0 || j.Arena.Kind == snapshot.Window {
+	if j.Arena.Account.Limit == 0 || j.Arena.SharesPages {
 		return nil
 	}
 	units := 0

@@ -24,6 +24,8 @@ type Device struct {
 	Log     *slog.Logger
 	// Failed is closed when the device fails.
 	Failed chan struct{}
+	Properties
+	retained []cuda.Device // those whose primary contexts we hold
 
 	// Alerts counts the reasons why no call may take its fast path. Cache hits
 	// read it and never write it, so it has a cache line to itself.
@@ -110,6 +112,13 @@ func (d *Device) Undo(f func() error) {
 	}
 	if err := d.do(f); err != nil {
 		d.fail(err)
+	}
+}
+
+// UndoAll is Undo for each of calls.
+func (d *Device) UndoAll(calls []func() error) {
+	for _, call := range calls {
+		d.Undo(call)
 	}
 }
 

@@ -1,6 +1,7 @@
 package streams
 
 import (
+	"cmp"
 	"context"
 	"runtime"
 	"slices"
@@ -160,6 +161,12 @@ func (fs *Fences) Merge(others Fences) {
 	for _, f := range others {
 		fs.Add(f)
 	}
+}
+
+// Sort puts the fences in order of stream, so that a wait that fails halfway leaves
+// the same work finished on every rank.
+func (fs Fences) Sort() {
+	slices.SortFunc(fs, func(a, b Fence) int { return cmp.Compare(a.Line.ID, b.Line.ID) })
 }
 
 // Order orders later after every fence.

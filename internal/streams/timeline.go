@@ -200,6 +200,13 @@ func (t *Timeline) Freeze() error {
 	})
 }
 
+// Frozen reports whether the timeline takes no work now.
+func (t *Timeline) Frozen() bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.frozen
+}
+
 // Thaw opens a new epoch if the timeline is frozen.
 func (t *Timeline) Thaw() {
 	t.mu.Lock()

@@ -25,7 +25,7 @@ type Window struct {
 }
 
 // Open returns a window with addresses for about size bytes, and no pages.
-func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Tenure], size int64, access []cuda.Device) (*Window, error) {
+func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Owner], size int64, access []cuda.Device) (*Window, error) {
 	span, err := space.Take(4*pages.PageSize, 2*pages.RoundUp(size, 2*pages.PageSize))
 	if err != nil {
 		return nil, err

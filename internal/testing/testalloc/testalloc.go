@@ -10,7 +10,8 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -44,7 +45,7 @@ func Open(tb testing.TB, d *testdevice.Device, config alloc.Config) *Fixture {
 	}
 	f := &Fixture{a, d, tb}
 	tb.Cleanup(func() {
-		books := (*heap.Heap)(a).Check()
+		books := (*core.Allocator)(a).Check()
 		closing := a.Close()
 		if err := errors.Join(books, closing); err != nil && !errors.Is(closing, alloc.ErrClosed) {
 			tb.Errorf("checking and closing the allocator: %v", err)
@@ -64,7 +65,7 @@ func (f *Fixture) Must(err error) {
 // CheckBooks runs the allocator's own consistency check.
 func (f *Fixture) CheckBooks() {
 	f.tb.Helper()
-	f.Must((*heap.Heap)(f.Allocator).Check())
+	f.Must((*core.Allocator)(f.Allocator).Check())
 }
 
 // Lease leases a stream, which need not be released.
@@ -142,4 +143,12 @@ func WantError(tb testing.TB, doing string, err, want error) {
 	if !errors.Is(err, want) {
 		tb.Errorf("%s: got error %v, want %v", doing, err, want)
 	}
+}
+
+// AsBuffer lets a test treat pinned memory and device memory alike, which users cannot.
+func AsBuffer[M alloc.Buffer | alloc.Pinned](m M) alloc.Buffer {
+	if host, ok := any(m).(alloc.Pinned); ok {
+		return alloc.Buffer(pinned.Buffer(host).Memory())
+	}
+	return any(m).(alloc.Buffer)
 }

@@ -1,0 +1,92 @@
+package core
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Close waits for all work and gives everything back to the driver. If buffers
+// were still live, it returns the allocator as it was then.
+func (a *Allocator) Close() (leaks *snapshot.Snapshot, err error) {
+	a.heap.Inspect(func(st *heap.State) {
+		if err = a.shut(st); err == nil {
+			leaks, err = a.dismantle(st)
+		}
+	})
+	return leaks, err
+}
+
+// shut makes every later call fail, unless a capture or a launch is in progress.
+func (a *Allocator) shut(st *heap.State) error {
+	if err := a.heap.Closed(); err != nil {
+		return err
+	}
+	err := a.graphs.BeginClose(st)
+	for _, f := range a.heap.Leases.Fences() {
+		if err == nil && errors.Is(f.Seal(), fault.ErrCapturing) {
+			err = fmt.Errorf("%w: other code is capturing stream %v", fault.ErrBusy, f.Line.ID)
+		}
+	}
+	if err != nil {
+		a.graphs.CancelClose(st)
+		return err
+	}
+	st.Shut(fault.ErrClosed)
+	return nil
+}
+
+func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err error) {
+	device, lines := a.heap.Device, a.heap.Leases.Fences()
+	st.Unlocked(func() {
+		err = a.awaitWork(lines)
+		a.host.AwaitCallers()
+	})
+	st.AwaitCallers()
+	a.sleeper.Close(st)
+	if stats := a.view(st).Stats(); stats.Live+stats.PinnedLive > 0 {
+		leaks = a.view(st).Snapshot()
+	}
+	a.restartHistory(st, 0)
+	if err != nil {
+		return leaks, fmt.Errorf("gpumem: memory stays reserved, since work may still be using it: %w", err)
+	}
+	device.Close(lines)
+	var releases []func() error
+	for _, attached := range a.attachments {
+		releases = append(releases, attached.Detach)
+	}
+	releases = append(releases, a.graphs.Empty(st)...)
+	releases = append(releases, st.Empty()...)
+	st.Unlocked(func() {
+		device.UndoAll(releases)
+		a.host.Close()
+		a.heap.Leases.Close()
+	})
+	return leaks, errors.Join(device.Failure(), device.Disconnect())
+}
+
+// awaitWork returns nil once no work can touch memory any more.
+func (a *Allocator) awaitWork(lines streams.Fences) error {
+	device := a.heap.Device
+	for _, f := range append(device.Retired(), lines...) {
+		if f.Wait(context.Background()) == nil {
+			continue
+		}
+		device.Undo(func() error {
+			if f.Line.Retired() { // its handle may be gone
+				return f.Wait(context.Background())
+			}
+			return device.Driver.StreamSynchronize(f.Line.Raw)
+		})
+		if err := device.Failure(); err != nil && !streams.Sticky(err) {
+			return err
+		}
+	}
+	return nil
+}

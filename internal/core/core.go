@@ -1,0 +1,151 @@
+// Package core puts an allocator together from its parts, and takes it apart again.
+// It has no algorithm of its own.
+package core
+
+import (
+	"fmt"
+	"log/slog"
+	"sync"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pinned"
+	"github.com/gpumem/gpumem/internal/sleep"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Config is alloc.Config with its defaults filled in.
+type Config struct {
+	Driver          cuda.Driver
+	Device          cuda.Device
+	Context         cuda.Context
+	Peers           []cuda.Device
+	Limit, Headroom int64
+	Fraction        float64
+	MaxStreams      int
+	PinnedCache     int64
+	Poison          bool
+	Monitor         cuda.Monitor
+	Log             *slog.Logger
+	// OnOutOfMemory is the user's hook, or nil.
+	OnOutOfMemory func(size int64)
+	// Explain makes the error for a request that failed. No lock is held.
+	Explain func(Failure) error
+}
+
+// Failure has the fields of alloc.OutOfMemoryError.
+type Failure struct {
+	Requested           int64
+	Pool                pools.ID
+	Reason              string
+	DeviceFree, Outside int64
+	Stats               snapshot.Stats
+}
+
+// Allocator is the parts of one device's allocator.
+type Allocator struct {
+	config  Config
+	heap    *heap.Heap
+	host    *pinned.Cache
+	graphs  *graph.Set
+	sleeper *sleep.Sleeper
+
+	attachments map[any]Attachment // guarded by the heap's lock
+}
+
+// Open makes an allocator. It takes no device memory yet.
+func Open(config Config) (*Allocator, error) {
+	device := &streams.Device{Driver: config.Driver, Ordinal: config.Device, Context: config.Context, Log: config.Log}
+	if err := device.Connect(config.Peers); err != nil {
+		return nil, err
+	}
+	if share := int64(config.Fraction * float64(device.Total)); config.Fraction > 0 && (config.Limit == 0 || share < config.Limit) {
+		config.Limit = max(share, 1)
+	}
+	return assemble(config, device), nil
+}
+
+func assemble(config Config, device *streams.Device) *Allocator {
+	a := &Allocator{config: config, attachments: map[any]Attachment{}}
+	a.heap = heap.New(heap.Config{
+		Device: device, Limit: config.Limit, Headroom: config.Headroom, MaxStreams: config.MaxStreams,
+		Poison: config.Poison, OnOutOfMemory: config.OnOutOfMemory, Explain: a.explain,
+	})
+	a.heap.Owner = a
+	a.host = pinned.New(a.heap, config.PinnedCache)
+	a.graphs = graph.NewSet(a.heap, a.host)
+	a.sleeper = sleep.New(a.graphs, a.host)
+	return a
+}
+
+// refusing stands in for a nil or zero allocator. It is closed from the start, so every
+// call fails with no check of its own.
+var refusing = sync.OnceValue(func() *Allocator {
+	a := assemble(Config{}, new(streams.Device))
+	a.heap.Inspect(func(st *heap.State) {
+		st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid))
+		clear(st.Pools)
+	})
+	a.heap.Device.Close(nil)
+	return a
+})
+
+// OrRefusing returns a or, if Open did not make it, an allocator that refuses every call.
+func OrRefusing(a *Allocator) *Allocator {
+	if a == nil || a.heap == nil {
+		return refusing()
+	}
+	return a
+}
+
+// Of returns the allocator that a heap is part of, or nil for nil.
+func Of(h *heap.Heap) *Allocator {
+	if h == nil {
+		return nil
+	}
+	return h.Owner.(*Allocator)
+}
+
+// OfPool returns the allocator of a handle, or one that refuses every call.
+func OfPool(handle *heap.Handle) *Allocator {
+	if p := handle.Pool(); p != nil {
+		return Of(p.Heap())
+	}
+	return refusing()
+}
+
+// Heap returns the device memory and the streams.
+func (a *Allocator) Heap() *heap.Heap { return a.heap }
+
+// Host returns the pinned memory.
+func (a *Allocator) Host() *pinned.Cache { return a.host }
+
+// Graphs returns the captures and graphs.
+func (a *Allocator) Graphs() *graph.Set { return a.graphs }
+
+// Sleeper returns what puts the pools to sleep.
+func (a *Allocator) Sleeper() *sleep.Sleeper { return a.sleeper }
+
+// Attachment is driver state that lasts until the allocator closes.
+type Attachment interface {
+	// Detach is called at Close, on a thread set up for driver calls, once all
+	// work has finished.
+	Detach() error
+}
+
+// Attach returns the attachment for key, making it with open if there is none.
+// open runs under the heap's lock, so it must not call the allocator or the driver.
+func (a *Allocator) Attach(key any, open func() Attachment) (attached Attachment, err error) {
+	err = a.heap.Exclusive(func(*heap.State) error {
+		if a.attachments[key] == nil {
+			a.attachments[key] = open()
+		}
+		attached = a.attachments[key]
+		return nil
+	})
+	return attached, err
+}

@@ -1,0 +1,223 @@
+package graph
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Capture is an open capture. Once that has ended, its methods fail.
+type Capture struct {
+	*footprint
+	stream  heap.Stream // the lease that it began on
+	foreign bool        // other code makes the driver's calls
+	overdue atomic.Bool
+	recorder
+
+	// These are guarded by the set's lock.
+	ended    bool
+	driverID uint64 // the driver's number for the open piece
+	era      uint32
+	parts    []*part // the origin's first
+	holds
+	declared []*heap.Pool
+	lasting  []heap.Buffer
+}
+
+// begin registers an open capture.
+func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
+	caller := history.Caller()
+	err = p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
+		set, h, origin := p.common.set, pool.Heap(), s.Entry()
+		set.mu.Lock()
+		defer set.mu.Unlock()
+		switch {
+		case h != s.Heap():
+			return fault.ErrOtherAllocator
+		case !pool.Account.Awake():
+			return fault.ErrAsleep
+		case set.announced[origin] != nil || set.joined[origin] != nil:
+			return fmt.Errorf("%w: the stream has a capture already", fault.ErrCapturing)
+		}
+		set.lastID++
+		f := &footprint{
+			common: p.common, id: set.lastID, began: time.Now(), caller: caller, origin: origin,
+			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool},
+		}
+		f.name.Store(pool.Name)
+		c = &Capture{footprint: f, stream: s, foreign: foreign, era: h.Era.Inc(), holds: holds{firm: map[block]bool{}}}
+		c.partOf(origin)
+		if foreign {
+			set.announced[origin] = c
+			origin.CountCapture(1)
+		}
+		f.stage, set.all[f.id], set.open = c, f, append(set.open, c)
+		h.Device.CountCapture(1)
+		f.log(snapshot.BeginCapture, origin)
+		return nil
+	})
+	if err == nil {
+		c.sealOthers()
+	}
+	return c, err
+}
+
+// sealOthers ends the open epoch of the other streams. Any of them may be forked into
+// the capture by raw calls, and no event can then be recorded on it. One that cannot be
+// sealed now is only slower to give up its memory.
+func (c *Capture) sealOthers() {
+	for _, fence := range c.set.heap.Leases.Fences() {
+		if fence.Line != c.origin.Line || c.foreign {
+			_ = fence.Seal()
+		}
+	}
+}
+
+func (*Capture) busy() bool               { return true }
+func (*Capture) launches() streams.Fences { return nil }
+func (*Capture) discard() error           { return fault.ErrBusy }
+
+func (c *Capture) describe(g *snapshot.Graph) { g.Capturing, g.Overdue = true, c.overdue.Load() }
+
+func (c *Capture) zero() bool { return c == nil || c.footprint == nil }
+
+// whileOpen runs f under the set's lock, unless the capture has ended.
+func (c *Capture) whileOpen(f func() error) error {
+	if c.zero() {
+		return errZero
+	}
+	if err := c.set.heap.Err(); err != nil {
+		return err
+	}
+	c.set.mu.Lock()
+	defer c.set.mu.Unlock()
+	if c.ended {
+		return fmt.Errorf("%w: the capture has ended", fault.ErrOutsideCapture)
+	}
+	return f()
+}
+
+// checkOpen returns an error if the capture has ended.
+func (c *Capture) checkOpen() error { return c.whileOpen(func() error { return nil }) }
+
+// withHeap is whileOpen under the heap's lock too.
+func (c *Capture) withHeap(f func(*heap.State) error) error {
+	if c.zero() {
+		return errZero
+	}
+	return c.set.heap.Exclusive(func(st *heap.State) error {
+		return c.whileOpen(func() error { return f(st) })
+	})
+}
+
+// SetName names the capture, and the graph that it becomes.
+func (c *Capture) SetName(name string) error {
+	return c.whileOpen(func() error {
+		c.name.Store(name)
+		return nil
+	})
+}
+
+// AllocLasting allocates from the graph's pool, but outside every window.
+func (c *Capture) AllocLasting(n int64) (heap.Buffer, error) {
+	if err := c.checkOpen(); err != nil {
+		return heap.Buffer{}, err
+	}
+	b, err := c.stream.Allocate(c.pool, n, 0)
+	if err != nil {
+		return heap.Buffer{}, err
+	}
+	return b, c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
+		c.lasting = append(c.lasting, b)
+		return c.keep(cache, i)
+	})
+}
+
+// finish ends the capture and hands its footprint to next. After an error the caller aborts.
+func (c *Capture) finish(next stage) error {
+	return c.set.heap.Exclusive(func(st *heap.State) error {
+		err := c.whileOpen(func() error {
+			for _, p := range c.declared {
+				if err := c.keepAll(p); err != nil {
+					return err
+				}
+			}
+			if c.foreign { // its launches follow the stream's work so far
+				return c.before.Order(c.origin.Line)
+			}
+			return nil
+		})
+		if err == nil {
+			err = c.privatizeOutputs(st)
+		}
+		if err != nil {
+			return err
+		}
+		c.end(st)
+		c.use.Finish()
+		c.stage = next
+		return nil
+	})
+}
+
+// end lets the capture's streams run again, and hands them its buffers.
+func (c *Capture) end(st *heap.State) {
+	s := c.set
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c.endPiece(true)
+	for _, p := range c.parts {
+		for _, cache := range p.caches {
+			st.EndCapture(cache, p.stream.Line)
+		}
+	}
+	c.ended, c.parts, c.declared, c.holds = true, nil, nil, holds{}
+	if c.foreign {
+		delete(s.announced, c.origin)
+		c.origin.CountCapture(-1)
+	}
+	s.open = slices.DeleteFunc(s.open, func(other *Capture) bool { return other == c })
+	s.heap.Device.CountCapture(-1)
+	c.log(snapshot.EndCapture, c.origin)
+}
+
+// endPiece lets the forked streams run again and, after the last piece, the origin too.
+// All of a piece's work comes before the next piece's. The caller holds the set's lock.
+func (c *Capture) endPiece(last bool) {
+	c.driverID = 0
+	for _, p := range c.parts {
+		p.lane.Abandon(last)
+		if p.stream != c.origin || last {
+			p.leave()
+		}
+	}
+	c.dropProvisional()
+}
+
+// abort unwinds a capture that failed, and frees its buffers.
+func (c *Capture) abort() {
+	c.set.heap.Inspect(func(st *heap.State) {
+		var buffers []heap.Buffer
+		for _, cache := range c.caches {
+			buffers = append(buffers, cache.LiveBuffers()...)
+		}
+		for _, b := range buffers {
+			b.Discard()
+		}
+		c.end(st)
+		for _, b := range c.lasting {
+			b.Discard()
+		}
+		c.destroy(st, nil)
+	})
+}

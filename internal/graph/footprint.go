@@ -1,0 +1,115 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A footprint is all the memory that one graph needs. It is made when the capture
+// begins, and stays until the last launch has finished and the outputs are freed.
+type footprint struct {
+	*common
+	id     snapshot.GraphID
+	name   atomic.String
+	began  time.Time
+	caller snapshot.Frame
+	origin *lease.Stream // where it was captured
+	use    *pools.Ref
+
+	// These are guarded by the heap's lock.
+	stage  stage          // nil once the graph is closed
+	final  streams.Fences // after the launches of a closed graph
+	caches []*heap.Cache
+	window *window.Window // made by the first allocation
+	execs  []cuda.GraphExec
+
+	// These change only while the capture is open, under the set's lock.
+	held   []block        // outside its own caches, in the order that it came to hold them
+	needs  []*heap.Pool   // those that must be awake for a launch
+	reads  []*launchOrder // of the pools whose transient outputs it uses
+	before streams.Fences // what its first launch must follow
+}
+
+// A stage is the Capture, Graph or Foreign that a footprint belongs to now.
+type stage interface {
+	// busy reports whether it is being captured or launched.
+	busy() bool
+	// launches returns fences after its launches so far.
+	launches() streams.Fences
+	describe(*snapshot.Graph)
+	// discard closes it, unless its capture is open.
+	discard() error
+}
+
+var (
+	errZero   = fmt.Errorf("%w: the capture or graph is nil or zero", fault.ErrInvalid)
+	errClosed = fmt.Errorf("%w: the graph", fault.ErrClosed)
+)
+
+// errStranger is the error for a stream, buffer or pool of another allocator.
+func (f *footprint) errStranger() error { return cmp.Or(f.set.heap.Err(), fault.ErrOtherAllocator) }
+
+func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
+	f.set.heap.Events.Add(snapshot.Event{Action: action, Addr: uint64(f.id), Pool: f.pool.Account.Pool, Stream: stream.Line.ID})
+}
+
+// destroy lets go of all that the graph has, for reuse once last has passed. It drops
+// the heap's lock.
+func (f *footprint) destroy(st *heap.State, last streams.Fences) {
+	f.stage, f.final = nil, last
+	f.log(snapshot.DestroyGraph, f.origin)
+	for _, fence := range last {
+		_ = fence.Seal() // or work that the stream is given later would keep the memory
+	}
+	f.set.locked(func() {
+		for _, b := range f.held {
+			b.cache.LetGo(b.index, last)
+		}
+		f.held = nil
+	})
+	for _, c := range f.caches {
+		st.Retire(c, last)
+	}
+	f.forgetIfEmpty()
+	calls := f.detachExecs()
+	st.Release(f.pool, f.use)
+	st.Unlocked(func() { f.set.heap.Device.UndoAll(calls) })
+}
+
+// detachExecs returns the calls that destroy the graph in the driver.
+func (f *footprint) detachExecs() (calls []func() error) {
+	for _, exec := range f.execs {
+		calls = append(calls, func() error { return f.set.heap.Device.Driver.GraphExecDestroy(exec) })
+	}
+	f.execs = nil
+	return calls
+}
+
+func (f *footprint) removeCache(_ *heap.State, c *heap.Cache) {
+	f.caches = slices.DeleteFunc(f.caches, func(other *heap.Cache) bool { return other == c })
+	f.forgetIfEmpty()
+}
+
+func (f *footprint) forgetIfEmpty() {
+	if len(f.caches) > 0 {
+		return
+	}
+	if f.window != nil {
+		f.window.Close()
+		f.window = nil
+	}
+	delete(f.set.all, f.id)
+}

@@ -1,0 +1,105 @@
+package graph
+
+import (
+	"fmt"
+	"sync"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Foreign is the memory of a graph that other code captures and launches.
+type Foreign struct {
+	capture *Capture
+	ending  sync.Mutex // makes the capture end once
+}
+
+// Announce prepares for a capture that other code begins on s.
+func Announce(s heap.Stream, pool *Pool) (*Foreign, error) {
+	if err := s.Check(); err != nil {
+		return nil, err
+	}
+	c, err := pool.begin(s, true)
+	if err != nil {
+		return nil, err
+	}
+	return &Foreign{capture: c}, nil
+}
+
+func (*Foreign) busy() bool               { return false }
+func (*Foreign) describe(*snapshot.Graph) {}
+func (f *Foreign) discard() error         { return f.Close() }
+
+func (f *Foreign) launches() streams.Fences { return streams.Fences{f.capture.origin.Line.Now()} }
+
+// Capture returns the capture, whose methods fail if it has ended or f is nil or zero.
+func (f *Foreign) Capture() *Capture {
+	if f == nil {
+		return nil
+	}
+	return f.capture
+}
+
+// End is told that other code's capture has ended, and made graph.
+func (f *Foreign) End(graph cuda.Graph) error {
+	c := f.Capture()
+	if c.zero() {
+		return errZero
+	}
+	f.ending.Lock()
+	defer f.ending.Unlock()
+	err := c.checkDriverEnded()
+	if err != nil {
+		return err
+	}
+	if graph != 0 {
+		err = c.keepOperands(graph)
+	} else {
+		err = c.keepAllFreed()
+	}
+	if err == nil {
+		err = c.finish(f)
+	}
+	if err != nil {
+		c.abort()
+	}
+	return err
+}
+
+// Close closes the graph, or gives up on its capture.
+func (f *Foreign) Close() error {
+	c := f.Capture()
+	if c.zero() {
+		return errZero
+	}
+	f.ending.Lock()
+	defer f.ending.Unlock()
+	device := c.set.heap.Device
+	if !c.ended { // only this type's methods end it
+		if err := c.checkDriverEnded(); err != nil && device.Failure() == nil {
+			return err
+		}
+		c.abort()
+		return device.Failure()
+	}
+	return c.set.heap.Exclusive(func(st *heap.State) error {
+		if c.stage == nil {
+			return errClosed
+		}
+		c.destroy(st, f.launches())
+		return device.Failure()
+	})
+}
+
+func (c *Capture) checkDriverEnded() error {
+	return c.whileOpen(func() error {
+		capturing, err := c.origin.Line.Capturing()
+		if capturing {
+			return fmt.Errorf("%w: the other code has not ended its capture", fault.ErrCapturing)
+		}
+		return err
+	})
+}

@@ -1,0 +1,167 @@
+package graph
+
+import (
+	"cmp"
+	"fmt"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Graph is a graph that we captured, and can launch.
+type Graph struct {
+	*footprint
+	pieces []piece
+
+	closed    atomic.Bool  // Close has been called
+	users     atomic.Int32 // 1 until then, plus 1 for each launch in progress
+	launching atomic.Bool  // its launch has the pool's turn
+	count     atomic.Int64
+	last      streams.Fence // after its latest launch; guarded by the launch order's lock
+}
+
+func newGraph(f *footprint, pieces []piece) *Graph {
+	g := &Graph{footprint: f, pieces: pieces}
+	g.users.Store(1)
+	return g
+}
+
+func (g *Graph) zero() bool                   { return g == nil || g.footprint == nil }
+func (g *Graph) busy() bool                   { return g.launching.Load() }
+func (g *Graph) discard() error               { return g.Close() }
+func (g *Graph) describe(out *snapshot.Graph) { out.Launches = g.count.Load() }
+
+func (g *Graph) launches() streams.Fences {
+	g.order.mu.Lock()
+	defer g.order.mu.Unlock()
+	return streams.Fences{g.last}
+}
+
+// ID returns the graph's number, or 0 if it is nil or zero.
+func (g *Graph) ID() snapshot.GraphID {
+	if g.zero() {
+		return 0
+	}
+	return g.id
+}
+
+// Launch queues the graph on s, after the pool's earlier launches.
+func (g *Graph) Launch(s heap.Stream) error {
+	if err := s.Running("launch a graph"); err != nil {
+		return err
+	}
+	switch {
+	case g.zero():
+		return errZero
+	case s.Heap() != g.set.heap:
+		return g.errStranger()
+	case g.order.launcher.Load() == s.Entry():
+		return fmt.Errorf("%w: a graph's eager work cannot launch from the same pool", fault.ErrBusy)
+	case !g.addUser():
+		return errClosed
+	}
+	defer g.dropUser()
+	g.order.turn.Lock()
+	defer g.order.turn.Unlock()
+	// Close and Sleep change their state and then look for launches. A launch counts
+	// itself and then reads their state, so one of the two always sees the other.
+	g.launching.Store(true)
+	defer g.launching.Store(false)
+	if err := g.checkLaunchable(); err != nil {
+		return err
+	}
+	return g.queue(s)
+}
+
+func (g *Graph) checkLaunchable() error {
+	if g.set.closing.Load() { // the allocator's Close decides under the heap's lock
+		if err := g.set.heap.Exclusive(func(*heap.State) error { return nil }); err != nil {
+			return err
+		}
+	}
+	if g.closed.Load() {
+		return errClosed
+	}
+	for _, needed := range g.needs {
+		if !needed.Account.Awake() {
+			return fmt.Errorf("%w: the graph uses pool %q", fault.ErrAsleep, needed.Name)
+		}
+	}
+	return nil
+}
+
+// queue queues the pieces, and runs the eager work between them. The caller has the turn.
+func (g *Graph) queue(s heap.Stream) error {
+	line := s.Entry().Line
+	if err := cmp.Or(g.order.follow(line), g.before.Order(line)); err != nil {
+		return fmt.Errorf("gpumem: order a launch of %q: %w", g.name.Load(), err)
+	}
+	g.before = nil
+	defer g.launched(s.Entry()) // also if only some pieces were queued
+	for _, piece := range g.pieces {
+		err := g.set.heap.Device.Launch(piece.exec, line.Raw)
+		if err == nil && piece.then != nil {
+			err = cmp.Or(g.order.runEager(piece.then, s), s.Running("go on with a launch"))
+		}
+		if err != nil {
+			return fmt.Errorf("gpumem: launch %q: %w", g.name.Load(), err)
+		}
+	}
+	return nil
+}
+
+func (g *Graph) launched(stream *lease.Stream) {
+	fence := stream.Line.Now()
+	// Otherwise the event is recorded only if another stream needs it. Should
+	// recording fail now, that stream tries again.
+	if stream.Line.Collectives || stream.Line.MayBeCapturing() {
+		_ = fence.Seal()
+	}
+	g.order.mu.Lock()
+	g.order.latest, g.last = fence, fence
+	g.order.mu.Unlock()
+	for _, source := range g.reads {
+		source.addReader(stream.Line)
+	}
+	g.count.Inc()
+	g.log(snapshot.Launch, stream)
+}
+
+// Close destroys the graph. Launches that are queued still run.
+func (g *Graph) Close() error {
+	if g.zero() {
+		return errZero
+	}
+	if err := g.set.heap.Err(); err != nil {
+		return err
+	}
+	if g.closed.Swap(true) {
+		return errClosed
+	}
+	g.dropUser()
+	return g.set.heap.Device.Failure()
+}
+
+// addUser keeps the graph from being destroyed, unless it is too late for that.
+func (g *Graph) addUser() bool {
+	for n := g.users.Load(); n > 0; n = g.users.Load() {
+		if g.users.CompareAndSwap(n, n+1) {
+			return true
+		}
+	}
+	return false
+}
+
+func (g *Graph) dropUser() {
+	if g.users.Dec() == 0 {
+		_ = g.set.heap.Exclusive(func(st *heap.State) error { // a heap that has failed is left to its Close
+			g.destroy(st, g.launches())
+			return nil
+		})
+	}
+}

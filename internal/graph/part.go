@@ -1,0 +1,165 @@
+package graph
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// A part is one stream's share of a capture. The set's lock guards it.
+type part struct {
+	capture *Capture
+	stream  *lease.Stream
+	lane    *streams.Timeline // the order of the work that the stream adds to the graph
+	caches  []*heap.Cache     // in the window, plain, or one of each
+	froze   bool              // the capture froze the stream's own timeline
+}
+
+// partOf returns a stream's part, adding one if need be.
+func (c *Capture) partOf(stream *lease.Stream) *part {
+	i := slices.IndexFunc(c.parts, func(p *part) bool { return p.stream == stream })
+	if i < 0 {
+		i, c.parts = len(c.parts), append(c.parts, &part{capture: c, stream: stream, lane: stream.Line.NewLane()})
+	}
+	return c.parts[i]
+}
+
+// freeze seals the stream's earlier work, since no event can be recorded on it while it captures.
+func (p *part) freeze() error {
+	err := p.stream.Line.Freeze()
+	p.froze = err == nil
+	return err
+}
+
+// join sends the stream's calls to the part, with no need to ask the driver.
+func (p *part) join() {
+	if joined := p.capture.set.joined; joined[p.stream] == nil {
+		joined[p.stream] = p
+		p.stream.CountCapture(1)
+	}
+}
+
+// leave undoes join and freeze.
+func (p *part) leave() {
+	if joined := p.capture.set.joined; joined[p.stream] == p {
+		delete(joined, p.stream)
+		p.stream.CountCapture(-1)
+	}
+	if p.froze {
+		p.froze = false
+		p.stream.Line.Thaw()
+	}
+}
+
+// Cache implements [heap.Part]. It makes the cache on first use.
+func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
+	c := p.capture
+	plain = plain || c.pool.Plain
+	find := func() error {
+		if i := slices.IndexFunc(p.caches, func(other *heap.Cache) bool { return other.Whole == plain }); i >= 0 {
+			cache = p.caches[i]
+		}
+		return nil
+	}
+	if err := c.whileOpen(find); err != nil || cache != nil {
+		return cache, err
+	}
+	err = c.withHeap(func(st *heap.State) error {
+		if err := find(); err != nil || cache != nil {
+			return err
+		}
+		backing, err := c.backing(st, plain)
+		if err == nil {
+			cache = st.NewCaptureCache(c.pool, c.id, backing, p.lane, c.removeCache)
+			p.caches, c.caches = append(p.caches, cache), append(c.caches, cache)
+		}
+		return err
+	})
+	return cache, err
+}
+
+// Use implements [heap.Part].
+func (p *part) Use(b heap.Buffer) error {
+	c := p.capture
+	return c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
+		switch {
+		case cache.Graph == c.id:
+			return cache.Use(i, p.lane)
+		case !cache.Account.Awake():
+			return fault.ErrAsleep
+		}
+		return c.keep(cache, i)
+	})
+}
+
+// Route implements [heap.Captures].
+func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
+	var p *part
+	if s.heap.Device.Capturing() {
+		s.locked(func() { p = s.joined[stream] })
+	}
+	if p == nil {
+		capturing, err := stream.Line.Capturing()
+		if capturing {
+			p, err = s.discover(stream)
+		}
+		if p == nil {
+			return nil, err
+		}
+	}
+	return p, nil
+}
+
+func (s *Set) captureInfo(stream *lease.Stream) (info cuda.CaptureInfo, err error) {
+	d := s.heap.Device
+	err = d.Do(func() (err error) {
+		info, err = d.Driver.StreamGetCaptureInfo(stream.Line.Raw, nil)
+		return err
+	})
+	return info, err
+}
+
+// discover finds the capture that a stream has joined by raw driver calls.
+func (s *Set) discover(stream *lease.Stream) (*part, error) {
+	info, err := s.captureInfo(stream)
+	if err != nil || info.Status == cuda.CaptureNone {
+		return nil, err
+	}
+	if info.Status == cuda.CaptureInvalidated {
+		return nil, fmt.Errorf("gpumem: the stream's capture is broken: %w", cuda.ErrCaptureInvalidated)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.open {
+		if err := c.identify(); err != nil {
+			return nil, err
+		}
+		if c.driverID == info.ID {
+			p := c.partOf(stream)
+			if !c.foreign { // only the driver knows when other code's capture ends
+				p.join()
+			}
+			return p, nil
+		}
+	}
+	return nil, fault.ErrForeignCapture
+}
+
+// identify learns the driver's number for other code's capture, if that has begun.
+// Until then no buffer is known to be younger than it. The caller holds the set's lock.
+func (c *Capture) identify() error {
+	if !c.foreign || c.driverID != 0 {
+		return nil
+	}
+	info, err := c.set.captureInfo(c.origin)
+	if err == nil {
+		c.driverID, c.era = info.ID, c.set.heap.Era.Inc()
+	}
+	return err
+}

@@ -1,0 +1,80 @@
+package graph
+
+import (
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Pool is a handle to a graph pool.
+type Pool struct {
+	handle *heap.Handle
+	common *common
+}
+
+// common is what the graphs of a pool share.
+type common struct {
+	set   *Set
+	pool  *heap.Pool
+	order launchOrder
+	// These are guarded by the heap's lock.
+	supply  window.Supply
+	scratch *window.Shared
+}
+
+// NewPool makes a graph pool and returns its first handle.
+func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Option) (*Pool, error) {
+	handle, err := heap.NewPool(s.heap, name, snapshot.GraphPool, heap.PoolOptions{Sleepable: true, Plain: s.plain}, options)
+	if err != nil {
+		return nil, err
+	}
+	c := &common{set: s, pool: handle.Pool()}
+	s.heap.Inspect(func(st *heap.State) {
+		c.supply = window.Supply{Store: &st.Store, Account: &c.pool.Account, Reclaim: st.Evict}
+	})
+	c.scratch = window.NewShared(&c.supply)
+	return &Pool{handle, c}, nil
+}
+
+// Handle returns the heap's handle, which refuses every call if p is nil or zero.
+func (p *Pool) Handle() *heap.Handle {
+	if p == nil {
+		return nil
+	}
+	return p.handle
+}
+
+// Share returns another handle to the pool.
+func (p *Pool) Share() (*Pool, error) {
+	other, err := p.Handle().Share()
+	if err != nil {
+		return nil, err
+	}
+	return &Pool{other, p.common}, nil
+}
+
+// Discard closes every graph of the pool and frees every buffer in it.
+func (p *Pool) Discard() error {
+	var stages []stage
+	var buffers []heap.Buffer
+	err := p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
+		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool && f.stage != nil }) {
+			stages = append(stages, f.stage)
+		}
+		for _, c := range pool.Caches() {
+			buffers = append(buffers, c.LiveBuffers()...)
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	// The caller may have freed and closed any of these already.
+	for _, b := range buffers {
+		_ = b.Free()
+	}
+	for _, s := range stages {
+		_ = s.discard()
+	}
+	return p.common.set.heap.Err()
+}

@@ -1,0 +1,165 @@
+package graph
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+)
+
+// A recorder is the state of the driver's capture, where we make its calls. It belongs
+// to the goroutine that captures.
+type recorder struct {
+	inDriver bool  // the driver's capture is open
+	broken   error // why a Split failed
+	pieces   []piece
+}
+
+// A piece is one of the driver's graphs, and the eager work that follows it, or nil.
+type piece struct {
+	exec cuda.GraphExec
+	then func(heap.Stream) error
+}
+
+// Run captures the work that body queues on s. However body ends, the stream
+// is left running and, unless a graph is returned, everything is as it was.
+func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) error) (*Graph, error) {
+	if err := fault.RequireContext(ctx); err != nil {
+		return nil, err
+	}
+	if err := cmp.Or(context.Cause(ctx), s.Running("begin another capture")); err != nil {
+		return nil, err
+	}
+	c, err := pool.begin(s, false)
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, c.reportOverdue)()
+	done := false
+	defer func() { // also on a panic or Goexit
+		if !done {
+			c.stopRecording()
+			c.abort()
+		}
+	}()
+	g, err := c.record(ctx, body)
+	if err != nil {
+		return nil, fmt.Errorf("gpumem: capture %q: %w", c.name.Load(), err)
+	}
+	done = true
+	return g, nil
+}
+
+func (c *Capture) record(ctx context.Context, body func(*Capture) error) (*Graph, error) {
+	err := c.whileOpen(func() error { return c.parts[0].freeze() })
+	if err == nil {
+		err = c.recordPiece()
+	}
+	if err == nil {
+		err = body(c)
+	}
+	if err = cmp.Or(err, c.broken, context.Cause(ctx)); err == nil {
+		err = c.instantiatePiece(nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	g := newGraph(c.footprint, c.pieces)
+	return g, c.finish(g)
+}
+
+func (c *Capture) reportOverdue() {
+	c.overdue.Store(true)
+	c.set.heap.Device.Log.Warn("gpumem: a capture is still open after its context ended",
+		"capture", c.name.Load(), "pool", c.pool.Name, "age", time.Since(c.began).Round(time.Millisecond), "began", c.caller.String())
+}
+
+// recordPiece starts the driver's capture. Relaxed mode ties it to no thread, and
+// lets no other thread's call break it.
+func (c *Capture) recordPiece() error {
+	d, raw := c.set.heap.Device, c.origin.Line.Raw
+	var info cuda.CaptureInfo
+	err := d.Do(func() (err error) {
+		if err = d.Driver.StreamBeginCapture(raw, cuda.CaptureRelaxed); err == nil {
+			c.inDriver = true
+			info, err = d.Driver.StreamGetCaptureInfo(raw, nil)
+		}
+		return err
+	})
+	c.set.locked(func() {
+		c.driverID, c.era = info.ID, c.set.heap.Era.Inc()
+		c.parts[0].join()
+	})
+	return err
+}
+
+// instantiatePiece ends the driver's capture and adds what it caught to the graph.
+func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
+	d := c.set.heap.Device
+	var graph cuda.Graph
+	err := d.Do(func() (err error) {
+		graph, err = d.Driver.StreamEndCapture(c.origin.Line.Raw)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	c.inDriver = false
+	defer d.Undo(func() error { return d.Driver.GraphDestroy(graph) })
+	if err := c.keepOperands(graph); err != nil {
+		return err
+	}
+	var exec cuda.GraphExec
+	err = d.Do(func() (err error) {
+		exec, err = cuda.InstantiateCaptured(d.Driver, graph, c.origin.Line.Raw)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("instantiate: %w", err)
+	}
+	c.pieces = append(c.pieces, piece{exec, then})
+	c.set.heap.Inspect(func(*heap.State) { c.execs = append(c.execs, exec) })
+	c.set.locked(func() { c.endPiece(false) })
+	return nil
+}
+
+// Split ends a piece and begins the next. Each launch runs then between the two.
+func (c *Capture) Split(then func(heap.Stream) error) error {
+	if !c.zero() && c.foreign {
+		return fmt.Errorf("%w: other code's capture cannot be split", fault.ErrUnsupported)
+	}
+	if err := c.whileOpen(func() error { return c.broken }); err != nil {
+		return err
+	}
+	if c.broken = c.instantiatePiece(then); c.broken == nil {
+		c.broken = c.recordPiece()
+	}
+	return c.broken
+}
+
+// stopRecording ends the driver's capture, if a failed end has not done so.
+func (c *Capture) stopRecording() {
+	if !c.inDriver {
+		return
+	}
+	d, raw := c.set.heap.Device, c.origin.Line.Raw
+	d.Undo(func() error {
+		if status, err := d.Driver.StreamIsCapturing(raw); err != nil || status == cuda.CaptureNone {
+			return err
+		}
+		graph, err := d.Driver.StreamEndCapture(raw)
+		switch {
+		case err == nil:
+			d.Undo(func() error { return d.Driver.GraphDestroy(graph) })
+		case errors.Is(err, cuda.ErrCaptureInvalidated), errors.Is(err, cuda.ErrCaptureUnjoined):
+		default:
+			return err
+		}
+		return nil
+	})
+}

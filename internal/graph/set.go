@@ -1,0 +1,159 @@
+// Package graph captures CUDA graphs, keeps alive the memory that they use, and
+// orders their launches.
+//
+// A graph passes through two of three types, and each has only the calls that are
+// legal then:
+//
+//	Run      → [Capture] → [Graph]     we capture it, and launch it
+//	Announce → [Capture] → [Foreign]   other code does both
+//
+// All three share a footprint: the graph's own memory, and its holds on other
+// buffers. A [Set] is the footprints of one allocator, and the heap's way to them.
+package graph
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/pinned"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Set is one allocator's captures and graphs.
+type Set struct {
+	heap *heap.Heap
+	host *pinned.Cache
+	// plain is set if other code may hold on to a captured buffer's pages.
+	plain bool
+	// closing is set before the allocator's Close looks for launches, and cleared if it
+	// gives up.
+	closing atomic.Bool
+
+	// These are guarded by the heap's lock.
+	all    map[snapshot.GraphID]*footprint // until their memory is gone
+	lastID snapshot.GraphID
+
+	// mu guards the fields below, open captures, and the holds of every footprint. Cache
+	// hits take it while a capture is open, so its holder never waits for the heap's lock.
+	mu        sync.Mutex
+	open      []*Capture
+	joined    map[*lease.Stream]*part    // the streams known to be in one of our captures
+	announced map[*lease.Stream]*Capture // those that other code may capture
+}
+
+// NewSet returns an empty set, and makes it the heap's hooks.
+func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
+	s := &Set{
+		heap: h, host: host, plain: !pagesMayChange(),
+		all: map[snapshot.GraphID]*footprint{}, joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
+	}
+	h.Captures = s
+	return s
+}
+
+func (s *Set) locked(f func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f()
+}
+
+// sorted returns the footprints that keep accepts, in order. The caller holds the
+// heap's lock.
+func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
+	all := slices.DeleteFunc(slices.Collect(maps.Values(s.all)), func(f *footprint) bool { return !keep(f) })
+	slices.SortFunc(all, func(a, b *footprint) int { return cmp.Compare(a.id, b.id) })
+	return all
+}
+
+// WorkOn implements sleep.Graphs.
+func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences streams.Fences, err error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range s.all {
+		switch {
+		case !slices.Contains(f.needs, p):
+		case f.stage == nil:
+			fences.Merge(f.final)
+		case f.stage.busy(): // the driver checks a capture's memory at its end
+			return nil, fmt.Errorf("%w: a graph that uses the pool is being captured or launched", fault.ErrBusy)
+		default:
+			fences.Merge(f.stage.launches())
+		}
+	}
+	return fences, nil
+}
+
+// Windows implements sleep.Graphs.
+func (s *Set) Windows(_ *heap.State, p *heap.Pool) (ranges []*pages.Range) {
+	for _, f := range s.sorted(func(f *footprint) bool { return f.pool == p && f.window != nil }) {
+		ranges = append(ranges, f.window.Range)
+	}
+	return ranges
+}
+
+// Description is a graph as a snapshot needs it.
+type Description struct {
+	snapshot.Graph
+	// Closed means that only its memory is left.
+	Closed bool
+	// Range is that of its window, or nil.
+	Range *pages.Range
+}
+
+// Describe lists the graphs that are open or still have memory, in order.
+func (s *Set) Describe(*heap.State) (all []Description) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range s.sorted(func(*footprint) bool { return true }) {
+		d := Description{Closed: f.stage == nil, Graph: snapshot.Graph{
+			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller, Holds: len(f.held),
+		}}
+		if f.stage != nil {
+			f.stage.describe(&d.Graph)
+		}
+		if w := f.window; w != nil {
+			d.Range, d.Window = w.Range, uint64(w.Range.Base())
+			d.Shared, d.Private = w.Bytes()
+		}
+		all = append(all, d)
+	}
+	return all
+}
+
+// BeginClose holds new launches back until the caller has shut the heap, or has called
+// CancelClose. It fails if a capture or a launch is in progress.
+func (s *Set) BeginClose(*heap.State) error {
+	s.closing.Store(true)
+	for _, f := range s.all {
+		if f.stage != nil && f.stage.busy() {
+			return fmt.Errorf("%w: graph %q is being captured or launched", fault.ErrBusy, f.name.Load())
+		}
+	}
+	return nil
+}
+
+// CancelClose lets launches go on.
+func (s *Set) CancelClose(*heap.State) { s.closing.Store(false) }
+
+// Empty closes every window, and forgets every graph. All work must have finished. It
+// returns the calls that destroy the graphs in the driver.
+func (s *Set) Empty(*heap.State) (destroy []func() error) {
+	for _, f := range s.all {
+		destroy = append(destroy, f.detachExecs()...)
+		if f.window != nil {
+			f.window.Close()
+		}
+	}
+	clear(s.all)
+	return destroy
+}

@@ -1,0 +1,32 @@
+package heap
+
+import (
+	"github.com/gpumem/gpumem/internal/lease"
+)
+
+// Captures is all that the heap knows of graph captures. It is asked only while a
+// capture may be open.
+type Captures interface {
+	// Route says where the work of a stream goes now: to a part of a capture, or,
+	// if that is nil, to the device.
+	Route(*lease.Stream) (Part, error)
+	// Freeing is told that a buffer is about to be freed, so that a capture can hold
+	// it. It must not wait for the heap's lock.
+	Freeing(Buffer)
+}
+
+// Part is one stream's share of an open capture.
+type Part interface {
+	// Cache returns the cache that serves the stream's allocations in the capture.
+	Cache(plain bool) (*Cache, error)
+	// Use notes that the stream's captured work uses a buffer.
+	Use(Buffer) error
+}
+
+// route returns the stream's part in a capture, or nil.
+func (s *streamState) route() (Part, error) {
+	if !s.Line.MayBeCapturing() {
+		return nil, nil
+	}
+	return s.heap.Captures.Route(&s.Stream)
+}

@@ -1,0 +1,91 @@
+package heap
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/place"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// mapped is the usual backing: units of the home range, with pages mapped on demand.
+type mapped struct{}
+
+func (mapped) Traits(p *Pool) arena.Traits {
+	if p.Sleepable { // sleep releases whole pages, so they cannot be shared with other pools
+		return arena.Traits{Kind: snapshot.Mapped, Grain: pages.PageSize}
+	}
+	return arena.Traits{Kind: snapshot.Mapped, Grain: pages.UnitSize}
+}
+
+func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+	job := place.Job{Request: request, Arena: &c.Arena, Grain: c.Grain, Tight: effort.Tight}
+	if !effort.Grow {
+		return st.Home.Place(job)
+	}
+	job.Source = homeSource{&st.Store, c.Account}
+	ref, err := st.Home.Place(job)
+	if errors.Is(err, pages.OverPoolLimit) {
+		job.OwnOnly = true
+		return st.Home.Place(job)
+	}
+	return ref, err
+}
+
+func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
+	r := st.Home.Range
+	for _, span := range spans {
+		r.Owned.Remove(r.Run(span))
+		if c.Account.Suspended() { // these pages have no memory to offer
+			var units pages.Units
+			units.Add(r.Run(span))
+			st.releaseHome(r.Bindings(units))
+		}
+	}
+}
+
+// homeSource gives the home range pages, which pools pay for as they own them.
+type homeSource struct {
+	*pages.Store
+	payer *pages.Account
+}
+
+func (s homeSource) Take(sizes []int64) ([]*pages.Page, error) { return s.Store.Take(sizes, s.payer) }
+
+// Evict unmaps at least so many bytes of the home range's idle pages, or all of
+// them, from the top down. They become the store's spare pages.
+func (st *State) Evict(bytes int64) {
+	idle := st.Home.Range.Bindings(st.Home.Range.Idle(nil))
+	first := len(idle)
+	for ; first > 0 && bytes > 0; first-- {
+		bytes -= idle[first-1].Page.Size
+	}
+	st.releaseHome(idle[first:])
+}
+
+func (st *State) releaseHome(bindings []pages.Binding) {
+	var leaving pages.Units
+	for _, b := range bindings {
+		leaving.Add(b.Run())
+	}
+	st.Home.Forget(leaving)
+	st.Home.Range.Unbind(bindings)
+	st.Store.Put(pages.Pages(bindings)...)
+}
+
+// growHome adds size bytes of pages that no cache owns.
+func (st *State) growHome(size int64) error {
+	slots, err := st.Home.Range.EmptySlots(int(pages.RoundUp(size, pages.PageSize) / pages.PageSize))
+	if err != nil {
+		return err
+	}
+	runs := make([]pages.Run, len(slots))
+	for i, slot := range slots {
+		runs[i] = pages.SlotRun(slot)
+	}
+	runs[len(runs)-1].End -= int((pages.RoundUp(size, pages.PageSize) - size) / pages.UnitSize)
+	_, err = st.Home.Range.Back(runs, true, homeSource{Store: &st.Store})
+	return err
+}

@@ -1,0 +1,25 @@
+package inspect
+
+import (
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Processes returns who uses a device, or nil if that is not wholly known.
+func Processes(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
+	if monitor == nil {
+		return nil
+	}
+	usage, err := monitor.Usage(device)
+	if err != nil || usage.ProcessesUnknown {
+		return nil
+	}
+	processes := make([]snapshot.Process, len(usage.Processes))
+	for i, p := range usage.Processes {
+		if p.Bytes < 0 {
+			return nil
+		}
+		processes[i] = snapshot.Process(p)
+	}
+	return processes
+}

@@ -1,0 +1,86 @@
+package lease
+
+import (
+	"fmt"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Number names one lease of a stream. No lease has the zero Number.
+type Number uint64
+
+// oneLease is the step between lease numbers. It leaves the low bits of a stream's
+// state for a count.
+const oneLease = 1 << 20
+
+// Stream is an entry of the table. It outlives its leases.
+type Stream struct {
+	// state is the current lease's Number, or the next one's while the stream is idle,
+	// plus a count of the reasons why its calls must take their slow paths. A cache
+	// hit thus checks both with one comparison.
+	state  atomic.Uint64
+	device *streams.Device
+	// Line tells which of the stream's work has finished.
+	Line *streams.Timeline
+	// Owner is the heap's record of the stream.
+	Owner any
+
+	table    *Table
+	options  Options
+	ours     bool
+	captures atomic.Int32 // those that involve the stream, and so forbid its release
+	ending   sync.Mutex   // held while a lease ends, or is kept from ending
+}
+
+// Begin starts the next lease of a stream that the table has just handed out.
+func (s *Stream) Begin() Number {
+	s.Line.Thaw()
+	return s.Current()
+}
+
+// Current returns the number of the current lease.
+func (s *Stream) Current() Number { return Number(s.state.Load() &^ (oneLease - 1)) }
+
+// Fast reports whether n is the current lease and nothing calls for a slow path.
+func (s *Stream) Fast(n Number) bool {
+	return s.state.Load() == uint64(n) && s.device.Alerts.Load() == 0
+}
+
+// Slow adds delta to the reasons why the stream's calls must take their slow paths.
+func (s *Stream) Slow(delta int64) { s.state.Add(uint64(delta)) }
+
+// CountCapture adds delta to the captures that involve the stream.
+func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
+
+// While runs f and keeps lease n from ending meanwhile. It fails if n has ended.
+func (s *Stream) While(n Number, f func() error) error {
+	s.ending.Lock()
+	defer s.ending.Unlock()
+	if s.Current() != n {
+		return fault.ErrReleased
+	}
+	return f()
+}
+
+// End ends lease n. A stream of ours becomes idle. An adopted one has no further
+// use, and the caller must Remove it.
+func (s *Stream) End(n Number) (adopted bool, err error) {
+	err = s.While(n, func() error {
+		if s.captures.Load() > 0 {
+			return fmt.Errorf("%w: release a stream", fault.ErrCapturing)
+		}
+		if err := s.Line.Freeze(); err != nil {
+			return fmt.Errorf("gpumem: release a stream: %w", err)
+		}
+		s.state.Add(oneLease)
+		return nil
+	})
+	if err == nil && s.ours {
+		s.table.putIdle(s)
+	}
+	return err == nil && !s.ours, err
+}

@@ -1,0 +1,206 @@
+// Package lease is the table of an allocator's streams, and says who holds each.
+//
+// A CUDA stream is costly to make, and has memory cached for it, so streams are
+// kept and lent out. Each loan is a lease with a new [Number]. A caller that shows
+// an old number is refused, which is how a released stream is caught.
+package lease
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Options never change for a stream, so only an idle one with the same options can
+// serve a new lease.
+type Options struct {
+	Priority    int
+	Collectives bool
+}
+
+// Table is the streams of one device.
+type Table struct {
+	device  *streams.Device
+	permits chan struct{} // one for each lease of our own streams, or nil if unbounded
+
+	mu     sync.Mutex // guards the fields below
+	lastID snapshot.StreamID
+	all    map[cuda.Stream]*Stream
+	idle   []*Stream // the most recently used last
+}
+
+// NewTable returns an empty table that lends at most so many of its own streams at
+// once, or any number if that is 0.
+func NewTable(device *streams.Device, most int) *Table {
+	t := &Table{device: device, all: map[cuda.Stream]*Stream{}}
+	if most > 0 {
+		t.permits = make(chan struct{}, most)
+	}
+	return t
+}
+
+// Acquire waits for the right to lease one of our streams, unless ctx or open ends.
+//
+// It returns the matching idle stream that was used last, since its cache is the
+// likeliest to be full. If there is none, the caller must Create one or Forfeit
+// the right, and first Remove the surplus stream that makes way for it, if any.
+func (t *Table) Acquire(ctx, open context.Context, options Options) (idle, surplus *Stream, err error) {
+	if t.permits != nil {
+		select {
+		case t.permits <- struct{}{}:
+		case <-ctx.Done():
+			return nil, nil, context.Cause(ctx)
+		case <-open.Done():
+			return nil, nil, context.Cause(open)
+		case <-t.device.Failed:
+			return nil, nil, t.device.Failure()
+		}
+	}
+	options = t.normalize(options)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for i, s := range slices.Backward(t.idle) {
+		if s.options == options {
+			t.idle = slices.Delete(t.idle, i, i+1)
+			return s, nil, nil
+		}
+	}
+	if t.permits != nil && len(t.idle) > 0 && len(t.idle)+len(t.permits) > cap(t.permits) {
+		surplus, t.idle = t.idle[0], t.idle[1:]
+	}
+	return nil, surplus, nil
+}
+
+func (t *Table) normalize(options Options) Options {
+	options.Priority = min(max(options.Priority, t.device.GreatestPriority), t.device.LeastPriority)
+	return options
+}
+
+// Forfeit gives up the right that Acquire gave.
+func (t *Table) Forfeit() {
+	if t.permits != nil {
+		<-t.permits
+	}
+}
+
+// Create makes s, which is zero but for its Owner, a new stream of ours.
+func (t *Table) Create(s *Stream, options Options) error {
+	d := t.device
+	s.options, s.ours = t.normalize(options), true
+	var raw cuda.Stream
+	err := d.Do(func() (err error) {
+		raw, err = d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, s.options.Priority)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("gpumem: create a stream: %w", err)
+	}
+	if !t.add(s, raw, false) {
+		d.Undo(func() error { return d.Driver.StreamDestroy(raw) })
+		return fmt.Errorf("%w: an adopted stream was destroyed before its release", fault.ErrBusy)
+	}
+	return nil
+}
+
+// Adopt makes s, which is zero but for its Owner, stand for a stream of other code's.
+// That code may capture an exposed stream without telling us.
+func (t *Table) Adopt(s *Stream, raw cuda.Stream, options Options, exposed bool) error {
+	if raw == cuda.StreamPerThread {
+		return fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
+	}
+	raw = max(raw, cuda.StreamLegacy)
+	err := t.device.Do(func() error {
+		ctx, err := t.device.Driver.StreamGetCtx(raw)
+		if err == nil && ctx != t.device.Context {
+			return fmt.Errorf("%w: the stream is of another context", fault.ErrInvalid)
+		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("gpumem: adopt a stream: %w", err)
+	}
+	s.options = options
+	if !t.add(s, raw, exposed) {
+		return fmt.Errorf("%w: the stream is ours or adopted already", fault.ErrBusy)
+	}
+	return nil
+}
+
+// add enters s in the table, unless its handle is there already.
+func (t *Table) add(s *Stream, raw cuda.Stream, exposed bool) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.all[raw] != nil {
+		return false
+	}
+	t.lastID++
+	s.table, s.device, s.Line = t, t.device, t.device.NewTimeline(t.lastID, raw)
+	s.Line.Collectives, s.Line.Exposed = s.options.Collectives, exposed
+	s.state.Store(oneLease)
+	if exposed {
+		s.Slow(1)
+	}
+	t.all[raw] = s
+	return true
+}
+
+func (t *Table) putIdle(s *Stream) {
+	t.mu.Lock()
+	t.idle = append(t.idle, s)
+	t.mu.Unlock()
+	t.Forfeit()
+}
+
+// Remove forgets a stream that has no holder, so that its handle can come to mean
+// another stream.
+func (t *Table) Remove(s *Stream) {
+	t.mu.Lock()
+	delete(t.all, s.Line.Raw)
+	t.mu.Unlock()
+	t.device.Retire(s.Line)
+	if s.ours {
+		t.destroy(s)
+	}
+}
+
+func (t *Table) destroy(s *Stream) {
+	t.device.Undo(func() error { return t.device.Driver.StreamDestroy(s.Line.Raw) })
+}
+
+// Fences returns a fence after each stream's work so far, in order of stream.
+func (t *Table) Fences() streams.Fences {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	fences := make(streams.Fences, 0, len(t.all))
+	for _, s := range t.all {
+		fences = append(fences, s.Line.Now())
+	}
+	fences.Sort()
+	return fences
+}
+
+// Count returns the number of streams, and of those that have a holder.
+func (t *Table) Count() (all, leased int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.all), len(t.all) - len(t.idle)
+}
+
+// Close empties the table, and destroys the streams that are ours.
+func (t *Table) Close() {
+	t.mu.Lock()
+	all := t.all
+	t.all, t.idle = nil, nil
+	t.mu.Unlock()
+	for _, s := range all {
+		if s.ours {
+			t.destroy(s)
+		}
+	}
+}

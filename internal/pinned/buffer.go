@@ -1,0 +1,27 @@
+package pinned
+
+import (
+	"unsafe"
+
+	"github.com/gpumem/gpumem/internal/heap"
+)
+
+// Buffer is pinned memory, or a view of some. Only this package can make one, so no
+// conversion can pass device memory off as something that the host may touch.
+type Buffer struct{ memory heap.Buffer }
+
+// Memory returns the buffer as streams and graphs see it.
+func (b Buffer) Memory() heap.Buffer { return b.memory }
+
+// Slice returns a view of size bytes from offset.
+func (b Buffer) Slice(offset, size int64) (Buffer, error) {
+	view, err := b.memory.Slice(offset, size)
+	return Buffer{view}, err
+}
+
+// Bytes returns the memory, with no check that it is still live.
+func (b Buffer) Bytes() []byte {
+	// The memory is outside Go's heap, so its address may be kept as a number.
+	addr := uintptr(b.memory.Addr())
+	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), b.memory.Size())
+}

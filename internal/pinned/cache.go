@@ -1,0 +1,244 @@
+// Package pinned is the cache of page-locked host memory.
+//
+// Pinning is slow and unpinning waits for the device, so memory is pinned a [Region]
+// at a time, cut into buffers by an arena, and kept up to a cap.
+package pinned
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Cache is one allocator's pinned memory.
+type Cache struct {
+	heap     *heap.Heap
+	keep     int64 // the cap on idle memory
+	cache    *heap.Cache
+	trimming atomic.Bool
+
+	mu       sync.Mutex // guards the fields below, and is never held across a driver call that waits
+	arenas   arena.Shared
+	regions  map[cuda.DevicePtr]Region
+	inDriver sync.WaitGroup // the calls that are pinning or unpinning
+}
+
+// New returns an empty cache that keeps at most keep bytes of idle memory.
+func New(h *heap.Heap, keep int64) *Cache {
+	p := &Cache{heap: h, keep: keep, regions: map[cuda.DevicePtr]Region{}}
+	p.arenas.Index, p.arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
+	p.cache = h.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: hugePage, Whole: true}, p.enforceCap)
+	return p
+}
+
+// Alloc allocates n bytes.
+func (p *Cache) Alloc(n int64) (Buffer, error) {
+	if err := errors.Join(p.heap.Err(), heap.CheckSize(n)); err != nil || n == 0 {
+		return Buffer{}, err
+	}
+	var b Buffer
+	c, request := p.cache, arena.Request{N: n, Born: p.heap.Era.Load()}
+	c.Exclusive(func() {
+		if b.memory = c.Hit(request); b.memory.Size() == 0 {
+			c.Drain()
+			b.memory = c.Hit(request)
+		}
+	})
+	if b.memory.Size() == 0 {
+		var err error
+		request.Missed = true
+		if b.memory, err = p.grow(request); err != nil {
+			return Buffer{}, err
+		}
+	}
+	if p.heap.Poisons() {
+		bytes := b.Bytes()
+		for i := range bytes {
+			bytes[i] = heap.Poison
+		}
+	}
+	return b, nil
+}
+
+// begin admits a call that pins or unpins, unless the allocator cannot be used. The
+// call ends with inDriver.Done.
+func (p *Cache) begin() error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err := p.heap.Err()
+	if err == nil {
+		p.inDriver.Add(1)
+	}
+	return err
+}
+
+func (p *Cache) grow(request arena.Request) (b heap.Buffer, err error) {
+	if err := p.begin(); err != nil {
+		return b, err
+	}
+	defer p.inDriver.Done()
+	size := pages.RoundUp(request.N, hugePage)
+	region, err := p.pin(size)
+	if errors.Is(err, cuda.ErrOutOfMemory) && p.trim(0) > 0 {
+		region, err = p.pin(size)
+	}
+	if errors.Is(err, cuda.ErrOutOfMemory) {
+		reserved, _ := p.Bytes()
+		return b, fmt.Errorf("%w: cannot pin %d bytes of host memory beside the %d pinned already: %w", fault.ErrOutOfMemory, size, reserved, err)
+	} else if err != nil {
+		return b, err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.regions[region.Addr()] = region
+	c := p.cache
+	c.Exclusive(func() {
+		c.Adopt(segments.Span{Addr: region.Addr(), Size: size}, request.Class(), 0)
+		if err = p.heap.Err(); err == nil {
+			b = c.Hit(request)
+		}
+	})
+	return b, err
+}
+
+func (p *Cache) pin(size int64) (region Region, err error) {
+	d := p.heap.Device
+	err = d.Do(func() (err error) {
+		region, err = Pin(d.Driver, d.Ordinal, size)
+		return err
+	})
+	return region, err
+}
+
+func (p *Cache) unpin(region Region) {
+	d := p.heap.Device
+	d.Undo(func() error { return region.Unpin(d.Driver) })
+}
+
+// Trim releases idle memory until at most keep bytes of it are left.
+func (p *Cache) Trim(keep int64) (released int64, err error) {
+	if err := fault.NotNegative("the size to keep", keep); err != nil {
+		return 0, err
+	}
+	if err := p.begin(); err != nil {
+		return 0, err
+	}
+	defer p.inDriver.Done()
+	return p.trim(keep), p.heap.Device.Failure()
+}
+
+// excess returns the idle regions that are beyond keep bytes of cache, largest
+// first. The caller holds the arena's lock.
+func (p *Cache) excess(keep int64) (holes []arena.Hole) {
+	c := p.cache
+	c.Drain()
+	pending, held := c.Parked()
+	over := c.Size - c.Live - pending - held - keep
+	for _, hole := range slices.Backward(c.Holes(nil, hugePage)) {
+		if over > 0 {
+			holes, over = append(holes, hole), over-hole.Size
+		}
+	}
+	return holes
+}
+
+func (p *Cache) trim(keep int64) (released int64) {
+	var leaving []Region
+	p.mu.Lock()
+	p.cache.Exclusive(func() {
+		for _, hole := range p.excess(keep) {
+			p.cache.Cut(hole)
+			leaving, released = append(leaving, p.regions[hole.Addr]), released+hole.Size
+			delete(p.regions, hole.Addr)
+		}
+	})
+	p.mu.Unlock()
+	for _, region := range leaving {
+		p.unpin(region)
+	}
+	return released
+}
+
+// overCap reports whether something can be released now, or may be once pending
+// work has finished.
+func (p *Cache) overCap() (over bool) {
+	c := p.cache
+	c.Exclusive(func() { over = c.Size-c.Live > p.keep && (len(p.excess(p.keep)) > 0 || c.HasPending()) })
+	return over
+}
+
+// enforceCap keeps the idle memory within its cap. Unpinning waits for the
+// device, which a Free must not do, so a goroutine does it. That polls, since
+// waiting for one stuck copy would let the other frees pile up.
+func (p *Cache) enforceCap() {
+	const nap = 2 * time.Millisecond
+	if p.trimming.Load() || p.heap.Err() != nil || !p.overCap() || p.trimming.Swap(true) {
+		return
+	}
+	go func() {
+		for {
+			if _, err := p.Trim(p.keep); err != nil || !p.overCap() {
+				break
+			}
+			time.Sleep(nap)
+		}
+		p.trimming.Store(false)
+		p.enforceCap()
+	}()
+}
+
+// Bytes returns how much memory is pinned, and how much of that is live.
+func (p *Cache) Bytes() (reserved, live int64) {
+	p.cache.Exclusive(func() { reserved, live = p.cache.Size, p.cache.Live })
+	return reserved, live
+}
+
+// Inspect runs f while the cache's segments and blocks stand still.
+func (p *Cache) Inspect(f func(arenas *arena.Shared, reserved int64)) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.cache.Exclusive(func() { f(&p.arenas, p.cache.Size) })
+}
+
+// Locate is [heap.Locate] for pinned memory.
+func (p *Cache) Locate(addr cuda.DevicePtr, found func(*heap.Cache, blocks.Index)) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	heap.Locate(&p.arenas, addr, found)
+}
+
+// SetStacks takes the stack of one allocation in every, or of none. The history is of
+// device memory alone.
+func (p *Cache) SetStacks(every int) { p.cache.Exclusive(func() { p.cache.Watch(nil, every) }) }
+
+// AwaitCallers waits for the calls that were in the driver when the heap was shut.
+func (p *Cache) AwaitCallers() {
+	_ = p.begin() // it fails, but only after every call that was admitted has been counted
+	p.inDriver.Wait()
+}
+
+// Close unpins everything. All work must have finished.
+func (p *Cache) Close() {
+	p.mu.Lock()
+	regions := p.regions
+	p.regions = nil
+	p.cache.Exclusive(p.cache.Close)
+	p.arenas.Index.Clear()
+	p.mu.Unlock()
+	for _, region := range regions {
+		p.unpin(region)
+	}
+}

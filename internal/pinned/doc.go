@@ -1,2 +1,0 @@
-// Package pinned makes regions of page-locked host memory.
-package pinned

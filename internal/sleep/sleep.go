@@ -1,0 +1,125 @@
+// Package sleep gives a pool's physical pages back to the driver while it keeps its
+// addresses, and later puts new pages under them.
+//
+// How far a pool is in that is [pages.SleepState], in its account. The heap's lock
+// guards everything here.
+package sleep
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/pinned"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Graphs is what sleep needs to know of an allocator's graphs.
+type Graphs interface {
+	// WorkOn returns fences after the launches that use a pool. It fails while a
+	// capture or a launch that uses it is in progress. A launch that begins later sees
+	// that the pool is not awake.
+	WorkOn(*heap.State, *heap.Pool) (streams.Fences, error)
+	// Windows returns the address ranges of the pool's graphs.
+	Windows(*heap.State, *heap.Pool) []*pages.Range
+}
+
+// Sleeper puts one allocator's pools to sleep.
+type Sleeper struct {
+	graphs Graphs
+	host   *pinned.Cache
+	saved  map[*heap.Pool]*saved
+}
+
+// New returns a Sleeper that saves contents in host.
+func New(graphs Graphs, host *pinned.Cache) *Sleeper {
+	return &Sleeper{graphs, host, map[*heap.Pool]*saved{}}
+}
+
+// Sleep releases a pool's pages and keeps its addresses.
+func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents bool) error {
+	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
+		if err := cmp.Or(fault.RequireContext(ctx), canSleep(p)); err != nil {
+			return err
+		}
+		defer s.dropSaved(p)
+		setState(p, pages.FallingAsleep)
+		err := s.awaitWork(ctx, st, p)
+		if err == nil && keepContents {
+			err = s.save(st, p)
+		}
+		if err = cmp.Or(err, st.Heap().Err()); err != nil {
+			setState(p, pages.Awake)
+			return err
+		}
+		reserved, setAside := st.Store.Reserved, p.Account.Owed()
+		setState(p, pages.Asleep)
+		st.Store.Trim(reserved - setAside)
+		layouts := s.layouts(st, p)
+		suspend(st, layouts, len(layouts))
+		return st.Heap().Device.Failure()
+	})
+}
+
+func setState(p *heap.Pool, state pages.SleepState) {
+	p.Account.SetSleepState(state)
+	p.EachCache((*heap.Cache).List) // sweeps treat each state differently
+}
+
+func canSleep(p *heap.Pool) error {
+	switch {
+	case !p.Account.Awake():
+		return fault.ErrAsleep
+	case !p.Sleepable:
+		return fmt.Errorf("%w: the pool was not made able to sleep", fault.ErrUnsupported)
+	case p.Plain || slices.ContainsFunc(p.Caches(), func(c *heap.Cache) bool { return c.Whole }):
+		return fmt.Errorf("%w: plain segments cannot keep their addresses in sleep", fault.ErrUnsupported)
+	}
+	return nil
+}
+
+// awaitWork waits for all work that may touch the pool's memory.
+func (s *Sleeper) awaitWork(ctx context.Context, st *heap.State, p *heap.Pool) error {
+	fences, err := s.graphs.WorkOn(st, p)
+	if err != nil {
+		return err
+	}
+	p.EachCache(func(c *heap.Cache) { c.AllWork(&fences) })
+	fences.Sort()
+	st.Unlocked(func() { err = fences.Wait(ctx) })
+	return err
+}
+
+// Wake gives a sleeping pool its pages again, or leaves all of it asleep.
+func (s *Sleeper) Wake(handle *heap.Handle) error {
+	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
+		switch {
+		case p.Account.Awake():
+			return nil
+		case p.Account.InTransition():
+			return fmt.Errorf("%w: the pool is falling asleep or waking", fault.ErrBusy)
+		}
+		st.SweepAll() // what was freed in sleep needs no pages
+		setState(p, pages.Waking)
+		outcome := pages.Asleep
+		defer func() { // also if the out-of-memory hook panics
+			setState(p, outcome)
+			st.Store.KeepFloors()
+			s.dropSaved(p)
+		}()
+		layouts := s.layouts(st, p)
+		if err := resume(st, layouts); err != nil {
+			return err
+		}
+		if err := s.restore(st, p); err != nil {
+			suspend(st, layouts, len(layouts))
+			return err
+		}
+		outcome = pages.Awake
+		return nil
+	})
+}

@@ -1,0 +1,112 @@
+package streams
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+)
+
+// Properties are what Connect learns of a device.
+type Properties struct {
+	Name  string
+	UUID  cuda.UUID
+	Total int64
+	// Granularity is the smallest page, or 0 if the device has no virtual memory.
+	Granularity int64
+	// Lower priorities are more urgent.
+	LeastPriority, GreatestPriority int
+	// Access is this device and the peers that may use its memory.
+	Access []cuda.Device
+}
+
+// Connect readies a Device whose Driver, Ordinal and Log are set. It takes the
+// device's primary context unless Context is set too.
+func (d *Device) Connect(peers []cuda.Device) error {
+	d.Failed = make(chan struct{})
+	d.Access = append([]cuda.Device{d.Ordinal}, peers...)
+	if err := d.connect(peers); err != nil {
+		return errors.Join(fmt.Errorf("gpumem: open device %d: %w", d.Ordinal, err), d.Disconnect())
+	}
+	return nil
+}
+
+func (d *Device) connect(peers []cuda.Device) (err error) {
+	if d.Context == 0 {
+		if d.Context, err = d.retain(d.Ordinal); err != nil {
+			return err
+		}
+	}
+	if err := d.Do(d.describe); err != nil {
+		return err
+	}
+	for _, peer := range peers {
+		if err := d.admitPeer(peer); err != nil {
+			return fmt.Errorf("peer %d: %w", peer, err)
+		}
+	}
+	return nil
+}
+
+func (d *Device) retain(dev cuda.Device) (cuda.Context, error) {
+	ctx, err := d.Driver.DevicePrimaryCtxRetain(dev)
+	if err == nil {
+		d.retained = append(d.retained, dev)
+	}
+	return ctx, err
+}
+
+func (d *Device) describe() error {
+	driver, dev := d.Driver, d.Ordinal
+	actual, err := driver.CtxGetDevice()
+	if err == nil && actual != dev {
+		return fmt.Errorf("%w: the context is on device %d", fault.ErrInvalid, actual)
+	}
+	var errs [5]error
+	var virtual int
+	d.Name, errs[0] = driver.DeviceGetName(dev)
+	d.Total, errs[1] = driver.DeviceTotalMem(dev)
+	d.UUID, errs[2] = driver.DeviceGetUUID(dev)
+	d.LeastPriority, d.GreatestPriority, errs[3] = driver.CtxGetStreamPriorityRange()
+	virtual, errs[4] = driver.DeviceGetAttribute(cuda.AttrVirtualMemoryManagementSupported, dev)
+	if err := errors.Join(err, errors.Join(errs[:]...)); err != nil || virtual == 0 {
+		return err
+	}
+	d.Granularity, err = driver.MemGetAllocationGranularity(dev)
+	return err
+}
+
+// admitPeer lets a peer reach plain segments. Pages get their access as they
+// are mapped.
+func (d *Device) admitPeer(peer cuda.Device) error {
+	switch ok, err := d.Driver.DeviceCanAccessPeer(peer, d.Ordinal); {
+	case err != nil:
+		return err
+	case !ok:
+		return fmt.Errorf("%w: it cannot access this device's memory", fault.ErrUnsupported)
+	}
+	ctx, err := d.retain(peer)
+	if err != nil {
+		return err
+	}
+	thread, err := cuda.Enter(d.Driver, ctx)
+	if err != nil {
+		return err
+	}
+	if err = d.Driver.CtxEnablePeerAccess(d.Context); errors.Is(err, cuda.ErrPeerAccessAlreadyEnabled) {
+		err = nil
+	}
+	return errors.Join(err, thread.Leave())
+}
+
+// Disconnect lets go of the primary contexts that Connect took.
+func (d *Device) Disconnect() (err error) {
+	for _, dev := range d.retained {
+		// It gets a second try as in Undo, which needs a context to enter.
+		if d.Driver.DevicePrimaryCtxRelease(dev) != nil {
+			err = errors.Join(err, d.Driver.DevicePrimaryCtxRelease(dev))
+		}
+	}
+	return err
+}
