@@ -81,6 +81,9 @@ func (c Config) resolve() (resolved core.Config, err error) {
 	if err == nil && c.Driver == nil {
 		c.Driver, err = cuda.Load()
 	}
+	if err == nil {
+		err = cuda.CheckVersion(c.Driver)
+	}
 	peers := slices.Compact(slices.Sorted(slices.Values(c.Peers)))
 	return core.Config{
 		Driver: c.Driver, Device: c.Device, Context: c.Context,

@@ -4,12 +4,15 @@ package cuda
 // pointers are uintptr, which hides them from the garbage collector.
 
 const (
-	allocationPinned   = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
-	locationDevice     = 1 // CU_MEM_LOCATION_TYPE_DEVICE
-	accessReadWrite    = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-	granularityMinimum = 0 // CU_MEM_ALLOC_GRANULARITY_MINIMUM
-	ipcLazyPeerAccess  = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-	hostPortableMapped = 3 // PORTABLE | DEVICEMAP, of CU_MEMHOSTALLOC_ and CU_MEMHOSTREGISTER_ alike
+	allocationPinned     = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
+	locationDevice       = 1 // CU_MEM_LOCATION_TYPE_DEVICE
+	locationHost         = 2 // CU_MEM_LOCATION_TYPE_HOST
+	handleFileDescriptor = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+	attachGlobal         = 1 // CU_MEM_ATTACH_GLOBAL
+	accessReadWrite      = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+	granularityMinimum   = 0 // CU_MEM_ALLOC_GRANULARITY_MINIMUM
+	ipcLazyPeerAccess    = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+	hostPortableMapped   = 3 // PORTABLE | DEVICEMAP, of CU_MEMHOSTALLOC_ and CU_MEMHOSTREGISTER_ alike
 )
 
 // The parts of a CUgraphEdgeData, whose first byte is the earlier node's port.
@@ -60,11 +63,13 @@ type memLocation struct {
 
 // allocationProp is a CUmemAllocationProp.
 type allocationProp struct {
-	kind     int32
-	_        int32 // requestedHandleTypes: none
-	location memLocation
-	_        uintptr // win32HandleMetaData
-	_        [8]byte // allocFlags: no compression, no RDMA
+	kind        int32
+	handleTypes int32
+	location    memLocation
+	_           uintptr // win32HandleMetaData
+	_           uint8   // compressionType
+	rdma        bool
+	_           [6]byte // usage, reserved
 }
 
 // accessDesc is a CUmemAccessDesc.

@@ -43,15 +43,19 @@ func (d *driver) IpcCloseMemHandle(p DevicePtr) error {
 	return call(d.cu.IpcCloseMemHandle, uintptr(p))
 }
 
-// privatePages returns the address of the properties of dev's unexportable memory.
-func (f *frame) privatePages(dev Device) uintptr {
-	return addr(local(f, allocationProp{kind: allocationPinned, location: memLocation{locationDevice, dev}}))
+// properties returns the address of a description of dev's memory.
+func (f *frame) properties(dev Device, options MemOptions) uintptr {
+	prop := local(f, allocationProp{kind: allocationPinned, location: memLocation{locationDevice, dev}, rdma: options.RDMA})
+	if options.Exportable {
+		prop.handleTypes = handleFileDescriptor
+	}
+	return addr(prop)
 }
 
 func (d *driver) MemGetAllocationGranularity(dev Device) (int64, error) {
 	f := newFrame()
 	defer f.release()
-	return get[int64](d.cu.MemGetAllocationGranularity, f.privatePages(dev), granularityMinimum)
+	return get[int64](d.cu.MemGetAllocationGranularity, f.properties(dev, MemOptions{}), granularityMinimum)
 }
 
 func (d *driver) MemAddressReserve(size, alignment int64) (DevicePtr, error) {
@@ -63,9 +67,26 @@ func (d *driver) MemAddressFree(p DevicePtr, size int64) error {
 }
 
 func (d *driver) MemCreate(size int64, dev Device) (MemHandle, error) {
+	return d.MemCreateWithOptions(size, dev, MemOptions{})
+}
+
+func (d *driver) MemCreateWithOptions(size int64, dev Device, options MemOptions) (MemHandle, error) {
 	f := newFrame()
 	defer f.release()
-	return get[MemHandle](d.cu.MemCreate, uintptr(size), f.privatePages(dev), 0)
+	return get[MemHandle](d.cu.MemCreate, uintptr(size), f.properties(dev, options), 0)
+}
+
+func (d *driver) MemGetAllocationPropertiesFromHandle(h MemHandle) (MemOptions, error) {
+	prop, err := get[allocationProp](d.cu.MemGetAllocationPropertiesFromHandle, uintptr(h))
+	return MemOptions{RDMA: prop.rdma, Exportable: prop.handleTypes&handleFileDescriptor != 0}, err
+}
+
+func (d *driver) MemExportToShareableHandle(h MemHandle) (int, error) {
+	return widen(get[int32](d.cu.MemExportToShareableHandle, uintptr(h), handleFileDescriptor, 0))
+}
+
+func (d *driver) MemImportFromShareableHandle(fd int) (MemHandle, error) {
+	return get[MemHandle](d.cu.MemImportFromShareableHandle, uintptr(fd), handleFileDescriptor)
 }
 
 func (d *driver) MemRelease(h MemHandle) error { return call(d.cu.MemRelease, uintptr(h)) }

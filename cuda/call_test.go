@@ -42,6 +42,12 @@ var plainCalls = map[string]string{
 	"MemAddressReserve":               "cuMemAddressReserve = 11 12 0 0",
 	"MemAddressFree":                  "cuMemAddressFree 11 12",
 	"MemCreate":                       "cuMemCreate = 11 * 0",
+	"MemExportToShareableHandle":      "cuMemExportToShareableHandle = 11 1 0",
+	"MemImportFromShareableHandle":    "cuMemImportFromShareableHandle = 11 1",
+	"MemAllocManaged":                 "cuMemAllocManaged = 11 1",
+	"MemPrefetchAsync":                "cuMemPrefetchAsync_v2 11 12 55834574849 0 14", // 13<<32 | 1
+	"MemAdvise":                       "cuMemAdvise_v2 11 12 13 60129542145",          // 14<<32 | 1
+	"MemRangeGetAttribute":            "cuMemRangeGetAttribute = 4 11 12 13",
 	"MemRelease":                      "cuMemRelease 11",
 	"MemMap":                          "cuMemMap 11 12 0 13 0",
 	"MemUnmap":                        "cuMemUnmap 11 12",
@@ -145,7 +151,7 @@ func TestResultsAreConverted(t *testing.T) {
 
 	s.reset()
 	expect(t, "true <nil>")(s.EventQuery(1))
-	s.result = uint64(notReady)
+	s.result = uint64(ErrNotReady)
 	expect(t, "false <nil>")(s.EventQuery(1))
 }
 
@@ -154,6 +160,8 @@ func TestStructuresReachTheDriver(t *testing.T) {
 	prop := watch[int32](s, 2, 8)
 	expect(t, "0 <nil>")(s.MemCreate(1, 6))
 	expect(t, "[1 0 1 6 0 0 0 0]")(prop)
+	expect(t, "0 <nil>")(s.MemCreateWithOptions(1, 6, MemOptions{RDMA: true, Exportable: true}))
+	expect(t, "[1 1 1 6 0 0 256 0]")(prop)
 
 	descs := watch[int32](s, 2, 9)
 	expect(t, "<nil>")(s.MemSetAccess(11, 12, []Device{4, 5, 6}))
@@ -280,5 +288,23 @@ func TestDestructorsRunOnTheDriversThread(t *testing.T) {
 		expect(t, "<nil>")(s.UserObjectRelease(o))
 		expect(t, "1")(len(destroyed))
 		expect(t, strconv.Itoa(i))(<-destroyed)
+	}
+}
+
+func TestMemoryProperties(t *testing.T) {
+	s := newStub(t, "cuMemGetAllocationPropertiesFromHandle", "cuMemAdvise_v2")
+	expect(t, "<nil>")(s.MemAdvise(11, 12, AdviseAccessedBy, DeviceCPU))
+	expect(t, "[11 12 5 2]")(s.args[:4])
+	answer(s, 0, allocationProp{rdma: true, handleTypes: 8})
+	expect(t, "{true false} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
+	answer(s, 0, allocationProp{handleTypes: 9})
+	expect(t, "{false true} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
+}
+
+func TestHostMemAvailable(t *testing.T) {
+	expect(t, "3072 <nil>")(memAvailable("MemFree:    1 kB\nMemAvailable:    3 kB\nBuffers:  5 kB\n"))
+	expect(t, "0 "+ErrNotSupported.Error())(memAvailable("MemFree:    1 kB\n"))
+	if available, err := new(driver).HostMemAvailable(); available <= 0 || err != nil {
+		t.Errorf("this host has %d bytes available: %v", available, err)
 	}
 }

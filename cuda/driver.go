@@ -2,9 +2,9 @@
 // loads the real driver without cgo. Package sim implements the same interface
 // with no GPU.
 //
-// Each method of [Driver] is one driver call, named as in cuda.h without the
-// "cu" prefix. As in C, most calls need a context that is current on the
-// calling OS thread: make them between [Enter] and [Thread.Leave].
+// Each method of [Driver] is one driver call, named after its function in cuda.h.
+// As in C, most calls need a context that is current on the calling OS thread:
+// make them between [Enter] and [Thread.Leave].
 package cuda
 
 import "unsafe"
@@ -17,6 +17,7 @@ type Driver interface {
 	Memory
 	VirtualMemory
 	HostMemory
+	ManagedMemory
 	Streams
 	Events
 	Graphs
@@ -35,6 +36,9 @@ type Devices interface {
 	DeviceTotalMem(dev Device) (int64, error)
 	DeviceGetAttribute(attr Attribute, dev Device) (int, error)
 	DeviceCanAccessPeer(dev, peer Device) (bool, error)
+	// HostMemAvailable is no CUDA call. It gives the bytes that the operating
+	// system can hand out, page cache included, or ErrNotSupported.
+	HostMemAvailable() (int64, error)
 }
 
 // Contexts manages contexts and the state of the calling OS thread.
@@ -56,6 +60,7 @@ type Contexts interface {
 
 // Memory manages plain device allocations.
 type Memory interface {
+	// MemGetInfo gives too little as free on an integrated GPU: see [FreeMemory].
 	MemGetInfo() (free, total int64, err error)
 	MemAlloc(size int64) (DevicePtr, error)
 	// MemFree waits for the work of every stream.
@@ -74,6 +79,13 @@ type VirtualMemory interface {
 	MemAddressFree(p DevicePtr, size int64) error
 	// MemCreate makes device memory that cannot be exported.
 	MemCreate(size int64, dev Device) (MemHandle, error)
+	MemCreateWithOptions(size int64, dev Device, options MemOptions) (MemHandle, error)
+	MemGetAllocationPropertiesFromHandle(h MemHandle) (MemOptions, error)
+	// MemExportToShareableHandle returns a POSIX file descriptor for exportable
+	// memory. The caller closes it, and until then it keeps the memory.
+	MemExportToShareableHandle(h MemHandle) (fd int, err error)
+	// MemImportFromShareableHandle returns a handle to release. It leaves fd open.
+	MemImportFromShareableHandle(fd int) (MemHandle, error)
 	MemRelease(h MemHandle) error
 	// MemMap maps the whole of h.
 	MemMap(p DevicePtr, size int64, h MemHandle) error
@@ -91,6 +103,18 @@ type HostMemory interface {
 	MemFreeHost(p unsafe.Pointer) error
 	MemHostRegister(p unsafe.Pointer, size int64) error
 	MemHostUnregister(p unsafe.Pointer) error
+}
+
+// ManagedMemory manages memory that the host and every device can use, and that
+// moves to whoever does. Where a call takes a device, [DeviceCPU] is the host.
+type ManagedMemory interface {
+	// MemAllocManaged needs [AttrManagedMemory]. Free the memory with MemFree.
+	MemAllocManaged(size int64) (DevicePtr, error)
+	// MemPrefetchAsync needs [AttrConcurrentManagedAccess].
+	MemPrefetchAsync(p DevicePtr, size int64, dev Device, s Stream) error
+	MemAdvise(p DevicePtr, size int64, advice Advice, dev Device) error
+	// MemRangeGetAttribute gives one of the devices if several have [RangeAccessedBy].
+	MemRangeGetAttribute(attr RangeAttribute, p DevicePtr, size int64) (int, error)
 }
 
 // Streams manages streams.

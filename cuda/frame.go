@@ -110,7 +110,7 @@ func poll(fn symbol, handle uintptr) (done bool, err error) {
 	defer f.release()
 	f.args = append(f.args[:0], handle)
 	r := f.invoke(fn)
-	if r == notReady {
+	if r == ErrNotReady {
 		return false, nil
 	}
 	return r == success, r.asError()

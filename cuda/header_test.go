@@ -78,6 +78,22 @@ func TestHeaderAgreesOnValuesAndLayouts(t *testing.T) {
 		"offsetof(CUDA_BATCH_MEM_OP_NODE_PARAMS, count)":         unsafe.Offsetof(batchMemOpNodeParams{}.count),
 		"offsetof(CUDA_BATCH_MEM_OP_NODE_PARAMS, paramArray)":    unsafe.Offsetof(batchMemOpNodeParams{}.ops),
 
+		"CU_EVENT_BLOCKING_SYNC": EventBlockingSync, "CU_DEVICE_ATTRIBUTE_INTEGRATED": AttrIntegrated,
+		"CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED": AttrFileDescriptorSupported,
+		"CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED":     AttrVirtualMemoryRDMASupported,
+		"CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR":                        handleFileDescriptor,
+		"offsetof(CUmemAllocationProp, requestedHandleTypes)":             unsafe.Offsetof(allocationProp{}.handleTypes),
+		"offsetof(CUmemAllocationProp, allocFlags.gpuDirectRDMACapable)":  unsafe.Offsetof(allocationProp{}.rdma),
+
+		"CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY": AttrManagedMemory, "CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS": AttrConcurrentManagedAccess,
+		"CU_MEM_ATTACH_GLOBAL": attachGlobal, "CU_DEVICE_CPU": DeviceCPU, "CU_DEVICE_INVALID": DeviceInvalid,
+		"CU_MEM_LOCATION_TYPE_HOST": locationHost, "sizeof(CUmemLocation)": unsafe.Sizeof(uintptr(0)),
+		"CU_MEM_ADVISE_SET_READ_MOSTLY": AdviseReadMostly, "CU_MEM_ADVISE_UNSET_READ_MOSTLY": AdviseUnsetReadMostly,
+		"CU_MEM_ADVISE_SET_PREFERRED_LOCATION": AdvisePreferredLocation, "CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION": AdviseUnsetPreferredLocation,
+		"CU_MEM_ADVISE_SET_ACCESSED_BY": AdviseAccessedBy, "CU_MEM_ADVISE_UNSET_ACCESSED_BY": AdviseUnsetAccessedBy,
+		"CU_MEM_RANGE_ATTRIBUTE_READ_MOSTLY": RangeReadMostly, "CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION": RangePreferredLocation,
+		"CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY": RangeAccessedBy, "CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION": RangeLastPrefetchLocation,
+
 		"CU_MEM_ALLOCATION_TYPE_PINNED": allocationPinned, "CU_MEM_LOCATION_TYPE_DEVICE": locationDevice,
 		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE": accessReadWrite, "CU_MEM_ALLOC_GRANULARITY_MINIMUM": granularityMinimum,
 		"CU_MEMORYTYPE_HOST": memoryHost, "CU_MEMORYTYPE_DEVICE": memoryDevice,

@@ -7,7 +7,7 @@ import (
 )
 
 // Load loads and initializes the installed CUDA driver, once for the process.
-// Drivers from 12.4 on are supported, and a call that the driver lacks returns
+// Drivers from [OldestVersion] on are supported, and a call that the driver lacks returns
 // [ErrNotSupported]. If there is no driver or no GPU, the error wraps
 // [ErrNoDriver].
 func Load() (Driver, error) { return loadOnce() }
@@ -44,6 +44,11 @@ type symbols struct {
 	MemHostAlloc, MemFreeHost          symbol
 	MemHostRegister                    symbol `abi:"_v2"`
 	MemHostUnregister                  symbol
+
+	MemGetAllocationPropertiesFromHandle                     symbol
+	MemExportToShareableHandle, MemImportFromShareableHandle symbol
+	MemAllocManaged, MemRangeGetAttribute                    symbol
+	MemPrefetchAsync, MemAdvise                              symbol `abi:"_v2"`
 
 	StreamCreateWithPriority                               symbol
 	StreamDestroy, EventDestroy                            symbol `abi:"_v2"`

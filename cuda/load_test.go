@@ -48,7 +48,7 @@ func TestCallsDoNotAllocate(t *testing.T) {
 		"MemGetInfo":       func() error { _, _, err := d.MemGetInfo(); return err },
 		"IpcOpenMemHandle": func() error { return second(d.IpcOpenMemHandle(IPCHandle{})) },
 		"EventRecord":      func() error { return d.EventRecord(1, 1) },
-		"EventQuery":       func() error { s.result = uint64(notReady); return second(d.EventQuery(1)) },
+		"EventQuery":       func() error { s.result = uint64(ErrNotReady); return second(d.EventQuery(1)) },
 		"LaunchKernel":     func() error { return d.LaunchKernel(1, LaunchShape{}, 1, args...) },
 		"MemcpyBatchAsync": func() error { return d.MemcpyBatchAsync(ptrs, ptrs, sizes, attrs, sizes, 1) },
 		"MemcpyHtoDAsync":  func() error { return d.MemcpyHtoDAsync(1, buffer, 1) },

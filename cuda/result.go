@@ -20,6 +20,7 @@ const (
 	ErrInvalidHandle            Result = 400
 	ErrIllegalState             Result = 401
 	ErrNotFound                 Result = 500
+	ErrNotReady                 Result = 600
 	ErrIllegalAddress           Result = 700
 	ErrPeerAccessAlreadyEnabled Result = 704
 	ErrNotSupported             Result = 801
@@ -33,11 +34,7 @@ const (
 	ErrUnknown                  Result = 999
 )
 
-// The results that are not errors.
-const (
-	success  Result = 0
-	notReady Result = 600
-)
+const success Result = 0
 
 // asError returns nil for success.
 func (r Result) asError() error {
@@ -54,6 +51,12 @@ func (r Result) Error() string {
 		return fmt.Sprintf("CUDA error %d", int32(r))
 	}
 	return fmt.Sprintf("CUDA_ERROR_%s (%d): %s", known.name, int32(r), known.meaning)
+}
+
+// IsOutOfMemory reports whether err, from MemCreate, MemMap or MemSetAccess, means
+// that there is no room. WSL2 says "not ready" when it cannot make memory resident.
+func IsOutOfMemory(err error) bool {
+	return errors.Is(err, ErrOutOfMemory) || errors.Is(err, ErrNotReady)
 }
 
 // Sticky reports whether r leaves the context unusable until the process ends.
@@ -87,7 +90,7 @@ var results = map[Result]struct {
 	ErrIllegalState:             {"ILLEGAL_STATE", "the object's state forbids this call", false},
 	402:                         {"LOSSY_QUERY", "the answer would leave information out", false},
 	ErrNotFound:                 {"NOT_FOUND", "no such name", false},
-	notReady:                    {"NOT_READY", "the work has not finished", false},
+	ErrNotReady:                 {"NOT_READY", "the work has not finished", false},
 	ErrIllegalAddress:           {"ILLEGAL_ADDRESS", "a kernel used an invalid address", true},
 	701:                         {"LAUNCH_OUT_OF_RESOURCES", "the launch has too many threads or arguments", false},
 	702:                         {"LAUNCH_TIMEOUT", "a kernel ran for too long", true},

@@ -50,8 +50,21 @@ const StreamNonBlocking StreamFlags = 1
 // EventFlags is a CUevent_flags.
 type EventFlags uint32
 
-// EventDisableTiming makes an event that is cheaper to record and query.
-const EventDisableTiming EventFlags = 2
+const (
+	// EventBlockingSync makes EventSynchronize sleep, where it would otherwise spin.
+	EventBlockingSync EventFlags = 1
+	// EventDisableTiming makes an event that is cheaper to record and query.
+	EventDisableTiming EventFlags = 2
+)
+
+// MemOptions are the properties that memory can be given only when it is created.
+// Asking for one that the device lacks fails: see [SupportedMemOptions].
+type MemOptions struct {
+	// RDMA lets network cards read and write it directly.
+	RDMA bool
+	// Exportable lets other processes map it, through a file descriptor.
+	Exportable bool
+}
 
 // Attribute is a CUdevice_attribute.
 type Attribute int32
@@ -59,10 +72,46 @@ type Attribute int32
 // The device attributes that gpumem reads.
 const (
 	AttrMultiprocessorCount               Attribute = 16
+	AttrIntegrated                        Attribute = 18
 	AttrComputeCapabilityMajor            Attribute = 75
 	AttrComputeCapabilityMinor            Attribute = 76
+	AttrManagedMemory                     Attribute = 83
+	AttrConcurrentManagedAccess           Attribute = 89
 	AttrCanUseHostPointerForRegisteredMem Attribute = 91
 	AttrVirtualMemoryManagementSupported  Attribute = 102
+	AttrFileDescriptorSupported           Attribute = 103
+	AttrVirtualMemoryRDMASupported        Attribute = 110
+)
+
+// What stands for a device in the calls of [ManagedMemory].
+const (
+	DeviceCPU     Device = -1
+	DeviceInvalid Device = -2
+)
+
+// Advice is a CUmem_advise.
+type Advice int32
+
+// The advice that can be given about managed memory.
+const (
+	AdviseReadMostly Advice = iota + 1
+	AdviseUnsetReadMostly
+	AdvisePreferredLocation
+	AdviseUnsetPreferredLocation
+	AdviseAccessedBy
+	AdviseUnsetAccessedBy
+)
+
+// RangeAttribute is a CUmem_range_attribute.
+type RangeAttribute int32
+
+// What can be asked about managed memory. The first is 0 or 1. The others are a
+// device, or [DeviceInvalid] if no one device holds for the whole range.
+const (
+	RangeReadMostly RangeAttribute = iota + 1
+	RangePreferredLocation
+	RangeAccessedBy
+	RangeLastPrefetchLocation
 )
 
 // CaptureMode says which calls a capture forbids, and to which threads.

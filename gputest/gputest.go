@@ -16,6 +16,9 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 )
 
+// pollsToWait is how many queries of unfinished work amount to waiting for it.
+const pollsToWait = 64
+
 // Device is an allocator and the simulated device under it.
 type Device struct {
 	*alloc.Allocator
@@ -32,15 +35,20 @@ type Device struct {
 //
 // If config.Driver is nil, the device is as slow as a GPU may be: work stays
 // queued until something waits for it. For another machine, pass a [*sim.Driver]
-// that no other allocator uses. On a real driver, only buffers and leases are checked.
+// that no other allocator uses, or a driver that embeds one. On a real driver, only
+// buffers and leases are checked.
 func Open(tb testing.TB, config alloc.Config) *Device {
 	tb.Helper()
 	d := &Device{tb: tb}
 	if config.Driver == nil {
-		d.Sim = sim.New(sim.Config{Lazy: true})
-		config.Driver = &slowDriver{Driver: d.Sim, polls: map[uintptr]int{}}
-	} else {
-		d.Sim, _ = config.Driver.(*sim.Driver)
+		// A simulator that is not lazy would hide races: when the allocator looks for
+		// idle memory it sees the work finished, and that orders it before all later
+		// work, which on a GPU is luck.
+		config.Driver = sim.New(sim.Config{Lazy: true})
+	}
+	if simulated, ok := config.Driver.(interface{ Simulator() *sim.Driver }); ok {
+		d.Sim = simulated.Simulator()
+		d.Sim.FinishWhenPolled(pollsToWait)
 	}
 	config.Stacks = cmp.Or(config.Stacks, alloc.AllStacks)
 	if config.Logger == nil {

@@ -1,11 +1,14 @@
 package gputest_test
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
@@ -158,5 +161,25 @@ func TestLeakOnADriverThatIsNotSimulated(t *testing.T) {
 	got := failures(t, alloc.Config{Driver: opaque}, func(u user) { u.alloc(u.Lease()) })
 	if !strings.Contains(got, "never freed") {
 		t.Errorf("the failures are %q, want the leak", got)
+	}
+}
+
+func TestWaitsEndOnAnyLazySimulator(t *testing.T) {
+	lazy := func() *sim.Driver { return sim.New(sim.Config{Lazy: true}) }
+	for name, driver := range map[string]cuda.Driver{"default": nil, "own": lazy(), "embedded": struct{ *sim.Driver }{lazy()}} {
+		t.Run(name, func(t *testing.T) {
+			u := user{gputest.Open(t, alloc.Config{Driver: driver}), t}
+			ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+			defer cancel()
+			s := u.Lease()
+			u.kernel(s)
+			u.must(s.Sync(ctx))
+			u.kernel(s)
+			e, err := s.Record()
+			for done := false; err == nil && !done; err = cmp.Or(err, ctx.Err()) {
+				done, err = e.Done()
+			}
+			u.must(err)
+		})
 	}
 }

@@ -11,9 +11,6 @@ import (
 	"github.com/gpumem/gpumem/report"
 )
 
-// oldestDriver is the first version that package cuda supports.
-const oldestDriver = 12040
-
 type doctorCmd struct {
 	Driver string `enum:"cuda,sim" default:"cuda" help:"cuda is this machine's GPUs, and sim the simulated device."`
 }
@@ -26,7 +23,7 @@ func (c *doctorCmd) Run(con *console) error {
 	if err != nil {
 		return fmt.Errorf("no GPU can be used: %w\n"+
 			"gpumem needs an NVIDIA GPU and a driver for CUDA %s or later. Check that nvidia-smi lists one, and that\n"+
-			"neither CUDA_VISIBLE_DEVICES nor a container hides it. With no GPU, try: gpumem doctor --driver sim", err, cudaVersion(oldestDriver))
+			"neither CUDA_VISIBLE_DEVICES nor a container hides it. With no GPU, try: gpumem doctor --driver sim", err, cuda.FormatVersion(cuda.OldestVersion))
 	}
 	monitor, err := nvml.Open()
 	if err != nil {
@@ -34,8 +31,6 @@ func (c *doctorCmd) Run(con *console) error {
 	}
 	return errors.Join(doctor{driver: driver, monitor: monitor}.examine(con.out), monitor.Close())
 }
-
-func cudaVersion(v int) string { return fmt.Sprintf("%d.%d", v/1000, v%1000/10) }
 
 type doctor struct {
 	driver    cuda.Driver
@@ -45,6 +40,9 @@ type doctor struct {
 
 // examine reports on every device, and fails if any cannot be used.
 func (d doctor) examine(w io.Writer) error {
+	if err := cuda.CheckVersion(d.driver); err != nil {
+		return err
+	}
 	version, err := d.driver.DriverGetVersion()
 	if err != nil {
 		return fmt.Errorf("reading the driver's version: %w", err)
@@ -53,8 +51,6 @@ func (d doctor) examine(w io.Writer) error {
 	switch {
 	case err != nil:
 		return fmt.Errorf("counting the devices: %w", err)
-	case version < oldestDriver:
-		return fmt.Errorf("the driver is for CUDA %s: update it to %s or later", cudaVersion(version), cudaVersion(oldestDriver))
 	case count == 0:
 		return errors.New("the driver lists no GPU: check CUDA_VISIBLE_DEVICES")
 	}
@@ -63,7 +59,7 @@ func (d doctor) examine(w io.Writer) error {
 		_, err := fmt.Fprintf(w, "%-18s%s\n", topic, finding)
 		failures = append(failures, err)
 	}
-	line("driver", "CUDA "+cudaVersion(version))
+	line("driver", "CUDA "+cuda.FormatVersion(version))
 	for dev := range cuda.Device(count) {
 		for _, check := range []struct {
 			topic string

@@ -108,6 +108,11 @@ func (d *Driver) DeviceGetAttribute(attr cuda.Attribute, id cuda.Device) (int, e
 			cuda.AttrComputeCapabilityMinor:            0,
 			cuda.AttrCanUseHostPointerForRegisteredMem: flag(d.config.HostPointerForRegisteredMem),
 			cuda.AttrVirtualMemoryManagementSupported:  flag(!d.config.NoVirtualMemory),
+			cuda.AttrIntegrated:                        flag(d.config.Integrated),
+			cuda.AttrVirtualMemoryRDMASupported:        flag(!d.config.NoVirtualMemory && !d.config.NoRDMA),
+			cuda.AttrFileDescriptorSupported:           flag(d.canExport()),
+			cuda.AttrManagedMemory:                     flag(!d.config.NoManagedMemory),
+			cuda.AttrConcurrentManagedAccess:           flag(!d.config.NoManagedMemory && !d.config.NoConcurrentManagedAccess),
 		}, attr, cuda.ErrInvalidValue)
 	})
 }
@@ -124,6 +129,16 @@ func (d *Driver) DeviceCanAccessPeer(id, peer cuda.Device) (bool, error) {
 	return getFrom(d, "DeviceCanAccessPeer", d.device, id, func(*device) (bool, error) {
 		_, err := d.device(peer)
 		return err == nil && id != peer, err
+	})
+}
+
+// HostMemAvailable implements [cuda.Devices]. Only the host of an integrated GPU is simulated.
+func (d *Driver) HostMemAvailable() (int64, error) {
+	return get(d, "HostMemAvailable", func() (int64, error) {
+		if !d.config.Integrated {
+			return 0, cuda.ErrNotSupported
+		}
+		return d.config.Memory - d.devices[0].used, nil
 	})
 }
 

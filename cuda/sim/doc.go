@@ -27,9 +27,18 @@
 // Methods that are not part of [cuda.Driver] are not counted as calls, and
 // [Driver.Fail] does not affect them.
 //
+// [Driver.SetNextLaunch], [Driver.CaptureGraph] and [Driver.CaptureNode] stand in
+// for the calls by which libraries make weak edges and other kinds of node.
+//
+// # Other machines
+//
+// [Config] can stand in for an integrated GPU, for WSL2, and for a driver that
+// does all that cuda.h allows. On every machine, peer access opens only plain
+// allocations to another device: mapped pages need MemSetAccess.
+//
 // # Differences from a GPU
 //
 // A bad access is reported and skipped, and the context stays usable. Streams,
-// graphs and modules take no device memory. MemcpyAsync takes only device and
-// pinned addresses. There is no other process, so no IPC handle can be opened.
+// graphs and modules take no device memory. MemcpyAsync takes only device,
+// pinned and managed addresses. There is no other process, so no IPC handle can be opened.
 package sim

@@ -2,6 +2,8 @@ package sim
 
 import (
 	"cmp"
+	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -31,14 +33,39 @@ type Config struct {
 	// UniqueStreamHandles stops new streams from taking destroyed ones' handles.
 	UniqueStreamHandles bool
 	// Lazy leaves work queued until the host blocks on it, or calls
-	// [Driver.Advance] or [Driver.Finish]. Polling makes no progress, so neither
-	// does a wait with a context that can end. Package gputest adds that.
+	// [Driver.Advance] or [Driver.Finish]. Polling makes no progress, unless
+	// [Driver.FinishWhenPolled] says so.
 	Lazy bool
+
+	// Integrated makes a GPU that shares the host's memory, as Jetson's does.
+	// MemGetInfo then counts PageCache bytes as used, though they can be allocated.
+	Integrated bool
+	PageCache  int64
+	// NotReadyFrom is "MemCreate", "MemMap" or "MemSetAccess". As on WSL2, pages
+	// take up memory only from that call on, which gives [cuda.ErrNotReady] if
+	// there is none.
+	NotReadyFrom string
+	// NoRDMA and NoExport refuse those of the [cuda.MemOptions], and clear their
+	// attributes. WSL2 has no RDMA.
+	NoRDMA, NoExport bool
+	// NoManagedMemory refuses managed memory. NoConcurrentManagedAccess, as on
+	// Windows, refuses only to prefetch it and advice that names a GPU.
+	NoManagedMemory, NoConcurrentManagedAccess bool
+	// MappingWaits makes MemUnmap and MemSetAccess wait for the work on every
+	// device, as cuda.h allows.
+	MappingWaits bool
+	// NeedsContext fails each call on a thread with no context, as cuda.h allows,
+	// except those that describe a device or set up a thread.
+	NeedsContext bool
+	// ReportDestroyedStreams reports any use of a destroyed stream, which can
+	// crash a real driver, as [ErrDestroyedStream]. It implies UniqueStreamHandles.
+	ReportDestroyedStreams bool
 }
 
 // Results that package cuda has no need to name.
 const (
 	errPeerUnsupported   cuda.Result = 217
+	errOperatingSystem   cuda.Result = 304
 	errContextDestroyed  cuda.Result = 709
 	errAlreadyRegistered cuda.Result = 712
 	errNotRegistered     cuda.Result = 713
@@ -62,10 +89,13 @@ type Driver struct {
 	addresses addressSpace
 	mappings  spans[*mapping]
 	pages     map[cuda.MemHandle]*physical
+	exported  map[string]*physical // by the text in their files
 
 	streams     map[cuda.Stream]*stream
 	idleHandles []cuda.Stream
-	lanes       int // how many were ever made
+	destroyed   map[cuda.Stream]bool // those whose use is reported
+	patience    int                  // how many vain polls run all work; 0 means that none do
+	lanes       int                  // how many were ever made
 	gates       []*gate
 	events      map[cuda.Event]*event
 
@@ -92,8 +122,12 @@ type Driver struct {
 
 var _ cuda.Driver = (*Driver)(nil)
 
-// New returns a simulated machine. It needs no closing.
+// New returns a simulated machine. It needs no closing. It panics if
+// [Config.NotReadyFrom] names another call than it may.
 func New(c Config) *Driver {
+	if !slices.Contains([]string{"", "MemCreate", "MemMap", "MemSetAccess"}, c.NotReadyFrom) {
+		panic(fmt.Sprintf("sim: NotReadyFrom cannot be %q", c.NotReadyFrom))
+	}
 	c.Devices = cmp.Or(c.Devices, 1)
 	c.Memory = cmp.Or(c.Memory, 141<<30)
 	c.Version = cmp.Or(c.Version, 13000)
@@ -104,6 +138,8 @@ func New(c Config) *Driver {
 		addresses: newAddressSpace(c.Seed),
 		threads:   map[uint64]thread{},
 		pages:     map[cuda.MemHandle]*physical{},
+		exported:  map[string]*physical{},
+		destroyed: map[cuda.Stream]bool{},
 		streams:   map[cuda.Stream]*stream{},
 		events:    map[cuda.Event]*event{},
 		graphs:    map[cuda.Graph]*graph{},
@@ -141,6 +177,9 @@ func (d *Driver) do(method string, body func() error) error {
 	d.total++
 	if err := d.failure(method); err != nil {
 		return err
+	}
+	if d.config.NeedsContext && !survivesFault(method) && d.threads[threadID()].device == nil {
+		return cuda.ErrInvalidContext
 	}
 	return body()
 }

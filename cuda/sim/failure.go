@@ -35,6 +35,9 @@ func (d *Driver) Fail(f Failure) {
 
 // mustBeMethod keeps a misspelt name from making a test that cannot fail.
 func mustBeMethod(name string) {
+	if name == "MemCreateWithOptions" {
+		panic("sim: MemCreateWithOptions goes by the name MemCreate")
+	}
 	if _, ok := reflect.TypeFor[cuda.Driver]().MethodByName(name); !ok {
 		panic(fmt.Sprintf("sim: cuda.Driver has no method %q", name))
 	}
@@ -95,7 +98,7 @@ func (d *Driver) failure(method string) (err error) {
 
 func survivesFault(method string) bool {
 	switch method {
-	case "DriverGetVersion", "CtxGetCurrent", "CtxSetCurrent", "CtxGetDevice", "ThreadExchangeStreamCaptureMode":
+	case "DriverGetVersion", "HostMemAvailable", "CtxGetCurrent", "CtxSetCurrent", "CtxGetDevice", "ThreadExchangeStreamCaptureMode":
 		return true
 	}
 	return strings.HasPrefix(method, "Device")

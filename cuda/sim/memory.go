@@ -21,6 +21,7 @@ const (
 	plain                         // MemAlloc
 	pinned                        // MemHostAlloc
 	registered                    // MemHostRegister
+	managed                       // MemAllocManaged
 )
 
 // mapping is one address range of a piece of memory.
@@ -29,8 +30,9 @@ type mapping struct {
 	base, end int64
 	memory    *physical
 	made      moment
-	opened    []moment // by device, when MemSetAccess let it in; virtual only
-	users     []*touch // the last access from each lane
+	opened    []moment                  // by device, when MemSetAccess let it in; virtual only
+	users     []*touch                  // the last access from each lane
+	advice    map[adviceKey]*spans[int] // managed only
 }
 
 func (d *Driver) addMapping(kind mappingKind, base, size int64, memory *physical) *mapping {
@@ -83,6 +85,9 @@ func (d *Driver) currentOutsideCapture(tid uint64) (*device, error) {
 func (d *Driver) MemGetInfo() (free, total int64, err error) {
 	err = doTo(d, "MemGetInfo", d.current, threadID(), func(dev *device) error {
 		free, total = d.config.Memory-dev.used, d.config.Memory
+		if d.config.Integrated {
+			free = max(0, free-d.config.PageCache)
+		}
 		return nil
 	})
 	return free, total, err
@@ -118,6 +123,9 @@ func (d *Driver) MemAlloc(size int64) (cuda.DevicePtr, error) {
 // MemFree implements [cuda.Memory]. It waits for the streams of p's device.
 func (d *Driver) MemFree(p cuda.DevicePtr) error {
 	return doTo(d, "MemFree", d.currentOutsideCapture, threadID(), func(*device) error {
+		if m := d.mappingAt(int64(p), managed); m != nil {
+			return d.freeManaged(m)
+		}
 		m := d.mappingAt(int64(p), plain)
 		if m == nil {
 			return cuda.ErrInvalidValue
@@ -169,15 +177,23 @@ func (d *Driver) pin(kind mappingKind, data []byte) {
 	d.usage.HostBytes += size
 }
 
+func newHostPages(size int64) ([]byte, error) {
+	if size <= 0 {
+		return nil, cuda.ErrInvalidValue
+	}
+	data, err := allocHostPages(int(size))
+	if err != nil {
+		return nil, cuda.ErrOutOfMemory
+	}
+	return data, nil
+}
+
 // MemHostAlloc implements [cuda.HostMemory]. Pages cost nothing until touched.
 func (d *Driver) MemHostAlloc(size int64) (unsafe.Pointer, error) {
 	return getFrom(d, "MemHostAlloc", d.currentOutsideCapture, threadID(), func(*device) (unsafe.Pointer, error) {
-		if size <= 0 {
-			return nil, cuda.ErrInvalidValue
-		}
-		data, err := allocHostPages(int(size))
+		data, err := newHostPages(size)
 		if err != nil {
-			return nil, cuda.ErrOutOfMemory
+			return nil, err
 		}
 		d.pin(pinned, data)
 		d.usage.HostAllocs++

@@ -8,12 +8,15 @@ import (
 
 // physical is one piece of memory, however many addresses it has.
 type physical struct {
-	size    int64
-	device  *device // nil for host memory
-	holders int     // its mappings, and its handle until that is released
-	host    []byte
-	content spans[tiling]
-	history spans[history]
+	size     int64
+	device   *device // nil for host memory
+	holders  int     // its mappings, and its handle until that is released
+	host     []byte
+	resident bool // it counts against its device
+	options  cuda.MemOptions
+	token    string // what the files that export it hold
+	content  spans[tiling]
+	history  spans[history]
 }
 
 // tiling is a pattern repeated from an origin. Bytes that do not repeat are a
@@ -94,18 +97,31 @@ func (p *physical) store(start, end int64, r Run, offset int64) {
 
 // newPhysical takes memory from a device, with one holder.
 func (d *Driver) newPhysical(dev *device, size int64) (*physical, error) {
-	if size > d.config.Memory-dev.used {
+	p := &physical{size: size, device: dev, holders: 1}
+	if !d.makeResident(p) {
 		return nil, cuda.ErrOutOfMemory
 	}
-	dev.used += size
-	d.usage.PhysicalBytes += size
-	d.usage.PeakPhysicalBytes = max(d.usage.PeakPhysicalBytes, d.usage.PhysicalBytes)
-	return &physical{size: size, device: dev, holders: 1}, nil
+	return p, nil
+}
+
+// makeResident counts p against its device, and reports whether it fits.
+func (d *Driver) makeResident(p *physical) bool {
+	if !p.resident && p.size <= d.config.Memory-p.device.used {
+		p.resident = true
+		p.device.used += p.size
+		d.usage.PhysicalBytes += p.size
+		d.usage.PeakPhysicalBytes = max(d.usage.PeakPhysicalBytes, d.usage.PhysicalBytes)
+	}
+	return p.resident
 }
 
 // letGo drops one holder of p, and returns it to its device after the last.
 func (d *Driver) letGo(p *physical) {
-	if p.holders--; p.holders == 0 && p.device != nil {
+	if p.holders--; p.holders > 0 {
+		return
+	}
+	delete(d.exported, p.token)
+	if p.resident {
 		p.device.used -= p.size
 		d.usage.PhysicalBytes -= p.size
 	}

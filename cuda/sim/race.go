@@ -16,6 +16,8 @@ var (
 	ErrBadAccess = errors.New("sim: bad access")
 	// ErrInUse is memory taken away from work not known to have finished.
 	ErrInUse = errors.New("sim: memory released while in use")
+	// ErrDestroyedStream is a call on a destroyed stream: see [Config.ReportDestroyedStreams].
+	ErrDestroyedStream = errors.New("sim: stream used after it was destroyed")
 )
 
 const maxReports = 10

@@ -99,12 +99,17 @@ func (d *Driver) reach(p position, force bool) bool {
 }
 
 // poll reports whether p has been reached, and if so the host now knows it.
-func (d *Driver) poll(p point) bool {
-	done := d.reach(p.position, false)
-	if done {
+// polls counts the times in a row that it has not.
+func (d *Driver) poll(p point, polls *int) bool {
+	if d.reach(p.position, false) {
 		d.observe(p.clock)
+		*polls = 0
+		return true
 	}
-	return done
+	if *polls++; d.patience > 0 && *polls >= d.patience {
+		d.runAll()
+	}
+	return false
 }
 
 // wait blocks the host until p is reached. It releases the lock meanwhile.
@@ -205,3 +210,15 @@ func (d *Driver) Finish() {
 	defer d.mu.Unlock()
 	d.runAll()
 }
+
+// FinishWhenPolled makes a lazy simulator call [Driver.Finish] once so many
+// queries in a row have found one stream or event unfinished, so that a program
+// which waits by polling gets on. 0 turns that off.
+func (d *Driver) FinishWhenPolled(queries int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.patience = queries
+}
+
+// Simulator returns d. It lets code find the simulator in a driver that embeds it.
+func (d *Driver) Simulator() *Driver { return d }

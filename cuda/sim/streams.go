@@ -15,6 +15,7 @@ type stream struct {
 
 	queue    []entry
 	finished int // entries that have left the queue
+	polls    int // queries since one found it finished
 
 	lane     *lane
 	branches []*lane // for the side branches of graphs
@@ -30,6 +31,7 @@ type event struct {
 	device   *device
 	recorded bool
 	point    point
+	polls    int      // queries since it was recorded
 	capture  *capture // set if its last record was captured
 	tips     []edge
 }
@@ -53,6 +55,9 @@ func (d *Driver) stream(handle cuda.Stream) (*stream, error) {
 	if handle > cuda.StreamPerThread {
 		s, err := lookUp(d.streams, handle, cuda.ErrInvalidHandle)
 		if err != nil {
+			if d.destroyed[handle] {
+				d.report(ErrDestroyedStream, "stream %#x", uintptr(handle))
+			}
 			return nil, err
 		}
 		return s, s.device.alive()
@@ -146,7 +151,9 @@ func (d *Driver) StreamDestroy(handle cuda.Stream) error {
 		s.destroyed = true
 		s.device.forgetDestroyed()
 		delete(d.streams, handle)
-		if !d.config.UniqueStreamHandles {
+		if d.config.ReportDestroyedStreams {
+			d.destroyed[handle] = true
+		} else if !d.config.UniqueStreamHandles {
 			d.idleHandles = append(d.idleHandles, handle)
 		}
 		return nil
@@ -182,7 +189,7 @@ func (d *Driver) streamPoint(handle cuda.Stream) (point, error) {
 
 // StreamQuery implements [cuda.Streams].
 func (d *Driver) StreamQuery(handle cuda.Stream) (bool, error) {
-	return getFrom(d, "StreamQuery", d.streamPoint, handle, func(p point) (bool, error) { return d.poll(p), nil })
+	return getFrom(d, "StreamQuery", d.streamPoint, handle, func(p point) (bool, error) { return d.poll(p, &p.stream.polls), nil })
 }
 
 // StreamSynchronize implements [cuda.Streams].
@@ -270,7 +277,9 @@ func (d *Driver) eventPoint(handle cuda.Event) (point, error) {
 
 // EventQuery implements [cuda.Events].
 func (d *Driver) EventQuery(handle cuda.Event) (bool, error) {
-	return getFrom(d, "EventQuery", d.eventPoint, handle, func(p point) (bool, error) { return d.poll(p), nil })
+	return getFrom(d, "EventQuery", d.eventPoint, handle, func(p point) (bool, error) {
+		return d.poll(p, &d.events[handle].polls), nil
+	})
 }
 
 // EventSynchronize implements [cuda.Events].

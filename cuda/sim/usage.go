@@ -17,9 +17,11 @@ type Usage struct {
 	AddressBytes int64
 	// HostBytes is pinned memory, allocated or registered.
 	HostBytes int64
+	// ManagedBytes is managed memory, which counts as neither device nor pinned memory.
+	ManagedBytes int64
 
 	Handles, Mappings, Reservations int
-	PlainAllocs                     int
+	PlainAllocs, ManagedAllocs      int
 	HostAllocs, HostRegistrations   int
 	Streams, Events                 int
 	Captures, Graphs, Execs         int
@@ -63,7 +65,7 @@ func (d *Driver) Leaks() error {
 		count int
 	}{
 		{"memory handles", u.Handles}, {"mappings", u.Mappings}, {"address reservations", u.Reservations},
-		{"plain allocations", u.PlainAllocs}, {"host allocations", u.HostAllocs},
+		{"plain allocations", u.PlainAllocs}, {"managed allocations", u.ManagedAllocs}, {"host allocations", u.HostAllocs},
 		{"host registrations", u.HostRegistrations}, {"streams", u.Streams}, {"events", u.Events},
 		{"open captures", u.Captures}, {"graphs", u.Graphs}, {"executable graphs", u.Execs},
 		{"user objects", u.UserObjects}, {"modules", u.Modules}, {"context retains", u.ContextRetains},

@@ -1,6 +1,10 @@
 package sim
 
-import "github.com/gpumem/gpumem/cuda"
+import (
+	"cmp"
+
+	"github.com/gpumem/gpumem/cuda"
+)
 
 // doVirtual is do for the virtual memory calls, which need no context.
 func (d *Driver) doVirtual(method string, body func() error) error {
@@ -80,7 +84,13 @@ func (d *Driver) MemAddressFree(p cuda.DevicePtr, size int64) error {
 }
 
 // MemCreate implements [cuda.VirtualMemory].
-func (d *Driver) MemCreate(size int64, id cuda.Device) (h cuda.MemHandle, err error) {
+func (d *Driver) MemCreate(size int64, id cuda.Device) (cuda.MemHandle, error) {
+	return d.MemCreateWithOptions(size, id, cuda.MemOptions{})
+}
+
+// MemCreateWithOptions implements [cuda.VirtualMemory]. It is the same driver
+// call as MemCreate, and is counted, hooked and failed under that name.
+func (d *Driver) MemCreateWithOptions(size int64, id cuda.Device, options cuda.MemOptions) (h cuda.MemHandle, err error) {
 	err = d.doVirtual("MemCreate", func() error {
 		dev, err := d.device(id)
 		if err != nil {
@@ -89,8 +99,11 @@ func (d *Driver) MemCreate(size int64, id cuda.Device) (h cuda.MemHandle, err er
 		if size <= 0 || size%granularity != 0 {
 			return cuda.ErrInvalidValue
 		}
-		memory, err := d.newPhysical(dev, size)
-		if err != nil {
+		if options.RDMA && d.config.NoRDMA || options.Exportable && !d.canExport() {
+			return cuda.ErrNotSupported
+		}
+		memory := &physical{size: size, device: dev, holders: 1, options: options}
+		if err := d.residentAfter("MemCreate", memory); err != nil {
 			return err
 		}
 		h = cuda.MemHandle(d.newHandle())
@@ -98,6 +111,29 @@ func (d *Driver) MemCreate(size int64, id cuda.Device) (h cuda.MemHandle, err er
 		return nil
 	})
 	return h, err
+}
+
+// residentAfter takes p's memory from its device, if method is the call that does so.
+func (d *Driver) residentAfter(method string, p *physical) error {
+	switch {
+	case method != cmp.Or(d.config.NotReadyFrom, "MemCreate") || d.makeResident(p):
+		return nil
+	case d.config.NotReadyFrom == "":
+		return cuda.ErrOutOfMemory
+	}
+	return cuda.ErrNotReady
+}
+
+// doWaiting is doVirtual for the calls that may wait for the device.
+func (d *Driver) doWaiting(method string, body func() error) error {
+	return d.doVirtual(method, func() error {
+		if d.config.MappingWaits {
+			if err := d.drain(d.devices...); err != nil {
+				return err
+			}
+		}
+		return body()
+	})
 }
 
 // MemRelease implements [cuda.VirtualMemory]. The memory lasts while it is mapped.
@@ -123,6 +159,9 @@ func (d *Driver) MemMap(p cuda.DevicePtr, size int64, h cuda.MemHandle) error {
 		if size != memory.size {
 			return cuda.ErrNotSupported
 		}
+		if err := d.residentAfter("MemMap", memory); err != nil {
+			return err
+		}
 		memory.holders++
 		d.addMapping(virtual, start, size, memory).opened = make([]moment, len(d.devices))
 		d.usage.Mappings++
@@ -132,13 +171,18 @@ func (d *Driver) MemMap(p cuda.DevicePtr, size int64, h cuda.MemHandle) error {
 
 // MemSetAccess implements [cuda.VirtualMemory].
 func (d *Driver) MemSetAccess(p cuda.DevicePtr, size int64, devs []cuda.Device) error {
-	return d.doVirtual("MemSetAccess", func() error {
+	return d.doWaiting("MemSetAccess", func() error {
 		run, err := d.wholeMappings(p, size)
 		if err != nil || len(devs) == 0 {
 			return cuda.ErrInvalidValue
 		}
 		for _, id := range devs {
 			if _, err := d.device(id); err != nil {
+				return err
+			}
+		}
+		for _, s := range run {
+			if err := d.residentAfter("MemSetAccess", s.value.memory); err != nil {
 				return err
 			}
 		}
@@ -155,7 +199,7 @@ func (d *Driver) MemSetAccess(p cuda.DevicePtr, size int64, devs []cuda.Device) 
 
 // MemUnmap implements [cuda.VirtualMemory].
 func (d *Driver) MemUnmap(p cuda.DevicePtr, size int64) error {
-	return d.doVirtual("MemUnmap", func() error {
+	return d.doWaiting("MemUnmap", func() error {
 		run, err := d.wholeMappings(p, size)
 		for _, s := range run {
 			d.removeMapping("MemUnmap", s.value)
