@@ -98,17 +98,19 @@ func TestPinnedBufferIsReusedAfterItsCopy(t *testing.T) {
 	})
 }
 
-// The simulator unregisters memory without waiting for other streams.
-func TestPinnedCapHoldsBesideAStuckCopy(t *testing.T) {
+// The driver unpins only once every stream is idle, which must hold up no caller.
+func TestPinnedCapHoldsAfterAStuckCopy(t *testing.T) {
 	f := openSim(t, sim.Config{HostPointerForRegisteredMem: true}, alloc.Config{PinnedCache: 2 * MiB})
 	s := f.Lease()
 	dst, stuck := f.Alloc(s, 4*MiB), f.pin(4*MiB)
 	defer f.Free(dst)
-	f.Hold(s)
+	resume := f.Hold(s)
 	f.Must(errors.Join(upload(s, dst, stuck), stuck.Free()))
 	wantError(t, "the copy", s.Sync(soon(t)), context.DeadlineExceeded)
 	f.Must(f.pin(8 * MiB).Free())
-	f.awaitPinned(4 * MiB)
+	f.Must(f.pin(16 * MiB).Free())
+	resume()
+	f.awaitPinned(0)
 }
 
 func TestPinnedViewsAndMisuse(t *testing.T) {

@@ -21,11 +21,11 @@ func eachWeakEdge(t *testing.T, test func(*rig, weakFollower)) {
 			each(t, paged, func(r *rig) {
 				d := r.Driver()
 				var begun cuda.Event
-				r.Must(r.Allocator.Do(func() (err error) {
+				r.Must(r.Do(func() (err error) {
 					begun, err = d.EventCreate(cuda.EventDisableTiming)
 					return err
 				}))
-				defer func() { r.Must(r.Allocator.Do(func() error { return d.EventDestroy(begun) })) }()
+				defer func() { r.Must(r.Do(func() error { return d.EventDestroy(begun) })) }()
 				test(r, func(later, earlier alloc.Stream, kernel func()) {
 					r.do(earlier, func(raw cuda.Stream) error { return r.Device.SetNextLaunch(raw, attributes(begun)) })
 					kernel()

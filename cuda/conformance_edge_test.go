@@ -16,11 +16,11 @@ func (r *rig) wantEdges(n cuda.GraphNode, want ...cuda.Edge) {
 }
 
 func TestConformanceEdges(t *testing.T) {
-	for name, data := range map[string]cuda.EdgeData{"launch-completion": cuda.EdgeLaunchCompletion, "programmatic": cuda.EdgeProgrammatic} {
+	for name, data := range map[string]cuda.EdgeData{"launch-completion": cuda.EdgeLaunchCompletion, "programmatic": cuda.EdgeProgrammaticStart} {
 		conform(t, "a "+name+" event makes a weak edge", func(r *rig) {
 			s, fork, begun, e, a, b := r.stream(), r.stream(), r.event(), r.event(), r.memory(), r.memory()
 			attributes := sim.LaunchAttributes{LaunchCompletion: begun}
-			if data == cuda.EdgeProgrammatic {
+			if data == cuda.EdgeProgrammaticStart {
 				attributes = sim.LaunchAttributes{Programmatic: begun}
 			}
 			g := r.capture(s, func() {

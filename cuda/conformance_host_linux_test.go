@@ -26,6 +26,11 @@ func TestConformanceHostPages(t *testing.T) {
 		r.must(r.kernels.Fill(s, p, page, 3), r.MemcpyAsync(hostPtr(base), p, page, s), r.StreamSynchronize(s))
 		same(r, "the bytes arrived", bytes.Equal(data, testdevice.Pattern(page, 3)), true)
 	})
+	conform(t, "unregistering waits for every stream", func(r *rig) {
+		s, base := r.stream(), unsafe.Pointer(&r.hostPages(page)[0])
+		r.must(r.MemHostRegister(base, page))
+		r.waitsForHeldWork("MemHostUnregister", s, func() error { return r.MemHostUnregister(base) })
+	})
 	conform(t, "a batch reads one index for each attribute", func(r *rig) {
 		r.needBatches()
 		s, dst, src := r.stream(), r.memory(), r.memory()

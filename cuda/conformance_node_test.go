@@ -64,7 +64,10 @@ func TestConformanceNodes(t *testing.T) {
 			}
 			r.follow(fork, s, e)
 			third, aside := r.added(s, r.kernels.Fill(s, a, page, 3)), r.added(fork, r.kernels.Fill(fork, b, page, 4))
-			r.sameNodes("with a fork that it was not told of", next(), third, aside)
+			walked, err := cursor.Walk(r, []cuda.GraphNode{third}, nil)
+			r.must(err)
+			r.sameNodes("walking back", walked, third)
+			r.sameNodes("on a fork that it was not told of", next(), aside)
 			r.follow(s, fork, e)
 			r.sameNodes("after the join", next())
 		})

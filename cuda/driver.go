@@ -102,6 +102,7 @@ type HostMemory interface {
 	// MemFreeHost waits for the work of every stream.
 	MemFreeHost(p unsafe.Pointer) error
 	MemHostRegister(p unsafe.Pointer, size int64) error
+	// MemHostUnregister waits for the work of every stream.
 	MemHostUnregister(p unsafe.Pointer) error
 }
 
@@ -158,7 +159,8 @@ type Graphs interface {
 	GraphExecDestroy(x GraphExec) error
 	GraphLaunch(x GraphExec, s Stream) error
 	GraphGetNodes(g Graph, dst []GraphNode) ([]GraphNode, error)
-	// GraphGetNodeCount is GraphGetNodes with no list to fill.
+	// GraphGetNodeCount is GraphGetNodes with no list to fill. It still takes
+	// time in proportion to the graph, about half as much.
 	GraphGetNodeCount(g Graph) (int, error)
 	// GraphNodeGetDependencies lists the nodes that n follows, by any kind of edge.
 	GraphNodeGetDependencies(n GraphNode, dst []GraphNode) ([]GraphNode, error)

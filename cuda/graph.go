@@ -38,35 +38,38 @@ func hasOtherPriority(d Graphs, g Graph, usual int) (bool, error) {
 	return false, nil
 }
 
-// NodeCursor finds the nodes that an open capture has gained. The driver lists
-// only all of a graph's nodes, in no stated order, and to do that again and
-// again would take quadratic time. Use a new zero NodeCursor for each capture.
+// NodeCursor finds the nodes that an open capture has gained. Its methods append
+// those that it has not given before, also when they fail. Their tips are the
+// dependencies of the capture's streams. Use a new zero NodeCursor for each capture.
 type NodeCursor struct {
 	seen map[GraphNode]struct{}
 	todo []GraphNode
 }
 
-// Next appends the nodes of g that it has not given before, also when it fails.
-// tips are the dependencies of the capture's streams. It walks back from those,
-// and lists the whole graph only if that leaves a node unfound.
+// Walk goes back from tips, and takes time only for the new nodes. It misses those
+// of a fork that has no tip and has not joined, such as a library's own stream.
+func (c *NodeCursor) Walk(d Graphs, tips, dst []GraphNode) (_ []GraphNode, err error) {
+	for c.todo = append(c.todo[:0], tips...); err == nil && len(c.todo) > 0; {
+		n := c.todo[len(c.todo)-1]
+		c.todo = c.todo[:len(c.todo)-1]
+		if c.add(n) {
+			dst = append(dst, n)
+			c.todo, err = d.GraphNodeGetDependencies(n, c.todo)
+		}
+	}
+	return dst, err
+}
+
+// Next is Walk that misses nothing: it also counts g's nodes, and lists them all if
+// one is unfound. The driver visits every node to count them, so a call for each
+// new node would take quadratic time.
 func (c *NodeCursor) Next(d Graphs, g Graph, tips, dst []GraphNode) ([]GraphNode, error) {
-	count, err := d.GraphGetNodeCount(g)
+	dst, err := c.Walk(d, tips, dst)
 	if err != nil {
 		return dst, err
 	}
-	for c.todo = append(c.todo[:0], tips...); len(c.todo) > 0 && len(c.seen) < count; {
-		n := c.todo[len(c.todo)-1]
-		c.todo = c.todo[:len(c.todo)-1]
-		if !c.add(n) {
-			continue
-		}
-		dst = append(dst, n)
-		if c.todo, err = d.GraphNodeGetDependencies(n, c.todo); err != nil {
-			return dst, err
-		}
-	}
-	if len(c.seen) == count {
-		return dst, nil
+	if count, err := d.GraphGetNodeCount(g); err != nil || count == len(c.seen) {
+		return dst, err
 	}
 	if c.todo, err = d.GraphGetNodes(g, c.todo[:0]); err != nil {
 		return dst, err

@@ -174,6 +174,9 @@ const (
 	EdgeFull             EdgeData = 0
 	EdgeLaunchCompletion EdgeData = portLaunchOrder
 	EdgeProgrammatic     EdgeData = portProgrammatic | dependencyProgrammatic<<(8*edgeTypeOffset)
+	// EdgeProgrammaticStart comes from a programmatic event that the start of the
+	// kernel's blocks triggers.
+	EdgeProgrammaticStart EdgeData = portLaunchOrder | dependencyProgrammatic<<(8*edgeTypeOffset)
 )
 
 // Full reports whether the earlier node finishes before the later one begins.

@@ -68,7 +68,7 @@ func (d *Driver) submitKernel(s *stream, t *task) error {
 	s.nextLaunch = LaunchAttributes{}
 	events := map[cuda.EdgeData]*event{}
 	for data, handle := range map[cuda.EdgeData]cuda.Event{
-		cuda.EdgeLaunchCompletion: attributes.LaunchCompletion, cuda.EdgeProgrammatic: attributes.Programmatic,
+		cuda.EdgeLaunchCompletion: attributes.LaunchCompletion, cuda.EdgeProgrammaticStart: attributes.Programmatic,
 	} {
 		if e := d.events[handle]; e != nil && e.device == s.device {
 			events[data] = e

@@ -235,14 +235,16 @@ func (d *Driver) MemHostRegister(p unsafe.Pointer, size int64) error {
 	})
 }
 
-// MemHostUnregister implements [cuda.HostMemory]. It does not wait for work.
+// MemHostUnregister implements [cuda.HostMemory].
 func (d *Driver) MemHostUnregister(p unsafe.Pointer) error {
 	return doTo(d, "MemHostUnregister", d.currentOutsideCapture, threadID(), func(*device) error {
 		m := d.mappingAt(hostAddress(p), registered)
 		if m == nil {
 			return errNotRegistered
 		}
-		d.removeMapping("MemHostUnregister", m)
+		if err := d.waitAndRemove("MemHostUnregister", m, d.devices...); err != nil {
+			return err
+		}
 		d.usage.HostRegistrations--
 		d.usage.HostBytes -= m.memory.size
 		return nil

@@ -220,14 +220,6 @@ var mistakes = []struct {
 		w.read(w.s, w.p)
 		check(w.MemUnmap(choose(careful, w.alias, w.p), page))
 	}},
-	{"an unregister under a copy", sim.ErrInUse, func(w *world, careful bool) {
-		p, host := w.registered()
-		check(w.MemcpyAsync(w.p, host, 64, w.s))
-		if careful {
-			check(w.StreamSynchronize(w.s))
-		}
-		check(w.MemHostUnregister(p))
-	}},
 	{"a free under a peer's work", sim.ErrInUse, func(w *world, careful bool) {
 		p, owner := must(w.MemAlloc(64)), must(w.CtxGetCurrent())
 		peer := w.secondDevice()
