@@ -6,9 +6,10 @@ FUZZTIME ?= 5m
 GOOS     ?= $(shell go env GOOS)
 GOARCH   ?= $(shell go env GOARCH)
 DIST     ?= dist
+LIB      ?= dist/lib
 RELEASE  := gpumem-$(GOOS)-$(GOARCH)
 
-.PHONY: run test test-race test-gpu lint bench fuzz dist
+.PHONY: lib run test test-race test-gpu lint bench fuzz dist
 
 run:
 	go run ./cmd/gpumem replay $(TRACE)
@@ -40,3 +41,8 @@ dist:
 	cp LICENSE README.md CHANGELOG.md $(TRACE) $(DIST)/$(RELEASE)/
 	tar -C $(DIST) -czf $(DIST)/$(RELEASE).tar.gz $(RELEASE)
 	rm -r $(DIST)/$(RELEASE)
+
+# The C interface: libgpumem.so and gpumem.h.
+lib:
+	CGO_ENABLED=1 go build -trimpath -buildmode=c-shared -ldflags='-s -w -extldflags=-Wl,-soname,libgpumem.so' -o $(LIB)/libgpumem.so ./cmd/libgpumem
+	cp capi/gpumem.h $(LIB)/

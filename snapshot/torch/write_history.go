@@ -29,9 +29,13 @@ func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []step {
 		}
 	}
 	for i, e := range slices.Backward(history) {
+		first := len(u.steps)
 		u.undo(e)
 		if u.growth != nil {
 			u.balance(i, e)
+		}
+		for n := first; n < len(u.steps); n++ { // changes to segments come from the same call
+			u.steps[n].Site = e.Site
 		}
 	}
 	slices.Reverse(u.steps)

@@ -22,7 +22,8 @@ const (
 // and those may import each other.
 var layers = [][]string{
 	{"cmd", "examples", "fuzz", "bench", "internal/testing/layout"},
-	{"trace", "metrics", "report", "gputest", "interop"},
+	{"interop"},
+	{"capi", "trace", "metrics", "report", "gputest"},
 	{"internal/testing/testalloc"},
 	{"capture", "transfer"},
 	{"alloc"},

@@ -1,0 +1,130 @@
+//go:build linux
+
+// Package capi is gpumem's C interface, which gpumem.h declares and documents.
+//
+// C programs get it from libgpumem.so. A Go program that links a C library must not
+// load that, since it holds a second Go runtime. It calls [Open] and passes
+// [Interface.Table] to the library, and then both allocate from one cache.
+//
+// The package needs cgo and Linux.
+package capi
+
+// #cgo CFLAGS: -std=c11 -Wall -Wextra -Wno-unused-parameter
+// #include "table.h"
+import "C"
+
+import (
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+)
+
+// ErrLeaked is matched by the error of a Close that found buffers which C never freed.
+var ErrLeaked = service.ErrLeaked
+
+// The table's functions take no context, so a process has one service at a time.
+var (
+	current atomic.Pointer[service.Service]
+	opensMu sync.Mutex // guards opens, and changes of current
+	opens   int
+
+	queue = (*service.Queue)(unsafe.Pointer(&C.gpumem_queue))
+)
+
+// Interface is the C interface, open over a Go program's allocators.
+type Interface struct {
+	service *service.Service
+	closed  atomic.Bool
+}
+
+// Open opens the C interface over one allocator for each device that C may name.
+// If it is open already, the error is [alloc.ErrBusy].
+func Open(allocators ...*alloc.Allocator) (*Interface, error) {
+	opensMu.Lock()
+	defer opensMu.Unlock()
+	if opens > 0 {
+		return nil, fmt.Errorf("%w: the C interface is open already", alloc.ErrBusy)
+	}
+	s, err := service.Over(allocators, queue)
+	if err != nil {
+		return nil, err
+	}
+	opens = 1
+	current.Store(s)
+	return &Interface{service: s}, nil
+}
+
+// Table returns the const gpumem_api *, which lies in C's memory and never moves.
+// A library may call its open and close, which then only count.
+func (*Interface) Table() unsafe.Pointer { return unsafe.Pointer(C.gpumem_get_api(C.GPUMEM_VERSION)) }
+
+// Lend lets C allocate on a stream that you have leased, and returns the handle to
+// give it. Call [Interface.TakeBack] before you release the stream.
+func (i *Interface) Lend(s alloc.Stream) (cuda.Stream, error) { return i.service.Lend(s) }
+
+// TakeBack undoes [Interface.Lend]. The buffers that C allocated stay valid.
+func (i *Interface) TakeBack(s alloc.Stream) error { return i.service.TakeBack(s) }
+
+// Close undoes Open. Once C has closed too, its buffers, pools and streams are given
+// back to the allocators, which stay open. During a capture of C's, Close changes
+// nothing and returns [alloc.ErrBusy].
+func (i *Interface) Close() error {
+	if i.closed.Swap(true) {
+		return alloc.ErrClosed
+	}
+	closed, err := dropOpen()
+	i.closed.Store(closed)
+	return err
+}
+
+// addOpen is C's open.
+func addOpen(simulated sim.Config) error {
+	opensMu.Lock()
+	defer opensMu.Unlock()
+	if opens == 0 {
+		driver, err := driverFor(simulated)
+		if err != nil {
+			return err
+		}
+		s, err := service.Open(driver, queue)
+		if err != nil {
+			return err
+		}
+		current.Store(s)
+	}
+	opens++
+	return nil
+}
+
+func driverFor(simulated sim.Config) (cuda.Driver, error) {
+	const mostDevices = 1024
+	switch {
+	case simulated.Devices < 0 || simulated.Devices > mostDevices || simulated.Memory < 0:
+		return nil, fmt.Errorf("%w: %d simulated devices of %d bytes", alloc.ErrInvalid, simulated.Devices, simulated.Memory)
+	case simulated.Devices > 0:
+		return sim.New(simulated), nil
+	}
+	return cuda.Load()
+}
+
+func dropOpen() (dropped bool, err error) {
+	opensMu.Lock()
+	defer opensMu.Unlock()
+	switch opens {
+	case 0:
+		return true, errNotOpen
+	case 1:
+		if dropped, err = current.Load().Close(); !dropped {
+			return false, err
+		}
+		current.Store(nil)
+	}
+	opens--
+	return true, err
+}

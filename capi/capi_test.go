@@ -1,0 +1,85 @@
+//go:build linux && cgo
+
+package capi
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/gputest"
+	"github.com/gpumem/gpumem/snapshot/snapfile"
+)
+
+func run(t *testing.T, command ...string) string {
+	t.Helper()
+	out, err := exec.CommandContext(t.Context(), command[0], command[1:]...).CombinedOutput()
+	if err != nil {
+		t.Fatalf("%s: %v\n%s", strings.Join(command, " "), err, out)
+	}
+	return string(out)
+}
+
+// source returns a path, having told go test that its result depends on the file.
+func source(t *testing.T, path string) string {
+	t.Helper()
+	if _, err := os.Stat(path); err != nil {
+		t.Fatal(err)
+	}
+	return path
+}
+
+func TestCProgram(t *testing.T) {
+	if testing.Short() {
+		t.Skip("builds the shared library")
+	}
+	dir := t.TempDir()
+	program, saved := filepath.Join(dir, "program"), filepath.Join(dir, "saved.pickle")
+	run(t, "make", "-C", "..", "lib", "LIB="+dir)
+	run(t, "cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread", "-I", dir, source(t, "testdata/program.c"),
+		"-L", dir, "-lgpumem", "-Wl,-rpath,"+dir, "-o", program)
+	if out := run(t, program, saved); strings.Count(out, "no live buffer") != 1 {
+		t.Errorf("the one bad free_quickly was not logged once:\n%s", out)
+	}
+	if snaps, err := snapfile.Open(saved); err != nil || len(snaps) == 0 || snaps[0].All().Holders()[0].Requested != 1000 {
+		t.Errorf("the saved snapshot lacks the buffer: %v", err)
+	}
+}
+
+func TestGoProgramSharesItsCache(t *testing.T) {
+	if testing.Short() {
+		t.Skip("builds a program")
+	}
+	want := "C reused Go's block: true\nlive in one allocator: 3145728\nafter Close: 1048576\n"
+	if got := run(t, "go", "run", "./"+filepath.Dir(source(t, "testdata/shared/main.go"))); got != want {
+		t.Errorf("got:\n%swant:\n%s", got, want)
+	}
+}
+
+func TestOneInterfaceAtATime(t *testing.T) {
+	a := gputest.Open(t, alloc.Config{}).Allocator
+	if _, err := Open(a, a); !errors.Is(err, alloc.ErrInvalid) {
+		t.Errorf("two allocators of one device: %v", err)
+	}
+	first, err := Open(a)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if _, err := Open(a); !errors.Is(err, alloc.ErrBusy) {
+		t.Errorf("a second Open: %v", err)
+	}
+	if status := call(func(*service.Service) error { panic("a bug") }); status == 0 {
+		t.Error("a panic was reported as success")
+	}
+	if err := first.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if err := first.Close(); !errors.Is(err, alloc.ErrClosed) {
+		t.Errorf("a second Close: %v", err)
+	}
+}

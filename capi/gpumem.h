@@ -1,0 +1,246 @@
+/* The C interface of gpumem, a caching allocator for CUDA device memory.
+ *
+ * All calls go through one table of functions. libgpumem.so gives it out by
+ * gpumem_get_api, and a Go program that links gpumem by capi.Interface.Table.
+ * Any function may be called from any thread. docs/c.md is the manual.
+ */
+#ifndef GPUMEM_H
+#define GPUMEM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Later versions only add to the end of the table, and add statuses and flags. */
+#define GPUMEM_VERSION 1
+
+typedef enum gpumem_status {
+  GPUMEM_OK = 0,
+  GPUMEM_ERROR_OUT_OF_MEMORY = 1,
+  GPUMEM_ERROR_INVALID = 2,         /* an argument that makes no sense */
+  GPUMEM_ERROR_UNKNOWN_ADDRESS = 3, /* not the address of a live buffer */
+  GPUMEM_ERROR_CLOSED = 4,          /* the interface, or the pool, is not open */
+  GPUMEM_ERROR_CAPTURE = 5,         /* the call would break a capture, or one was not announced */
+  GPUMEM_ERROR_BUSY = 6,
+  GPUMEM_ERROR_UNSUPPORTED = 7,
+  GPUMEM_ERROR_NO_DRIVER = 8,
+  GPUMEM_ERROR_DRIVER = 9,  /* a CUDA call failed */
+  GPUMEM_ERROR_FORKED = 10, /* the process is a forked child of the one that loaded gpumem */
+  GPUMEM_ERROR_LEAKED = 11, /* close found buffers that were never freed */
+  GPUMEM_ERROR_OTHER = 12
+} gpumem_status;
+
+typedef struct gpumem_config {
+  /* If not 0, run on so many simulated devices, and load no driver. */
+  int32_t simulated_devices;
+  /* The size of each. 0 means 141 GiB. */
+  int64_t simulated_bytes;
+} gpumem_config;
+
+/* A stream is valid until stream_retire, unless it is fleeting. */
+enum {
+  /* Every capture of the stream is announced by capture_begin, so an allocation
+   * need not ask the driver. The first call that names a stream settles this. */
+  GPUMEM_STREAM_ANNOUNCED = 1,
+  /* The stream may be destroyed without notice, so gpumem touches it only in
+   * calls that name it. Those take a few microseconds, and a freed buffer is
+   * reused only after the next of them, a trim or a shortage. */
+  GPUMEM_STREAM_FLEETING = 2
+};
+
+typedef struct gpumem_stream {
+  /* A CUstream or cudaStream_t of the device's primary context. 0 is the legacy
+   * default stream. The per-thread default stream is refused. */
+  uintptr_t handle;
+  int32_t device;
+  uint32_t flags;
+} gpumem_stream;
+
+/* Ids are never 0, and never reused. */
+typedef uint64_t gpumem_pool, gpumem_graph, gpumem_checkpoint;
+
+/* A number of the caller's own that the history keeps with an event, or 0. */
+typedef uint64_t gpumem_tag;
+
+typedef enum gpumem_pool_kind {
+  GPUMEM_POOL_EAGER = 0,
+  /* cuMemAlloc memory, as cudaIpcGetMemHandle needs. */
+  GPUMEM_POOL_PLAIN = 1,
+  /* For captures. A freed block is reused by the pool's later allocations on its
+   * stream, so the caller must order the launches of the pool's graphs. */
+  GPUMEM_POOL_GRAPH = 2
+} gpumem_pool_kind;
+
+typedef struct gpumem_buffer {
+  int64_t size; /* rounded up to a multiple of 512 */
+  int32_t device;
+} gpumem_buffer;
+
+typedef struct gpumem_counter {
+  int64_t current, peak, added, removed;
+} gpumem_counter;
+
+typedef struct gpumem_tally {
+  gpumem_counter buffers, bytes, requested_bytes;
+} gpumem_tally;
+
+typedef struct gpumem_stats {
+  /* Exact counts of the buffers from alloc. Small ones have up to 1 MiB. */
+  gpumem_tally all, small, large;
+  /* Bytes of the whole allocator. Pending ones are freed but may still be in use
+   * on a stream, and held ones are freed but used by a graph. */
+  int64_t reserved, peak_reserved, pending, held, limit;
+  /* Allocations that failed, and those that first waited for the whole device. */
+  int64_t failures, retries;
+} gpumem_stats;
+
+typedef struct gpumem_addresses {
+  size_t count;
+  const uintptr_t *items;
+} gpumem_addresses;
+
+typedef enum gpumem_state { GPUMEM_IDLE, GPUMEM_LIVE, GPUMEM_PENDING } gpumem_state;
+
+/* A buffer is one block or, if it is stitched together from holes, several. */
+typedef struct gpumem_block {
+  uintptr_t buffer; /* the address that alloc returned, or 0 if idle */
+  int64_t size, requested_bytes;
+  gpumem_state state;
+} gpumem_block;
+
+typedef struct gpumem_segment {
+  uintptr_t address, stream;
+  int64_t size;
+  const char *pool; /* its name */
+  int32_t small, plain;
+  size_t block_count;
+  const gpumem_block *blocks; /* they tile the segment in order */
+} gpumem_segment;
+
+typedef struct gpumem_event {
+  /* As in PyTorch: alloc, free_requested, free_completed, segment_alloc,
+   * segment_free, segment_map or oom. */
+  const char *action, *pool;
+  uintptr_t address, stream;
+  int64_t size, microseconds; /* since the Unix epoch */
+  gpumem_tag tag;
+} gpumem_event;
+
+typedef struct gpumem_snapshot {
+  size_t segment_count, event_count;
+  const gpumem_segment *segments; /* their sizes add up to the reserved bytes */
+  const gpumem_event *events;     /* oldest first */
+} gpumem_snapshot;
+
+typedef enum gpumem_format { GPUMEM_FORMAT_JSON, GPUMEM_FORMAT_TORCH } gpumem_format;
+
+/* Names a buffer to another process of the same user on this machine. */
+typedef struct gpumem_share {
+  char text[96];
+} gpumem_share;
+
+typedef struct gpumem_api {
+  uint32_t version;
+
+  /* The message of this thread's latest failed call. It lasts until the next. */
+  const char *(*last_error)(void);
+  /* Gives back a result of pool_buffers or snapshot. */
+  void (*release)(const void *result);
+
+  /* Opens are counted, and the last close gives all memory back. config may be
+   * NULL, and counts only for the first. No device is touched until it is named. */
+  gpumem_status (*open)(const gpumem_config *config);
+  gpumem_status (*close)(void);
+
+  /* Returns size bytes, not zeroed, for work on stream. Size 0 gives NULL. Pool 0
+   * is the default pool or, while the stream is capturing, the graph's. */
+  gpumem_status (*alloc)(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address);
+  /* Frees after the work queued so far on the buffer's stream and on those given
+   * to use, without waiting. NULL is ignored. In a forked child it does nothing. */
+  gpumem_status (*free)(void *address, gpumem_tag tag);
+  /* The same but quicker, since it may leave the work to the next call. An error
+   * is logged. */
+  void (*free_quickly)(void *address);
+  /* Says that work on another stream, of any device, uses the buffer that starts at
+   * address, from now until it is freed. */
+  gpumem_status (*use)(const void *address, gpumem_stream stream);
+  /* Describes the live buffer that starts at address. */
+  gpumem_status (*lookup)(const void *address, gpumem_buffer *buffer);
+
+  /* Makes a non-blocking stream, which stream_retire gives back. */
+  gpumem_status (*stream_create)(int32_t device, gpumem_stream *stream);
+  /* Call this after queuing a stream's last work and before destroying it. It does
+   * not wait, and the stream's buffers stay valid. */
+  gpumem_status (*stream_retire)(gpumem_stream stream);
+  /* Lets peer's kernels read and write the buffers of device. */
+  gpumem_status (*add_peer)(int32_t device, int32_t peer);
+
+  /* Opens the pool of that name, making it if it is not open. Opens are counted.
+   * Buffers outlast the last close. A graph pool's graphs may not be launched after
+   * it, and its memory returns at the next trim or shortage. */
+  gpumem_status (*pool_open)(int32_t device, const char *name, gpumem_pool_kind kind, gpumem_pool *pool);
+  gpumem_status (*pool_close)(gpumem_pool pool);
+  /* Gives an open pool and its count of opens, or 0 for both. */
+  gpumem_status (*pool_find)(int32_t device, const char *name, gpumem_pool *pool, int32_t *opens);
+  /* Bounds the pool's growth. 0 means no limit. */
+  gpumem_status (*pool_set_limit)(gpumem_pool pool, int64_t bytes);
+  /* Lists the live buffers that were allocated by naming the pool. */
+  gpumem_status (*pool_buffers)(gpumem_pool pool, const gpumem_addresses **buffers);
+
+  /* Call these just before cuStreamBeginCapture and just after cuStreamEndCapture.
+   * cu_graph is read for the buffers from outside the pool that it uses, which then
+   * stay in place even if freed. Pass 0 if the capture failed. */
+  gpumem_status (*capture_begin)(gpumem_stream stream, gpumem_pool pool, gpumem_graph *graph);
+  gpumem_status (*capture_end)(gpumem_graph graph, uintptr_t cu_graph);
+  /* Says that the graph's last launch has finished, which frees what it kept in
+   * place. It makes no CUDA call, so a CUDA user object's destructor may call it. */
+  void (*graph_finished)(gpumem_graph graph);
+
+  /* Notes which of a graph pool's buffers are live. From then on the pool's graphs
+   * keep no outside buffer in place: whoever rewinds a pool tracks addresses. */
+  gpumem_status (*checkpoint_save)(gpumem_pool pool, gpumem_checkpoint *checkpoint);
+  /* Frees the pool's buffers, and makes the noted ones live at their addresses. */
+  gpumem_status (*checkpoint_restore)(gpumem_checkpoint checkpoint);
+  gpumem_status (*checkpoint_drop)(gpumem_checkpoint checkpoint);
+
+  /* Lets other processes import the buffer that starts at address, until it is
+   * freed. They can reach the whole of each page that it touches. The caller orders
+   * both sides' work, and keeps the buffer until they are done. */
+  gpumem_status (*share)(const void *address, gpumem_share *share);
+  gpumem_status (*import_open)(int32_t device, const gpumem_share *share, void **address);
+  /* Waits for the device, and unmaps the buffer. */
+  gpumem_status (*import_close)(void *address);
+
+  /* Bounds the bytes reserved on a device. 0 means no limit. */
+  gpumem_status (*set_limit)(int32_t device, int64_t bytes);
+  /* The size of a buffer that could be allocated now without waiting. */
+  gpumem_status (*available)(int32_t device, int64_t *bytes);
+  /* Gives idle memory back to the driver: all of it or, unless pool is NULL, as
+   * much as the pools of that name hold. It first waits for the device's work,
+   * unless a capture is open. */
+  gpumem_status (*trim)(int32_t device, const char *pool, gpumem_tag tag);
+
+  gpumem_status (*stats)(int32_t device, gpumem_stats *stats);
+  gpumem_status (*reset_peaks)(int32_t device);
+  /* Zeroes added, removed, failures and retries. */
+  gpumem_status (*reset_totals)(int32_t device);
+  /* Starts an empty history of each device's latest events. 0 turns it off. */
+  gpumem_status (*set_history)(size_t events);
+  /* Describes a device and its history or, unless pool is NULL, only the segments
+   * of the pools of that name. */
+  gpumem_status (*snapshot)(int32_t device, const char *pool, const gpumem_snapshot **snapshot);
+  /* Writes every device in use to a file that the gpumem command reads. */
+  gpumem_status (*snapshot_save)(const char *path, gpumem_format format);
+} gpumem_api;
+
+/* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */
+const gpumem_api *gpumem_get_api(uint32_t version);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,93 @@
+//go:build linux
+
+package service
+
+import "github.com/gpumem/gpumem/cuda"
+
+// smallSize is where PyTorch's statistics divide small buffers from large ones.
+const smallSize = 1 << 20
+
+// Counter is a gpumem_counter.
+type Counter struct{ Current, Peak, Added, Removed int64 }
+
+func (c *Counter) add(n int64) {
+	c.Current, c.Added = c.Current+n, c.Added+n
+	c.Peak = max(c.Peak, c.Current)
+}
+
+func (c *Counter) remove(n int64) { c.Current, c.Removed = c.Current-n, c.Removed+n }
+
+// Tally is a gpumem_tally.
+type Tally struct{ Buffers, Bytes, Requested Counter }
+
+// Stats is a gpumem_stats.
+type Stats struct {
+	All, Small, Large                            Tally
+	Reserved, PeakReserved, Pending, Held, Limit int64
+	Failures, Retries                            int64
+}
+
+// counts are the Stats that we keep ourselves. The allocator's own peak of live
+// bytes is only a bound once there are several streams.
+type counts Stats
+
+func (c *counts) talliesOf(size int64) [2]*Tally {
+	if size <= smallSize {
+		return [2]*Tally{&c.All, &c.Small}
+	}
+	return [2]*Tally{&c.All, &c.Large}
+}
+
+func (c *counts) add(size, requested int64) {
+	for _, t := range c.talliesOf(size) {
+		t.Buffers.add(1)
+		t.Bytes.add(size)
+		t.Requested.add(requested)
+	}
+}
+
+func (c *counts) remove(size, requested int64) {
+	for _, t := range c.talliesOf(size) {
+		t.Buffers.remove(1)
+		t.Bytes.remove(size)
+		t.Requested.remove(requested)
+	}
+}
+
+func (c *counts) each(f func(*Counter)) {
+	for _, t := range []*Tally{&c.All, &c.Small, &c.Large} {
+		f(&t.Buffers)
+		f(&t.Bytes)
+		f(&t.Requested)
+	}
+}
+
+// Stats returns a device's counters.
+func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
+	err = s.ifInUse(ordinal, func(d *device) error {
+		all := d.Stats()
+		stats = Stats(d.counts)
+		stats.Reserved, stats.PeakReserved, stats.Limit = all.Reserved, all.PeakReserved, all.Limit
+		stats.Pending, stats.Held = all.Pending+d.parkedBytes, all.Held
+		return nil
+	})
+	return stats, err
+}
+
+// ResetPeaks sets each peak to the current value.
+func (s *Service) ResetPeaks(ordinal cuda.Device) error {
+	return s.ifInUse(ordinal, func(d *device) error {
+		d.ResetPeaks()
+		d.counts.each(func(c *Counter) { c.Peak = c.Current })
+		return nil
+	})
+}
+
+// ResetTotals zeroes the counters that only grow.
+func (s *Service) ResetTotals(ordinal cuda.Device) error {
+	return s.ifInUse(ordinal, func(d *device) error {
+		d.counts.Failures, d.counts.Retries = 0, 0
+		d.counts.each(func(c *Counter) { c.Added, c.Removed = 0, 0 })
+		return nil
+	})
+}

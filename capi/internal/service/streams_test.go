@@ -1,0 +1,119 @@
+//go:build linux
+
+package service
+
+import (
+	"errors"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+)
+
+func TestFleetingStreamReusesItsMemory(t *testing.T) {
+	r := newRig(t)
+	on := r.stream(0, Fleeting)
+	for range 100 {
+		r.ok(r.Free(r.written(on, 32*mib, 0), 0))
+	}
+	if got := r.stats(); got.Reserved > 48*mib || got.Pending != 32*mib {
+		t.Errorf("%d bytes are reserved, and %d pending", got.Reserved, got.Pending)
+	}
+}
+
+func TestDestroyedFleetingStreamIsNeverTouched(t *testing.T) {
+	r := newRig(t)
+	r.ok(r.SetLimit(0, 64*mib))
+	on := r.stream(0, Fleeting)
+	p := r.written(on, 64*mib, 0)
+	r.destroy(on)
+	r.ok(r.Free(p, 0))
+	r.ok(r.Free(r.written(Stream{}, 64*mib, 0), 0))
+	r.ok(r.Trim(0, nil, 0))
+	if got := r.stats(); got.Retries != 1 || got.Failures != 0 || got.Reserved != 0 || len(r.devices[0].standIns) != 0 {
+		t.Errorf("%+v, with %d stand-ins", got, len(r.devices[0].standIns))
+	}
+}
+
+func TestUnannouncedCaptureIsRefused(t *testing.T) {
+	r := newRig(t)
+	for _, flags := range []StreamFlags{0, Fleeting} {
+		on := r.stream(0, flags)
+		r.written(on, 1, 0)
+		r.in(0, func() error { return r.sim.StreamBeginCapture(on.Handle, cuda.CaptureRelaxed) })
+		if _, err := r.Alloc(on, 1, 0, 0); !errors.Is(err, alloc.ErrForeignCapture) {
+			t.Errorf("flags %d: %v", flags, err)
+		}
+		r.in(0, func() error { return r.sim.GraphDestroy(must(r.sim.StreamEndCapture(on.Handle))) })
+	}
+}
+
+func TestQueueIsClosedWhileTheTimeOfAFreeMatters(t *testing.T) {
+	r := newRig(t)
+	expect := func(when string, open bool) {
+		t.Helper()
+		if got := r.queue.State.Load()&queueOpen != 0; got != open {
+			t.Errorf("%s, the queue is open: %v", when, got)
+		}
+	}
+	on := r.stream(0, Announced)
+	p := r.written(Stream{}, 1, 0)
+	expect("at first", true)
+	r.ok(r.Use(p, on))
+	expect("with a buffer on two streams", false)
+	r.ok(r.Free(p, 0))
+	expect("after its free", true)
+	r.capture(on, must(r.OpenPool(0, "pool", GraphPool)), func() { expect("in a capture", false) })
+	expect("after it", true)
+	r.ok(r.SetHistory(1))
+	expect("with a history", false)
+}
+
+// Streams of every kind come and go under a tight limit, which makes memory move
+// between them while their work is unfinished.
+func TestRandomStreams(t *testing.T) {
+	type held struct {
+		p    cuda.DevicePtr
+		size int64
+		on   Stream
+	}
+	for seed := range uint64(30) {
+		t.Run("", func(t *testing.T) {
+			r, random := newRig(t), rand.New(rand.NewPCG(seed, 0))
+			r.ok(r.SetLimit(0, 96*mib))
+			fresh := func() Stream { return r.stream(0, []StreamFlags{0, Announced, Fleeting}[random.IntN(3)]) }
+			streams := []Stream{{}, fresh(), fresh(), fresh()}
+			var live [5]held
+			for range 300 {
+				i, b := random.IntN(len(streams)), &live[random.IntN(len(live))]
+				switch on, action := streams[i], random.IntN(20); {
+				case action < 12:
+					r.ok(r.Free(b.p, 0))
+					*b = held{size: 1 + random.Int64N(8*mib), on: on}
+					b.p = r.written(on, b.size, 0)
+				case action < 17 && b.p != 0:
+					r.ok(r.Use(b.p, on))
+					if b.on.Flags != ^StreamFlags(0) {
+						r.sync(b.on)
+						r.kernel(on, sim.Read(b.p, b.size))
+					}
+				case action < 19 && i > 0:
+					if on.Flags != Fleeting {
+						r.ok(r.RetireStream(on))
+					}
+					r.destroy(on)
+					for j := range live {
+						if live[j].on == on {
+							live[j].on.Flags = ^StreamFlags(0) // its write can no longer be waited for
+						}
+					}
+					streams[i] = fresh()
+				case action == 19:
+					r.ok(r.Trim(0, nil, 0))
+				}
+			}
+		})
+	}
+}

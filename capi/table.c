@@ -1,0 +1,147 @@
+//go:build linux
+
+// The table's functions. Each checks that Go can be entered, and calls exports.go.
+// Device addresses cross as integers, since Go would take them for pointers of its own.
+#include <pthread.h>
+#include <stdbool.h>
+#include <string.h>
+
+#include "_cgo_export.h"
+
+gpumem_free_queue gpumem_queue;
+
+static _Thread_local char message[2048];
+
+void gpumem_set_error(const char *text, size_t length) {
+  if (length >= sizeof message) length = sizeof message - 1;
+  memcpy(message, text, length);
+  message[length] = 0;
+}
+
+static const char *last_error(void) { return message; }
+
+static gpumem_status fail(gpumem_status status, const char *text) {
+  gpumem_set_error(text, strlen(text));
+  return status;
+}
+
+// Go's runtime does not survive a fork.
+static bool forked;
+static void after_fork(void) { forked = true; }
+__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork); }
+
+#define GO(call) \
+  (forked ? fail(GPUMEM_ERROR_FORKED, "gpumem: a forked child cannot use its parent's allocator; start it by spawn") : (call))
+// The same, for a call with pointers that may not be NULL.
+#define GO_WITH(pointers, call) ((pointers) ? GO(call) : fail(GPUMEM_ERROR_INVALID, "gpumem: a required pointer is NULL"))
+
+static void release(const void *result) { free((void *)result); }
+
+static gpumem_status open_interface(const gpumem_config *config) {
+  return GO(gpumemOpen(config ? *config : (gpumem_config){0}));
+}
+static gpumem_status close_interface(void) { return GO(gpumemClose()); }
+
+static gpumem_status alloc(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address) {
+  uintptr_t result = 0;
+  gpumem_status status = GO_WITH(address, gpumemAlloc(stream, size, pool, tag, &result));
+  if (address) *address = (void *)result;
+  return status;
+}
+
+static gpumem_status free_now(void *address, gpumem_tag tag) {
+  return forked || !address ? GPUMEM_OK : gpumemFree((uintptr_t)address, tag);
+}
+
+static void free_quickly(void *address) {
+  if (forked || !address) return;
+  uint64_t state = __atomic_load_n(&gpumem_queue.state, __ATOMIC_RELAXED);
+  uint64_t count = state / GPUMEM_QUEUE_ONE;
+  if (state % GPUMEM_QUEUE_ONE == GPUMEM_QUEUE_OPEN && count < GPUMEM_QUEUE_LENGTH &&
+      __atomic_compare_exchange_n(&gpumem_queue.state, &state, state | GPUMEM_QUEUE_LOCKED, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
+    gpumem_queue.addresses[count] = (uintptr_t)address;
+    __atomic_store_n(&gpumem_queue.state, state + GPUMEM_QUEUE_ONE, __ATOMIC_RELEASE);
+  } else {
+    gpumemFreeOrLog((uintptr_t)address);
+  }
+}
+
+static gpumem_status use(const void *address, gpumem_stream stream) { return GO(gpumemUse((uintptr_t)address, stream)); }
+static gpumem_status lookup(const void *address, gpumem_buffer *buffer) {
+  return GO_WITH(buffer, gpumemLookup((uintptr_t)address, buffer));
+}
+
+static gpumem_status stream_create(int32_t device, gpumem_stream *stream) {
+  return GO_WITH(stream, gpumemStreamCreate(device, stream));
+}
+static gpumem_status stream_retire(gpumem_stream stream) { return GO(gpumemStreamRetire(stream)); }
+static gpumem_status add_peer(int32_t device, int32_t peer) { return GO(gpumemAddPeer(device, peer)); }
+
+static gpumem_status pool_open(int32_t device, const char *name, gpumem_pool_kind kind, gpumem_pool *pool) {
+  return GO_WITH(name && pool, gpumemPoolOpen(device, (char *)name, kind, pool));
+}
+static gpumem_status pool_close(gpumem_pool pool) { return GO(gpumemPoolClose(pool)); }
+static gpumem_status pool_find(int32_t device, const char *name, gpumem_pool *pool, int32_t *opens) {
+  return GO_WITH(name && pool && opens, gpumemPoolFind(device, (char *)name, pool, opens));
+}
+static gpumem_status pool_set_limit(gpumem_pool pool, int64_t bytes) { return GO(gpumemPoolSetLimit(pool, bytes)); }
+static gpumem_status pool_buffers(gpumem_pool pool, const gpumem_addresses **buffers) {
+  return GO_WITH(buffers, gpumemPoolBuffers(pool, (gpumem_addresses **)buffers));
+}
+
+static gpumem_status capture_begin(gpumem_stream stream, gpumem_pool pool, gpumem_graph *graph) {
+  return GO_WITH(graph, gpumemCaptureBegin(stream, pool, graph));
+}
+static gpumem_status capture_end(gpumem_graph graph, uintptr_t cu_graph) { return GO(gpumemCaptureEnd(graph, cu_graph)); }
+static void graph_finished(gpumem_graph graph) {
+  if (!forked) gpumemGraphFinished(graph);
+}
+
+static gpumem_status checkpoint_save(gpumem_pool pool, gpumem_checkpoint *checkpoint) {
+  return GO_WITH(checkpoint, gpumemCheckpointSave(pool, checkpoint));
+}
+static gpumem_status checkpoint_restore(gpumem_checkpoint checkpoint) { return GO(gpumemCheckpointRestore(checkpoint)); }
+static gpumem_status checkpoint_drop(gpumem_checkpoint checkpoint) { return GO(gpumemCheckpointDrop(checkpoint)); }
+
+static gpumem_status share(const void *address, gpumem_share *result) {
+  return GO_WITH(result, gpumemShare((uintptr_t)address, result));
+}
+static gpumem_status import_open(int32_t device, const gpumem_share *shared, void **address) {
+  uintptr_t result = 0;
+  gpumem_status status = GO_WITH(shared && address, gpumemImportOpen(device, (gpumem_share *)shared, &result));
+  if (address) *address = (void *)result;
+  return status;
+}
+static gpumem_status import_close(void *address) { return GO(gpumemImportClose((uintptr_t)address)); }
+
+static gpumem_status set_limit(int32_t device, int64_t bytes) { return GO(gpumemSetLimit(device, bytes)); }
+static gpumem_status available(int32_t device, int64_t *bytes) { return GO_WITH(bytes, gpumemAvailable(device, bytes)); }
+static gpumem_status trim(int32_t device, const char *pool, gpumem_tag tag) { return GO(gpumemTrim(device, (char *)pool, tag)); }
+
+static gpumem_status stats(int32_t device, gpumem_stats *result) { return GO_WITH(result, gpumemStats(device, result)); }
+static gpumem_status reset_peaks(int32_t device) { return GO(gpumemResetPeaks(device)); }
+static gpumem_status reset_totals(int32_t device) { return GO(gpumemResetTotals(device)); }
+static gpumem_status set_history(size_t events) { return GO(gpumemSetHistory(events)); }
+static gpumem_status snapshot(int32_t device, const char *pool, const gpumem_snapshot **result) {
+  return GO_WITH(result, gpumemSnapshot(device, (char *)pool, (gpumem_snapshot **)result));
+}
+static gpumem_status snapshot_save(const char *path, gpumem_format format) {
+  return GO_WITH(path, gpumemSnapshotSave((char *)path, format));
+}
+
+const gpumem_api *gpumem_get_api(uint32_t version) {
+  // In order, so that the compiler reports one that is missing.
+  static const gpumem_api table = {
+      GPUMEM_VERSION, last_error, release,
+      open_interface, close_interface,
+      alloc, free_now, free_quickly, use, lookup,
+      stream_create, stream_retire, add_peer,
+      pool_open, pool_close, pool_find, pool_set_limit, pool_buffers,
+      capture_begin, capture_end, graph_finished,
+      checkpoint_save, checkpoint_restore, checkpoint_drop,
+      share, import_open, import_close,
+      set_limit, available, trim,
+      stats, reset_peaks, reset_totals, set_history, snapshot, snapshot_save,
+  };
+  return version <= GPUMEM_VERSION ? &table : NULL;
+}

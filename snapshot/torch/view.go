@@ -1,0 +1,22 @@
+package torch
+
+import "github.com/gpumem/gpumem/snapshot"
+
+// Step is an event under PyTorch's name for it, such as "free_completed".
+type Step struct {
+	snapshot.Event
+	Name string
+}
+
+// View returns the segments and the history that [Write] would write, for a program
+// that hands them to PyTorch itself.
+func View(snap *snapshot.Snapshot) (segments []snapshot.Segment, history []Step) {
+	segments = physical(snap)
+	if len(snap.History) == 0 {
+		return segments, nil
+	}
+	for _, s := range viewerHistory(snap.History, segments) {
+		history = append(history, Step{s.Event, s.action})
+	}
+	return segments, history
+}
