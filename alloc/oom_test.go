@@ -79,7 +79,28 @@ func TestSnapshotOnOutOfMemory(t *testing.T) {
 	}
 	equal(t, "live in the snapshot", taken[0].All().Live(), 48*MiB)
 	last := taken[0].History[len(taken[0].History)-1]
-	equal(t, "its last event", last, snapshot.Event{Time: last.Time, Action: snapshot.OutOfMemory, Size: 32 * MiB, Stream: s.ID()})
+	equal(t, "its last event", last, snapshot.Event{Time: last.Time, Action: snapshot.OutOfMemory, Size: 32 * MiB, Stream: s.ID(), Site: last.Site})
+	equal(t, "who asked", taken[0].Site(last.Site).Frames[0], taken[0].Failure.Site.Frames[0])
+}
+
+func TestLaterSnapshotsKeepTheFailureAndThePeak(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 64 * MiB})
+	s := f.Lease()
+	b, err := s.Alloc(48 * MiB)
+	f.Must(err)
+	f.wantOutOfMemory(s.Alloc(33 * MiB))
+	f.wantOutOfMemory(s.Alloc(32 * MiB))
+	f.Free(b)
+	snap := f.Snapshot()
+	failure, peak := snap.Failure, snap.Peak
+	equal(t, "the failure", fmt.Sprint(failure.Size/MiB, failure.Bound, failure.Limit/MiB, failure.Usage.Live/MiB, failure.Count), "32 allocator 64 48 2")
+	equal(t, "the peak", [...]int64{peak.Size, peak.Reserved, peak.Live}, [...]int64{48 * MiB, f.Stats().PeakReserved, 48 * MiB})
+	asked, peaked := failure.Site.Frames[0], peak.Site.Frames[0]
+	if !strings.HasSuffix(asked.Function, t.Name()) || peaked.Function != asked.Function || peaked.Line+3 != asked.Line {
+		t.Errorf("the failure is from %v and the peak from %v", asked, peaked)
+	}
+	f.ResetPeaks()
+	equal(t, "the request of a peak that was reset", f.Snapshot().Peak.Size, 0)
 }
 
 func TestHookRunsWhileItFreesSomething(t *testing.T) {

@@ -58,6 +58,7 @@ func (a *Allocator) Outside() (bytes int64, err error) {
 func (a *Allocator) explain(st *heap.State, f heap.Failure) (err error) {
 	failure := Failure{Requested: f.Requested, Pool: f.Pool, Reason: f.Shortage.Error(), Stats: a.view(st).Stats()}
 	failure.DeviceFree, failure.Outside, _ = st.DeviceUse()
+	a.view(st).KeepFailure(f, failure.Stats, failure.DeviceFree, failure.Outside)
 	st.InUserCode(func() { err = a.config.Explain(failure) })
 	return err
 }
@@ -66,6 +67,7 @@ func (a *Allocator) explain(st *heap.State, f heap.Failure) (err error) {
 func (a *Allocator) ResetPeaks() {
 	a.heap.Inspect(func(st *heap.State) {
 		st.Store.Peak, st.GraphPools.Peak, st.Past.PeakLive = st.Store.Reserved, st.GraphPools.Bytes, 0
+		st.PeakRequest = heap.Request{}
 		for _, p := range st.Pools {
 			p.Account.Peak, p.Past.PeakLive = p.Account.Bytes, 0
 			p.EachCache(func(c *heap.Cache) { c.PeakLive = c.Live })
@@ -99,7 +101,7 @@ func (a *Allocator) SetStacks(every int) error {
 		return err
 	}
 	return a.heap.Exclusive(func(st *heap.State) error {
-		st.StackEvery = every
+		st.StackEvery, st.SparsestStacks = every, max(st.SparsestStacks, every)
 		a.host.SetStacks(every)
 		a.rewire(st)
 		return nil

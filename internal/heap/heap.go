@@ -93,9 +93,14 @@ type State struct {
 	// Past counts the calls of the pools that are gone.
 	Past             arena.Counters
 	Misses, Failures int64
-	// Log is the history, or nil. One allocation in StackEvery records its stack.
-	Log        *history.Log
-	StackEvery int
+	// PeakRequest last raised Store.Peak. FailedRequest is the latest to fail, and
+	// LatestFailure has the figures of that moment, or is nil.
+	PeakRequest, FailedRequest Request
+	LatestFailure              *snapshot.Failure
+	// Log is the history, or nil. One allocation in StackEvery records its stack, and
+	// SparsestStacks is the most that StackEvery has been.
+	Log                        *history.Log
+	StackEvery, SparsestStacks int
 
 	heap *Heap
 	donors

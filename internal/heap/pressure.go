@@ -45,14 +45,20 @@ func (st *State) Satisfy(d Demand) error {
 		return err
 	}
 	st.Failures++
-	h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool})
+	st.FailedRequest.record(d)
+	if st.Log != nil {
+		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool, Site: h.Sites.Here(false)})
+	}
 	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage})
 }
 
 // try tries a demand once, and releases the pages of a growth that failed halfway.
 func (st *State) try(d Demand, tight bool) error {
-	reserved := st.Store.Reserved
+	reserved, peak := st.Store.Reserved, st.Store.Peak
 	err := d.Try(tight)
+	if st.Store.Peak > peak {
+		st.PeakRequest.record(d)
+	}
 	if err != nil {
 		st.Store.Trim(reserved)
 	}

@@ -40,7 +40,12 @@ func (v View) Snapshot() *snapshot.Snapshot {
 			s.HostSegments = listSegments(arenas, nil, nil)
 		}
 	})
+	v.describePages(s.Segments, windows)
+	v.describeRequests(s)
 	s.Sites = h.Sites.Table()
+	if v.SparsestStacks > 1 {
+		s.StackRate = v.SparsestStacks
+	}
 	return s
 }
 

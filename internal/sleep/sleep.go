@@ -16,6 +16,7 @@ import (
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Graphs is what sleep needs to know of an allocator's graphs.
@@ -58,6 +59,7 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 		}
 		reserved, setAside := st.Store.Reserved, p.Account.Owed()
 		setState(p, pages.Asleep)
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.Account.Pool, Stream: snapshot.NoStream})
 		st.Store.Trim(reserved - setAside)
 		layouts := s.layouts(st, p)
 		suspend(st, layouts, len(layouts))
@@ -120,6 +122,7 @@ func (s *Sleeper) Wake(handle *heap.Handle) error {
 			return err
 		}
 		outcome = pages.Awake
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Wake, Pool: p.Account.Pool, Stream: snapshot.NoStream})
 		return nil
 	})
 }
