@@ -1,8 +1,9 @@
 package report
 
 import (
-	"strconv"
+	"fmt"
 	"strings"
+	"time"
 
 	"github.com/dustin/go-humanize"
 	"github.com/dustin/go-humanize/english"
@@ -21,26 +22,40 @@ func Size(bytes int64) string {
 	return sign + number + unit
 }
 
+// signed formats a change in bytes.
+func signed(bytes int64) string {
+	if bytes > 0 {
+		return "+" + Size(bytes)
+	}
+	return Size(bytes)
+}
+
+// about returns the mark that goes before an estimate.
+func about(estimated bool) string {
+	if estimated {
+		return "~"
+	}
+	return ""
+}
+
+func percent(part, whole int64) string {
+	return fmt.Sprintf("%.0f%%", 100*float64(part)/float64(max(whole, 1)))
+}
+
 func count[N int | int64](n N) string { return humanize.Comma(int64(n)) }
 
 func plural(n int, noun string) string { return count(n) + " " + english.PluralWord(n, noun, "") }
 
-// shortened keeps one long name, such as a C++ template's, from swamping a table.
-func shortened(text string) string {
-	const mostRunes = 200
-	runes := 0
-	for at := range text {
-		if runes++; runes > mostRunes {
-			return text[:at] + "…"
-		}
+func clock(t time.Time) string {
+	if t.IsZero() {
+		return ""
 	}
-	return text
+	return t.UTC().Format("2006-01-02 15:04:05 MST")
 }
 
-// printable quotes text that has tabs, line ends or a terminal's escapes in it.
-func printable(text string) string {
-	if strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsGraphic(r) || r == '\uFFFD' }) {
-		return strconv.QuoteToGraphic(text)
+func duration(d time.Duration) string {
+	if d > 10*time.Millisecond {
+		d = d.Round(time.Millisecond)
 	}
-	return text
+	return d.String()
 }

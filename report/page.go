@@ -3,63 +3,90 @@ package report
 import (
 	"bufio"
 	"embed"
+	"fmt"
 	"html/template"
 	"io"
+	"io/fs"
+	"strings"
 	"sync"
 
+	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-const (
-	pageRows   = 50
-	pageFrames = 100
-)
+const pageRows = 50
 
-//go:embed page.html page.css page.js
+//go:embed page
 var pageFiles embed.FS
+
+// joined returns the page's files that match a pattern, as one text.
+func joined(pattern string) string {
+	var all strings.Builder
+	names, _ := fs.Glob(pageFiles, pattern) // the pattern is well formed
+	for _, name := range names {
+		text, _ := pageFiles.ReadFile(name) // it is embedded
+		all.Write(text)
+	}
+	return all.String()
+}
 
 var pageTemplate = sync.OnceValue(func() *template.Template {
 	return template.Must(template.New("page.html").Funcs(template.FuncMap{
-		"shortened": shortened,
-		"innermost": func(stack []snapshot.Frame) []snapshot.Frame { return stack[:min(len(stack), pageFrames)] },
-		"states":    func() []snapshot.State { return shownStates[:] },
-	}).ParseFS(pageFiles, "*"))
+		"script": func() template.JS { return template.JS(joined("page/*.js")) },
+		"style":  func() template.CSS { return template.CSS(joined("page/*.css")) },
+		"size":   Size,
+		"states": func() (words []word) {
+			for _, state := range shownStates {
+				words = append(words, stateWords[state])
+			}
+			return words
+		},
+		// The template's table needs the stacks as well.
+		"with_stacks": func(t table, stacks *stackTable) any {
+			return struct {
+				table
+				Stacks *stackTable
+			}{t, stacks}
+		},
+	}).ParseFS(pageFiles, "page/page.html"))
 })
 
 type page struct {
+	Title   string
 	Devices []devicePage
 	// Downloads are offered only by a Handler.
 	Downloads []download
+	Stacks    *stackTable
 }
 
 type devicePage struct {
-	Title, Taken string
-	Figures      []figure
-	Timeline     *timeline
-	Maps         []*poolMap
-	Unmapped     int
-	Tables       []table
+	Title, Source   string
+	Verdict         verdict
+	Changes, States []table
+	Chart           *chart
+	Maps            []*poolMap
+	Unmapped        string
 }
 
-// figure is a headline number.
-type figure struct{ Name, Value, Class string }
-
-// HTML writes one page that needs no other file and no network. Its size does
-// not grow with the number of events or blocks.
+// HTML writes one page that needs no other file and no network. It has all that
+// Text has, a timeline of every buffer, and a map of the blocks.
 func (o Options) HTML(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	return o.writePage(w, nil, snaps)
 }
 
 func (o Options) writePage(w io.Writer, downloads []download, snaps []*snapshot.Snapshot) error {
-	scopes, err := o.scopes(snaps)
+	devices, err := o.devices(snaps)
 	if err != nil {
 		return err
 	}
-	p := page{Downloads: downloads}
-	for _, s := range scopes {
-		d := devicePage{Title: s.title(), Taken: s.taken(), Figures: s.figures(), Timeline: s.timeline(), Tables: s.tables(pageRows)}
-		d.Maps, d.Unmapped = s.segmentMaps()
-		p.Devices = append(p.Devices, d)
+	p := page{Title: strings.TrimSuffix("GPU memory: "+snapshot.Printable(o.File), ": "), Downloads: downloads, Stacks: newStackTable()}
+	for _, d := range devices {
+		shown := devicePage{Title: d.title(), Source: d.source(), Verdict: d.verdict(), Changes: d.changeTables(pageRows), States: d.stateTables(pageRows)}
+		if shown.Chart, err = d.chart(p.Stacks); err != nil {
+			return err
+		}
+		shown.Maps, shown.Unmapped = d.segmentMaps(p.Stacks)
+		p.Devices = append(p.Devices, shown)
 	}
 	out := bufio.NewWriter(w)
 	if err := pageTemplate().Execute(out, p); err != nil {
@@ -68,14 +95,82 @@ func (o Options) writePage(w io.Writer, downloads []download, snaps []*snapshot.
 	return out.Flush()
 }
 
-func (s scope) figures() []figure {
-	figures := []figure{{Name: "reserved", Value: Size(s.memory.Reserved())}}
-	for _, state := range shownStates {
-		figures = append(figures, figure{state.String(), Size(s.memory.Bytes(state)), state.String()})
+// Share returns bytes as a percentage of the width of the verdict's bar, which shows
+// what is in use, the failed request after it, and the limit.
+func (v verdict) Share(bytes int64) string {
+	width := float64(v.Request)
+	for _, a := range v.InUse() {
+		width += float64(a.Bytes)
 	}
-	outside := figure{Name: "outside", Value: "unknown"}
-	if bytes, known := s.outside(); known {
-		outside.Value = Size(bytes)
+	return fmt.Sprintf("%.3f", 100*float64(bytes)/max(width, float64(v.Limit), 1))
+}
+
+// InUse returns the account without the room that nothing had taken.
+func (v verdict) InUse() []amount {
+	if n := len(v.Account); n > 0 && v.Account[n-1].word == unused {
+		return v.Account[:n-1]
 	}
-	return append(figures, outside)
+	return v.Account
+}
+
+// stackTable has the page's stacks, each frame and each stack once. The page's script
+// reads it after all else is written, so the template may still add to it.
+type stackTable struct {
+	Frames []pageFrame
+	// Stacks index Frames, innermost first. Stack 0 is empty.
+	Stacks [][]int
+
+	frameIDs map[snapshot.Frame]int
+	stackIDs map[stackKey]int
+}
+
+// stackKey tells stacks apart by their memory, which copies of a site share.
+type stackKey struct {
+	first *snapshot.Frame
+	depth int
+}
+
+type pageFrame struct {
+	Function, Where string
+	// Full is the function with its C++ signature, if it has one.
+	Full string `json:",omitempty"`
+	// Telling sets the frames that names use apart from plumbing.
+	Telling bool `json:",omitempty"`
+}
+
+func newStackTable() *stackTable {
+	return &stackTable{Stacks: [][]int{{}}, frameIDs: map[snapshot.Frame]int{}, stackIDs: map[stackKey]int{}}
+}
+
+// Add returns the index of a site's stack.
+func (t *stackTable) Add(site snapshot.Site) int {
+	if len(site.Frames) == 0 {
+		return 0
+	}
+	key := stackKey{&site.Frames[0], len(site.Frames)}
+	if t.stackIDs[key] == 0 {
+		stack := make([]int, len(site.Frames))
+		for i, f := range site.Frames {
+			stack[i] = t.frame(f)
+		}
+		t.stackIDs[key], t.Stacks = len(t.Stacks), append(t.Stacks, stack)
+	}
+	return t.stackIDs[key]
+}
+
+func (t *stackTable) frame(f snapshot.Frame) int {
+	id, known := t.frameIDs[f]
+	if !known {
+		kind, function := naming.Describe(f)
+		shown := pageFrame{Function: function, Where: strings.TrimPrefix(f.File, "??"), Telling: kind >= naming.Backward}
+		if f.Line > 0 {
+			shown.Where += fmt.Sprint(":", f.Line)
+		}
+		if function != f.Function {
+			shown.Full = f.Function
+		}
+		id = len(t.Frames)
+		t.frameIDs[f], t.Frames = id, append(t.Frames, shown)
+	}
+	return id
 }

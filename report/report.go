@@ -1,15 +1,12 @@
-// Package report presents snapshots: as text tables, as JSON sums, as one
-// self-contained HTML page, and over HTTP. Importing it registers and opens nothing.
+// Package report explains snapshots: as text, as JSON, as one self-contained HTML
+// page, and over HTTP. Importing it registers and opens nothing.
 package report
 
 import (
-	"encoding/json"
 	"fmt"
-	"io"
 	"slices"
 	"strings"
 
-	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -19,96 +16,100 @@ type Options struct {
 	// Pool, if set, narrows the report to one pool. It is an error, which lists
 	// the pools, if no device has it.
 	Pool *snapshot.Pair
+	// File names the file that the snapshots were read from.
+	File string
+	// Old, if set, adds what has changed since those snapshots, which were read from
+	// OldFile. Devices are matched by index, unless each side has just one.
+	Old     []*snapshot.Snapshot
+	OldFile string
 }
 
-// scope is the part of one device's snapshot that a report covers.
-type scope struct {
+// selected is the part of one device's snapshot that a report covers.
+type selected struct {
 	// whole has what other pools contribute, such as blocks on shared pages.
 	whole, part *snapshot.Snapshot
 	memory      snapshot.Selection // of whole
 }
 
-func (s scope) narrowed() bool { return s.part != s.whole }
+func (s selected) narrowed() bool { return s.part != s.whole }
 
-func (o Options) scopes(snaps []*snapshot.Snapshot) ([]scope, error) {
-	var scopes []scope
-	var others []string
-	for _, snap := range snaps {
-		if o.Pool == nil {
-			scopes = append(scopes, scope{snap, snap, snap.All()})
-			continue
-		}
-		for _, pool := range snap.Pools {
-			if pool.Pair() == *o.Pool {
-				scopes = append(scopes, scope{snap, snap.Only(pool.ID), snap.Pool(pool.ID)})
-			}
-			others = append(others, printable(poolTitle(pool)))
+func (o Options) selectFrom(snap *snapshot.Snapshot) (s selected, found bool) {
+	if o.Pool == nil {
+		return selected{snap, snap, snap.All()}, true
+	}
+	for _, pool := range snap.Pools {
+		if pool.Pair() == *o.Pool {
+			return selected{snap, snap.Only(pool.ID), snap.Pool(pool.ID)}, true
 		}
 	}
-	switch {
-	case o.Pool == nil || len(scopes) > 0:
-		return scopes, nil
-	case len(others) == 0:
-		return nil, fmt.Errorf("there is no pool %v: the snapshot has no pools", o.Pool)
-	case len(snaps) > 1:
-		others = slices.Compact(slices.Sorted(slices.Values(others)))
-	}
-	return nil, fmt.Errorf("there is no pool %v; the pools are: %s", o.Pool, strings.Join(others, "; "))
+	return selected{whole: snap, part: &snapshot.Snapshot{}}, false
 }
 
 // Narrow returns the parts of the snapshots that o covers.
-func (o Options) Narrow(snaps ...*snapshot.Snapshot) ([]*snapshot.Snapshot, error) {
-	scopes, err := o.scopes(snaps)
-	var parts []*snapshot.Snapshot
-	for _, s := range scopes {
-		parts = append(parts, s.part)
-	}
-	return parts, err
-}
-
-type poolSums struct {
-	ID        snapshot.Pair `json:"id"`
-	Device    int           `json:"device"`
-	Name      string        `json:"name,omitzero"`
-	Reserved  int64         `json:"reserved_bytes"`
-	Allocated int64         `json:"allocated_bytes"`
-	Requested int64         `json:"requested_bytes"`
-	Idle      int64         `json:"idle_bytes"`
-	Pending   int64         `json:"pending_bytes"`
-	Held      int64         `json:"held_bytes"`
-	Scratch   int64         `json:"scratch_bytes"`
-}
-
-// JSON writes an object whose "pools" list has the sums of each pool on each device.
-func (o Options) JSON(w io.Writer, snaps ...*snapshot.Snapshot) error {
-	scopes, err := o.scopes(snaps)
-	if err != nil {
-		return err
-	}
-	sums := []poolSums{}
-	for _, s := range scopes {
-		byPool := s.memory.ByPool()
-		for _, pool := range s.part.Pools {
-			m := byPool[pool.ID]
-			sums = append(sums, poolSums{
-				pool.Pair(), s.whole.Device.Index, pool.Name, m.Reserved(), m.Live(), m.Requested(),
-				m.Bytes(snapshot.Idle), m.Bytes(snapshot.Pending), m.Bytes(snapshot.Held), m.Bytes(snapshot.Scratch),
-			})
+func (o Options) Narrow(snaps ...*snapshot.Snapshot) (parts []*snapshot.Snapshot, err error) {
+	for _, snap := range snaps {
+		if s, found := o.selectFrom(snap); found {
+			parts = append(parts, s.part)
 		}
 	}
-	out := json.NewEncoder(w)
-	out.SetIndent("", "  ")
-	return out.Encode(map[string][]poolSums{"pools": sums})
-}
-
-func poolTitle(pool snapshot.Pool) string {
-	if pool.Name == "" {
-		return pool.Pair().String()
+	if o.Pool != nil && len(parts) == 0 {
+		return nil, noSuchPool(*o.Pool, snaps)
 	}
-	return pool.Pair().String() + " " + shortened(pool.Name)
+	return parts, nil
 }
 
-func (s scope) poolTitle(id pools.ID) string {
-	pool, _ := s.whole.FindPool(id)
-	return poolTitle(pool)
+// devices returns what there is to say of each device that o covers.
+func (o Options) devices(snaps []*snapshot.Snapshot) (devices []*device, err error) {
+	// A device that only the old snapshots have has lost all of its memory.
+	alone := len(snaps) == 1 && len(o.Old) == 1
+	for _, old := range o.Old {
+		if !alone && onDevice(snaps, old.Device.Index) == nil {
+			snaps = append(slices.Clip(snaps), &snapshot.Snapshot{Device: snapshot.Device{Index: old.Device.Index}})
+		}
+	}
+	for _, snap := range snaps {
+		now, found := o.selectFrom(snap.Estimated().Printable())
+		var before *selected
+		if len(o.Old) > 0 {
+			old := onDevice(o.Old, snap.Device.Index)
+			if alone {
+				old = o.Old[0]
+			} else if old == nil {
+				old = &snapshot.Snapshot{}
+			}
+			s, foundBefore := o.selectFrom(old.Estimated().Printable())
+			before, found = &s, found || foundBefore
+		}
+		if found {
+			devices = append(devices, newDevice(o, now, before))
+		}
+	}
+	if o.Pool != nil && len(devices) == 0 {
+		return nil, noSuchPool(*o.Pool, snaps)
+	}
+	return devices, nil
+}
+
+func onDevice(snaps []*snapshot.Snapshot, index int) *snapshot.Snapshot {
+	if i := slices.IndexFunc(snaps, func(s *snapshot.Snapshot) bool { return s.Device.Index == index }); i >= 0 {
+		return snaps[i]
+	}
+	return nil
+}
+
+func noSuchPool(pair snapshot.Pair, snaps []*snapshot.Snapshot) error {
+	var others []string
+	for _, snap := range snaps {
+		for _, pool := range snap.Pools {
+			others = append(others, snapshot.Printable(poolTitle(pool)))
+		}
+	}
+	asked := strings.TrimPrefix(pair.String(), "0,")
+	switch {
+	case len(others) == 0:
+		return fmt.Errorf("there is no pool %s: the snapshot has no pools", asked)
+	case len(snaps) > 1:
+		others = slices.Compact(slices.Sorted(slices.Values(others)))
+	}
+	return fmt.Errorf("there is no pool %s; the pools are: %s", asked, strings.Join(others, "; "))
 }

@@ -34,6 +34,16 @@ func render(tb testing.TB, format snapfile.Format, snaps ...*snapshot.Snapshot) 
 	return out.String()
 }
 
+// wantText checks that text has each phrase, however its words are spaced.
+func wantText(tb testing.TB, text string, phrases ...string) {
+	tb.Helper()
+	for _, phrase := range phrases {
+		if !strings.Contains(strings.Join(strings.Fields(text), " "), phrase) {
+			tb.Errorf("%q is not in:\n%s", phrase, text)
+		}
+	}
+}
+
 func TestText(t *testing.T) {
 	const golden = "testdata/tables.txt"
 	got := render(t, Options{}.Text, sample(t), &snapshot.Snapshot{Device: snapshot.Device{Index: 1}})
@@ -47,15 +57,41 @@ func TestText(t *testing.T) {
 	}
 }
 
-func TestNamesCannotControlTheTerminal(t *testing.T) {
-	const name = "a\x1b[2J\nb"
+func TestControlCharactersAreSpelledOut(t *testing.T) {
+	const name, spelled = "a\x1b[2J\n\u202eb", `a\x1b[2J\n\u202eb`
 	snap := sample(t)
-	snap.Device.Name, snap.Pools[1].Name, snap.Sites[1].Label, snap.Graphs[0].Name, snap.Device.Processes[0].Name = name, name, name, name, name
-	text := render(t, Options{}.Text, snap)
-	text += Options{Pool: &snapshot.Pair{9, 9}}.Text(io.Discard, snap).Error()
-	if strings.Contains(text, "\x1b") || strings.Count(text, `a\x1b[2J\nb`) != 10 {
-		t.Errorf("got %s", text)
+	site := snapshot.Site{Label: name, Frames: []snapshot.Frame{{Function: name, File: name}}}
+	snap.Failure = snap.LatestFailure()
+	snap.Source, snap.Device.Name, snap.Pools[1].Name, snap.Graphs[0].Name, snap.Device.Processes[0].Name = name, name, name, name, name
+	snap.Sites[1], snap.Failure.Site, snap.Graphs[1].Origin = site, site, site.Frames[0]
+	options := Options{File: name, Old: []*snapshot.Snapshot{snap.Only(1)}, OldFile: name}
+	for what, text := range map[string]string{
+		"text": render(t, options.Text, snap), "page": render(t, options.HTML, snap),
+		"error": Options{Pool: &snapshot.Pair{9, 9}}.Text(io.Discard, snap).Error(),
+	} {
+		// The page's JSON would have a raw escape as \u001b.
+		if strings.ContainsAny(text, "\x1b\u202e") || strings.Contains(text, `\u001b`) || strings.Contains(text, "2J\n") || !strings.Contains(text, spelled) {
+			t.Errorf("the %s is:\n%.3000s", what, text)
+		}
 	}
+}
+
+func TestRowsThatAreLeftOutAreAddedUp(t *testing.T) {
+	snap := long(1000) // with 50 live blocks
+	snap.Sites = []snapshot.Site{{}}
+	for i := range snap.Segments[0].Blocks {
+		b := &snap.Segments[0].Blocks[i]
+		b.Site, b.Requested = snapshot.SiteID(len(snap.Sites)), 1024
+		snap.Sites = append(snap.Sites, snapshot.Site{Frames: []snapshot.Frame{{Function: "f", File: "a.go", Line: i}}})
+	}
+	wantText(t, render(t, Options{}.Text, snap), "Not shown: 40 of 50 sites, with 40KiB in all.")
+}
+
+func TestPeakIsOfOneMoment(t *testing.T) {
+	snap := sample(t)
+	snap.History = append(snap.History[:len(snap.History)-1], snapshot.Event{Action: snapshot.Reserve, Size: 200 << 20}, snapshot.Event{Action: snapshot.Release, Size: 200 << 20})
+	wantText(t, render(t, Options{}.Verdict, snap), "Live memory peaked at 210MiB, with 326MiB reserved.", "at event 12 of 23",
+		"128MiB, model.(*Layer).Forward (layer.go:140)", "163MiB (78% of live) in 3 buffers", "peaked at another moment: 398MiB at event 22")
 }
 
 func TestSharedScratchIsOneObstacle(t *testing.T) {
@@ -68,20 +104,7 @@ func TestSharedScratchIsOneObstacle(t *testing.T) {
 			Blocks: []snapshot.Block{{Addr: addr, Size: size, State: snapshot.Scratch}},
 		})
 	}
-	rows := scope{snap, snap, snap.All()}.obstacleTable(textRows).Rows
-	if got, want := fmt.Sprint(rows), "[{[6MiB 0,1 scratch of the pool's graphs batch 3] []}]"; got != want {
-		t.Errorf("got %s, want %s", got, want)
-	}
-}
-
-func TestHoldersOfOneNameAreToldApart(t *testing.T) {
-	snap := sample(t)
-	for site, line := range map[int]int{1: 10, 2: 20} {
-		snap.Sites[site] = snapshot.Site{Frames: []snapshot.Frame{{Function: "forward"}, {Function: "step", File: "a.go", Line: line}, {Function: "main"}}}
-	}
-	if text := render(t, Options{}.Text, snap); strings.Count(text, "forward (:0), from step (a.go:") != 1 {
-		t.Errorf("got %s", text)
-	}
+	wantText(t, render(t, Options{}.Text, snap), "SITE 6MiB 1 scratch of the pool's graphs batch 3 Kept is")
 }
 
 func TestSize(t *testing.T) {
@@ -94,8 +117,7 @@ func TestSize(t *testing.T) {
 	}
 }
 
-// long returns a snapshot with so many events, and a tenth as many blocks. Its
-// requested bytes have one spike, which lasts for one event.
+// long returns a snapshot with so many events, and a tenth as many blocks.
 func long(events int) *snapshot.Snapshot {
 	seg := snapshot.Segment{Addr: 1 << 30, Size: int64(events/10) * 1024}
 	seg.Reserved = seg.Size
@@ -106,35 +128,14 @@ func long(events int) *snapshot.Snapshot {
 	for i := range snap.History {
 		snap.History[i] = snapshot.Event{Time: int64(i), Size: 1024, Action: [...]snapshot.Action{snapshot.Alloc, snapshot.Free}[i%2]}
 	}
-	snap.History[5006].Size, snap.History[5007].Size = 7<<20, 7<<20
 	return snap
-}
-
-func TestPageStaysSmallAndKeepsThePeak(t *testing.T) {
-	page := render(t, Options{}.HTML, long(1_000_000))
-	if len(page) > 1<<20 || !strings.Contains(page, "1,000,000 events over 999.999ms, evenly spaced. Peak: 7MiB requested") {
-		t.Errorf("the page has %d bytes, and may have lost the peak", len(page))
-	}
-}
-
-func TestTimelineOfAHistoryThatStartsMidRun(t *testing.T) {
-	snap := sample(t)
-	for pair, want := range map[*snapshot.Pair][2]string{
-		nil:    {"0s, event 1: 26.3MiB requested, 140MiB reserved", "1m45s, event 22: 78.3MiB requested, 198MiB reserved"},
-		{0, 3}: {"0s, event 1: 0B requested", "45s, event 8: 9MiB requested"},
-	} {
-		scopes, _ := Options{Pool: pair}.scopes([]*snapshot.Snapshot{snap})
-		points := scopes[0].timeline().Points
-		if got := [2]string{points[0].Text, points[len(points)-1].Text}; got != want {
-			t.Errorf("pool %v: got %q, want %q", pair, got, want)
-		}
-	}
 }
 
 func TestMapDrawsEachStateToScale(t *testing.T) {
 	for _, snap := range []*snapshot.Snapshot{sample(t), long(100_000)} {
-		maps, _ := scope{snap, snap, snap.All()}.segmentMaps()
-		drawn := map[snapshot.State]float64{}
+		devices, _ := Options{}.devices([]*snapshot.Snapshot{snap})
+		maps, _ := devices[0].segmentMaps(newStackTable())
+		drawn := map[string]float64{}
 		for _, m := range maps {
 			for _, row := range m.Rows {
 				for _, c := range row {
@@ -144,8 +145,8 @@ func TestMapDrawsEachStateToScale(t *testing.T) {
 			}
 		}
 		for _, state := range shownStates {
-			if want := float64(snap.All().Bytes(state)); math.Abs(drawn[state]-want) > want/100 {
-				t.Errorf("%.0f bytes are drawn %v, want %.0f", drawn[state], state, want)
+			if want := float64(snap.All().Bytes(state)); math.Abs(drawn[stateWords[state].Name]-want) > want/100 {
+				t.Errorf("%.0f bytes are drawn %v, want %.0f", drawn[stateWords[state].Name], state, want)
 			}
 		}
 	}

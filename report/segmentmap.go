@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -14,6 +15,9 @@ const (
 	mapRows     = 10  // shared among the pools, each of which gets at least one
 	cellsInRow  = 250 // neighboring blocks that are smaller than a cell are merged
 )
+
+// shownStates is the order in which states are listed and drawn.
+var shownStates = [...]snapshot.State{snapshot.Live, snapshot.Pending, snapshot.Held, snapshot.Scratch, snapshot.Idle}
 
 // poolMap draws a pool's reserved bytes in order of address, wrapped into rows.
 type poolMap struct {
@@ -26,45 +30,74 @@ type poolMap struct {
 }
 
 type cell struct {
-	State snapshot.State
+	State string
 	// Left and Width are percentages of the row.
 	Left, Width string
 	// Starts marks the first cell of a segment.
 	Starts bool
 	Text   string
+	// Stack indexes the page's stacks.
+	Stack  int
 	offset int64 // in the pool's bytes
 }
 
-// segmentMaps draws the largest pools, and counts the others that have memory.
-func (s scope) segmentMaps() (drawn []*poolMap, others int) {
+// segmentMaps draws the largest pools, and sums up any others that have memory.
+func (d *device) segmentMaps(stacks *stackTable) (drawn []*poolMap, others string) {
 	type sized struct {
 		snapshot.Pool
 		reserved int64
 	}
-	byPool, total := s.memory.ByPool(), s.memory.Reserved()
+	byPool, total := d.memory.ByPool(), d.memory.Reserved()
 	var largest []sized
-	for _, pool := range s.part.Pools {
+	for _, pool := range d.part.Pools {
 		if reserved := byPool[pool.ID].Reserved(); reserved > 0 {
 			largest = append(largest, sized{pool, reserved})
 		}
 	}
 	slices.SortStableFunc(largest, func(a, b sized) int { return cmp.Compare(b.reserved, a.reserved) })
-	for _, pool := range largest[:min(len(largest), mappedPools)] {
+	stitched := map[uint64]snapshot.Buffer{}
+	for b := range d.memory.Buffers() {
+		if b.Pieces > 1 {
+			stitched[b.Addr] = b
+		}
+	}
+	describe := func(seg *snapshot.Segment, b snapshot.Block) cell {
+		return cell{Text: d.describeBlock(seg, b, stitched[b.Stitched]), Stack: stacks.Add(d.whole.Site(b.Site))}
+	}
+	var rest table
+	for _, pool := range first(&rest, largest, mappedPools, "pool", func(p sized) int64 { return p.reserved }) {
 		rows := max(1, mapRows*pool.reserved/total)
 		m := &poolMap{Title: poolTitle(pool.Pool), rowBytes: (pool.reserved + rows - 1) / rows}
 		segments := 0
 		for seg := range byPool[pool.ID].Segments() {
-			m.addSegment(s.whole, seg)
+			m.addSegment(seg, describe)
 			segments++
 		}
 		m.drawMerged()
 		m.Caption = fmt.Sprintf("%s in %s, %s a row", Size(pool.reserved), plural(segments, "segment"), Size(m.rowBytes))
 		drawn = append(drawn, m)
 	}
-	return drawn, len(largest) - len(drawn)
+	return drawn, strings.Join(rest.Notes, "")
 }
 
-func (m *poolMap) addSegment(snap *snapshot.Snapshot, seg *snapshot.Segment) {
+// describeBlock gives a buffer's size as the tables do. whole is the stitched buffer
+// that the block is a piece of, if any.
+func (d *device) describeBlock(seg *snapshot.Segment, b snapshot.Block, whole snapshot.Buffer) string {
+	state := stateWords[b.State].Name
+	text := fmt.Sprintf("%s %s at %#x", Size(cmp.Or(b.Requested, b.Size)), state, b.Addr)
+	if whole.Pieces > 1 {
+		text = fmt.Sprintf("%s %s at %#x\nstitched from %d pieces: this one has %s at %#x", Size(whole.Requested), state, whole.Addr, whole.Pieces, Size(b.Size), b.Addr)
+	}
+	text += fmt.Sprintf("\nin a %v segment of %s, stream %v", seg.Kind, Size(seg.Size), seg.Stream)
+	if site := d.whole.Site(b.Site); site.Estimated {
+		text += "\nprobably " + d.siteName(site)
+	} else if b.Site != 0 {
+		text += "\n" + d.siteName(site)
+	}
+	return text
+}
+
+func (m *poolMap) addSegment(seg *snapshot.Segment, describe func(*snapshot.Segment, snapshot.Block) cell) {
 	smallest := max(1, m.rowBytes/cellsInRow)
 	starts := seg.Reserved >= smallest
 	if starts {
@@ -80,11 +113,7 @@ func (m *poolMap) addSegment(snap *snapshot.Snapshot, seg *snapshot.Segment) {
 			continue
 		}
 		m.drawMerged()
-		text := fmt.Sprintf("%s %v at %#x\nin a %v segment of %s, stream %v", Size(b.Size), b.State, b.Addr, seg.Kind, Size(seg.Size), seg.Stream)
-		if b.Site != 0 {
-			text += "\n" + siteName(snap.Site(b.Site))
-		}
-		m.draw(b.State, b.Size, text)
+		m.draw(b.State, b.Size, describe(seg, b))
 	}
 	if starts {
 		m.drawMerged()
@@ -96,14 +125,14 @@ func (m *poolMap) addSegment(snap *snapshot.Snapshot, seg *snapshot.Segment) {
 func (m *poolMap) drawMerged() {
 	for _, state := range shownStates {
 		if size := m.merged[state]; size > 0 {
-			m.draw(state, size, fmt.Sprintf("%s %v in small blocks", Size(size), state))
+			m.draw(state, size, cell{Text: fmt.Sprintf("%s %s in small blocks", Size(size), stateWords[state].Name)})
 		}
 	}
 	clear(m.merged[:])
 	m.mergedBytes = 0
 }
 
-func (m *poolMap) draw(state snapshot.State, size int64, text string) {
+func (m *poolMap) draw(state snapshot.State, size int64, c cell) {
 	percent := func(bytes int64) string { return fmt.Sprintf("%.3f", 100*float64(bytes)/float64(m.rowBytes)) }
 	for size > 0 {
 		left := m.filled % m.rowBytes
@@ -111,7 +140,8 @@ func (m *poolMap) draw(state snapshot.State, size int64, text string) {
 			m.Rows = append(m.Rows, nil)
 		}
 		part, row := min(size, m.rowBytes-left), &m.Rows[len(m.Rows)-1]
-		*row = append(*row, cell{State: state, Left: percent(left), Width: percent(part), Text: text, offset: m.filled})
+		c.State, c.Left, c.Width, c.offset = stateWords[state].Name, percent(left), percent(part), m.filled
+		*row = append(*row, c)
 		m.filled, size = m.filled+part, size-part
 	}
 }

@@ -56,7 +56,7 @@ func newBuilder() *builder {
 func (b *builder) add(number int, l line) error {
 	o, err := b.resolve(number, l)
 	if err != nil {
-		return &LineError{number, err}
+		return &LineError{Line: number, Err: err}
 	}
 	t := &b.trace
 	t.ops, t.lines = append(t.ops, o), append(t.lines, uint32(number))
@@ -69,7 +69,7 @@ func (b *builder) add(number int, l line) error {
 
 func (b *builder) finish() (*Trace, error) {
 	if b.open >= 0 {
-		return nil, &LineError{b.openLine(), errors.New("this capture has no end: is the file cut short?")}
+		return nil, &LineError{Line: b.openLine(), Err: errors.New("this capture has no end: is the file cut short?")}
 	}
 	t := b.trace // a copy, which lets the builder's maps go
 	t.streams, t.pools = b.streams.names, b.pools.names

@@ -35,13 +35,14 @@ func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 	}
 	c := &converter{
 		snap: s, live: map[uint64]*pastBuffer{}, graphs: map[uint64]*pastCapture{}, captured: map[pools.ID]bool{},
-		inferred: map[pools.ID][]*pastCapture{}, grown: map[pools.ID]int64{},
+		inferred: map[pools.ID][]*pastCapture{}, grown: map[pools.ID]int64{}, sites: map[uint64]snapshot.SiteID{},
 	}
-	for _, e := range s.History {
+	for i, e := range s.History {
+		c.now = i + 1
 		c.event(e)
 	}
 	c.finish()
-	t, err := schedule(slices.Concat(c.earlier, c.steps))
+	t, err := schedule(c)
 	return t, Original{
 		PyTorch:      slices.ContainsFunc(s.Pools, func(p snapshot.Pool) bool { return p.Torch != nil }),
 		PeakReserved: peakReserved(s), EarlierBuffers: len(c.earlier), EarlierGraphs: c.earlierGraphs,
@@ -71,9 +72,12 @@ type converter struct {
 	earlier, steps []step
 	earlierGraphs  bool
 
+	now int // the number of the event at hand
+
 	buffers  uint64
-	live     map[uint64]*pastBuffer  // by address
-	graphs   map[uint64]*pastCapture // by GraphID
+	sites    map[uint64]snapshot.SiteID // by buffer
+	live     map[uint64]*pastBuffer     // by address
+	graphs   map[uint64]*pastCapture    // by GraphID
 	open     []*pastCapture
 	captured map[pools.ID]bool
 	// inferred holds the captures whose graphs no event destroys, and grown what
@@ -110,11 +114,24 @@ type step struct {
 	inside, ends bool
 }
 
-func (c *converter) add(l line) { c.steps = append(c.steps, step{line: l}) }
+func (c *converter) add(l line) { c.addStep(step{line: l}) }
+
+func (c *converter) addStep(s step) {
+	s.event = c.now
+	c.steps = append(c.steps, s)
+}
+
+// noteSite keeps the latest word on a buffer's site, since a label comes after its allocation.
+func (c *converter) noteSite(b *pastBuffer, site snapshot.SiteID) *pastBuffer {
+	if site != 0 {
+		c.sites[b.id] = site
+	}
+	return b
+}
 
 func (c *converter) addInside(in *pastCapture, l line) {
 	l.stream, in.last = uint64(in.stream), len(c.steps)
-	c.steps = append(c.steps, step{line: l, capture: in, inside: true})
+	c.addStep(step{line: l, capture: in, inside: true})
 }
 
 func (c *converter) event(e snapshot.Event) {
@@ -122,7 +139,7 @@ func (c *converter) event(e snapshot.Event) {
 	case snapshot.Alloc:
 		c.alloc(e)
 	case snapshot.Free:
-		c.touch(opFree, c.buffer(e.Addr, e.Size, e.Stream), e.Stream)
+		c.touch(opFree, c.noteSite(c.buffer(e.Addr, e.Size, e.Stream), e.Site), e.Stream)
 		delete(c.live, e.Addr)
 	case snapshot.Use:
 		c.touch(opUse, c.buffer(e.Addr, 0, e.Stream), e.Stream)
@@ -177,7 +194,7 @@ func (c *converter) alloc(e snapshot.Event) {
 		c.inferred[e.Pool] = append(c.inferred[e.Pool], in)
 	}
 	l := line{kind: opAlloc, object: c.buffers, size: uint64(e.Size), stream: uint64(e.Stream)}
-	c.live[e.Addr] = &pastBuffer{id: l.object, capture: in}
+	c.live[e.Addr] = c.noteSite(&pastBuffer{id: l.object, capture: in}, e.Site)
 	c.buffers++
 	if in != nil {
 		c.addInside(in, l)
@@ -194,7 +211,7 @@ func (c *converter) release(e snapshot.Event) {
 	}
 	for _, of := range c.inferred[e.Pool] {
 		c.end(of)
-		c.steps = append(c.steps, step{line: line{kind: opDestroy}, capture: of})
+		c.addStep(step{line: line{kind: opDestroy}, capture: of})
 	}
 	delete(c.inferred, e.Pool)
 }
@@ -256,7 +273,7 @@ func (c *converter) end(in *pastCapture) {
 func (c *converter) onGraph(k kind, e snapshot.Event) {
 	if of := c.graphs[e.Addr]; of != nil {
 		c.end(of)
-		c.steps = append(c.steps, step{line: line{kind: k, stream: uint64(e.Stream)}, capture: of})
+		c.addStep(step{line: line{kind: k, stream: uint64(e.Stream)}, capture: of})
 	} else {
 		c.earlierGraphs = true
 	}
@@ -269,7 +286,7 @@ func (c *converter) finish() {
 	}
 	for b := range c.snap.All().Buffers() {
 		if b.State == snapshot.Live {
-			c.buffer(b.Addr, cmp.Or(b.Requested, b.Size), b.Stream)
+			c.noteSite(c.buffer(b.Addr, cmp.Or(b.Requested, b.Size), b.Stream), b.Site)
 		}
 	}
 	for _, g := range c.snap.Graphs {

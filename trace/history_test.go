@@ -62,7 +62,7 @@ func TestRecordEveryAction(t *testing.T) {
 	_, err = f.Trim(mib)
 	f.Must(err)
 
-	wantRecorded(t, r, "a 0 100 0; a 1 200 0; u 0 1; f 0; capture 0 0; a 2 300 0; f 2; a 3 400 0; end; launch 0 1; sync 1; f 3; destroy 0; close 0; empty 1048576")
+	wantRecorded(t, r, "a 0 100 0; a 1 200 0; u 0 1; f 0; capture 1 0; a 2 300 0; f 2; a 3 400 0; end; launch 0 1; sync 1; f 3; destroy 0; close 1; empty 1048576")
 	f.Free(kept)
 }
 
@@ -86,7 +86,7 @@ func TestRecordOverlappingCaptures(t *testing.T) {
 		within(other, func() { f.Free(f.Alloc(other, 3)) })
 		f.Free(b)
 	})
-	wantRecorded(t, r, "capture 0 0; a 0 1 0; a 1 2 1; f 0; end; capture 1 2; a 2 3 2; f 2; end")
+	wantRecorded(t, r, "capture 1 0; a 0 1 0; a 1 2 1; f 0; end; capture 2 2; a 2 3 2; f 2; end")
 	f.Free(weights)
 }
 
@@ -194,7 +194,7 @@ func TestReleasedPrivatePoolLosesItsGraphs(t *testing.T) {
 	for _, action := range []snapshot.Action{snapshot.Reserve, snapshot.Reserve, snapshot.Alloc, snapshot.Free, snapshot.Release} {
 		s.History = append(s.History, snapshot.Event{Action: action, Pool: 1, Addr: 512, Size: 100})
 	}
-	const captured = "capture 0 0\na 0 100 0\nf 0\nend\n"
+	const captured = "capture 1 0\na 0 100 0\nf 0\nend\n"
 	for _, want := range []string{captured, captured + "destroy 0\n", captured + "destroy 0\n"} {
 		if tr, _, err := FromSnapshot(s); err != nil || textOf(t, tr) != want {
 			t.Fatalf("after %d events: got %v, %v, want %q", len(s.History), tr, err, want)
@@ -238,7 +238,7 @@ func TestHistoryOfWaits(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	const want = "version 2\na 0 100 0\nwait 1 0\nu 0 1\ndone 0 1\nwait 0 2\ncapture 0 0\na 1 200 0\nend\n"
+	const want = "version 2\na 0 100 0\nwait 1 0\nu 0 1\ndone 0 1\nwait 0 2\ncapture 1 0\na 1 200 0\nend\n"
 	if got := textOf(t, tr); got != want {
 		t.Errorf("the trace is:\n%s", got)
 	}

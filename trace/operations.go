@@ -13,6 +13,7 @@ func (p *player) do(o op) (err error) {
 	switch o.kind {
 	case opAlloc:
 		if p.buffers[o.object], err = p.streams[o.stream].Alloc(o.size); err == nil {
+			p.tagSite(p.buffers[o.object])
 			err = p.verifier.allocated(o, p.buffers[o.object], p.trace.lines[p.next])
 		}
 	case opFree:
@@ -67,10 +68,10 @@ func (p *player) free(slot uint32) error {
 
 func (p *player) capture(o op) (err error) {
 	if p.pools[o.object] == nil {
-		name := fmt.Sprint("pool ", p.trace.pools[o.object])
-		if p.pools[o.object], err = capture.NewPool(p.allocator, name); err != nil {
+		if p.pools[o.object], err = capture.NewPool(p.allocator, p.trace.poolName(int(o.object))); err != nil {
 			return err
 		}
+		p.poolIndexes[p.pools[o.object].ID()] = int(o.object)
 	}
 	pool, began, s := p.pools[o.object], time.Since(p.origin), p.streams[o.stream]
 	g, err := capture.Run(p.ctx, s, pool, func(c *capture.Scope) error {

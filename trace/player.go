@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/pools"
 )
 
 // pauseEvery is the number of operations between reports of progress.
@@ -32,6 +33,8 @@ type player struct {
 	buffers []alloc.Buffer
 	pools   []*capture.Pool
 	graphs  []*capture.Graph
+	// poolIndexes has the index in pools of every pool that the replay has made.
+	poolIndexes map[pools.ID]int
 	// resident is live from the end of the first pass, as a program's weights would be.
 	resident alloc.Buffer
 
@@ -53,7 +56,7 @@ func (t *Trace) withPlayer(ctx context.Context, options Options, f func(*player)
 	}
 	p := &player{
 		ctx: ctx, trace: t, options: options, meter: &meter{Driver: config.Driver},
-		buffers: make([]alloc.Buffer, t.slots), pools: make([]*capture.Pool, len(t.pools)),
+		buffers: make([]alloc.Buffer, t.slots), pools: make([]*capture.Pool, len(t.pools)), poolIndexes: map[pools.ID]int{},
 	}
 	if config.Driver = p.meter; options.Busy {
 		p.busy = newBusyDriver(p.meter)
@@ -145,9 +148,11 @@ func (p *player) play(end int) error {
 		}
 		if err != nil {
 			if inner, located := errors.AsType[*LineError](err); located {
+				inner.InHistory = p.trace.past != nil
 				return inner
 			}
-			return &LineError{int(p.trace.lines[p.next]), err}
+			p.translateError(err)
+			return p.trace.errorAt(p.next, err)
 		}
 	}
 }

@@ -119,9 +119,9 @@ func parse(text io.Reader, lookAhead func() error) (*Trace, error) {
 		case first && len(trimmed) > 0 && (trimmed[0] == '{' || trimmed[0] == pickleMagic):
 			return nil, ErrSnapshot
 		case bytes.IndexByte(trimmed, '\r') >= 0:
-			return nil, &LineError{number, errors.New("it has a carriage return with no line feed: end lines with LF or CRLF")}
+			return nil, &LineError{Line: number, Err: errors.New("it has a carriage return with no line feed: end lines with LF or CRLF")}
 		case errors.Is(err, bufio.ErrBufferFull):
-			return nil, &LineError{number, tooLarge(maxLineBytes, "bytes in one line")}
+			return nil, &LineError{Line: number, Err: tooLarge(maxLineBytes, "bytes in one line")}
 		case err != nil && !errors.Is(err, io.EOF):
 			return nil, err
 		case len(row) == 0 && first:
@@ -161,7 +161,7 @@ func (b *builder) addText(number int, row []byte) error {
 	case len(b.trace.ops) == 0 && errors.Is(err, errUnknown):
 		err = fmt.Errorf("%w: either this is not a trace, or it has a title or header, which needs a # before it", err)
 	}
-	return &LineError{number, err}
+	return &LineError{Line: number, Err: err}
 }
 
 // appendFields splits a row at spaces or, as a spreadsheet saves it, at the separator

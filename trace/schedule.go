@@ -1,6 +1,14 @@
 package trace
 
-import "github.com/gpumem/gpumem/snapshot"
+import (
+	"cmp"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
 
 // scheduler puts steps in an order that the format can hold. A trace has one
 // capture open at a time, so one that a program overlapped with another is
@@ -10,14 +18,20 @@ type scheduler struct {
 	err     error
 	// PyTorch's streams are pointers, and pools are counted across a process.
 	streams, pools numbering
+	from           *converter
+	past           past
+	lastEvent      int
 
 	open *pastCapture
 	// rest holds each capture's steps that are still to be added.
 	rest map[*pastCapture][]step
 }
 
-func schedule(steps []step) (*Trace, error) {
-	s := &scheduler{builder: newBuilder(), rest: map[*pastCapture][]step{}}
+func schedule(from *converter) (*Trace, error) {
+	steps := slices.Concat(from.earlier, from.steps)
+	s := &scheduler{builder: newBuilder(), rest: map[*pastCapture][]step{}, from: from, past: past{
+		sites: from.snap.Sites, stackRate: from.snap.StackRate, pools: map[uint64]snapshot.Pool{}, streams: map[uint64]snapshot.StreamID{},
+	}}
 	for _, st := range steps {
 		if st.inside {
 			s.rest[st.capture] = append(s.rest[st.capture], st)
@@ -35,9 +49,13 @@ func schedule(steps []step) (*Trace, error) {
 			s.advanceCapture()
 		}
 	}
+	if located, is := errors.AsType[*LineError](s.err); is {
+		located.InHistory = true
+	}
 	if s.err != nil {
 		return nil, s.err
 	}
+	s.builder.trace.past = new(s.past)
 	return s.builder.finish()
 }
 
@@ -78,21 +96,40 @@ func (s *scheduler) finishCapture() {
 }
 
 func (s *scheduler) add(l line) {
-	number := len(s.builder.trace.ops) + 1
 	switch {
 	case s.err != nil:
-	case number > maxLines:
+	case len(s.builder.trace.ops) >= maxLines:
 		s.err = tooLarge(maxLines, "lines")
 	default:
+		var site snapshot.SiteID
+		switch l.kind {
+		case opAlloc:
+			site = s.from.sites[l.object]
+		case opCapture, opClose:
+			l.object = s.poolNumber(l.object)
+		}
 		if l.kind.hasStream() {
-			l.stream = uint64(s.streams.index(l.stream))
+			l.stream = s.streamNumber(l.stream)
 		}
 		if l.kind == opWait {
-			l.object = uint64(s.streams.index(l.object))
+			l.object = s.streamNumber(l.object)
 		}
-		if l.kind == opCapture || l.kind == opClose {
-			l.object = uint64(s.pools.index(l.object))
-		}
-		s.err = s.builder.add(number, l)
+		s.lastEvent = cmp.Or(l.event, s.lastEvent)
+		s.err, s.past.siteOf = s.builder.add(s.lastEvent, l), append(s.past.siteOf, site)
 	}
+}
+
+func (s *scheduler) streamNumber(id uint64) uint64 {
+	number := uint64(s.streams.index(id))
+	s.past.streams[number] = snapshot.StreamID(id)
+	return number
+}
+
+// poolNumber counts from 1, since in a snapshot pool 0 is the default pool.
+func (s *scheduler) poolNumber(id uint64) uint64 {
+	number := 1 + uint64(s.pools.index(id))
+	pool, _ := s.from.snap.FindPool(pools.ID(id))
+	pool.Name = cmp.Or(pool.Name, "pool "+strings.TrimPrefix(pool.Pair().String(), "0,"))
+	s.past.pools[number] = pool
+	return number
 }

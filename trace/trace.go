@@ -11,7 +11,8 @@ import (
 // Trace is a valid sequence of operations. It never changes once it is made.
 type Trace struct {
 	ops   []op
-	lines []uint32 // the line of each op
+	lines []uint32 // the line of each op, or its event in past
+	past  *past    // nil unless the trace is of a history
 	// streams and pools hold the numbers that the text gave them.
 	streams, pools []uint64
 	slots, graphs  int
@@ -70,6 +71,8 @@ type op struct {
 type line struct {
 	kind                 kind
 	object, size, stream uint64
+	// event is the number of the history's event that the line is from, or 0.
+	event int
 }
 
 // The operands, as messages and docs name them.
@@ -129,12 +132,28 @@ func (l *line) operand(arg string) *uint64 {
 
 // LineError is a line that cannot be read or replayed.
 type LineError struct {
-	// Line counts from 1. In a trace made from a history it counts operations.
-	Line int
-	Err  error
+	// Line counts from 1. If InHistory is set it counts the events of the snapshot
+	// that the trace was made from, and is 0 for a buffer older than those.
+	Line      int
+	InHistory bool
+	Err       error
 }
 
-func (e *LineError) Error() string { return fmt.Sprintf("line %d: %v", e.Line, e.Err) }
+func (t *Trace) errorAt(op int, err error) *LineError {
+	return &LineError{Line: int(t.lines[op]), InHistory: t.past != nil, Err: err}
+}
+
+func (e *LineError) Error() string { return fmt.Sprintf("%s: %v", e.place(), e.Err) }
+
+func (e *LineError) place() string {
+	switch {
+	case !e.InHistory:
+		return fmt.Sprint("line ", e.Line)
+	case e.Line == 0:
+		return "a buffer from before the history"
+	}
+	return fmt.Sprint("recorded event ", e.Line)
+}
 
 // Unwrap returns the cause.
 func (e *LineError) Unwrap() error { return e.Err }

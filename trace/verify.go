@@ -192,7 +192,7 @@ func (v *verifier) verdict() error {
 	}
 	clear(v.origins)
 	if line := *(*uint32)(v.report); line != 0 {
-		return &LineError{int(line), fmt.Errorf("%w: this buffer was overwritten while it was live", ErrCorrupted)}
+		return &LineError{Line: int(line), Err: fmt.Errorf("%w: this buffer was overwritten while it was live", ErrCorrupted)}
 	}
 	if simulated, ok := v.driver.(simulator); ok && simulated.Err() != nil {
 		return fmt.Errorf("%w: %w", ErrCorrupted, simulated.Err())

@@ -14,7 +14,7 @@ type cli struct {
 	Version kong.VersionFlag `help:"Print the version."`
 
 	Replay   replayCmd   `cmd:"" help:"Run a trace, or the history in a snapshot, through the allocator."`
-	Snapshot snapshotCmd `cmd:"" help:"Say where the bytes of a snapshot are, or convert it."`
+	Snapshot snapshotCmd `cmd:"" help:"Say why memory ran out or what made the peak, compare two snapshots, or convert one."`
 	Doctor   doctorCmd   `cmd:"" help:"Check the driver, the devices and NVML, and run a short self-test."`
 }
 

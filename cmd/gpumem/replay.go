@@ -35,7 +35,7 @@ type replayCmd struct {
 	Verify       bool     `help:"Mark every buffer when it is allocated and check it when it is freed."`
 	Busy         bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
 	Latency      bool     `default:"true" negatable:"" help:"Time each call in one more cold pass, unless verifying."`
-	Snapshot     string   `placeholder:"OUT" help:"Write the snapshot at the peak: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
+	Snapshot     string   `placeholder:"OUT" help:"Write the snapshot at the peak or the failure: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
 	SourceDevice *int     `placeholder:"N" help:"Replay this device of a snapshot that has the history of several."`
 	Trace        string   `arg:"" help:"A trace, or a gpumem or PyTorch snapshot with history, gzipped or not."`
 }
@@ -88,10 +88,8 @@ func (c *replayCmd) Run(con *console) error {
 	} else {
 		err = c.print(con.out, replayed{t, original, device, result, latency})
 	}
-	if c.Snapshot != "" && (err == nil || outOfMemory) {
-		options.Progress, done = progressBar(con.err)
-		defer done()
-		err = errors.Join(err, c.savePeak(t, options))
+	if outOfMemory || c.Snapshot != "" && err == nil {
+		err = errors.Join(err, c.explain(con, t, options, outOfMemory))
 	}
 	return err
 }
@@ -142,12 +140,30 @@ func (c *replayCmd) withHistory(snaps []*snapshot.Snapshot) (chosen *snapshot.Sn
 	return chosen, nil
 }
 
-// savePeak takes the snapshot in a pass of its own, so that history costs the
-// measured passes nothing.
-func (c *replayCmd) savePeak(t *trace.Trace, options trace.Options) error {
-	peak, err := t.SnapshotAtPeak(context.Background(), options)
-	if peak == nil {
+// explain prints the verdict on a failure, and writes any snapshot. It replays again,
+// so that history costs the measured passes nothing.
+func (c *replayCmd) explain(con *console, t *trace.Trace, options trace.Options, failed bool) error {
+	take := t.SnapshotAtPeak
+	if failed {
+		take = t.SnapshotAtFailure
+	}
+	var done func()
+	options.Progress, done = progressBar(con.err)
+	snap, err := take(context.Background(), options)
+	done()
+	if snap == nil {
 		return err
+	}
+	snap.Source = fmt.Sprintf("a replay of %s, %s", c.Trace, snap.Source)
+	if err := c.save(snap); err != nil || snap.Failure == nil {
+		return err
+	}
+	return report.Options{}.Verdict(con.err, snap)
+}
+
+func (c *replayCmd) save(snap *snapshot.Snapshot) error {
+	if c.Snapshot == "" {
+		return nil
 	}
 	format := snapjson.Write
 	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(c.Snapshot), ".gz")) {
@@ -158,7 +174,7 @@ func (c *replayCmd) savePeak(t *trace.Trace, options trace.Options) error {
 	case ".html", ".htm":
 		format = report.Options{}.HTML
 	}
-	return snapfile.Save(c.Snapshot, format, peak)
+	return snapfile.Save(c.Snapshot, format, snap)
 }
 
 // replayDevice is a driver, with its name as --driver has it.

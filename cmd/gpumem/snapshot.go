@@ -16,7 +16,8 @@ import (
 
 type snapshotCmd struct {
 	Pool   *poolFlag `placeholder:"ID" help:"Cover only this pool, given as 1 or as PyTorch's pair 0,1."`
-	JSON   bool      `help:"Print the sums by pool as JSON instead of the tables."`
+	Diff   string    `placeholder:"OLD" help:"Add what has changed since this older snapshot, by pool and by site."`
+	JSON   bool      `help:"Print the verdict, the sums by pool and any changes as JSON."`
 	HTML   string    `placeholder:"OUT" help:"Write a self-contained report page."`
 	Pprof  string    `placeholder:"OUT" help:"Write a heap profile for go tool pprof."`
 	Pickle string    `placeholder:"OUT" help:"Write a pickle for PyTorch's viewer."`
@@ -49,9 +50,15 @@ func (c *snapshotCmd) Run(con *console) error {
 	if err != nil {
 		return err
 	}
-	options := report.Options{Pool: (*snapshot.Pair)(c.Pool)}
+	options := report.Options{Pool: (*snapshot.Pair)(c.Pool), File: c.File, OldFile: c.Diff}
+	if c.Diff != "" {
+		if options.Old, err = snapfile.Open(c.Diff); err != nil {
+			return err
+		}
+	}
+	// A pool that only the old snapshot has can be compared, but not converted.
 	parts, err := options.Narrow(whole...)
-	if err != nil {
+	if err != nil && (c.Diff == "" || c.Pprof != "" || c.Pickle != "") {
 		return err
 	}
 	for _, out := range []struct {
@@ -74,7 +81,7 @@ func (c *snapshotCmd) Run(con *console) error {
 
 // checkOutputs refuses an output that would replace the input or another output.
 func (c *snapshotCmd) checkOutputs() error {
-	taken := []string{c.File}
+	taken := []string{c.File, c.Diff}
 	for _, path := range []string{c.HTML, c.Pprof, c.Pickle} {
 		if path == "" {
 			continue

@@ -78,7 +78,7 @@ func TestSnapshotErrorsNameTheCause(t *testing.T) {
 		t.Fatal(err)
 	}
 	for want, args := range map[string][]string{
-		"no pool 0,9; the pools are: 0,0; 0,1 kv; 0,2 decode; 0,3 warmup": {"--pool", "9", "--html", out, ownSnapshot},
+		"no pool 9; the pools are: 0; 1 (kv); 2 (decode); 3 (warmup)": {"--pool", "9", "--html", out, ownSnapshot},
 		`"kv" is not a pool id`:    {"--pool", "kv", ownSnapshot},
 		"empty: the file is empty": {"--html", out, empty},
 		"not a memory snapshot":    {"snapshot.go"},
@@ -104,5 +104,34 @@ func TestSnapshotOutputsUnderTwoNames(t *testing.T) {
 	t.Chdir(dir)
 	if got := runSnapshot(t, 1, "--html", "out", "--pickle", filepath.Join(dir, "out"), input); !strings.Contains(got, "would replace out") {
 		t.Errorf("it prints %q", got)
+	}
+}
+
+func TestSnapshotDiff(t *testing.T) {
+	older := filepath.Join(t.TempDir(), "older.pickle")
+	runSnapshot(t, 0, "--pool", "0", "--pickle", older, ownSnapshot)
+	text := strings.Join(strings.Fields(runSnapshot(t, 0, "--diff", older, ownSnapshot)), " ")
+	for _, want := range []string{"+27.3MiB live and +86MiB reserved, since " + older, "+18MiB 0B 18MiB +40MiB 0B 40MiB kv", "+18MiB 0B 18MiB +2 kv cache"} {
+		if !strings.Contains(text, want) {
+			t.Errorf("%q is not in %s", want, text)
+		}
+	}
+	if got := runSnapshot(t, 0, "--json", "--pool", "1", "--diff", ownSnapshot, older); !strings.Contains(got, `"live_bytes": -18874368`) {
+		t.Errorf("of a pool that is gone it prints %s", got)
+	}
+	if got := runSnapshot(t, 1, "--diff", older, "--html", older, ownSnapshot); !strings.Contains(got, "would replace") {
+		t.Errorf("it prints %s", got)
+	}
+}
+
+func TestFailedReplayIsExplained(t *testing.T) {
+	const trace, headline = "../../trace/testdata/llama-finetune.trace.gz", "Out of memory: a request for 3.74GiB failed, because 4.8GiB of live data"
+	page := filepath.Join(t.TempDir(), "oom.html")
+	_, text := runReplay(t, 1, "--driver", "sim", "--limit", "8GiB", "--snapshot", page, trace)
+	html, _ := os.ReadFile(page)
+	for _, shown := range []string{text, string(html)} {
+		if !strings.Contains(shown, headline) || !strings.Contains(shown, "a replay of "+trace+", where memory ran out, line 1553") {
+			t.Errorf("got %.9000s", shown)
+		}
 	}
 }

@@ -1,142 +1,172 @@
-// Package browsertest opens the report in headless Chromium. It stands apart so
-// that the browser's driver stays out of the go.sum of programs that use report.
 package browsertest
 
 import (
-	"context"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
+	"github.com/chromedp/cdproto/input"
 	"github.com/chromedp/chromedp"
+	"github.com/chromedp/chromedp/kb"
 
 	"github.com/gpumem/gpumem/report"
 	"github.com/gpumem/gpumem/snapshot"
-	"github.com/gpumem/gpumem/snapshot/snapfile"
 )
 
-func startBrowser(t *testing.T) context.Context {
-	t.Helper()
-	path, err := exec.LookPath("chromium")
-	if err != nil {
-		t.Skip(err)
-	}
-	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path), chromedp.DisableGPU, chromedp.WindowSize(1280, 900),
-		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND"), chromedp.Flag("no-sandbox", os.Geteuid() == 0))
-	ctx, cancel := context.WithTimeout(context.Background(), 2*time.Minute)
-	t.Cleanup(cancel)
-	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
-	t.Cleanup(cancel)
-	ctx, cancel = chromedp.NewContext(ctx)
-	t.Cleanup(cancel)
-	return ctx
-}
-
-type tab struct {
-	*testing.T
-	ctx context.Context
-}
-
-func (t tab) do(actions ...chromedp.Action[chromedp.Void]) {
-	t.Helper()
-	if err := chromedp.Do(t.ctx, actions...); err != nil {
-		t.Fatal(err)
-	}
-}
-
-// want checks that a script's result, as a string, has the text in it.
-func (t tab) want(script, text string) {
-	t.Helper()
-	got, err := chromedp.Run(t.ctx, chromedp.Evaluate[string]("String("+script+")"))
-	if err != nil || !strings.Contains(got, text) {
-		t.Errorf("%s gives %q, %v; want %q", script, got, err, text)
-	}
-}
-
-// open shows the report from a file, and at the test's end checks that it loaded
-// nothing else and logged nothing.
-func (t tab) open(snaps ...*snapshot.Snapshot) {
-	t.Helper()
-	path := filepath.Join(t.TempDir(), "report.html")
-	if err := snapfile.Save(path, report.Options{}.HTML, snaps...); err != nil {
-		t.Fatal(err)
-	}
-	messages := chromedp.Console(t.ctx)
-	t.do(chromedp.Navigate("file://" + filepath.ToSlash(path)))
-	t.Cleanup(func() {
-		t.want(`console.log("the end") ?? performance.getEntriesByType("resource").length === 0`, "true")
-		for message, err := range messages {
-			if err != nil || !strings.Contains(fmt.Sprint(message), "the end") {
-				t.Errorf("the console has %v, %v", message, err)
-			}
-			break
-		}
-	})
-}
-
-func textOf(selector string) string {
-	return fmt.Sprintf("[...document.querySelectorAll(%q)].map(e => e.innerText).join('|')", selector)
-}
-
-func (t tab) read(name string) *snapshot.Snapshot {
-	t.Helper()
-	snaps, err := snapfile.Open("../../snapshot/testdata/" + name)
-	if err != nil {
-		t.Fatal(err)
-	}
-	return snaps[0]
-}
+const (
+	mib       = 1 << 20
+	ours      = "version-1.json"
+	theirs    = "torch-2.11-graph-pool.pickle"
+	inSight   = `document.querySelector(".chart").ariaLabel + "."`
+	chosen    = ".timeline .chosen"
+	wide      = 1280
+	pixelsNow = `document.querySelector(".bands").toDataURL()`
+)
 
 func TestPage(t *testing.T) {
 	browser := startBrowser(t)
 	for name, test := range map[string]func(tab){
-		"two devices": twoDevices, "names stay text": namesStayText, "a million events": millionEvents,
+		"two devices": twoDevices, "the mouse": mouse, "the keyboard, in a narrow window": keyboard, "names stay text": namesStayText,
+		"a deep stack": deepStack, "sizes": sizesAgree, "no history": noHistory, "a spike among many events": spike,
 	} {
 		t.Run(name, func(t *testing.T) { test(tab{t, browser}) })
 	}
 }
 
 func twoDevices(t tab) {
-	ours, theirs := t.read("version-1.json"), t.read("torch-2.11-graph-pool.pickle")
-	theirs.Device.Index = 1
-	t.open(ours, theirs)
-	t.want(textOf("#device-0 dd"), "198MiB|79.3MiB|4MiB|16MiB|30MiB|68.7MiB|300MiB")
-	t.want(textOf("#device-1 dd"), "498MiB|96MiB|0B|0B|0B|402MiB|unknown")
-	t.want(textOf(".obstacles"), "pool is closed, but still live: 9MiB")
+	first, second := t.read(ours), t.read(theirs)
+	second.Device.Index = 1
+	t.open(wide, first, second)
+	t.want(textOf(".verdict h2"), "a request for 2GiB failed, because it is larger than the whole limit of 900MiB.|Live memory peaked at 331MiB, with 414MiB reserved.")
+	t.want(textOf(".readout"), "Event 22 of 22 (1m45s in): 78.3MiB live, 198MiB reserved · failed: 2GiB|Event 902 of 2,414 (1.978s in): 331MiB live")
+	t.want(textOf("#device-1 .moment tr"), "75.6MiB\t23%\t41\ttrain (record_traces.py:40)")
+	t.want(textOf(".pools"), "pending freed, but another stream may still use it")
 	t.want(textOf(".graphs"), "capturing for 45s, overdue")
-	t.want(textOf(".pools"), "3 (1 handle, 1 capture, 1 graph)")
 	t.want(`(e => (e.offsetWidth / e.parentNode.offsetWidth).toFixed(2))(document.querySelector(".row .scratch"))`, "0.83") // 30 of 36
-	t.do(chromedp.Click(chromedp.CSS(".holders summary")))
-	t.want(textOf(".holders details[open]"), "main.main serve/main.go:31")
-	t.do(chromedp.Click(chromedp.CSS(".timeline svg")))
-	t.want(`document.querySelector(".timeline svg").dispatchEvent(new PointerEvent("pointermove", {clientX: 5000})) && `+textOf(".readout"),
-		"1m45s, event 22: 78.3MiB requested, 198MiB reserved|2,414 events")
+}
+
+func mouse(t tab) {
+	t.open(wide, t.read(ours))
+	// Moment 12 of 22 has a buffer of 128 MiB on top of 82 MiB, in a chart of 945 MiB.
+	x, y := t.inChart(12.5/23/1.02, 150.0/945)
+	t.do(chromedp.MouseEvent(chromedp.MouseMoved, x, y))
+	t.want(textOf(".tip"), "128MiB: model.(*Layer).Forward")
+	t.do(chromedp.MouseClickXY(x, y))
+	t.want(textOf(".readout"), "Event 12 of 22 (55s in): 210MiB live, 326MiB reserved · peak 210MiB · capture of graph 1")
+	t.want(textOf(chosen), "134,217,728 bytes at 0x7f3000a00000, pool 3 (warmup), stream 2\nlive from event 12 to event 13")
+	t.want(textOf(chosen), "main.main serve/main.go:31")
+	t.want(textOf(".moment [aria-current]"), "163MiB\t78%\t3\tmodel.(*Layer).Forward")
+	t.want(textOf(".flame button"), "210MiB all|192MiB main.main (main.go:31)|163MiB model.(*Layer).Forward")
+
+	t.do(chromedp.MouseEvent(chromedp.MouseWheel, x, y, func(p *input.DispatchMouseEventParams) { p.DeltaX, p.DeltaY = 1, -300 }))
+	t.want(inSight, "events 6 to 17.")
+	left, _ := t.inChart(0, 0)
+	t.do(chromedp.MouseEvent(chromedp.MousePressed, x, y, chromedp.ButtonLeft), chromedp.MouseEvent(chromedp.MouseMoved, left, y, chromedp.ButtonLeft),
+		chromedp.MouseEvent(chromedp.MouseReleased, left, y, chromedp.ButtonLeft))
+	t.want(inSight, "events 12 to 22.")
+	t.want(textOf(".readout"), "Event 12 of 22") // a drag chooses nothing
+
+	t.click(`.flame [title$="weights"]`)
+	t.want(`document.activeElement.style.width + `+textOf(chosen), "100%20MiB: weights")
+	t.click(`.row [title*="stitched"]`)
+	t.want(textOf(".map .chosen"), "31MiB live at 0x7f8000000000\n\nstitched from 2 pieces: this one has 16MiB")
+	t.want(textOf(".map .chosen"), "main.main serve/main.go:31")
+}
+
+func keyboard(t tab) {
+	t.open(700, t.read(ours))
+	t.want(`[document.documentElement, ...document.querySelectorAll("section, .scroll")].filter(e => e.scrollWidth > e.clientWidth).length + " cut off"`, "0 cut off")
+	t.tabTo(".verdict summary")
+	t.press(kb.Enter)
+	t.want(`document.querySelector("details[open]").textContent`, "(layer.go:140)")
+
+	t.tabTo("select")
+	t.press("p")
+	t.want(textOf(".moment button"), "pool 0|pool 1 (kv)|pool 3 (warmup)|pool 2 (decode)")
+	t.tabTo(".chart")
+	t.press("p" + kb.ArrowLeft)
+	t.want(textOf(".readout"), "Event 11 of 22")
+	before := eval[string](t, pixelsNow)
+	t.press(kb.ArrowDown)
+	t.want(textOf(chosen), "9MiB: logits")
+	if eval[string](t, pixelsNow) == before {
+		t.Error("the chosen band looks as it did")
+	}
+	t.press("+")
+	t.want(inSight, "events 5 to 17.")
+	t.do(chromedp.KeyEvent(kb.ArrowLeft, chromedp.KeyModifiers(chromedp.ModifierShift)))
+	t.want(inSight, "events 3 to 15.")
+	t.press("f")
+	t.want(textOf(chosen), "The failed request, for 2GiB")
+	t.want(inSight, "to 22.")
+
+	t.tabTo(".moment button")
+	t.press(kb.ArrowDown + kb.Enter)
+	t.want(textOf(chosen), "16MiB: kv cache")
+	t.tabTo(".flame button")
+	t.press(kb.End + kb.Enter)
+	t.want(textOf(chosen), "16MiB: kv cache")
+	t.tabTo(".blocks button")
+	t.press(kb.ArrowRight)
+	t.want(textOf(".map .chosen"), "12MiB free at 0x7f0001400000")
 }
 
 func namesStayText(t tab) {
 	const name = `"'></script><u id="markup">{{.}}&amp;</u>`
-	snap := t.read("version-1.json")
-	snap.Device.Name, snap.Device.Processes[0].Name, snap.Pools[1].Name, snap.Graphs[0].Name = name, name, name, name
+	snap := t.read(ours)
+	snap.Source, snap.Device.Name, snap.Device.Processes[0].Name, snap.Pools[1].Name, snap.Graphs[0].Name = name, name, name, name, name
 	snap.Sites[1] = snapshot.Site{Label: name, Frames: []snapshot.Frame{{Function: name, File: name}}}
-	t.open(snap)
+	t.open(wide, snap)
+	t.click(".row .live")
+	t.click(".moment tr:nth-child(2) button")
 	t.want(`document.querySelector("u")`, "null")
-	for _, selector := range []string{"h1", "h3", ".pools", ".holders", ".obstacles", ".graphs", ".outside"} {
+	for _, selector := range []string{"h1", ".source", ".verdict", ".moment", ".flame", chosen, ".map .stack", ".pools", ".obstacles", ".graphs", ".outside"} {
 		t.want(textOf(selector), name)
 	}
-	t.want(`document.querySelector(".row .live").title`, name)
 }
 
-func millionEvents(t tab) {
-	snap := t.read("version-1.json")
-	snap.History = slices.Repeat([]snapshot.Event{{Action: snapshot.Alloc, Size: 1 << 20}, {Action: snapshot.Free, Size: 1 << 20}}, 500_000)
-	t.open(snap)
-	t.want(textOf(".readout"), "1,000,000 events")
-	t.want(`document.querySelectorAll("*").length < 1000`, "true")
-	t.want(`document.querySelector("path.live").getBBox().width`, "1000")
+func deepStack(t tab) {
+	snap := t.read(ours)
+	snap.Sites[2].Frames = append(slices.Repeat([]snapshot.Frame{{Function: "at::native::add(at::Tensor const&)", File: "??"}}, 116), snapshot.Frame{Function: "step", File: "train.py", Line: 7})
+	t.open(wide, snap)
+	t.click(".moment button")
+	t.want(textOf(chosen), "31MiB: step (train.py:7)")
+	t.want(`(frames => frames.length + " " + frames[116].innerText)(document.querySelectorAll(".timeline .stack:last-child li"))`, "117 step train.py:7")
+}
+
+// sizesAgree keeps the script's spelling of sizes the same as Go's.
+func sizesAgree(t tab) {
+	snap := &snapshot.Snapshot{Pools: []snapshot.Pool{{}}}
+	var want []string
+	for i, size := range []int64{1 << 50, 5<<30 + 1<<27, 1<<30 - 1, 1000 * mib, 100*mib - 1000, 10*mib - 1, 1152, 1024, 1023, 1} {
+		addr := uint64(i+1) << 52
+		snap.Segments = append(snap.Segments, snapshot.Segment{Addr: addr, Size: size, Reserved: size, Blocks: []snapshot.Block{
+			{Addr: addr, Size: size, Requested: size, State: snapshot.Live},
+		}})
+		want = append(want, report.Size(size))
+	}
+	t.open(wide, snap)
+	t.want(textOf(".moment td:first-child"), strings.Join(want, "|"))
+	t.click(".moment tr:last-child button")
+	t.want(textOf(chosen), fmt.Sprintf("at %#x,", snap.Segments[9].Addr))
+}
+
+func noHistory(t tab) {
+	snap := t.read(ours)
+	snap.History = nil
+	t.open(wide, snap, &snapshot.Snapshot{Device: snapshot.Device{Index: 1}})
+	t.want(textOf(".readout"), "At the snapshot: 78.3MiB live, 198MiB reserved|At the snapshot: 0B live")
+	t.want(textOf(".flame button"), "78.3MiB all|60.3MiB main.main")
+}
+
+func spike(t tab) {
+	snap := t.read(theirs)
+	snap.History = slices.Repeat([]snapshot.Event{{Action: snapshot.Alloc, Size: mib}, {Action: snapshot.Free, Size: mib}}, 100_000)
+	snap.History[70_000].Size, snap.History[70_001].Size = 400*mib, 400*mib
+	t.open(wide, snap)
+	t.want(textOf(".readout"), "Event 70,001 of 200,000")
+	// Near the top, one column of pixels has the spike, and all others what is reserved.
+	t.want(`(c => Object.values(Object.groupBy(new Uint32Array(c.getContext("2d").getImageData(0, c.height / 5, c.width, 1).data.buffer), String))
+		.filter(same => same.length === 1).length + " spike")(document.querySelector(".bands"))`, "1 spike")
 }

@@ -1,0 +1,76 @@
+package naming
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// site takes frames as "function@file", innermost first. All are on line 1.
+func site(frames ...string) (s snapshot.Site) {
+	for _, frame := range frames {
+		function, file, _ := strings.Cut(frame, "@")
+		s.Frames = append(s.Frames, snapshot.Frame{Function: function, File: file, Line: 1})
+	}
+	return s
+}
+
+func TestSiteIsNamedByItsMostTellingFrame(t *testing.T) {
+	allocator := []string{"torch::unwind::unwind()@??", "c10::cuda::CUDACachingAllocator::malloc(unsigned long)@a.cpp", "at::detail::empty_cuda(c10::ArrayRef<long>)@??"}
+	const engine, module = "torch::autograd::Engine::thread_main(std::shared_ptr<torch::autograd::GraphTask> const&)@??", "_call_impl@/v/site-packages/torch/nn/module.py"
+	for want, frames := range map[string][]string{
+		"step (train.py:1)":                        {module, "_PyEval_EvalFrameDefault@??", "step@/home/a/torch/train.py", "<module>@main.py"},
+		"step (train.py:1), in forward (gpt.py:1)": {module, "forward@/v/site-packages/models/gpt.py", `step@C:\work\train.py`},
+		"_call_impl (module.py:1)":                 {module},
+		"backward: MulBackward0": {
+			"at::native::mul(at::Tensor const&)@??",
+			"torch::autograd::generated::MulBackward0::apply(std::vector<at::Tensor, std::allocator<at::Tensor> >&&)@??", engine,
+		},
+		"backward: adding gradients":          {"torch::autograd::InputBuffer::add(unsigned long, at::Tensor&&)@??", engine},
+		"engine::Cache::grow":                 {"std::pair<int, int> engine::(anonymous namespace)::Cache<float, std::function<void (int)> >::grow(int) const@??", "__clone@??"},
+		"model.(*Layer).Forward (layer.go:1)": {"example.com/app/model.(*Layer).Forward@/src/model/layer.go", "runtime.goexit@/go/asm_amd64.s"},
+	} {
+		table := NewTable()
+		if !strings.HasSuffix(want, ".go:1)") {
+			frames = slices.Concat(allocator, frames)
+		}
+		if got := table.Name(table.Add(site(frames...))); got != want {
+			t.Errorf("got %s, want %s", got, want)
+		}
+	}
+}
+
+func TestCallersOfOneHelperAreToldApart(t *testing.T) {
+	table := NewTable()
+	var ids []ID
+	for _, callers := range [][]string{{"keys@a.go", "main@a.go"}, {"values@a.go", "load@a.go", "main@a.go"}, {"values@a.go", "save@a.go", "main@a.go"}} {
+		ids = append(ids, table.Add(site(slices.Concat([]string{"helper@a.go", "tensor@a.go"}, callers)...)))
+	}
+	for i, want := range []string{"keys (a.go:1)", "values (a.go:1), from load (a.go:1)", "values (a.go:1), from save (a.go:1)"} {
+		if got := table.Name(ids[i]); got != "helper (a.go:1), from "+want {
+			t.Errorf("got %s, want the caller %s", got, want)
+		}
+	}
+}
+
+func TestEveryPlaceHasAShortNameOfItsOwn(t *testing.T) {
+	table, names := NewTable(), map[string]bool{}
+	for path := range 256 { // every way through eight levels of two callers
+		frames := []string{"helper@a.go"}
+		for level := range 8 {
+			frames = append(frames, fmt.Sprintf("f%d_%d@a.go", level, path>>level&1))
+		}
+		table.Add(site(frames...))
+	}
+	for id := range ID(256) {
+		if name := table.Name(id + 1); len(name) < 100 {
+			names[name] = true
+		}
+	}
+	if len(names) != 256 {
+		t.Errorf("256 places have %d short names", len(names))
+	}
+}

@@ -1,0 +1,92 @@
+package report
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/report/internal/naming"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+func (d *device) obstacleTable(rows int) table {
+	t := newTable("obstacles", "What keeps memory from being released", ">Kept", "Pool", "Reason", "Site")
+	for _, o := range first(&t, d.joinedByPlace(d.withScratchByPool(d.memory.Obstacles())), rows, "row", snapshot.Obstacle.Kept) {
+		site := d.whole.Site(o.Site)
+		if i := slices.IndexFunc(d.whole.Graphs, func(g snapshot.Graph) bool { return g.ID == o.Graph }); i >= 0 {
+			site = origin(d.whole.Graphs[i])
+		}
+		t.addSite(site, about(site.Estimated)+Size(o.Kept()), d.poolTitle(o.Pool), reason(o), d.siteName(site))
+	}
+	if len(t.Rows) == 0 {
+		t.note("Nothing: a trim would give back all that is free.")
+	} else {
+		t.note("Kept is what a trim could give back without these blocks, not counting live buffers of open pools.")
+	}
+	if slices.ContainsFunc(d.part.Pools, func(p snapshot.Pool) bool { return p.Torch != nil && p.ID != pools.Default }) {
+		t.note("PyTorch also keeps a private pool's idle segments for as long as the pool is in use.")
+	}
+	return t
+}
+
+// joinedByPlace joins the obstacles whose sites have one name, and puts the largest first.
+func (d *device) joinedByPlace(obstacles []snapshot.Obstacle) (joined []snapshot.Obstacle) {
+	type key struct {
+		snapshot.Obstacle
+		place naming.ID
+	}
+	places := map[key]int{}
+	for _, o := range obstacles {
+		k := key{snapshot.Obstacle{Reason: o.Reason, Pool: o.Pool, Graph: o.Graph}, d.placeOf[o.Site]}
+		i, seen := places[k]
+		if !seen {
+			places[k], joined = len(joined), append(joined, o)
+			continue
+		}
+		all := &joined[i]
+		all.Buffers, all.Bytes, all.Idle = all.Buffers+o.Buffers, all.Bytes+o.Bytes, all.Idle+o.Idle
+		if d.whole.Site(o.Site).Estimated {
+			all.Site = o.Site
+		}
+	}
+	slices.SortStableFunc(joined, func(a, b snapshot.Obstacle) int { return cmp.Compare(b.Kept(), a.Kept()) })
+	return joined
+}
+
+// withScratchByPool joins the scratch of each pool's graphs, and lays it to the
+// hungriest: they share it, so closing any other releases nothing.
+func (d *device) withScratchByPool(obstacles []snapshot.Obstacle) (joined []snapshot.Obstacle) {
+	hungriest, places := map[pools.ID]snapshot.Graph{}, map[pools.ID]int{}
+	for _, g := range d.whole.Graphs {
+		if g.Shared > hungriest[g.Pool].Shared {
+			hungriest[g.Pool] = g
+		}
+	}
+	for _, o := range obstacles {
+		if g, shared := hungriest[o.Pool]; shared && o.Reason == snapshot.GraphScratch {
+			if i, seen := places[o.Pool]; seen {
+				joined[i].Bytes += o.Bytes
+				joined[i].Idle += o.Idle
+				continue
+			}
+			o.Graph, places[o.Pool] = g.ID, len(joined)
+		}
+		joined = append(joined, o)
+	}
+	return joined
+}
+
+func reason(o snapshot.Obstacle) string {
+	buffers := fmt.Sprintf("%s in %s", Size(o.Bytes), plural(o.Buffers, "buffer"))
+	if o.Buffers == 1 {
+		buffers = fmt.Sprintf("%s at %#x", Size(o.Bytes), o.Addr)
+	}
+	return [...]string{
+		snapshot.Neighbor:     "strands free memory: live " + buffers,
+		snapshot.Survivor:     "pool is closed, but still live: " + buffers,
+		snapshot.PendingWork:  "pending on another stream: " + buffers,
+		snapshot.HeldByGraph:  "held by a graph: " + buffers,
+		snapshot.GraphScratch: "scratch of the pool's graphs",
+	}[o.Reason]
+}

@@ -1,0 +1,151 @@
+package report
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/report/internal/timeline"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// verdict is what a report says first: why a request failed, or else what made the peak.
+type verdict struct {
+	// Cause is empty unless a request failed.
+	Cause    cause
+	Headline string
+	Facts    []fact
+	// Account says where the memory is, or was at the failure.
+	AccountTitle string
+	Account      []amount
+	// Request and Limit are those of the failure. Limit is 0 if it is unknown.
+	Request, Limit int64
+	Advice         []string
+}
+
+// fact is one line of a verdict. Its Site, if any, has the stack behind the text.
+type fact struct {
+	Topic, Text string
+	Site        snapshot.Site
+}
+
+func (v *verdict) add(topic string, site snapshot.Site, format string, args ...any) {
+	v.Facts = append(v.Facts, fact{topic, fmt.Sprintf(format, args...), site})
+}
+
+func (v *verdict) say(topic, format string, args ...any) {
+	v.add(topic, snapshot.Site{}, format, args...)
+}
+
+func (v *verdict) advise(format string, args ...any) {
+	v.Advice = append(v.Advice, fmt.Sprintf(format, args...))
+}
+
+// askedBy is the topic of the fact that names who made a request.
+const askedBy = "Asked by"
+
+// mostNamed bounds the sites that a verdict names for one topic.
+const mostNamed = 3
+
+func (d *device) verdict() verdict {
+	var v verdict
+	if f := d.part.LatestFailure(); f != nil {
+		d.explainFailure(&v, f)
+	} else {
+		d.explainPeak(&v)
+	}
+	if d.old != nil {
+		v.say("Changed", "%s live and %s reserved, since %s", signed(d.usage.Live-d.old.usage.Live), signed(d.usage.Reserved-d.old.usage.Reserved), d.oldSource())
+	}
+	for _, g := range d.growing()[:min(len(d.trend.Growing), mostNamed)] {
+		v.add("Growing", g.site, "%s: %s", g.rise, g.name)
+	}
+	if rate := d.whole.StackRate; rate > 1 {
+		v.say("Sampled", "one allocation in %s recorded its stack, so sizes marked ~ are estimates", count(rate))
+	}
+	if unnamed := d.unnamed(); unnamed > d.usage.Live/5 && d.whole.Source == "" {
+		how := "set Config.Stacks to alloc.SampledStacks when the program starts"
+		if d.fromPyTorch() {
+			how = "call torch.cuda.memory._record_memory_history() when the program starts"
+		}
+		v.advise("%s of live buffers has no stack or label. To see whose it is, %s.", Size(unnamed), how)
+	}
+	v.Account = slices.DeleteFunc(v.Account, func(a amount) bool { return a.Bytes <= 0 && a.word != live })
+	return v
+}
+
+// unnamed returns the live bytes of which nothing says whose they are.
+func (d *device) unnamed() (bytes int64) {
+	for b := range d.timeline.At(d.timeline.Last()) {
+		if b.Site == 0 {
+			bytes += b.Size
+		}
+	}
+	return bytes
+}
+
+func (d *device) explainPeak(v *verdict) {
+	t, peak := d.timeline, d.part.Peak
+	most, mostReserved := timeline.Peak(t.Live), timeline.Peak(t.Reserved)
+	switch {
+	// The allocator's record also covers the time before the history.
+	case peak.Reserved > 0 && (t.Last() == 0 || peak.Reserved > t.Reserved[mostReserved]):
+		v.Headline = fmt.Sprintf("Reserved memory peaked at %s, with at most %s live.", Size(peak.Reserved), Size(peak.Live))
+		if peak.Size > 0 {
+			v.say("Reached", "%s, by a request for %s from pool %s", d.ago(peak.Request), Size(peak.Size), d.poolTitle(peak.Pool))
+			d.addAsker(v, peak.Site)
+		}
+		d.addLargest(v, "Largest now", t.Last())
+	case t.Last() == 0:
+		v.Headline = fmt.Sprintf("%s is live, in %s reserved. The snapshot records no peak.", Size(d.usage.Live), Size(d.usage.Reserved))
+		d.addLargest(v, "Largest", 0)
+	default:
+		v.Headline = fmt.Sprintf("Live memory peaked at %s.", Size(t.Live[most]))
+		v.say("When", "%s", d.when(most))
+		if !d.narrowed() { // the history does not say whose pages grew
+			v.Headline = fmt.Sprintf("Live memory peaked at %s, with %s reserved.", Size(t.Live[most]), Size(t.Reserved[most]))
+		}
+		if i, found := slices.BinarySearchFunc(t.Buffers, most, func(b timeline.Buffer, m int) int { return b.Born - m }); found && most > 0 {
+			site := d.whole.Site(t.Buffers[i].Site)
+			v.add("Reached by", site, "a request for %s, %s", Size(t.Buffers[i].Size), d.siteName(site))
+		}
+		d.addLargest(v, "Largest then", most)
+		if !d.narrowed() && t.Reserved[mostReserved] > t.Reserved[most] {
+			v.say("Reserved", "peaked at another moment: %s %s", Size(t.Reserved[mostReserved]), d.when(mostReserved))
+		}
+	}
+	v.AccountTitle = fmt.Sprintf("At the snapshot, %s is reserved", Size(d.usage.Reserved))
+	v.Account = amounts(d.usage)
+}
+
+// ago says how long before the snapshot a request was made.
+func (d *device) ago(r snapshot.Request) string {
+	if r.Time.IsZero() || d.whole.Time.IsZero() {
+		return "before the snapshot"
+	}
+	return duration(max(0, d.whole.Time.Sub(r.Time))) + " before the snapshot"
+}
+
+func (d *device) addAsker(v *verdict, site snapshot.Site) {
+	if site.Label != "" || len(site.Frames) > 0 {
+		v.add(askedBy, site, "%s", d.siteName(site))
+	}
+}
+
+// addLargest names what had the most live bytes at a moment.
+func (d *device) addLargest(v *verdict, topic string, moment int) {
+	largest := d.bySize
+	if d.sitesTell {
+		largest = d.bySite
+	}
+	all := largest(moment)
+	for _, s := range all[:min(len(all), mostNamed)] {
+		if d.sitesTell {
+			s.name = plural(s.buffers, "buffer") + ", " + s.name
+		} else if s.buffers == 1 && s.site.Label != "" {
+			s.name = "1 buffer, " + d.siteName(s.site)
+		} else {
+			s.name = plural(s.buffers, "buffer") + " of " + Size(s.largest)
+		}
+		v.add(topic, s.site, "%s (%s of live) in %s", s.size(), percent(s.bytes, d.timeline.Live[moment]), s.name)
+	}
+}

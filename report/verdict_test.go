@@ -1,0 +1,197 @@
+package report
+
+import (
+	"encoding/json"
+	"errors"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
+	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/snapshot/snapfile"
+	"github.com/gpumem/gpumem/snapshot/snapjson"
+	"github.com/gpumem/gpumem/snapshot/torch"
+)
+
+const mib = 1 << 20
+
+// rig is an allocator on a simulated device of 1 GiB, with one stream.
+type rig struct {
+	*testalloc.Fixture
+	t      *testing.T
+	stream alloc.Stream
+}
+
+func newRig(t *testing.T, config alloc.Config) rig {
+	f := testalloc.Open(t, testdevice.Sim(t, sim.Config{Memory: 1024 * mib}), config)
+	return rig{f, t, f.Lease()}
+}
+
+// keep frees a buffer at the test's end, unless it is freed by then.
+func (r rig) keep(b alloc.Buffer, err error) alloc.Buffer {
+	r.t.Helper()
+	r.Must(err)
+	r.t.Cleanup(func() { _ = b.Free() })
+	return b
+}
+
+// reopened returns a snapshot as it is after a trip through a file.
+func reopened(t *testing.T, format snapfile.Format, snap *snapshot.Snapshot) *snapshot.Snapshot {
+	t.Helper()
+	snaps, err := snapfile.Read(strings.NewReader(render(t, format, snap)))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return snaps[0]
+}
+
+// Each case runs with the default settings: no history and no stacks.
+func TestVerdictNamesTheCause(t *testing.T) {
+	for name, c := range map[string]struct {
+		limit int64
+		fail  func(rig) (alloc.Buffer, error)
+		cause cause
+		want  []string
+	}{
+		"live data": {256 * mib, func(r rig) (alloc.Buffer, error) {
+			r.keep(r.stream.Alloc(192 * mib))
+			return r.stream.Alloc(96 * mib)
+		}, liveData, []string{"a request for 96MiB failed, because 192MiB of live data", "256MiB, the allocator's limit", "at least 32MiB less", "needed 288MiB"}},
+
+		"a huge request": {0, func(r rig) (alloc.Buffer, error) { return r.stream.Alloc(4096 * mib) }, hugeRequest, []string{"1GiB, the device's memory"}},
+
+		"a pool's limit": {0, func(r rig) (alloc.Buffer, error) {
+			pool, err := r.NewPool("kv")
+			r.Must(errors.Join(err, pool.SetLimit(64*mib)))
+			r.keep(r.stream.Alloc(512 * mib))
+			r.keep(pool.Alloc(r.stream, 48*mib))
+			return pool.Alloc(r.stream, 32*mib)
+		}, liveData, []string{"48MiB of live data", "64MiB, the limit of pool", "Raise the pool's limit"}},
+
+		"stranded memory": {64 * mib, func(r rig) (alloc.Buffer, error) {
+			var large []alloc.Buffer
+			for range 32 { // a small buffer is left in every 2 MiB
+				r.keep(r.stream.Alloc(mib / 4))
+				large = append(large, r.keep(r.stream.Alloc(7*mib/4)))
+			}
+			r.Free(large...)
+			return r.stream.Alloc(16 * mib)
+		}, strandedMemory, []string{"56MiB of free memory was stranded", "a pool of their own"}},
+
+		"pending frees": {256 * mib, func(r rig) (alloc.Buffer, error) {
+			other, b := r.Lease(alloc.Collectives()), r.keep(r.stream.Alloc(192*mib))
+			r.t.Cleanup(r.Hold(other))
+			r.Fill(other, b, 1)
+			r.Free(b)
+			return r.stream.Alloc(128 * mib)
+		}, pendingFrees, []string{"192MiB was pending", "call Sync"}},
+
+		"graphs": {256 * mib, func(r rig) (alloc.Buffer, error) {
+			pool, err := capture.NewPool(r.Allocator, "decode")
+			r.Must(err)
+			_, err = capture.Run(r.t.Context(), r.stream, pool, func(*capture.Scope) error { return r.Alloc(r.stream, 192*mib).Free() })
+			r.Must(err)
+			return r.stream.Alloc(128 * mib)
+		}, graphs, []string{"graphs kept 192MiB", "scratch the working memory of graphs"}},
+
+		"another user": {0, func(r rig) (alloc.Buffer, error) {
+			var theirs cuda.DevicePtr
+			r.Must(r.Do(func() (err error) { theirs, err = r.Driver().MemAlloc(900 * mib); return err }))
+			r.t.Cleanup(func() { r.Must(r.Do(func() error { return r.Driver().MemFree(theirs) })) })
+			return r.stream.Alloc(256 * mib)
+		}, otherUsers, []string{"900MiB was in use outside the allocator", "nvidia-smi"}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var saved *snapshot.Snapshot
+			r := newRig(t, alloc.Config{Limit: c.limit, SnapshotOnOutOfMemory: func(s *snapshot.Snapshot) { saved = s }})
+			if _, err := c.fail(r); !errors.Is(err, alloc.ErrOutOfMemory) {
+				t.Fatalf("got %v", err)
+			}
+			snap := reopened(t, snapjson.Write, saved)
+			wantText(t, render(t, Options{}.Text, snap), append(c.want, "Asked by report.TestVerdictNamesTheCause.func")...)
+			var got summary
+			if err := json.Unmarshal([]byte(render(t, Options{}.JSON, snap)), &got); err != nil || got.Verdicts[0].Cause != c.cause {
+				t.Errorf("got %+v, %v; want the cause %s", got.Verdicts, err, c.cause)
+			}
+		})
+	}
+}
+
+func TestVerdictOfALaterSnapshot(t *testing.T) {
+	r := newRig(t, alloc.Config{Limit: 256 * mib})
+	b := r.keep(r.stream.Alloc(192 * mib))
+	r.Free(b)
+	wantText(t, render(t, Options{}.Verdict, r.Snapshot()), "Reserved memory peaked at 192MiB", "by a request for 192MiB", "Asked by report.TestVerdictOfALaterSnapshot")
+
+	b = r.keep(r.stream.Alloc(192 * mib))
+	_, _ = r.stream.Alloc(96 * mib) // it fails
+	r.Free(b)
+	wantText(t, render(t, Options{}.Verdict, r.Snapshot()), "because 192MiB of live data", "Since then memory has changed")
+}
+
+func TestVerdictOnAPyTorchFailure(t *testing.T) {
+	snaps, err := snapfile.Open("../snapshot/testdata/torch-2.11-graph-pool.pickle")
+	if err != nil {
+		t.Fatal(err)
+	}
+	// The recording's peak is at event 902, with 331MiB live and 414MiB reserved.
+	snap, asker := snaps[0], snaps[0].History[1].Site
+	for size, want := range map[int64]string{64 * mib: "of free memory was stranded", 256 * mib: "because 331MiB of live data"} {
+		failed := *snap
+		failed.Device.Free = 10 * mib
+		failed.History = slices.Insert(slices.Clone(snap.History), 902, snapshot.Event{Action: snapshot.OutOfMemory, Size: size, Site: asker})
+		wantText(t, render(t, Options{}.Verdict, reopened(t, torch.Write, &failed)),
+			"a request for "+Size(size), want, "Asked by __init__ (modeling_llama.py:353)", "424MiB, which is what was reserved and the 10MiB", "at event 903")
+	}
+}
+
+func TestSleepingPoolIsNotLive(t *testing.T) {
+	r := newRig(t, alloc.Config{History: 1000})
+	pool, err := r.NewPool("weights", alloc.Sleepable())
+	r.Must(err)
+	r.keep(pool.Alloc(r.stream, 512*mib))
+	r.Must(pool.Sleep(t.Context(), alloc.DiscardContents))
+	r.keep(r.stream.Alloc(64 * mib))
+	snap := r.Snapshot()
+	wantText(t, render(t, Options{}.Text, snap), "Live memory peaked at 512MiB, with 512MiB reserved", "total 64MiB 64MiB 512MiB", "asleep: buffers of sleeping pools")
+	r.Must(pool.Wake())
+	wantText(t, render(t, Options{}.Verdict, r.Snapshot()), "Live memory peaked at 576MiB, with 576MiB reserved")
+}
+
+func TestSampledStacksGiveMarkedEstimates(t *testing.T) {
+	r := newRig(t, alloc.Config{Stacks: alloc.SampledStacks})
+	for range 3072 {
+		r.keep(r.stream.Alloc(1024))
+	}
+	wantText(t, render(t, Options{}.Text, r.Snapshot()), "~3MiB ~3,072 report.TestSampledStacksGiveMarkedEstimates", "sizes marked ~ are estimates")
+}
+
+func TestChanges(t *testing.T) {
+	r := newRig(t, alloc.Config{Stacks: alloc.AllStacks, History: 1 << 16})
+	pool, err := r.NewPool("kv")
+	r.Must(err)
+	labelled := func(label string, b alloc.Buffer) alloc.Buffer { r.Must(b.SetLabel(label)); return b }
+	labelled("weights", r.keep(r.stream.Alloc(64*mib)))
+	warmup := labelled("warm-up", r.keep(r.stream.Alloc(16*mib)))
+	old := reopened(t, snapjson.Write, r.Snapshot())
+	r.Free(warmup)
+	for range 12 {
+		r.Free(labelled("activations", r.Alloc(r.stream, 8*mib)))
+		labelled("leak", r.keep(pool.Alloc(r.stream, 4*mib)))
+	}
+	options := Options{Old: []*snapshot.Snapshot{old}, OldFile: "old.json"}
+	text := render(t, options.Text, r.Snapshot())
+	wantText(t, text, "Changed +32MiB live", "since old.json", "+48MiB 0B 48MiB", "-16MiB 80MiB 64MiB",
+		"+48MiB 0B 48MiB +12 leak:", "-16MiB 16MiB 0B -1 warm-up:", "Growing +4MiB a step, over 10 steps: leak:")
+	_, changes, _ := strings.Cut(text, "What changed, by site")
+	if changes, _, _ = strings.Cut(changes, "Live memory by site"); strings.Contains(changes, "weights") || strings.Contains(changes, "activations") {
+		t.Errorf("a steady site is among the changes:\n%s", changes)
+	}
+	wantText(t, render(t, options.HTML, r.Snapshot()), "What changed, by pool", "What changed, by site", "Sites that keep growing")
+}
