@@ -83,6 +83,10 @@ type Arena struct {
 	// Size is the bytes in its segments.
 	Size int64
 
+	// beforeLane is after the previous lives of the buffers that were live when Line
+	// became a lane.
+	beforeLane streams.Fence
+
 	shared *Shared
 	parking
 	watch

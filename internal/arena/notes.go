@@ -52,10 +52,18 @@ func (a *Arena) Past(i blocks.Index) streams.Fence {
 // Use notes that line uses a live block. The first use makes line wait for the
 // block's previous life.
 func (a *Arena) Use(i blocks.Index, line *streams.Timeline) error {
+	if line.IsLane() {
+		return a.UseAfter(i, line, a.Past(i))
+	}
+	return a.UseAfter(i, line, a.RunningPast(i))
+}
+
+// UseAfter is Use with the fence that the first use must wait for.
+func (a *Arena) UseAfter(i blocks.Index, line *streams.Timeline, past streams.Fence) error {
 	if line == a.Line || slices.Contains(a.Users(i), line) {
 		return nil
 	}
-	if past := a.Past(i); !past.Precedes(line) {
+	if !past.Precedes(line) {
 		if err := past.Order(line); err != nil {
 			return err
 		}

@@ -44,12 +44,15 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 		switch {
 		case h != s.Heap():
 			return fault.ErrOtherAllocator
+		case pool.Ordered && !foreign:
+			return errOrdered
 		case !pool.Account.Awake():
 			return fault.ErrAsleep
 		case set.announced[origin] != nil || set.joined[origin] != nil:
 			return fmt.Errorf("%w: the stream has a capture already", fault.ErrCapturing)
 		}
 		set.lastID++
+		p.common.captured.Store(true)
 		f := &footprint{
 			common: p.common, id: set.lastID, began: time.Now(), caller: caller, origin: origin,
 			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool},
@@ -133,6 +136,9 @@ func (c *Capture) AllocLasting(n int64) (heap.Buffer, error) {
 	if err := c.checkOpen(); err != nil {
 		return heap.Buffer{}, err
 	}
+	if c.pool.Ordered {
+		return heap.Buffer{}, errOrdered
+	}
 	b, err := c.stream.Allocate(c.pool, n, 0)
 	if err != nil {
 		return heap.Buffer{}, err
@@ -164,6 +170,9 @@ func (c *Capture) finish(next stage) error {
 			return err
 		}
 		c.end(st)
+		if c.holdsNothing {
+			c.letGo(nil)
+		}
 		c.use.Finish()
 		c.stage = next
 		return nil
@@ -178,7 +187,11 @@ func (c *Capture) end(st *heap.State) {
 	c.endPiece(true)
 	for _, p := range c.parts {
 		for _, cache := range p.caches {
-			st.EndCapture(cache, p.stream.Line)
+			if c.shares(cache) {
+				p.returnCache(cache)
+			} else {
+				st.EndCapture(cache, p.stream.Line)
+			}
 		}
 	}
 	c.ended, c.parts, c.declared, c.holds = true, nil, nil, holds{}

@@ -71,6 +71,21 @@ func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 func (f *footprint) destroy(st *heap.State, last streams.Fences) {
 	f.stage, f.final = nil, last
 	f.log(snapshot.DestroyGraph, f.origin)
+	f.letGo(last)
+	if f.pool.Ordered {
+		f.pool.BusyUntil.Merge(last)
+	}
+	for _, c := range f.caches {
+		st.Retire(c, last)
+	}
+	f.forgetIfEmpty()
+	calls := f.detachExecs()
+	st.Release(f.pool, f.use)
+	st.Unlocked(func() { f.set.heap.Device.UndoAll(calls) })
+}
+
+// letGo drops the graph's holds, for reuse once last has passed.
+func (f *footprint) letGo(last streams.Fences) {
 	for _, fence := range last {
 		_ = fence.Seal() // or work that the stream is given later would keep the memory
 	}
@@ -80,13 +95,6 @@ func (f *footprint) destroy(st *heap.State, last streams.Fences) {
 		}
 		f.held = nil
 	})
-	for _, c := range f.caches {
-		st.Retire(c, last)
-	}
-	f.forgetIfEmpty()
-	calls := f.detachExecs()
-	st.Release(f.pool, f.use)
-	st.Unlocked(func() { f.set.heap.Device.UndoAll(calls) })
 }
 
 // detachExecs returns the calls that destroy the graph in the driver.

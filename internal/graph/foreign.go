@@ -33,7 +33,11 @@ func (*Foreign) busy() bool               { return false }
 func (*Foreign) describe(*snapshot.Graph) {}
 func (f *Foreign) discard() error         { return f.Close() }
 
-func (f *Foreign) launches() streams.Fences { return streams.Fences{f.capture.origin.Line.Now()} }
+// launches follows every stream that we know, since the graph may have been launched on any.
+func (f *Foreign) launches() streams.Fences {
+	h := f.capture.set.heap
+	return append(h.Leases.Fences(), h.Device.Retired()...)
+}
 
 // Capture returns the capture, whose methods fail if it has ended or f is nil or zero.
 func (f *Foreign) Capture() *Capture {

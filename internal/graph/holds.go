@@ -45,7 +45,7 @@ func (c *Capture) holdFirmly(b block) {
 	}
 	c.firm[b] = true
 	c.held = append(c.held, b)
-	c.before.Add(b.cache.Past(b.index))
+	c.before.Add(b.cache.RunningPast(b.index))
 	c.need(b.cache.Pool)
 }
 
@@ -58,7 +58,7 @@ func (c *Capture) need(p *heap.Pool) {
 // keep holds a block that the graph is known to use, if it may use it.
 func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	switch source, transient := cache.Guard(i).(*launchOrder); {
-	case cache.Graph == c.id:
+	case cache.Graph == c.id || c.shares(cache):
 		return nil
 	case cache.Capturing():
 		return fmt.Errorf("%w: the buffer is of another open capture", fault.ErrOutsideCapture)
@@ -99,7 +99,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 // we have not read yet, unless the buffer is younger than the piece: then On
 // would have told us.
 func (c *Capture) noteFree(b block) {
-	if b.cache.Capturing() {
+	if b.cache.Capturing() || c.shares(b.cache) {
 		return
 	}
 	ownStreamCaptures := slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == b.cache.Line && c.set.joined[p.stream] == p })

@@ -70,6 +70,9 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 	if err := c.whileOpen(find); err != nil || cache != nil {
 		return cache, err
 	}
+	if c.pool.Ordered {
+		return p.streamCache(plain)
+	}
 	err = c.withHeap(func(st *heap.State) error {
 		if err := find(); err != nil || cache != nil {
 			return err
@@ -93,6 +96,8 @@ func (p *part) Use(b heap.Buffer) error {
 			return cache.Use(i, p.lane)
 		case !cache.Account.Awake():
 			return fault.ErrAsleep
+		case c.shares(cache):
+			return p.useShared(cache, i)
 		}
 		return c.keep(cache, i)
 	})

@@ -1,7 +1,12 @@
 package graph
 
 import (
+	"slices"
+
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/window"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -17,20 +22,34 @@ type common struct {
 	set   *Set
 	pool  *heap.Pool
 	order launchOrder
+	// captured is set once a capture into the pool has begun.
+	captured atomic.Bool
 	// These are guarded by the heap's lock.
 	supply  window.Supply
 	scratch *window.Shared
+	// holdsNothing means that its graphs let go of their inputs when their captures end.
+	holdsNothing bool
 }
 
 // NewPool makes a graph pool and returns its first handle.
 func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Option) (*Pool, error) {
-	handle, err := heap.NewPool(s.heap, name, snapshot.GraphPool, heap.PoolOptions{Sleepable: true, Plain: s.plain}, options)
+	// Sleep costs an ordered pool whole pages, and other graph pools nothing.
+	defaults := func(o *heap.PoolOptions) {
+		if !o.Ordered {
+			o.Plain = o.Plain || s.plain
+			o.Sleepable = o.Sleepable || !o.Plain
+		}
+	}
+	handle, err := heap.NewPool(s.heap, name, snapshot.GraphPool, heap.PoolOptions{}, append(slices.Clip(options), defaults))
 	if err != nil {
 		return nil, err
 	}
 	c := &common{set: s, pool: handle.Pool()}
 	s.heap.Inspect(func(st *heap.State) {
 		c.supply = window.Supply{Store: &st.Store, Account: &c.pool.Account, Reclaim: st.Evict}
+		if c.pool.Ordered {
+			c.pool.Backing = ordered.NewBacking(st)
+		}
 	})
 	c.scratch = window.NewShared(&c.supply)
 	return &Pool{handle, c}, nil

@@ -79,6 +79,7 @@ func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
 func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences streams.Fences, err error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	fences.Merge(p.BusyUntil)
 	for _, f := range s.all {
 		switch {
 		case !slices.Contains(f.needs, p):

@@ -94,7 +94,7 @@ func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
 // Retire says that nobody will allocate from the cache again, and that others may
 // have its memory once some work has finished.
 func (st *State) Retire(c *Cache, after streams.Fences) {
-	c.busyUntil = after
+	c.busyUntil.Merge(after)
 	c.Exclusive(func() {
 		c.phase = retired
 		c.List()
@@ -102,11 +102,14 @@ func (st *State) Retire(c *Cache, after streams.Fences) {
 }
 
 // Capturing reports whether the cache's capture is open. The caller holds the heap's
-// lock or the cache's, as for InGraph.
+// lock or the cache's.
 func (c *Cache) Capturing() bool { return c.phase == capturing }
 
-// InGraph reports whether the cache's free memory is a graph's scratch.
-func (c *Cache) InGraph() bool { return c.phase == capturing || c.phase == launchable }
+// InGraph reports whether the cache's free memory is a graph's scratch. The caller holds
+// the heap's lock.
+func (c *Cache) InGraph() bool {
+	return c.phase == capturing || c.phase == launchable || c.Pool.Ordered && !c.Pool.dead
+}
 
 // serves returns an error unless the cache takes requests. The caller holds its lock.
 func (c *Cache) serves() error {

@@ -23,6 +23,9 @@ func (st *State) Empty() (releases []func() error) {
 	for _, p := range st.Pools {
 		p.EachCache((*Cache).Close)
 	}
+	for _, annex := range st.Annexes {
+		annex.Close()
+	}
 	st.Home.Close()
 	st.releaseHome(st.Home.Range.Bindings(st.Home.Range.Backed))
 	st.Home.Range.Close()

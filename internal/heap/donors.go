@@ -118,9 +118,11 @@ func (st *State) setAside(c *Cache, until streams.Fence) {
 // until its next free. The caller holds its lock.
 func (st *State) collect(c *Cache, leaveSlack bool) (spent bool) {
 	switch {
-	case c.phase == launchable || c.phase == removed:
+	case c.phase == capturing:
+		return false
+	case c.InGraph() || c.phase == removed:
 		return true
-	case c.phase == capturing || c.Account.InTransition():
+	case c.Account.InTransition():
 		return false
 	case c.phase == eager && leaveSlack && c.slack.spares(c):
 		return false
@@ -168,7 +170,7 @@ func (st *State) donorsTo(c *Cache) iter.Seq[*Cache] {
 	return func(yield func(*Cache) bool) {
 		for _, a := range st.listed {
 			donor := CacheOf(a)
-			if donor != c && donor.backing == c.backing && donor.Graph == c.Graph && donor.Account.Awake() && !yield(donor) {
+			if donor != c && donor.backing == c.backing && donor.Graph == c.Graph && donor.Account.Awake() && !donor.Pool.Ordered && !yield(donor) {
 				return
 			}
 		}

@@ -81,6 +81,8 @@ type State struct {
 	Store pages.Store
 	Space *pages.Space
 	Home  place.Region
+	// Annexes are further sets of stitched mappings over the home range.
+	Annexes []*place.Region
 	// Arenas has the btree of all segments.
 	Arenas arena.Shared
 	// IdlePlain are the plain segments that no cache owns.

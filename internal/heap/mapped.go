@@ -13,6 +13,9 @@ import (
 // mapped is the usual backing: units of the home range, with pages mapped on demand.
 type mapped struct{}
 
+// Mapped returns the usual backing, for others to build on.
+func Mapped() Backing { return mapped{} }
+
 func (mapped) Traits(p *Pool) arena.Traits {
 	if p.Sleepable { // sleep releases whole pages, so they cannot be shared with other pools
 		return arena.Traits{Kind: snapshot.Mapped, Grain: pages.PageSize}
@@ -21,15 +24,20 @@ func (mapped) Traits(p *Pool) arena.Traits {
 }
 
 func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+	return st.PlaceAtHome(&st.Home, c, request, effort)
+}
+
+// PlaceAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
+func (st *State) PlaceAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Grain: c.Grain, Tight: effort.Tight}
 	if !effort.Grow {
-		return st.Home.Place(job)
+		return region.Place(job)
 	}
 	job.Source = homeSource{&st.Store, c.Account}
-	ref, err := st.Home.Place(job)
+	ref, err := region.Place(job)
 	if errors.Is(err, pages.OverPoolLimit) {
 		job.OwnOnly = true
-		return st.Home.Place(job)
+		return region.Place(job)
 	}
 	return ref, err
 }
@@ -71,6 +79,9 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 		leaving.Add(b.Run())
 	}
 	st.Home.Forget(leaving)
+	for _, annex := range st.Annexes {
+		annex.Forget(leaving)
+	}
 	st.Home.Range.Unbind(bindings)
 	st.Store.Put(pages.Pages(bindings)...)
 }

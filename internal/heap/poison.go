@@ -29,7 +29,7 @@ func (b Buffer) poisonNew() error {
 // harming a graph or waiting for a collective. The caller holds the cache's lock.
 func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
-	if c.direct == nil || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, func(t *streams.Timeline) bool { return t.Collectives }) {
+	if c.direct == nil || c.Pool.Ordered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, func(t *streams.Timeline) bool { return t.Collectives }) {
 		return
 	}
 	// Each step takes one timeline's lock, and none may touch a capturing stream.

@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -17,6 +18,7 @@ import (
 type PoolOptions struct {
 	Limit            int64
 	Plain, Sleepable bool
+	Ordered          bool
 }
 
 // PoolOption sets an option.
@@ -30,11 +32,18 @@ type Pool struct {
 	Plain, Sleepable bool
 	heap             *Heap
 	first            *pools.Ref // its first handle, released or not; nil for the default pool
+	// Ordered means that other code's graphs may use any of its memory, free or not, for
+	// as long as the pool is in use.
+	Ordered bool
+	// Backing, if set before the first allocation, replaces the usual one.
+	Backing Backing
 
 	// These are guarded by the heap's lock.
 	Account pages.Account
 	// Past counts the calls of its caches that are gone.
 	Past arena.Counters
+	// BusyUntil are fences after the launches of closed graphs that may use any of its memory.
+	BusyUntil streams.Fences
 	// OnLastHandle, if set, runs under that lock when the last handle is closed.
 	OnLastHandle func()
 	caches       map[*Cache]struct{}
@@ -70,7 +79,7 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
-		heap: st.heap, first: first, caches: map[*Cache]struct{}{},
+		Ordered: options.Ordered, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.Account.Limit = options.Limit
 	if first != nil {
@@ -87,6 +96,9 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 func (p *Pool) backing(plain bool) Backing {
 	if plain || p.Plain {
 		return Plain{}
+	}
+	if p.Backing != nil {
+		return p.Backing
 	}
 	return mapped{}
 }
@@ -126,7 +138,7 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 	if left.Total() == 0 {
 		p.dead = true
 		for c := range p.caches {
-			st.Retire(c, c.busyUntil)
+			st.Retire(c, p.BusyUntil)
 		}
 	}
 	st.Sweep()

@@ -63,6 +63,11 @@ func (s *streamState) cacheOf(p *Pool, plain bool) (c *Cache, err error) {
 	return c, err
 }
 
+// CacheOn returns a stream's cache for eager work from the pool.
+func (p *Pool) CacheOn(stream *lease.Stream, plain bool) (*Cache, error) {
+	return stream.Owner.(*streamState).cacheOf(p, plain)
+}
+
 func (s *streamState) addCache(st *State, key cacheKey) *Cache {
 	c := st.addCache(key.pool, key.backing, s.Line, func(_ *State, c *Cache) {
 		delete(s.caches, key)

@@ -30,7 +30,7 @@ var layers = [][]string{
 	{"internal/core"},
 	{"internal/inspect"},
 	{"internal/graph"},
-	{"internal/sleep"},
+	{"internal/sleep", "internal/ordered"},
 	{"internal/pinned"},
 	{"internal/heap"},
 	{"internal/scope"},

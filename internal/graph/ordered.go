@@ -1,0 +1,129 @@
+package graph
+
+import (
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/ordered"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// This file has the calls of pools whose caller orders the launches.
+
+var errOrdered = fmt.Errorf("%w: the pool was made with CallerOrdered", fault.ErrUnsupported)
+
+// orderedPool returns the pool of an open handle, if its caller orders the launches.
+func (p *Pool) orderedPool() (*heap.Pool, error) {
+	var h *heap.Heap
+	if p.Handle() != nil {
+		h = p.common.set.heap
+	}
+	pool, err := p.Handle().PoolIn(h)
+	if err == nil && !pool.Ordered {
+		err = fmt.Errorf("%w: the pool was not made with CallerOrdered", fault.ErrUnsupported)
+	}
+	return pool, err
+}
+
+// Alloc allocates from the pool on a running or capturing stream.
+func (p *Pool) Alloc(s heap.Stream, n int64) (heap.Buffer, error) {
+	pool, err := p.orderedPool()
+	if err != nil {
+		return heap.Buffer{}, err
+	}
+	part, err := partIn(s)
+	switch {
+	case err != nil:
+		return heap.Buffer{}, err
+	case part != nil && part.capture.pool == pool:
+		return s.Allocate(nil, n, 0)
+	}
+	b, err := p.handle.Alloc(s, n)
+	if part == nil && p.common.captured.Load() {
+		_ = b.With(func(c *heap.Cache, i blocks.Index) error { // the next call reports a failed device
+			ordered.FollowLaunches(c, i)
+			return nil
+		})
+	}
+	return b, err
+}
+
+// PlaceOf returns where a live buffer of the pool lies.
+func (p *Pool) PlaceOf(b heap.Buffer) (ordered.Place, error) {
+	pool, err := p.orderedPool()
+	if err != nil {
+		return ordered.Place{}, err
+	}
+	return ordered.PlaceOf(pool, b)
+}
+
+// AllocAt returns a buffer at a place of the pool.
+func (p *Pool) AllocAt(place ordered.Place) (heap.Buffer, error) {
+	if _, err := p.orderedPool(); err != nil {
+		return heap.Buffer{}, err
+	}
+	return ordered.AllocAt(p.handle, place)
+}
+
+// ReleaseInputs makes the pool's graphs hold no buffer once their captures have ended.
+func (p *Pool) ReleaseInputs() error {
+	if _, err := p.orderedPool(); err != nil {
+		return err
+	}
+	return p.handle.Exclusive(func(_ *heap.State, pool *heap.Pool) error {
+		if p.common.holdsNothing {
+			return nil
+		}
+		p.common.holdsNothing = true
+		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool }) {
+			if foreign, ended := f.stage.(*Foreign); ended {
+				f.letGo(foreign.launches())
+			}
+		}
+		return nil
+	})
+}
+
+// streamCache returns the stream's own cache in the pool, and puts it on the part's lane.
+func (p *part) streamCache(plain bool) (*heap.Cache, error) {
+	c := p.capture
+	cache, err := c.pool.CacheOn(p.stream, plain)
+	if err != nil {
+		return nil, err
+	}
+	return cache, c.withHeap(func(*heap.State) error {
+		cache.Exclusive(func() { cache.SwitchLine(p.lane) })
+		p.caches = append(p.caches, cache)
+		return nil
+	})
+}
+
+// returnCache undoes streamCache, unless a later capture has the cache already.
+func (p *part) returnCache(cache *heap.Cache) {
+	cache.Exclusive(func() {
+		if cache.Line == p.lane {
+			cache.Drain()
+			cache.SwitchLine(p.stream.Line)
+		}
+	})
+}
+
+// shares reports whether a cache is of the capture's own pool, and outlives the capture.
+func (c *Capture) shares(cache *heap.Cache) bool { return c.pool.Ordered && cache.Pool == c.pool }
+
+// useShared notes that the part uses a block of a cache that the capture shares.
+func (p *part) useShared(cache *heap.Cache, i blocks.Index) error {
+	c := p.capture
+	for _, other := range c.parts {
+		if other.lane == cache.Line {
+			return cache.Use(i, p.lane)
+		}
+	}
+	c.before.Add(cache.RunningPast(i))
+	if cache.Line == p.stream.Line {
+		return nil
+	}
+	return cache.UseAfter(i, p.lane, streams.Fence{})
+}
