@@ -70,6 +70,14 @@ func TestOpenUsesOnlyTheRealDriverByDefault(t *testing.T) {
 	wantError(t, "opening with no driver", errOf(alloc.Open(alloc.Config{})), cuda.ErrNoDriver)
 }
 
+// trimmedTo checks that a trim went far enough, and less than a page further.
+func trimmedTo(t *testing.T, reserved, keep int64) {
+	t.Helper()
+	if reserved > keep || reserved <= keep-16*MiB {
+		t.Errorf("%d bytes are reserved after a trim to %d", reserved, keep)
+	}
+}
+
 func TestSetLimit(t *testing.T) {
 	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
 		s := f.Lease()
@@ -78,7 +86,7 @@ func TestSetLimit(t *testing.T) {
 		f.churn(s, 256*MiB)
 		f.Sync(s)
 		f.Must(f.SetLimit(128 * MiB))
-		equal(t, "reserved under the new limit", f.Stats().Reserved, 128*MiB)
+		trimmedTo(t, f.Stats().Reserved, 128*MiB)
 		f.wantOutOfMemory(s.Alloc(65 * MiB))
 
 		f.Must(f.SetLimit(MiB))
@@ -132,8 +140,8 @@ func TestTrimTo(t *testing.T) {
 		before := f.Stats().Reserved
 		equal(t, "bytes released when keeping more than there is", f.trim(8*GiB), 0)
 		released := f.trim(256 * MiB)
-		equal(t, "reserved", f.Stats().Reserved, 256*MiB)
-		equal(t, "bytes released", released, before-256*MiB)
+		trimmedTo(t, f.Stats().Reserved, 256*MiB)
+		equal(t, "bytes released", released, before-f.Stats().Reserved)
 		f.checkAndFree(s, kept)
 		f.Must(f.Close())
 		equal(t, "reserved after Close", f.Stats().Reserved, 0)

@@ -8,7 +8,7 @@ import (
 )
 
 // Each request is one page longer than the last, so each needs a stitched mapping
-// of its own, and together they pass the bound of 32,768 pages in kept mappings.
+// of its own, and together they pass the bound of 512 GiB in kept mappings.
 func TestMappingsInUseOutlastTheBound(t *testing.T) {
 	const page, longest = 16 * MiB, 256
 	f := openSim(t, sim.Config{Memory: 32 * GiB}, alloc.Config{})
@@ -27,7 +27,7 @@ func TestMappingsInUseOutlastTheBound(t *testing.T) {
 	resume()
 	f.Sync(s)
 
-	f.churn(s, (longest+2)*page)
+	f.churn(s, (longest+8)*page)
 	equal(t, "finished mappings made way for a new one", f.sim.Calls("MemUnmap") > 0, true)
 	f.checkAndFree(s, append(kept, live)...)
 }

@@ -38,8 +38,8 @@ func TestOOMMessage(t *testing.T) {
 		equal(t, "live", err.Stats.Live, 193*MiB)
 		equal(t, "failures", err.Stats.OutOfMemory, 1)
 		equal(t, "the device's sum", err.DeviceFree+err.Outside+err.Stats.Reserved, f.Snapshot().Device.Total)
-		wantInMessage(t, err, "requested 100MiB", "the allocator is at its limit", "live 193MiB", "cached 15MiB",
-			"pending on other streams 16MiB", "limit 256MiB", "device free ", `"kv" holds 128MiB of its limit 200MiB`, `"default" holds 96MiB`)
+		wantInMessage(t, err, "requested 100MiB", "the allocator is at its limit", "live 193MiB", "cached 1MiB",
+			"pending on other streams 16MiB", "limit 256MiB", "device free ", `"kv" holds 128MiB of its limit 200MiB`, `"default" holds 82MiB`)
 		f.Free(f.Alloc(s, 4*MiB), cache, weights, small)
 	})
 }

@@ -16,7 +16,7 @@ func TestUnitKeepsItsPastWhenItChangesSizeClass(t *testing.T) {
 		"small-to-large": {KiB, 16 * MiB},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := openSim(t, sim.Config{}, alloc.Config{})
+			f := openSim(t, sim.Config{}, alloc.Config{Limit: 16 * MiB})
 			s, other := f.Lease(), f.Lease()
 			resume := f.Hold(s)
 			old := f.Alloc(s, c.freed)

@@ -26,7 +26,7 @@ var plantedBugs = []plantedBug{
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/heap/donors.go", "Epoch: hole.Stamp}).Passed()", "Epoch: hole.Stamp - 1}).Passed()"},
 	{"borrowing-skips-its-wait", "internal/heap/donors.go", "past.Order(c.Line)", "past.Seal()"},
-	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[i].aliases = append(r.slots[i].aliases, addr.Add(int64(n)*PageSize))", "_, _ = n, i"},
+	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[unit].aliases = append(r.slots[unit].aliases, alias)", "_, _ = unit, alias"},
 	{"window-unmapped-under-a-launch", "internal/graph/footprint.go", "st.Retire(c, last)", "st.Retire(c, nil)"},
 	{"graph-keeps-its-pool-count", "internal/graph/footprint.go", "st.Release(f.pool, f.use)", ""},
 	{"launches-not-ordered", "internal/graph/order.go", "latest.Order(line)", "latest.Seal()"},

@@ -29,8 +29,8 @@ func (m *meter) MemAddressFree(p cuda.DevicePtr, size int64) error {
 	return m.counted().MemAddressFree(p, size)
 }
 
-func (m *meter) MemCreate(size int64, dev cuda.Device) (cuda.MemHandle, error) {
-	return m.counted().MemCreate(size, dev)
+func (m *meter) MemCreateWithOptions(size int64, dev cuda.Device, options cuda.MemOptions) (cuda.MemHandle, error) {
+	return m.counted().MemCreateWithOptions(size, dev, options)
 }
 
 func (m *meter) MemMap(p cuda.DevicePtr, size int64, h cuda.MemHandle) error {

@@ -55,6 +55,9 @@ type Traits struct {
 	Kind snapshot.SegmentKind
 	// Grain is the size in which memory can leave the arena.
 	Grain int64
+	// OwnsPagesOf, if set, is the range that the segments lie in, and means that they
+	// come and go only in whole pages.
+	OwnsPagesOf *pages.Range
 	// Whole means that a segment can leave only whole.
 	Whole bool
 	// SharesPages means that other segments map the same pages, so the pool pays for
@@ -192,6 +195,9 @@ type Request struct {
 	Born uint32
 	// Missed says that the cache could not serve it.
 	Missed bool
+	// Thorough asks for a look at every free block that might fit. Otherwise the
+	// search takes constant time, and can overlook a block that only just fits.
+	Thorough bool
 }
 
 // Size returns the size of the block.
@@ -212,15 +218,16 @@ func (r Request) start(b *blocks.Block) cuda.DevicePtr {
 func (a *Arena) find(r Request) blocks.Index {
 	fits := func(i blocks.Index) bool { return r.start(a.set.At(i)).Add(r.Size()) <= a.set.At(i).End() }
 	i := a.set.Find(r.Size(), r.Class())
-	if i == blocks.None || fits(i) {
+	if i != blocks.None && !fits(i) {
+		i = a.set.Find(r.Padded(), r.Class())
+	}
+	if i != blocks.None || !r.Thorough {
 		return i
 	}
-	if i = a.set.Find(r.Padded(), r.Class()); i != blocks.None || !r.Missed {
-		return i
-	}
-	a.scratch = a.set.AppendFree(a.scratch[:0], r.Size(), r.Class())
-	if at := slices.IndexFunc(a.scratch, fits); at >= 0 {
-		return a.scratch[at]
+	for i := range a.set.Largest(r.Size(), r.Class()) {
+		if fits(i) {
+			return i
+		}
 	}
 	return blocks.None
 }

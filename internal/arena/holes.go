@@ -60,11 +60,27 @@ func (a *Arena) Holes(dst []Hole, grain int64) []Hole {
 		} else if !a.set.Alone(i) {
 			continue
 		}
-		if start < end {
-			dst = append(dst, Hole{segments.Span{Addr: start, Size: int64(end - start)}, b.Class, b.Stamp, i})
+		span := segments.Span{Addr: start, Size: int64(end - start)}
+		if span.Size > 0 && a.OwnsPagesOf != nil {
+			span = a.OwnsPagesOf.InnerSpan(span)
+		}
+		if span.Size > 0 {
+			dst = append(dst, Hole{span, b.Class, b.Stamp, i})
 		}
 	}
 	return dst
+}
+
+// LargestHoles yields the free blocks of a class that have at least size bytes, roughly
+// from the largest down. Unlike those of Holes they can start and end anywhere.
+func (a *Arena) LargestHoles(class blocks.Class, size int64) iter.Seq[Hole] {
+	return func(yield func(Hole) bool) {
+		for i := range a.set.Largest(size, class) {
+			if b := a.set.At(i); !yield(Hole{segments.Span{Addr: b.Addr, Size: b.Size}, class, b.Stamp, i}) {
+				return
+			}
+		}
+	}
 }
 
 // SortHoles puts holes in order of address, as Stitch needs them.
@@ -147,7 +163,7 @@ func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if a.landmarks == nil {
 		a.landmarks = map[cuda.DevicePtr]blocks.Index{}
 	}
-	stretch := cuda.DevicePtr(pages.PageSize)
+	stretch := cuda.DevicePtr(pages.UsualPageSize)
 	if s.Owner.Class == blocks.Small {
 		stretch = 256 * blocks.Granule
 	}

@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
@@ -27,8 +28,8 @@ func (al *Alias) Idle() bool {
 }
 
 // Stitch serves a request at an offset in an alias by claiming the memory behind
-// it, which lies in the arena's sorted large holes. The caller holds the heap's
-// lock too.
+// it, which is free in the arena. Those pieces that lie in holes, which are sorted, are
+// found more quickly. The caller holds the heap's lock too.
 func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.Span, holes []Hole) Ref {
 	i := a.set.New()
 	b := a.set.At(i)
@@ -37,8 +38,7 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	n.alias = alias
 	var stamp uint64
 	for _, span := range pieces {
-		h := holes[sort.Search(len(holes), func(k int) bool { return holes[k].End() > span.Addr })]
-		piece := a.set.TakeAt(a.walk(h.block, span.Addr), span.Addr, span.Size)
+		piece := a.set.TakeAt(a.blockAt(span.Addr, holes), span.Addr, span.Size)
 		p := a.set.At(piece)
 		p.State, p.Note, p.Slack = blocks.Piece, uint32(i), 0
 		n.pieces, stamp = append(n.pieces, piece), max(stamp, p.Stamp)
@@ -48,6 +48,15 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.Line
 	alias.freedAt.Store(inUse)
 	return a.begin(i, r)
+}
+
+// blockAt returns the block that contains p.
+func (a *Arena) blockAt(p cuda.DevicePtr, sorted []Hole) blocks.Index {
+	k := sort.Search(len(sorted), func(k int) bool { return sorted[k].End() > p })
+	if k < len(sorted) && sorted[k].Contains(p) {
+		return a.walk(sorted[k].block, p)
+	}
+	return a.seek(a.shared.Index.Find(p), p)
 }
 
 // Backing yields the spans of the arena's segments that a buffer occupies.

@@ -1,6 +1,9 @@
 package blocks
 
-import "math/bits"
+import (
+	"iter"
+	"math/bits"
+)
 
 // Each doubling of size has 32 bins, so blocks in one bin differ by about 3%
 // at most. Sizes under 64 granules have a bin each.
@@ -82,10 +85,38 @@ func (s *Set) Find(size int64, class Class) Index {
 	if larger := s.next(bin + 1); larger != 0 {
 		return s.heads[larger%binCount]
 	}
-	for i != None && s.all[i].Size < size {
+	for range nearMisses {
+		if i == None || s.all[i].Size >= size {
+			return i
+		}
 		i = s.all[i].nextFree
 	}
-	return i
+	return None
+}
+
+// nearMisses is how many blocks Find looks at in a bin whose blocks may be too small.
+const nearMisses = 16
+
+// Largest yields the free blocks of a class that have at least size bytes, from the
+// bin of the largest down. The set must not change meanwhile.
+func (s *Set) Largest(size int64, class Class) iter.Seq[Index] {
+	return func(yield func(Index) bool) {
+		first := binOf(size, class)
+		for word := (uint(class) + 1) * binsPerClass / 64; word > first/64; {
+			word--
+			for rest := s.words[word]; rest != 0; {
+				top := uint(bits.Len64(rest)) - 1
+				if rest &^= 1 << top; word*64+top < first {
+					return
+				}
+				for i := s.heads[word*64+top]; i != None; i = s.all[i].nextFree {
+					if s.all[i].Size >= size && !yield(i) {
+						return
+					}
+				}
+			}
+		}
+	}
 }
 
 // AppendFree appends the free blocks of a class that have at least size bytes.

@@ -18,9 +18,11 @@ func (windowBacking) Traits(*heap.Pool) arena.Traits {
 }
 
 func (b windowBacking) Place(_ *heap.State, c *heap.Cache, request arena.Request, effort heap.Effort) (arena.Ref, error) {
+	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
 	// A small graph would only swap a full page for small ones when its capture ends.
-	small := c.Size+request.Size() <= pages.PageSize/4
-	job := place.Job{Request: request, Arena: &c.Arena, Grain: c.Grain, Tight: effort.Tight || small}
+	if full := b.window.PageSize(); !effort.Tight && c.Size+request.Size() > full/4 {
+		job.Step = full
+	}
 	if effort.Grow {
 		job.Source = b.window.Source()
 	}
@@ -41,11 +43,11 @@ func (c *Capture) backing(st *heap.State, plain bool) (heap.Backing, error) {
 		return heap.Plain{}, nil
 	}
 	if c.window == nil {
-		scratch, d := c.scratch, c.set.heap.Device
+		scratch := c.scratch
 		if c.foreign { // we cannot order its launches, so it shares nothing
 			scratch = window.NewShared(&c.supply)
 		}
-		w, err := window.Open(scratch, st.Space, st.Arenas.Index, d.Total, d.Access)
+		w, err := window.Open(scratch, st.Space, st.Arenas.Index)
 		if err != nil {
 			return nil, err
 		}

@@ -152,6 +152,7 @@ func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, e
 		return Buffer{}, pages.DeviceFull
 	}
 	c.Drain()
+	request.Thorough = tight
 	if b := c.Hit(request); b.cache != nil {
 		return b, nil
 	}

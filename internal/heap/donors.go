@@ -11,6 +11,7 @@ package heap
 // Every miss uses the first two. The last two are for when memory is short.
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"iter"
@@ -205,8 +206,8 @@ func (st *State) takeHoles(c, donor *Cache, size int64, mayWait bool) (took bool
 			class := blocks.Large
 			if c.Whole {
 				class = plainClass(hole.Size, size)
-			} else {
-				hole.Size = min(hole.Size, left)
+			} else if hole.Span = partFor(c, donor, hole.Span, left); hole.Size == 0 {
+				continue
 			}
 			if c.Account != donor.Account && c.Account.Admit(hole.Size) != nil {
 				continue
@@ -229,6 +230,20 @@ func (st *State) takeHoles(c, donor *Cache, size int64, mayWait bool) (took bool
 		}
 	})
 	return took, err
+}
+
+// partFor returns the start of a donor's hole, with about size bytes, in a shape that c
+// can take and the donor can give. It is empty if there is none.
+func partFor(c, donor *Cache, hole segments.Span, size int64) segments.Span {
+	r := cmp.Or(c.OwnsPagesOf, donor.OwnsPagesOf)
+	if r != nil {
+		hole = r.InnerSpan(hole)
+	}
+	hole.Size = min(hole.Size, size)
+	if r != nil && hole.Size > 0 {
+		hole = r.Span(r.Outer(r.Run(hole)))
+	}
+	return hole
 }
 
 // borrow gives the borrower freed memory whose work is unfinished, and has the

@@ -127,7 +127,7 @@ func New(config Config) *Heap {
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
 	st.Space = pages.NewSpace(d, 5*d.Total)
-	st.Home.Range = pages.NewRange(st.Space, d.Total+d.Total/4, d.Access)
+	st.Home.Range = pages.NewRange(d, st.Space, d.Total+d.Total/4, d.Access)
 	st.Home.Addresses, st.Home.Index = st.Space, st.Arenas.Index
 	st.Default = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h

@@ -93,9 +93,9 @@ func (h *Heap) Available() (bytes int64, err error) {
 			return err
 		}
 		// The driver needs some of what it calls free, for page tables.
-		onDevice -= 2*pages.PageSize + onDevice/4096
+		onDevice -= 32<<20 + onDevice/4096
 		bytes = min(underLimit, onDevice) + st.Store.Spare(nil)
-		for _, b := range st.Home.Range.Bindings(st.Home.Range.Idle(nil)) {
+		for _, b := range st.idlePages() {
 			bytes += b.Page.Size
 		}
 		for _, span := range st.IdlePlain {

@@ -17,10 +17,11 @@ type mapped struct{}
 func Mapped() Backing { return mapped{} }
 
 func (mapped) Traits(p *Pool) arena.Traits {
+	traits := arena.Traits{Kind: snapshot.Mapped, Grain: pages.UnitSize}
 	if p.Sleepable { // sleep releases whole pages, so they cannot be shared with other pools
-		return arena.Traits{Kind: snapshot.Mapped, Grain: pages.PageSize}
+		traits.OwnsPagesOf = p.heap.state.Home.Range
 	}
-	return arena.Traits{Kind: snapshot.Mapped, Grain: pages.UnitSize}
+	return traits
 }
 
 func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
@@ -29,13 +30,13 @@ func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (
 
 // PlaceAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
 func (st *State) PlaceAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	job := place.Job{Request: request, Arena: &c.Arena, Grain: c.Grain, Tight: effort.Tight}
-	if !effort.Grow {
-		return region.Place(job)
+	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
+	if effort.Grow {
+		source := homeSource{st, c.Account}
+		job.Source, job.Exchanger = source, source
 	}
-	job.Source = homeSource{&st.Store, c.Account}
 	ref, err := region.Place(job)
-	if errors.Is(err, pages.OverPoolLimit) {
+	if errors.Is(err, pages.OverPoolLimit) { // its own holes, and pages cut to fit, may still do
 		job.OwnOnly = true
 		return region.Place(job)
 	}
@@ -56,16 +57,28 @@ func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
 
 // homeSource gives the home range pages, which pools pay for as they own them.
 type homeSource struct {
-	*pages.Store
+	st    *State
 	payer *pages.Account
 }
 
-func (s homeSource) Take(sizes []int64) ([]*pages.Page, error) { return s.Store.Take(sizes, s.payer) }
+func (s homeSource) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return s.st.Store.Take(lengths, largest, s.payer)
+}
+
+func (s homeSource) Put(batch ...*pages.Page)       { s.st.Store.Put(batch...) }
+func (s homeSource) NearlyFull(idle int64) bool     { return s.st.Store.NearlyFull(idle) }
+func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
+
+// idlePages returns the pages of the home range of which no cache owns any part.
+func (st *State) idlePages() []pages.Binding { return st.Home.Range.Bindings(st.Home.Range.Idle(nil)) }
 
 // Evict unmaps at least so many bytes of the home range's idle pages, or all of
 // them, from the top down. They become the store's spare pages.
 func (st *State) Evict(bytes int64) {
-	idle := st.Home.Range.Bindings(st.Home.Range.Idle(nil))
+	if bytes <= 0 {
+		return
+	}
+	idle := st.idlePages()
 	first := len(idle)
 	for ; first > 0 && bytes > 0; first-- {
 		bytes -= idle[first-1].Page.Size
@@ -74,6 +87,9 @@ func (st *State) Evict(bytes int64) {
 }
 
 func (st *State) releaseHome(bindings []pages.Binding) {
+	if len(bindings) == 0 {
+		return
+	}
 	var leaving pages.Units
 	for _, b := range bindings {
 		leaving.Add(b.Run())
@@ -88,15 +104,10 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 
 // growHome adds size bytes of pages that no cache owns.
 func (st *State) growHome(size int64) error {
-	slots, err := st.Home.Range.EmptySlots(int(pages.RoundUp(size, pages.PageSize) / pages.PageSize))
-	if err != nil {
-		return err
+	r := st.Home.Range
+	runs, err := r.Vacancies(pages.UnitsFor(size))
+	if err == nil {
+		_, err = r.Back(runs, pages.UsualPageSize, homeSource{st: st})
 	}
-	runs := make([]pages.Run, len(slots))
-	for i, slot := range slots {
-		runs[i] = pages.SlotRun(slot)
-	}
-	runs[len(runs)-1].End -= int((pages.RoundUp(size, pages.PageSize) - size) / pages.UnitSize)
-	_, err = st.Home.Range.Back(runs, true, homeSource{Store: &st.Store})
 	return err
 }

@@ -147,7 +147,7 @@ func (s *Store) KeepFloors() { _ = s.fillFloors() }
 
 func (s *Store) fillFloors() error {
 	for gap := -s.Spare(nil); s.Paged && gap > 0; {
-		size := int64(PageSize)
+		size := min(s.largestAfter(s.Reserved), UsualPageSize)
 		if gap < size {
 			size = UnitSize
 		}

@@ -2,15 +2,17 @@ package pages
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A slot's pages are mapped at its place in the range and at each alias.
+// A slot is one unit of a range.
 type slot struct {
-	pages   [UnitsPerPage]*Page // by the unit at which each starts
+	Binding // of the page that covers it, if one does
+	// aliases are its other addresses. Whatever page covers it is mapped there too.
 	aliases []cuda.DevicePtr
 }
 
@@ -25,8 +27,9 @@ func (b Binding) Run() Run { return Run{b.Unit, b.Unit + int(b.Page.Size/UnitSiz
 
 // Source is where a range gets its pages.
 type Source interface {
-	// Take returns a page of each size, or none.
-	Take(sizes []int64) ([]*Page, error)
+	// Take returns pages that add up to the first length, then to the second and so
+	// on, or none. The source chooses their sizes, and makes none above largest.
+	Take(lengths []int64, largest int64) ([]*Page, error)
 	// Put takes back unmapped pages.
 	Put(pages ...*Page)
 }
@@ -36,19 +39,48 @@ type mapping struct {
 	page *Page
 }
 
-func (r *Range) slot(i int) *slot {
-	if i >= len(r.slots) {
-		r.slots = append(r.slots, make([]slot, i+1-len(r.slots))...)
+// PageAt returns the units of the page that covers a backed unit.
+func (r *Range) PageAt(unit int) Run { return r.slots[unit].Run() }
+
+// Inner returns the whole pages within a run of backed units, with a length of 0 or
+// less if there are none.
+func (r *Range) Inner(run Run) Run {
+	if run.Len() <= 0 {
+		return run
 	}
-	return &r.slots[i]
+	if first := r.PageAt(run.Start); first.Start < run.Start {
+		run.Start = first.End
+	}
+	if last := r.PageAt(run.End - 1); last.End > run.End {
+		run.End = last.Start
+	}
+	return run
+}
+
+// Outer widens a run to the ends of the pages that it touches.
+func (r *Range) Outer(run Run) Run {
+	if r.Backed.Has(run.Start) {
+		run.Start = r.PageAt(run.Start).Start
+	}
+	if r.Backed.Has(run.End - 1) {
+		run.End = r.PageAt(run.End - 1).End
+	}
+	return run
+}
+
+// InnerSpan is Inner for a span of whole units. It is empty if it has no whole page.
+func (r *Range) InnerSpan(span segments.Span) segments.Span {
+	if run := r.Inner(r.Run(span)); run.Len() > 0 {
+		return r.Span(run)
+	}
+	return segments.Span{}
 }
 
 // Bindings returns the pages that lie wholly within a set of units, in order.
 func (r *Range) Bindings(within Units) (bindings []Binding) {
-	for run := range within.RunsIn(Run{0, len(r.slots) * UnitsPerPage}) {
+	for run := range within.RunsIn(Run{0, len(r.slots)}) {
 		for unit := run.Start; unit < run.End; unit++ {
-			b := Binding{unit, r.slots[unit/UnitsPerPage].pages[unit%UnitsPerPage]}
-			if b.Page != nil && b.Run().End <= run.End {
+			if b := r.slots[unit].Binding; b.Page != nil && b.Unit == unit && b.Run().End <= run.End {
 				bindings = append(bindings, b)
 			}
 		}
@@ -65,67 +97,61 @@ func Pages(bindings []Binding) []*Page {
 	return pages
 }
 
-// Back gives a page to each unit of runs that has none, and returns the new
-// bindings. Slots get full pages where they can, unless exact is set and that
-// would back units outside runs.
-func (r *Range) Back(runs []Run, exact bool, source Source) ([]Binding, error) {
-	var bindings []Binding
-	var sizes []int64
+// Back covers runs that have no pages with pages from source, all of them or none,
+// and returns the new bindings. No page crosses from one run to another.
+func (r *Range) Back(runs []Run, largest int64, source Source) ([]Binding, error) {
+	if len(runs) == 0 {
+		return nil, nil
+	}
+	lengths := make([]int64, len(runs))
+	for i, run := range runs {
+		lengths[i] = run.Size()
+	}
+	pages, err := source.Take(lengths, largest)
+	if err != nil {
+		return nil, err
+	}
+	bindings := make([]Binding, 0, len(pages))
 	for _, run := range runs {
-		for i := run.Start / UnitsPerPage; i*UnitsPerPage < run.End; i++ {
-			whole, part := SlotRun(i), SlotRun(i).Overlap(run)
-			if r.Backed.Count(whole) == 0 && (!exact || part == whole) {
-				bindings, sizes = append(bindings, Binding{Unit: whole.Start}), append(sizes, PageSize)
-				continue
-			}
-			for unit := part.Start; unit < part.End; unit++ {
-				if !r.Backed.Has(unit) {
-					bindings, sizes = append(bindings, Binding{Unit: unit}), append(sizes, UnitSize)
-				}
-			}
+		for unit := run.Start; unit < run.End; unit = bindings[len(bindings)-1].Run().End {
+			bindings = append(bindings, Binding{unit, pages[len(bindings)]})
 		}
 	}
-	return bindings, r.Fill(bindings, sizes, source)
-}
-
-// Fill completes bindings with pages of the given sizes from source, and binds
-// all of them or none.
-func (r *Range) Fill(bindings []Binding, sizes []int64, source Source) error {
-	if len(bindings) == 0 {
-		return nil
-	}
-	pages, err := source.Take(sizes)
-	if err != nil {
-		return err
-	}
-	for i, p := range pages {
-		bindings[i].Page = p
-	}
-	if err = r.Bind(bindings); err != nil {
+	if err := r.Bind(bindings); err != nil {
 		source.Put(pages...)
+		return nil, err
 	}
-	return err
+	return bindings, nil
 }
 
-// Bind maps all of bindings, at every address of their slots, or none.
+// Bind maps all of bindings, at every address of their units, or none.
 func (r *Range) Bind(bindings []Binding) error {
 	if err := r.mapAll(r.everywhere(bindings)); err != nil {
 		return err
 	}
 	for _, b := range bindings {
-		r.slot(b.Unit / UnitsPerPage).pages[b.Unit%UnitsPerPage] = b.Page
-		r.Backed.Add(b.Run())
+		run := b.Run()
+		r.slots = append(r.slots, make([]slot, max(0, run.End-len(r.slots)))...)
+		for unit := run.Start; unit < run.End; unit++ {
+			r.slots[unit].Binding = b
+		}
+		r.Backed.Add(run)
+		r.vacant.Remove(run)
 	}
 	return nil
 }
 
-// Unbind unmaps pages from every address of their slots. All work that used
-// them here must have finished.
+// Unbind unmaps pages from every address of their units. All work that used them
+// here must have finished.
 func (r *Range) Unbind(bindings []Binding) {
 	r.Unmap(bindings)
 	for _, b := range bindings {
-		r.slots[b.Unit/UnitsPerPage].pages[b.Unit%UnitsPerPage] = nil
-		r.Backed.Remove(b.Run())
+		run := b.Run()
+		for unit := run.Start; unit < run.End; unit++ {
+			r.slots[unit].Binding = Binding{}
+		}
+		r.Backed.Remove(run)
+		r.vacant.Add(run)
 	}
 }
 
@@ -140,41 +166,56 @@ func (r *Range) everywhere(bindings []Binding) []mapping {
 			continue
 		}
 		mappings = append(mappings, mapping{r.Span(b.Run()).Addr, b.Page})
-		for _, alias := range r.slot(b.Unit / UnitsPerPage).aliases {
-			mappings = append(mappings, mapping{alias.Add(int64(b.Unit%UnitsPerPage) * UnitSize), b.Page})
+		if b.Unit < len(r.slots) {
+			for _, alias := range r.slots[b.Unit].aliases {
+				mappings = append(mappings, mapping{alias, b.Page})
+			}
 		}
 	}
 	slices.SortFunc(mappings, func(a, b mapping) int { return cmp.Compare(a.addr, b.addr) })
 	return mappings
 }
 
-// Alias maps slots a second time, side by side from addr.
-func (r *Range) Alias(addr cuda.DevicePtr, slots []int) error {
-	if err := r.mapAll(r.sideBySide(addr, slots)); err != nil {
+// Alias maps runs of whole pages a second time, side by side from addr. A page that
+// later takes the place of one of them must not reach outside its run.
+func (r *Range) Alias(addr cuda.DevicePtr, runs []Run) error {
+	if err := r.mapAll(r.sideBySide(addr, runs)); err != nil {
 		return err
 	}
-	for n, i := range slots {
-		r.slots[i].aliases = append(r.slots[i].aliases, addr.Add(int64(n)*PageSize))
+	for unit, alias := range aliasesOf(addr, runs) {
+		r.slots[unit].aliases = append(r.slots[unit].aliases, alias)
 	}
 	return nil
 }
 
 // Unalias undoes Alias, or its last part. All work that used those addresses
 // must have finished.
-func (r *Range) Unalias(addr cuda.DevicePtr, slots []int) {
-	r.unmapAll(r.sideBySide(addr, slots))
-	for n, i := range slots {
-		alias := addr.Add(int64(n) * PageSize)
-		r.slots[i].aliases = slices.DeleteFunc(r.slots[i].aliases, func(a cuda.DevicePtr) bool { return a == alias })
+func (r *Range) Unalias(addr cuda.DevicePtr, runs []Run) {
+	r.unmapAll(r.sideBySide(addr, runs))
+	for unit, alias := range aliasesOf(addr, runs) {
+		r.slots[unit].aliases = slices.DeleteFunc(r.slots[unit].aliases, func(a cuda.DevicePtr) bool { return a == alias })
 	}
 }
 
-func (r *Range) sideBySide(addr cuda.DevicePtr, slots []int) (mappings []mapping) {
-	for n, i := range slots {
-		for unit, page := range r.slots[i].pages {
-			if page != nil && !page.suspended() {
-				mappings = append(mappings, mapping{addr.Add(int64(n)*PageSize + int64(unit)*UnitSize), page})
+// aliasesOf yields each unit of runs, with its address when they lie side by side from addr.
+func aliasesOf(addr cuda.DevicePtr, runs []Run) iter.Seq2[int, cuda.DevicePtr] {
+	return func(yield func(int, cuda.DevicePtr) bool) {
+		at := addr
+		for _, run := range runs {
+			for unit := run.Start; unit < run.End; unit++ {
+				if !yield(unit, at) {
+					return
+				}
+				at = at.Add(UnitSize)
 			}
+		}
+	}
+}
+
+func (r *Range) sideBySide(addr cuda.DevicePtr, runs []Run) (mappings []mapping) {
+	for unit, alias := range aliasesOf(addr, runs) {
+		if b := r.slots[unit].Binding; b.Page != nil && b.Unit == unit && !b.Page.suspended() {
+			mappings = append(mappings, mapping{alias, b.Page})
 		}
 	}
 	return mappings

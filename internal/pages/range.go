@@ -1,46 +1,53 @@
 package pages
 
 import (
-	"slices"
-
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 )
 
 // Range is a run of addresses that is backed by pages on demand. Where the
-// driver will not reserve it in one piece it is several extents, with one unused
-// slot at the end of each so that no run crosses from one to the next.
+// addresses cannot be had in one piece it is several extents, with one unused unit
+// at the end of each so that no run crosses from one to the next.
 type Range struct {
 	// Backed are the units that have a page, and Owned those in a segment.
 	Backed, Owned Units
 
-	device  *streams.Device
-	access  []cuda.Device
-	space   *Space
-	usual   int64 // the size of extent to ask for
-	extents []extent
-	slots   []slot // as far as any has been used
+	device    *streams.Device
+	access    []cuda.Device
+	addresses Addresses
+	usual     int64 // the size of extent to ask for
+	extents   []extent
+	vacant    Units  // the units of the extents that have no page
+	slots     []slot // one for each unit, as far as any has been used
 }
 
 type extent struct {
 	segments.Span
-	units Run // without the unused slot
+	units Run // without the unused one
 }
 
 // NewRange returns a range with no addresses yet, whose memory the devices in
-// access may use.
-func NewRange(space *Space, usual int64, access []cuda.Device) *Range {
-	return &Range{device: space.device, access: access, space: space, usual: RoundUp(usual, PageSize)}
+// access may use. It takes addresses usual bytes at a time.
+func NewRange(device *streams.Device, addresses Addresses, usual int64, access []cuda.Device) *Range {
+	return &Range{device: device, access: access, addresses: addresses, usual: RoundUp(usual, UnitSize)}
 }
 
-// Extend adds a span from the range's space, of more than one slot.
-func (r *Range) Extend(span segments.Span) {
-	start := 0
-	if n := len(r.extents); n > 0 {
-		start = r.extents[n-1].units.End + UnitsPerPage
+// Extend adds an extent with room for at least n units.
+func (r *Range) Extend(n int) error {
+	need := int64(n+1) * UnitSize
+	span, err := r.addresses.Take(need, max(need, r.usual))
+	if err != nil {
+		return err
 	}
-	r.extents = append(r.extents, extent{span, Run{start, start + int(span.Size/UnitSize) - UnitsPerPage}})
+	start := 0
+	if last := len(r.extents) - 1; last >= 0 {
+		start = r.extents[last].units.End + 1
+	}
+	units := Run{start, start + int(span.Size/UnitSize) - 1}
+	r.extents = append(r.extents, extent{span, units})
+	r.vacant.Add(units)
+	return nil
 }
 
 // Base returns the first address, or 0.
@@ -60,106 +67,78 @@ func (r *Range) Span(run Run) segments.Span {
 	return segments.Span{Addr: e.Addr.Add(int64(run.Start-e.units.Start) * UnitSize), Size: run.Size()}
 }
 
-// Run returns the units that a span touches.
-func (r *Range) Run(span segments.Span) Run {
+// Position returns how many bytes into the range an address is.
+func (r *Range) Position(p cuda.DevicePtr) int64 {
 	e := &r.extents[0]
-	for i := 1; !e.Contains(span.Addr); i++ {
+	for i := 1; !e.Contains(p); i++ {
 		e = &r.extents[i]
 	}
-	offset := int64(span.Addr - e.Addr)
-	return Run{e.units.Start + int(offset/UnitSize), e.units.Start + int(RoundUp(offset+span.Size, UnitSize)/UnitSize)}
+	return int64(e.units.Start)*UnitSize + int64(p-e.Addr)
+}
+
+// Run returns the units that a span touches.
+func (r *Range) Run(span segments.Span) Run {
+	at := r.Position(span.Addr)
+	return Run{int(at / UnitSize), UnitsFor(at + span.Size)}
 }
 
 // Idle appends to dst[:0] the units that have a page and no owner.
 func (r *Range) Idle(dst Units) Units { return r.Backed.Without(r.Owned, dst) }
 
-// gaps yields the maximal runs of the extents that are not in taken.
-func (r *Range) gaps(taken Units, yield func(Run)) {
-	for _, e := range r.extents {
-		at := e.units.Start
-		for run := range taken.RunsIn(e.units) {
-			yield(Run{at, run.Start})
-			at = run.End
+// VacantFrom returns how many units in a row have no page, from one on.
+func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
+
+// Vacancy returns the first n units in a row that have no page. It takes more
+// addresses if there are none.
+func (r *Range) Vacancy(n int) (Run, error) {
+	for {
+		for run := range r.vacant.LongRuns(n) {
+			return Run{run.Start, run.Start + n}, nil
 		}
-		yield(Run{at, e.units.End})
+		if err := r.Extend(n); err != nil {
+			return Run{}, err
+		}
 	}
 }
 
-// Cheapest returns the run of n units, made of usable ones and ones with no
-// page, that needs the fewest new units. Its start is a multiple of align.
-func (r *Range) Cheapest(usable Units, n, align int) (best Run, err error) {
-	taken := r.Backed.Without(usable, nil)
-	for run := range r.Owned.Without(usable, nil).Runs() {
-		taken.Add(run)
-	}
-	most := -1
-	search := func(gap Run) {
-		try := func(start int) {
-			start = (max(min(start, gap.End-n), gap.Start) + align - 1) / align * align
-			if run := (Run{start, start + n}); run.End <= gap.End {
-				if have := usable.Count(run); have > most {
-					best, most = run, have
-				}
-			}
-		}
-		if gap.Len() >= n {
-			try(gap.Start)
-			for run := range usable.RunsIn(gap) {
-				try(run.Start)
-				try(run.End - n)
-			}
+// Vacancies is Vacancy for units that need not be in a row.
+func (r *Range) Vacancies(n int) (runs []Run, err error) {
+	for r.vacant.Len() < n {
+		if err := r.Extend(1); err != nil {
+			return nil, err
 		}
 	}
-	if r.gaps(taken, search); most < 0 {
-		if err = r.grow(Run{0, n}.Size()); err == nil {
-			search(r.extents[len(r.extents)-1].units)
+	for run := range r.vacant.Runs() {
+		if n == 0 {
+			break
 		}
+		run.End = min(run.End, run.Start+n)
+		runs, n = append(runs, run), n-run.Len()
 	}
-	return best, err
+	return runs, nil
 }
 
-// EmptySlots returns the first n slots that have neither page nor owner.
-func (r *Range) EmptySlots(n int) (slots []int, err error) {
-	for i := 0; len(slots) < n; i++ {
-		if i == len(r.extents) {
-			if err := r.grow(PageSize); err != nil {
-				return nil, err
-			}
-		}
-		units := r.extents[i].units
-		for slot := units.Start / UnitsPerPage; slot < units.End/UnitsPerPage && len(slots) < n; slot++ {
-			if r.Backed.Count(SlotRun(slot))+r.Owned.Count(SlotRun(slot)) == 0 {
-				slots = append(slots, slot)
-			}
-		}
-	}
-	return slots, nil
-}
+// Used returns the number of units up to the last one that has had a page.
+func (r *Range) Used() int { return len(r.slots) }
 
-func (r *Range) grow(size int64) error {
-	need := RoundUp(size, PageSize) + PageSize
-	span, err := r.space.Take(need, max(need, r.usual))
-	if err == nil {
-		r.Extend(span)
+// Shorten cuts the last extent short, so that it ends at a unit that is not before
+// [Range.Used], and returns the addresses that this frees.
+func (r *Range) Shorten(end int) (rest segments.Span) {
+	if len(r.extents) == 0 {
+		return rest
 	}
-	return err
-}
-
-// Shrink gives back the addresses after the last slot that has been used.
-func (r *Range) Shrink() {
-	used := len(r.slots) * UnitsPerPage
-	for i := range r.extents {
-		e := &r.extents[i]
-		e.units.End = max(e.units.Start, min(e.units.End, used))
-		var rest segments.Span
-		e.Span, rest = e.Split(e.units.Size())
-		r.space.Give(rest)
-	}
-	r.extents = slices.DeleteFunc(r.extents, func(e extent) bool { return e.Size == 0 })
+	e := &r.extents[len(r.extents)-1]
+	end = min(max(end, e.units.Start), e.units.End)
+	r.vacant.Remove(Run{end, e.units.End})
+	e.units.End = end
+	e.Span, rest = e.Split(e.units.Size() + UnitSize)
+	return rest
 }
 
 // Close gives back all addresses. Nothing may be mapped.
 func (r *Range) Close() {
-	r.slots = nil
-	r.Shrink()
+	for _, e := range r.extents {
+		r.addresses.Give(e.Span)
+	}
+	r.extents, r.vacant, r.slots = nil, nil, nil
 }

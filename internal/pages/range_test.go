@@ -2,7 +2,6 @@ package pages_test
 
 import (
 	"bytes"
-	"math/rand/v2"
 	"slices"
 	"testing"
 
@@ -13,15 +12,14 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// newRange returns a range whose first extent has so many slots, and addresses
-// for an alias of two.
-func (b *bench) newRange(slots int64) (*pages.Range, cuda.DevicePtr) {
+// newRange returns a range whose first extent has so many units, and addresses for an
+// alias of 16.
+func (b *bench) newRange(units int64) (*pages.Range, cuda.DevicePtr) {
 	space := pages.NewSpace(b.store.Device, 1000*page)
-	alias, err := space.Take(2*page, 2*page)
+	alias, err := space.Take(16*unit, 16*unit)
 	b.must(err)
-	r := pages.NewRange(space, (slots+1)*page, []cuda.Device{0})
-	_, err = r.EmptySlots(1)
-	b.must(err)
+	r := pages.NewRange(b.store.Device, space, (units+1)*unit, []cuda.Device{0})
+	b.must(r.Extend(1))
 	b.Cleanup(func() {
 		bindings := r.Bindings(r.Backed)
 		r.Unbind(bindings)
@@ -34,9 +32,9 @@ func (b *bench) newRange(slots int64) (*pages.Range, cuda.DevicePtr) {
 
 func run(start, end int) pages.Run { return pages.Run{Start: start, End: end} }
 
-func (b *bench) back(r *pages.Range, exact bool, runs ...pages.Run) (batch []pages.Run) {
+func (b *bench) back(r *pages.Range, largest int64, runs ...pages.Run) (batch []pages.Run) {
 	b.Helper()
-	bindings, err := r.Back(runs, exact, b)
+	bindings, err := r.Back(runs, largest, b)
 	b.must(err)
 	for _, binding := range bindings {
 		batch = append(batch, binding.Run())
@@ -56,38 +54,43 @@ func (b *bench) sameMemory(p, q cuda.DevicePtr) {
 	}
 }
 
-func TestBackUsesFullPagesWhereItMay(t *testing.T) {
-	b := newBench(t, sim.Config{})
-	r, _ := b.newRange(10)
-	for _, c := range []struct {
-		run   pages.Run
-		exact bool
-		want  []pages.Run
-	}{
-		{run(1, 2), false, []pages.Run{run(0, 8)}},
-		{run(7, 18), true, []pages.Run{run(8, 16), run(16, 17), run(17, 18)}},
-		{run(17, 19), false, []pages.Run{run(18, 19)}},
-		{run(0, 19), false, nil},
-	} {
-		if got := b.back(r, c.exact, c.run); !slices.Equal(got, c.want) {
-			t.Errorf("backing %v, exact %t: got pages %v, want %v", c.run, c.exact, got, c.want)
-		}
-	}
-	b.want(19*unit, 0)
-	r.Owned.Add(run(7, 17))
-	if idle := r.Bindings(r.Idle(nil)); len(idle) != 2 || idle[0].Unit != 17 {
-		t.Errorf("the wholly idle pages are %v, want those at 17 and 18", idle)
+func wantRuns(t *testing.T, what string, got []pages.Run, want ...pages.Run) {
+	t.Helper()
+	if !slices.Equal(got, want) {
+		t.Errorf("%s: got %v, want %v", what, got, want)
 	}
 }
 
-func TestAliasFollowsItsSlots(t *testing.T) {
+func TestPagesEndWhereTheirRunEnds(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	r, alias := b.newRange(10)
-	b.back(r, true, run(0, 1), run(16, 24))
-	b.must(r.Alias(alias, []int{2, 0}))
-	b.sameMemory(r.Base().Add(2*page), alias)
+	r, _ := b.newRange(80)
+	wantRuns(t, "one short run", b.back(r, page, run(1, 4)), run(1, 4))
+	wantRuns(t, "two runs", b.back(r, page, run(4, 14), run(14, 15)), run(4, 9), run(9, 14), run(14, 15))
+	b.want(14*unit, 0)
+
+	wantRuns(t, "the whole pages in a run", []pages.Run{r.Inner(run(2, 13)), r.Inner(run(4, 15))}, run(4, 9), run(4, 15))
+	wantRuns(t, "the pages that a run touches", []pages.Run{r.Outer(run(3, 5)), r.Outer(run(10, 20))}, run(1, 9), run(9, 20))
+	if r.Inner(run(5, 8)).Len() > 0 || r.InnerSpan(r.Span(run(5, 10))).Size != 0 || r.InnerSpan(r.Span(run(2, 10))) != r.Span(run(4, 9)) {
+		t.Error("part of a page counts as whole")
+	}
+	r.Owned.Add(run(3, 10))
+	if idle := r.Bindings(r.Idle(nil)); len(idle) != 1 || idle[0].Unit != 14 {
+		t.Errorf("the wholly idle pages are %v, want the one at 14", idle)
+	}
+}
+
+func TestAliasFollowsItsUnits(t *testing.T) {
+	b := newBench(t, sim.Config{})
+	r, alias := b.newRange(80)
+	b.back(r, page, run(0, 2), run(16, 24))
+	b.must(r.Alias(alias, []pages.Run{run(16, 24), run(0, 2)}))
+	b.sameMemory(r.Base().Add(16*unit), alias)
 	b.sameMemory(alias.Add(page), r.Base())
-	b.back(r, true, run(1, 2))
+
+	first := r.Bindings(r.Backed)[:1]
+	r.Unbind(first)
+	b.Put(pages.Pages(first)...)
+	wantRuns(t, "the pages in its place", b.back(r, unit, run(0, 2)), run(0, 1), run(1, 2))
 	b.sameMemory(r.Base().Add(unit), alias.Add(page+unit))
 
 	bindings := r.Bindings(r.Backed)
@@ -98,11 +101,11 @@ func TestAliasFollowsItsSlots(t *testing.T) {
 	b.want(0, 0)
 	b.must(b.store.Resume(pages.Pages(bindings), nil))
 	b.must(r.Bind(bindings))
-	b.sameMemory(r.Base().Add(2*page), alias)
+	b.sameMemory(r.Base().Add(16*unit), alias)
 
-	r.Unalias(alias.Add(page), []int{0})
-	b.sameMemory(alias, r.Base().Add(2*page))
-	r.Unalias(alias, []int{2})
+	r.Unalias(alias.Add(page), []pages.Run{run(0, 2)})
+	b.sameMemory(alias, r.Base().Add(16*unit))
+	r.Unalias(alias, []pages.Run{run(16, 24)})
 	if got := b.device.Sim.Usage().Mappings; got != len(bindings) {
 		t.Errorf("%d mappings are left for %d pages", got, len(bindings))
 	}
@@ -110,80 +113,39 @@ func TestAliasFollowsItsSlots(t *testing.T) {
 
 func TestFailedMappingRollsBack(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	r, alias := b.newRange(10)
-	b.back(r, true, run(64, 80))
+	r, alias := b.newRange(80)
+	b.back(r, page, run(64, 80))
 	for _, failure := range []sim.Failure{{Method: "MemMap"}, {Method: "MemMap", Nth: 2}, {Method: "MemSetAccess"}} {
 		b.device.Sim.Fail(failure)
-		_, err := r.Back([]pages.Run{run(0, 8), run(16, 24)}, false, b)
+		_, err := r.Back([]pages.Run{run(0, 8), run(16, 24)}, page, b)
 		wantError(t, "backing", err, cuda.ErrUnknown)
 		b.device.Sim.Fail(failure)
-		wantError(t, "aliasing", r.Alias(alias, []int{9, 8}), cuda.ErrUnknown)
-		if mappings := b.device.Sim.Usage().Mappings; mappings != 2 || r.Backed.Len() != 16 {
+		wantError(t, "aliasing", r.Alias(alias, []pages.Run{run(72, 80), run(64, 72)}), cuda.ErrUnknown)
+		if mappings := b.device.Sim.Usage().Mappings; mappings != 2 || r.Backed.Len() != 16 || r.VacantFrom(0) != 64 {
 			t.Errorf("after %+v there are %d mappings and %d backed units", failure, mappings, r.Backed.Len())
 		}
 		b.want(4*page, 2*page)
 	}
 }
 
-func TestCheapestAgreesWithTryingEveryStart(t *testing.T) {
-	for seed := range uint64(300) {
-		b, random := newBench(t, sim.Config{}), rand.New(rand.NewPCG(seed, 0))
-		r, _ := b.newRange(100)
-		var usable pages.Units
-		for range 12 {
-			switch some := randomRun(random); random.IntN(3) {
-			case 0:
-				r.Backed.Add(some)
-				r.Owned.Add(some)
-				usable.Remove(some)
-			default:
-				r.Backed.Add(some)
-				usable.Add(some)
-			}
-		}
-		n := 1 + random.IntN(100)
-		cost := func(c pages.Run) (units int, possible bool) {
-			return n - usable.Count(c), r.Backed.Count(c) == usable.Count(c)
-		}
-		least := n
-		for start := range modelUnits {
-			if units, possible := cost(run(start, start+n)); possible {
-				least = min(least, units)
-			}
-		}
-		got, err := r.Cheapest(usable, n, 1)
-		b.must(err)
-		if units, possible := cost(got); !possible || units != least || got.Len() != n {
-			t.Errorf("seed %d: %v needs %d new units of %d (possible: %t), and the least is %d", seed, got, units, n, possible, least)
-		}
-		got, err = r.Cheapest(usable, n, pages.UnitsPerPage)
-		b.must(err)
-		if _, possible := cost(got); !possible || got.Start%pages.UnitsPerPage != 0 {
-			t.Errorf("seed %d: the aligned run is %v (possible: %t)", seed, got, possible)
-		}
-	}
-}
-
 func TestRangeGrowsByExtentsThatNoRunCrosses(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	r, _ := b.newRange(2)
-	b.back(r, false, run(0, 8))
-	long, err := r.Cheapest(nil, 24, 1)
+	r, _ := b.newRange(16)
+	b.back(r, page, run(2, 8))
+	short, err := r.Vacancy(3)
 	b.must(err)
-	if long != run(24, 48) {
-		t.Fatalf("a run too long for the first extent is %v", long)
-	}
-	b.back(r, false, long)
+	long, err := r.Vacancy(24)
+	b.must(err)
+	wantRuns(t, "a run that fits the first extent, and one that does not", []pages.Run{short, long}, run(8, 11), run(17, 41))
+	b.back(r, page, long)
 	span := r.Span(long)
-	if span.Size != long.Size() || r.Run(span) != long || r.Run(segments.Span{Addr: span.Addr.Add(unit - 1), Size: 2}) != run(24, 26) {
+	if span.Size != long.Size() || r.Run(span) != long || r.Run(segments.Span{Addr: span.Addr.Add(unit - 1), Size: 2}) != run(17, 19) {
 		t.Errorf("run %v is at %v, which is run %v", long, span, r.Run(span))
 	}
 	b.must(b.device.Fill(cuda.StreamLegacy, span.Addr, span.Size, 1))
 	b.must(b.device.Driver.StreamSynchronize(cuda.StreamLegacy))
 
-	slots, err := r.EmptySlots(3)
+	scattered, err := r.Vacancies(12)
 	b.must(err)
-	if !slices.Equal(slots, []int{1, 7, 8}) {
-		t.Errorf("the empty slots are %v, with none after each extent", slots)
-	}
+	wantRuns(t, "vacant units, with none after each extent", scattered, run(0, 2), run(8, 16), run(42, 44))
 }

@@ -14,7 +14,15 @@ import (
 // ErrNoAddresses means that the driver will not reserve so long a run.
 var ErrNoAddresses = errors.New("the driver refuses to reserve enough addresses")
 
-// Space hands out addresses in whole slots, from a few large reservations. A
+// Addresses is a source of reserved addresses.
+type Addresses interface {
+	// Take returns a span of want bytes or, where addresses are scarce, of at least need.
+	Take(need, want int64) (segments.Span, error)
+	// Give takes back an unmapped span, or any part of one.
+	Give(segments.Span)
+}
+
+// Space hands out addresses in whole units, from a few large reservations. A
 // reservation cannot shrink, but a span can, so an open capture can have room
 // to grow and its graph keeps only what it used.
 type Space struct {
@@ -23,7 +31,7 @@ type Space struct {
 	reservations []*reservation
 }
 
-// A reservation's last slot is never handed out, so that spans of different
+// A reservation's last unit is never handed out, so that spans of different
 // reservations are never adjacent, whatever addresses the driver picks.
 type reservation struct {
 	segments.Span
@@ -32,38 +40,38 @@ type reservation struct {
 
 // NewSpace returns a space that reserves usual bytes at a time.
 func NewSpace(device *streams.Device, usual int64) *Space {
-	return &Space{device: device, usual: RoundUp(usual, PageSize)}
+	return &Space{device: device, usual: RoundUp(usual, UnitSize)}
 }
 
 // Take returns a span of want bytes or, where addresses are scarce, of at least
-// need. Both are multiples of PageSize.
+// need. Both are multiples of UnitSize.
 func (s *Space) Take(need, want int64) (segments.Span, error) {
 	for {
-		size := max(need, min(want, s.usual/2&^(PageSize-1)))
+		size := max(need, min(want, s.usual/2&^(UnitSize-1)))
 		for _, r := range s.reservations {
 			if i := slices.IndexFunc(r.free, func(f segments.Span) bool { return f.Size >= size }); i >= 0 {
 				return r.take(i, size), nil
 			}
 		}
-		ask := max(s.usual, size+PageSize)
+		ask := max(s.usual, size+UnitSize)
 		err := s.reserve(ask)
 		switch {
 		case err == nil:
 		case !errors.Is(err, cuda.ErrOutOfMemory) && !errors.Is(err, cuda.ErrInvalidValue):
 			return segments.Span{}, fmt.Errorf("reserve addresses: %w", err)
-		case ask == need+PageSize:
+		case ask == need+UnitSize:
 			return segments.Span{}, fmt.Errorf("%w: %w", ErrNoAddresses, err)
 		default:
-			s.usual = s.usual / 2 &^ (PageSize - 1)
+			s.usual = s.usual / 2 &^ (UnitSize - 1)
 		}
 	}
 }
 
 func (s *Space) reserve(size int64) error {
 	return s.device.Do(func() error {
-		addr, err := s.device.Driver.MemAddressReserve(size, PageSize)
+		addr, err := s.device.Driver.MemAddressReserve(size, MaxPageSize)
 		if err == nil {
-			s.reservations = append(s.reservations, &reservation{segments.Span{Addr: addr, Size: size}, []segments.Span{{Addr: addr, Size: size - PageSize}}})
+			s.reservations = append(s.reservations, &reservation{segments.Span{Addr: addr, Size: size}, []segments.Span{{Addr: addr, Size: size - UnitSize}}})
 		}
 		return err
 	})
@@ -94,7 +102,7 @@ func (s *Space) Give(span segments.Span) {
 		span = segments.Span{Addr: r.free[first].Addr, Size: r.free[first].Size + span.Size}
 	}
 	r.free = slices.Replace(r.free, first, end, span)
-	if span.Size == r.Size-PageSize {
+	if span.Size == r.Size-UnitSize {
 		s.reservations = slices.Delete(s.reservations, at, at+1)
 		s.device.Undo(func() error { return s.device.Driver.MemAddressFree(r.Addr, r.Size) })
 	}

@@ -29,7 +29,7 @@ func TestSpaceNeverHandsOutAnAddressTwice(t *testing.T) {
 			span, err := space.Take(need, want)
 			b.must(err)
 			overlaps := func(s segments.Span) bool { return s.Contains(span.Addr) || span.Contains(s.Addr) }
-			if span.Size < need || span.Size > want || span.Addr%page != 0 || slices.ContainsFunc(taken, overlaps) {
+			if span.Size < need || span.Size > want || span.Addr%unit != 0 || slices.ContainsFunc(taken, overlaps) {
 				t.Fatalf("asked for %d to %d bytes, got %v beside %v", need, want, span, taken)
 			}
 			taken = append(taken, span)

@@ -1,7 +1,6 @@
 package pages
 
 import (
-	"errors"
 	"fmt"
 	"math"
 	"slices"
@@ -11,7 +10,7 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// Page is physical memory, of PageSize or UnitSize.
+// Page is physical memory: a whole number of units, up to MaxPageSize.
 type Page struct {
 	Size   int64
 	handle cuda.MemHandle // 0 while its pool sleeps
@@ -33,8 +32,9 @@ type Store struct {
 	// Changed is called with each change to Reserved.
 	Changed func(delta int64)
 
-	spare      map[int64][]*Page // by size
+	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
+	outside    int64      // roughly what others hold of the device, as of the last growth
 	floors     []*Account // the accounts that have reserved ahead
 }
 
@@ -84,24 +84,46 @@ func (s *Store) Admit(size int64, payer *Account) error {
 		return OverLimit
 	}
 	_, onDevice, err := s.Room()
-	if err == nil && growth > onDevice {
+	if err != nil {
+		return err
+	}
+	s.noteOutside(onDevice + s.Headroom)
+	if growth > onDevice {
 		return DeviceFull
 	}
-	return err
+	return nil
 }
 
-// Take returns a page of each size, or none.
-func (s *Store) Take(sizes []int64, payer *Account) ([]*Page, error) {
-	var total int64
+// Take returns pages that add up to each length in turn, or none. New ones are no
+// larger than largest, nor than the room that is left allows.
+func (s *Store) Take(lengths []int64, largest int64, payer *Account) ([]*Page, error) {
+	if err := s.Admit(Sum(lengths), payer); err != nil {
+		return nil, err
+	}
+	return s.obtain(s.cut(lengths, largest, payer), payer)
+}
+
+// TakeSizes returns a page of each size, or none.
+func (s *Store) TakeSizes(sizes []int64, payer *Account) ([]*Page, error) {
+	if err := s.Admit(Sum(sizes), payer); err != nil {
+		return nil, err
+	}
+	return s.obtain(sizes, payer)
+}
+
+// Sum adds sizes up.
+func Sum(sizes []int64) (total int64) {
 	for _, size := range sizes {
 		total += size
 	}
-	if err := s.Admit(total, payer); err != nil {
-		return nil, err
-	}
+	return total
+}
+
+func (s *Store) obtain(sizes []int64, payer *Account) ([]*Page, error) {
+	total := Sum(sizes)
 	pages, usable := make([]*Page, len(sizes)), s.Spare(payer)
 	for i, size := range sizes {
-		if usable >= size && len(s.spare[size]) > 0 {
+		if usable >= size && len(s.spare[size/UnitSize]) > 0 {
 			pages[i], usable, total = s.popSpare(size), usable-size, total-size
 		}
 	}
@@ -122,26 +144,23 @@ func (s *Store) Take(sizes []int64, payer *Account) ([]*Page, error) {
 
 // Put makes unmapped pages spare.
 func (s *Store) Put(pages ...*Page) {
-	if s.spare == nil {
-		s.spare = map[int64][]*Page{}
-	}
 	for _, p := range pages {
 		if !p.suspended() {
-			s.spare[p.Size] = append(s.spare[p.Size], p)
+			s.spare[p.Size/UnitSize] = append(s.spare[p.Size/UnitSize], p)
 			s.spareBytes += p.Size
 		}
 	}
 }
 
 func (s *Store) popSpare(size int64) *Page {
-	list := s.spare[size]
-	s.spare[size], s.spareBytes = list[:len(list)-1], s.spareBytes-size
+	list := s.spare[size/UnitSize]
+	s.spare[size/UnitSize], s.spareBytes = list[:len(list)-1], s.spareBytes-size
 	return list[len(list)-1]
 }
 
 func (s *Store) dropSpare(bytes int64) {
-	for _, size := range []int64{UnitSize, PageSize} {
-		for ; bytes > 0 && len(s.spare[size]) > 0; bytes -= size {
+	for size := int64(UnitSize); size <= MaxPageSize; size += UnitSize {
+		for ; bytes > 0 && len(s.spare[size/UnitSize]) > 0; bytes -= size {
 			s.Suspend(s.popSpare(size))
 		}
 	}
@@ -152,7 +171,7 @@ func (s *Store) dropSpare(bytes int64) {
 func (s *Store) Trim(keep int64) {
 	if excess := min(s.Reserved-keep, s.Spare(nil)); excess > 0 {
 		s.dropSpare(excess)
-		s.KeepFloors() // a full page may have gone where a part of it was set aside
+		s.KeepFloors() // a large page may have gone where a part of it was set aside
 	}
 }
 
@@ -165,7 +184,7 @@ func (s *Store) Close() {
 func (s *Store) create(size int64) (*Page, error) {
 	page := &Page{Size: size}
 	err := s.acquire("create a page", size, func() (err error) {
-		page.handle, err = s.Device.Driver.MemCreate(size, s.Device.Ordinal)
+		page.handle, err = s.Device.Driver.MemCreateWithOptions(size, s.Device.Ordinal, cuda.MemOptions{RDMA: s.Device.RDMA})
 		return err
 	})
 	return page, err
@@ -184,7 +203,7 @@ func driverError(what string, err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case errors.Is(err, cuda.ErrOutOfMemory):
+	case cuda.IsOutOfMemory(err):
 		return DeviceFull
 	}
 	return fmt.Errorf("%s: %w", what, err)
@@ -205,7 +224,7 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 	for i, p := range pages {
 		sizes[i] = p.Size
 	}
-	fresh, err := s.Take(sizes, payer)
+	fresh, err := s.TakeSizes(sizes, payer)
 	for i, p := range fresh {
 		pages[i].handle = p.handle
 	}

@@ -1,6 +1,7 @@
 package pages_test
 
 import (
+	"cmp"
 	"errors"
 	"log/slog"
 	"slices"
@@ -16,7 +17,7 @@ import (
 
 const (
 	unit = pages.UnitSize
-	page = pages.PageSize
+	page = pages.UsualPageSize
 )
 
 var wantError = testalloc.WantError
@@ -37,6 +38,7 @@ func newBench(t *testing.T, config sim.Config) *bench {
 		Paged:   !config.NoVirtualMemory,
 		Changed: func(delta int64) { b.told += delta },
 	}
+	b.store.Device.Total = cmp.Or(config.Memory, 80<<30)
 	t.Cleanup(b.store.Close)
 	return b
 }
@@ -49,19 +51,22 @@ func (b *bench) must(err error) {
 }
 
 // Take and Put make a bench a pages.Source.
-func (b *bench) Take(sizes []int64) ([]*pages.Page, error) { return b.store.Take(sizes, nil) }
-func (b *bench) Put(batch ...*pages.Page)                  { b.store.Put(batch...) }
+func (b *bench) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return b.store.Take(lengths, largest, nil)
+}
+
+func (b *bench) Put(batch ...*pages.Page) { b.store.Put(batch...) }
 
 func (b *bench) take(payer *pages.Account, sizes ...int64) []*pages.Page {
 	b.Helper()
-	batch, err := b.store.Take(sizes, payer)
+	batch, err := b.store.TakeSizes(sizes, payer)
 	b.must(err)
 	return batch
 }
 
 func (b *bench) refuse(payer *pages.Account, want error, sizes ...int64) {
 	b.Helper()
-	batch, err := b.store.Take(sizes, payer)
+	batch, err := b.store.TakeSizes(sizes, payer)
 	wantError(b, "taking pages", err, want)
 	b.Put(batch...)
 }
@@ -99,7 +104,7 @@ func TestStoreTradesSparePagesAtItsLimit(t *testing.T) {
 	b := newBench(t, sim.Config{})
 	b.store.Limit = page
 	b.Put(b.take(nil, page)...)
-	b.Put(b.take(nil, slices.Repeat([]int64{unit}, pages.UnitsPerPage)...)...)
+	b.Put(b.take(nil, slices.Repeat([]int64{unit}, page/unit)...)...)
 	b.Put(b.take(nil, page)...)
 	if peak := b.device.Sim.Usage().PeakPhysicalBytes; peak != page {
 		t.Errorf("the device's peak is %d", peak)
@@ -127,7 +132,7 @@ func TestStoreRefusesBeforeItMakesAnything(t *testing.T) {
 }
 
 func TestStoreKeepsWhatAFailedTakeMade(t *testing.T) {
-	for result, want := range map[cuda.Result]error{cuda.ErrOutOfMemory: pages.DeviceFull, cuda.ErrUnknown: cuda.ErrUnknown} {
+	for result, want := range map[cuda.Result]error{cuda.ErrOutOfMemory: pages.DeviceFull, cuda.ErrNotReady: pages.DeviceFull, cuda.ErrUnknown: cuda.ErrUnknown} {
 		b := newBench(t, sim.Config{})
 		b.device.Sim.Fail(sim.Failure{Method: "MemCreate", Nth: 3, Result: result})
 		b.refuse(nil, want, page, page, page)

@@ -3,7 +3,8 @@
 //
 // A [Store] holds physical pages within a limit. A [Space] hands out reserved
 // addresses. A [Range] is a long run of such addresses, backed by pages on
-// demand, whose 2 MiB units can change owner with no driver call.
+// demand, whose 2 MiB units can change owner with no driver call. A page covers
+// one or more units: fewer, the nearer the limit.
 //
 // Nothing here takes a lock: the heap's lock guards it all.
 package pages
@@ -14,26 +15,18 @@ import (
 	"slices"
 )
 
-const (
-	// UnitSize is the granularity of ownership, and the size of a small page.
-	UnitSize = 2 << 20
-	// PageSize is the size of a full page. Mapping costs the same whatever a
-	// page's size, while half a page is wasted at each end of a hole.
-	PageSize = 16 << 20
-	// UnitsPerPage is the number of units in a slot, which is where one full
-	// page or as many small ones can be mapped.
-	UnitsPerPage = PageSize / UnitSize
-)
+// UnitSize is the granularity of ownership, and the size of the smallest page.
+const UnitSize = 2 << 20
 
 // RoundUp rounds n up to a multiple of a power of two.
 func RoundUp(n, multiple int64) int64 { return (n + multiple - 1) &^ (multiple - 1) }
 
+// UnitsFor returns the fewest units that hold so many bytes.
+func UnitsFor(bytes int64) int { return int(RoundUp(bytes, UnitSize) / UnitSize) }
+
 // Run is the units of a Range from Start up to End. Positions count from the
 // start of the range, so nothing that is decided on them depends on addresses.
 type Run struct{ Start, End int }
-
-// SlotRun returns the units of a slot.
-func SlotRun(slot int) Run { return Run{slot * UnitsPerPage, (slot + 1) * UnitsPerPage} }
 
 // Len returns the number of units.
 func (r Run) Len() int { return r.End - r.Start }
@@ -44,7 +37,7 @@ func (r Run) Size() int64 { return int64(r.Len()) * UnitSize }
 // Overlap returns the units in both runs, with a length of 0 or less if none.
 func (r Run) Overlap(o Run) Run { return Run{max(r.Start, o.Start), min(r.End, o.End)} }
 
-// Units is a set of units, one bit each, which makes a slot one byte.
+// Units is a set of units, one bit each.
 type Units []uint64
 
 // mask returns the bits of r within a word.
@@ -92,17 +85,6 @@ func (u Units) Len() (n int) {
 // Has reports whether a unit is in the set.
 func (u Units) Has(unit int) bool { return unit/64 < len(u) && u[unit/64]>>(unit%64)&1 != 0 }
 
-// Slot returns the units of a slot, the first as the lowest bit.
-func (u Units) Slot(slot int) uint8 {
-	if slot/8 >= len(u) {
-		return 0
-	}
-	return uint8(u[slot/8] >> (slot % 8 * 8))
-}
-
-// HasSlot reports whether every unit of a slot is in the set.
-func (u Units) HasSlot(slot int) bool { return u.Slot(slot) == 0xff }
-
 // Without appends to dst[:0] the units that are not in other.
 func (u Units) Without(other, dst Units) Units {
 	dst = slices.Grow(dst[:0], len(u))[:len(u)]
@@ -112,16 +94,6 @@ func (u Units) Without(other, dst Units) Units {
 	}
 	copy(dst[n:], u[n:])
 	return dst
-}
-
-// KeepWholeSlots removes the units of slots that are only partly in the set.
-func (u Units) KeepWholeSlots() {
-	for i, w := range u {
-		w &= w >> 4
-		w &= w >> 2
-		w &= w >> 1
-		u[i] = w & 0x0101010101010101 * 0xff
-	}
 }
 
 // seek returns the first unit from one on whose bit differs from flip's, or the
@@ -142,6 +114,22 @@ func (u Units) seek(from int, flip uint64) int {
 	return len(u) * 64
 }
 
+// RunEnd returns the first unit, from one on, that is not in the set.
+func (u Units) RunEnd(from int) int { return u.seek(from, ^uint64(0)) }
+
+// RunStart returns where the set's run that ends at end begins. That is end itself
+// if the unit before end is not in the set.
+func (u Units) RunStart(end int) int {
+	for end > 0 && end <= len(u)*64 {
+		inWord := (end-1)%64 + 1
+		n := bits.LeadingZeros64(^(u[(end-1)/64] << (64 - inWord)))
+		if end -= n; n < inWord {
+			break
+		}
+	}
+	return end
+}
+
 // Runs yields the set's maximal runs in order.
 func (u Units) Runs() iter.Seq[Run] { return u.RunsIn(Run{0, len(u) * 64}) }
 
@@ -159,15 +147,37 @@ func (u Units) RunsIn(r Run) iter.Seq[Run] {
 	}
 }
 
-// BestFit returns the first of the shortest runs that have at least n units.
-func (u Units) BestFit(n int) (best Run, ok bool) {
-	for r := range u.Runs() {
-		if r.Len() == n {
-			return r, true
-		}
-		if r.Len() > n && (!ok || r.Len() < best.Len()) {
-			best, ok = r, true
+// LongRuns yields the maximal runs of at least n units, in order. It passes over
+// shorter ones a word at a time, so thousands of them cost little.
+func (u Units) LongRuns(n int) iter.Seq[Run] {
+	return func(yield func(Run) bool) {
+		for at := 0; at < len(u)*64; {
+			starts := u.startsOf(min(n, 64), at/64) >> (at % 64)
+			if starts == 0 {
+				at = at&^63 + 64
+				continue
+			}
+			run := Run{Start: at + bits.TrailingZeros64(starts)}
+			run.End = u.RunEnd(run.Start)
+			if run.Len() >= n && !yield(run) {
+				return
+			}
+			at = run.End
 		}
 	}
-	return best, ok
+}
+
+// startsOf returns the bits of a word at which n units in a row begin, for n up to 64.
+func (u Units) startsOf(n, word int) uint64 {
+	low, high := u[word], uint64(0)
+	if word+1 < len(u) {
+		high = u[word+1]
+	}
+	for have := 1; have < n && low != 0; {
+		step := min(have, n-have)
+		low &= low>>step | high<<(64-step)
+		high &= high >> step
+		have += step
+	}
+	return low
 }

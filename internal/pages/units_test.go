@@ -65,26 +65,27 @@ func TestUnitsFollowAModel(t *testing.T) {
 				t.Fatalf("within %v: got %d units in %v, want %v", r, set.Count(r), slices.Collect(set.RunsIn(r)), runs)
 			}
 
-			var without, whole flags
+			var without flags
 			for unit, in := range model {
-				slot := unit / pages.UnitsPerPage
-				_, count := model.runsIn(pages.SlotRun(slot))
-				without[unit], whole[unit] = in && !models[1-i][unit], count == pages.UnitsPerPage
-				if set.Has(unit) != in || set.HasSlot(slot) != whole[unit] {
-					t.Fatalf("unit %d: Has is %t and HasSlot %t in %x", unit, set.Has(unit), set.HasSlot(slot), set)
+				without[unit] = in && !models[1-i][unit]
+				start, end := unit, unit
+				for start > 0 && model[start-1] {
+					start--
+				}
+				for end < modelUnits && model[end] {
+					end++
+				}
+				if set.Has(unit) != in || set.RunStart(unit) != start || set.RunEnd(unit) != end {
+					t.Fatalf("unit %d: Has is %t, RunStart %d and RunEnd %d in %x", unit, set.Has(unit), set.RunStart(unit), set.RunEnd(unit), set)
 				}
 			}
 			wantUnits(t, "Without", set.Without(sets[1-i], slices.Clone(sets[1-i])), &without)
-			slots := slices.Clone(set)
-			slots.KeepWholeSlots()
-			wantUnits(t, "KeepWholeSlots", slots, &whole)
 
-			n := 1 + random.IntN(30)
-			fits, _ := model.runsIn(pages.Run{End: modelUnits})
-			fits = slices.DeleteFunc(fits, func(r pages.Run) bool { return r.Len() < n })
-			slices.SortStableFunc(fits, func(a, b pages.Run) int { return a.Len() - b.Len() })
-			if got, ok := set.BestFit(n); ok != (len(fits) > 0) || ok && got != fits[0] {
-				t.Fatalf("the best fit for %d is %v, among %v", n, got, fits)
+			n := 1 + random.IntN(1<<random.IntN(8))
+			long, _ := model.runsIn(pages.Run{End: modelUnits})
+			long = slices.DeleteFunc(long, func(r pages.Run) bool { return r.Len() < n })
+			if got := slices.Collect(set.LongRuns(n)); !slices.Equal(got, long) {
+				t.Fatalf("the runs of %d or more are %v, want %v", n, got, long)
 			}
 		}
 	}

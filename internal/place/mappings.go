@@ -1,7 +1,6 @@
 package place
 
 import (
-	"math/bits"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
@@ -9,75 +8,80 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// Mapping is slots of a range, in order at an alias. A buffer starts in its
-// first slot; what it does not use may meanwhile be anybody's.
-type Mapping struct {
+// A mapping is two or more runs of whole pages, side by side at an alias.
+//
+// Every buffer there crosses the seam between the first run and the second. So there is
+// one at a time, and whichever has used a page has also used all from there to the seam.
+// What the buffer does not use may meanwhile be anybody's.
+type mapping struct {
 	arena.Alias
-	Slots    []int
+	runs     []pages.Run
 	lastUsed uint64
-}
-
-// Addresses is where mappings get their addresses.
-type Addresses interface {
-	Take(need, want int64) (segments.Span, error)
-	Give(segments.Span)
 }
 
 // Mappings are the stitched mappings over one range, kept for later requests.
 type Mappings struct {
 	Range     *pages.Range
-	Addresses Addresses
+	Addresses pages.Addresses
 	Index     *segments.Index[arena.Owner]
-	// Permanent keeps every mapping, as a graph's addresses need.
+	// Permanent keeps every mapping and page, as a graph's addresses need.
 	Permanent bool
 	// Made counts the mappings ever made.
 	Made int64
 
-	mappings []*Mapping // oldest first
-	slots    int        // in all mappings
+	mappings []*mapping // oldest first
+	units    int        // in all mappings
 	clock    uint64
 }
 
-// The bounds on kept mappings. Each mapped page costs host memory in the driver
-// and 64 bytes of page table, and each mapping a few nanoseconds on every miss.
+// The bounds on kept mappings. Each mapped page costs host memory in the driver and
+// room in the page tables, and each mapping a few nanoseconds on every miss.
 const (
 	maxMappings = 1024
-	maxSlots    = 1 << 15
+	maxUnits    = 512 << 30 / unit
 )
 
 // Len returns the number of mappings.
 func (s *Mappings) Len() int { return len(s.mappings) }
 
-// Find returns the oldest mapping that has n usable units in a row, of which the
-// first head are at the end of its first slot, or nil. A workload that repeats
-// thus repeats its choices, and soon needs no new one.
-func (s *Mappings) Find(usable pages.Units, n int) (_ *Mapping, head int) {
+// find returns the oldest mapping in which the job fits, and where it starts there, or
+// nil. A workload that repeats thus repeats its choices, and soon needs no new one.
+func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
+	size := j.Size()
 	for _, m := range s.mappings {
-		if len(m.Slots)*pages.UnitsPerPage < n {
+		if m.Size < size {
 			continue
 		}
-		head = bits.LeadingZeros8(^usable.Slot(m.Slots[0]))
-		have := head
-		for i := 1; head > 0 && have < n && i < len(m.Slots); i++ {
-			units := bits.TrailingZeros8(^usable.Slot(m.Slots[i]))
-			if have += units; units < pages.UnitsPerPage {
-				break
-			}
-		}
-		if have >= n {
+		first := m.runs[0]
+		seam := first.Size()
+		offset = j.aligned(seam - min(free.below(first.End), seam))
+		if offset < seam && offset+size > seam && offset+size <= m.Size && m.freeUpTo(free, offset+size) {
 			s.clock++
 			m.lastUsed = s.clock
-			return m, head
+			return m, offset
 		}
 	}
 	return nil, 0
 }
 
-// MakeRoom drops the least recently used idle mappings until one of n slots is
+// freeUpTo reports whether all of the mapping is free from its seam to an offset.
+func (m *mapping) freeUpTo(free *freeMap, offset int64) bool {
+	left := offset - m.runs[0].Size()
+	for i := 1; left > 0; i++ {
+		run := m.runs[i]
+		if free.above(run.Start) < min(left, run.Size()) {
+			return false
+		}
+		left -= run.Size()
+	}
+	return true
+}
+
+// makeRoom drops the least recently used idle mappings until one of n units is
 // within the bounds, and reports whether it is.
-func (s *Mappings) MakeRoom(n int) bool {
-	for !s.Permanent && (len(s.mappings) >= maxMappings || s.slots+n > maxSlots) {
-		var oldest *Mapping
+func (s *Mappings) makeRoom(n int) bool {
+	for !s.Permanent && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
+		var oldest *mapping
 		for _, m := range s.mappings {
 			if (oldest == nil || m.lastUsed < oldest.lastUsed) && m.Idle() {
 				oldest = m
@@ -86,63 +90,105 @@ func (s *Mappings) MakeRoom(n int) bool {
 		if oldest == nil {
 			return false
 		}
-		s.truncate(oldest, 0)
+		s.drop(oldest)
 		s.compact()
 	}
 	return true
 }
 
-// Make maps slots side by side.
-func (s *Mappings) Make(slots []int) (*Mapping, error) {
-	size := int64(len(slots)) * pages.PageSize
+// add maps runs side by side.
+func (s *Mappings) add(runs []pages.Run) (*mapping, error) {
+	size := sizeOf(runs)
 	span, err := s.Addresses.Take(size, size)
 	if err != nil {
 		return nil, err
 	}
-	if err := s.Range.Alias(span.Addr, slots); err != nil {
+	if err := s.Range.Alias(span.Addr, runs); err != nil {
 		s.Addresses.Give(span)
 		return nil, err
 	}
 	s.clock++
-	m := &Mapping{Slots: slots, lastUsed: s.clock}
+	m := &mapping{runs: runs, lastUsed: s.clock}
 	m.Span = span
 	s.Index.Insert(&m.Segment)
-	s.mappings, s.slots, s.Made = append(s.mappings, m), s.slots+len(slots), s.Made+1
+	s.mappings, s.units, s.Made = append(s.mappings, m), s.units+pages.UnitsFor(size), s.Made+1
 	return m, nil
 }
 
-// Forget cuts each mapping short before its first slot that is wholly in
-// leaving, whose work has finished. That needs no fence of its own: whatever
-// used a later slot of the mapping used that one too.
+func sizeOf(runs []pages.Run) (size int64) {
+	for _, run := range runs {
+		size += run.Size()
+	}
+	return size
+}
+
+// Forget takes out of the mappings some whole pages whose work has finished, along with
+// all that lies beyond them as seen from the seam. That needs no fence of its own:
+// whatever used a page beyond them used them too.
 func (s *Mappings) Forget(leaving pages.Units) {
 	for _, m := range s.mappings {
-		if at := slices.IndexFunc(m.Slots, leaving.HasSlot); at >= 0 {
-			s.truncate(m, at)
+		first, second := m.runs[0], m.runs[1]
+		if leaving.Has(first.End-1) || leaving.Has(second.Start) {
+			s.drop(m)
+			continue
 		}
+		s.trimEnd(m, leaving)
+		s.trimStart(m, leaving)
 	}
 	s.compact()
+}
+
+func (s *Mappings) trimEnd(m *mapping, leaving pages.Units) {
+	for i := 1; i < len(m.runs); i++ {
+		for gone := range leaving.RunsIn(m.runs[i]) {
+			rest := slices.Clone(m.runs[i:])
+			rest[0].Start, m.runs[i].End = gone.Start, gone.Start
+			m.runs = slices.DeleteFunc(m.runs[:i+1], func(run pages.Run) bool { return run.Len() == 0 })
+			var span segments.Span
+			m.Span, span = m.Split(sizeOf(m.runs))
+			s.unmap(span, rest)
+			return
+		}
+	}
+}
+
+func (s *Mappings) trimStart(m *mapping, leaving pages.Units) {
+	rest := pages.Run{Start: m.runs[0].Start, End: m.runs[0].Start}
+	for gone := range leaving.RunsIn(m.runs[0]) {
+		rest.End = gone.End
+	}
+	if rest.Len() == 0 {
+		return
+	}
+	s.Index.Delete(&m.Segment)
+	var span segments.Span
+	span, m.Span = m.Split(rest.Size())
+	m.runs[0].Start = rest.End
+	s.Index.Insert(&m.Segment)
+	s.unmap(span, []pages.Run{rest})
 }
 
 // Close drops every mapping. All work must have finished.
 func (s *Mappings) Close() {
 	for _, m := range s.mappings {
-		s.truncate(m, 0)
+		s.drop(m)
 	}
 	s.mappings = nil
 }
 
-func (s *Mappings) truncate(m *Mapping, n int) {
-	if n == 0 {
-		s.Index.Delete(&m.Segment)
-	}
-	var rest segments.Span
-	m.Span, rest = m.Split(int64(n) * pages.PageSize)
-	s.Range.Unalias(rest.Addr, m.Slots[n:])
-	s.Addresses.Give(rest)
-	s.slots -= len(m.Slots) - n
-	m.Slots = m.Slots[:n]
+// drop unmaps all of a mapping, which compact then takes off the list.
+func (s *Mappings) drop(m *mapping) {
+	s.Index.Delete(&m.Segment)
+	s.unmap(m.Span, m.runs)
+	m.runs = nil
+}
+
+func (s *Mappings) unmap(span segments.Span, runs []pages.Run) {
+	s.Range.Unalias(span.Addr, runs)
+	s.Addresses.Give(span)
+	s.units -= pages.UnitsFor(span.Size)
 }
 
 func (s *Mappings) compact() {
-	s.mappings = slices.DeleteFunc(s.mappings, func(m *Mapping) bool { return len(m.Slots) == 0 })
+	s.mappings = slices.DeleteFunc(s.mappings, func(m *mapping) bool { return m.runs == nil })
 }

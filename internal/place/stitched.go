@@ -5,115 +5,138 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/pages"
 )
 
-const perPage = pages.UnitsPerPage
+// A fragment is the free bytes at one end of a page that is partly in use.
+type fragment struct {
+	page pages.Run
+	size int64
+}
 
-// A fragment is the usable units at one end of a slot that is partly in use.
-type fragment struct{ slot, units int }
-
-// A plan lays a buffer over the end of one page, whole pages, and the start of
-// another. Without the two fragments, each hole would strand most of a page.
+// A plan lays a buffer over the free end of one page, whole free pages, new pages, and
+// the free start of another page. Any of them may be missing. The two fragments use up
+// what earlier buffers stranded.
 type plan struct {
 	head, tail fragment
-	whole      int // slots between them, usable or new
-	growth     int // units of new pages
-	left       int // units that the buffer leaves of its last slot
+	whole      []pages.Run
+	growth     int   // units of new pages
+	left       int64 // bytes of whole free pages that it does not use
 }
 
-func (p plan) slots() int { return min(p.head.units, 1) + p.whole + min(p.tail.units, 1) }
+// units returns the length of the plan's mapping.
+func (p plan) units() int {
+	n := p.head.page.Len() + p.growth + p.tail.page.Len()
+	for _, run := range p.whole {
+		n += run.Len()
+	}
+	return n
+}
 
-// plan returns the layout that needs the least growth, then the fewest whole pages.
-func (r *Region) plan(j Job) (best plan) {
-	heads, tails := r.sortSlots()
-	n, found := j.units(), false
-	for h, head := range heads {
-		for t, tail := range tails {
-			if head.units != h || tail.units != t || h >= n || h > 0 && t > 0 && head.slot == tail.slot {
-				continue
-			}
-			p := plan{head: head, tail: tail, whole: (max(0, n-h-t) + perPage - 1) / perPage}
-			if p.left = h + p.whole*perPage + t - n; t > 0 && p.left >= t {
-				continue
-			}
-			if p.growth = max(0, p.whole-len(r.whole)) * perPage; t == 0 && p.growth > 0 {
-				p.growth = j.rounded(p.growth - p.left)
-			}
-			if !found || cmp.Or(cmp.Compare(p.growth, best.growth), cmp.Compare(p.whole, best.whole), cmp.Compare(p.left, best.left), cmp.Compare(p.slots(), best.slots())) < 0 {
-				best, found = p, true
-			}
+// plan returns the layout that needs the least growth.
+func (r *Region) plan(j *Job) (p plan) {
+	heads, tails, whole := r.classify(j)
+	for _, head := range heads {
+		if head.size > p.head.size && head.size < j.Size() {
+			p.head = head
 		}
 	}
-	return best
-}
+	tails = slices.DeleteFunc(tails, func(tail fragment) bool { return tail.page == p.head.page })
+	var longestTail int64
+	for _, tail := range tails {
+		longestTail = max(longestTail, tail.size)
+	}
 
-// sortSlots lists the wholly usable slots in r.whole, and returns a fragment of
-// each length. The shortest holes come first, which leaves the long ones for
-// requests that can use them as they are.
-func (r *Region) sortSlots() (heads, tails [perPage]fragment) {
-	r.runs, r.whole = slices.AppendSeq(r.runs[:0], r.usable.Runs()), r.whole[:0]
-	slices.SortStableFunc(r.runs, func(a, b pages.Run) int { return cmp.Compare(a.Len(), b.Len()) })
-	for _, run := range r.runs {
-		first, end := (run.Start+perPage-1)/perPage, run.End/perPage
-		if first > end {
-			continue // it touches neither end of its slot
-		}
-		if n := first*perPage - run.Start; heads[n].units == 0 {
-			heads[n] = fragment{first - 1, n}
-		}
-		if n := run.End - end*perPage; tails[n].units == 0 {
-			tails[n] = fragment{end, n}
-		}
-		for slot := first; slot < end; slot++ {
-			r.whole = append(r.whole, slot)
+	// The longest runs come first. They have the largest pages, and the short ones are
+	// left for requests that fit them as they are.
+	slices.SortStableFunc(whole, func(a, b pages.Run) int { return cmp.Compare(b.Len(), a.Len()) })
+	lack := j.Size() - p.head.size
+	for _, run := range whole {
+		p.left += run.Size()
+		if lack > longestTail {
+			run.End = min(run.End, run.Start+pages.UnitsFor(lack-longestTail))
+			run = r.Range.Outer(run)
+			p.whole, lack, p.left = append(p.whole, run), lack-run.Size(), p.left-run.Size()
 		}
 	}
-	return heads, tails
+	p.growth = j.unitsToAdd(lack - longestTail)
+	lack -= int64(p.growth) * unit
+	for _, tail := range tails {
+		if lack > 0 && tail.size >= lack && (p.tail.size == 0 || tail.size < p.tail.size) {
+			p.tail = tail
+		}
+	}
+	return p
 }
 
-// cover sets runs to the units that hold a job's bytes when slots are side by
-// side, and it starts in the last head units of the first.
-func (r *Region) cover(j Job, slots []int, head int) {
-	r.runs = r.runs[:0]
-	for i, left := 0, j.units(); left > 0; i++ {
-		run := pages.SlotRun(slots[i])
+// classify divides the free memory into the ends of pages, the starts of pages, and runs
+// of whole pages. A fragment may be listed twice.
+func (r *Region) classify(j *Job) (heads, tails []fragment, whole []pages.Run) {
+	addEnds := func(free pages.Run) {
+		first, last := r.Range.PageAt(free.Start), r.Range.PageAt(free.End-1)
+		if size, end := r.free.below(first.End), position(first.End); size > 0 && size < first.Size() {
+			heads = append(heads, fragment{first, end - j.aligned(end-size)})
+		}
+		if size := r.free.above(last.Start); size > 0 && size < last.Size() {
+			tails = append(tails, fragment{last, size})
+		}
+	}
+	for run := range r.free.units.Runs() {
+		addEnds(run)
+		if inner := r.Range.Inner(run); inner.Len() > 0 {
+			whole = append(whole, inner)
+		}
+	}
+	for _, place := range r.free.places {
+		addEnds(place.outer())
+	}
+	return heads, tails, whole
+}
+
+// cover sets pieces to where a job's bytes lie when runs are side by side, and it
+// starts at an offset in the first.
+func (r *Region) cover(j *Job, runs []pages.Run, offset int64) {
+	r.pieces = r.pieces[:0]
+	for i, left := 0, j.Size(); left > 0; i++ {
+		piece := stretchOf(runs[i])
 		if i == 0 {
-			run.Start = run.End - head
+			piece.start += offset
 		}
-		run.End = min(run.End, run.Start+left)
-		left -= run.Len()
-		if n := len(r.runs); n > 0 && r.runs[n-1].End == run.Start {
-			r.runs[n-1].End = run.End
-		} else {
-			r.runs = append(r.runs, run)
-		}
+		piece.end = min(piece.end, piece.start+left)
+		r.pieces, left = append(r.pieces, piece), left-piece.size()
 	}
 }
 
-func (r *Region) stitchAnew(j Job, p plan) (arena.Ref, error) {
-	usable := r.whole[:min(p.whole, len(r.whole))]
-	empty, err := r.Range.EmptySlots(p.whole - len(usable))
-	if err != nil {
-		return 0, err
+func (r *Region) stitchAnew(j *Job, p plan) (_ arena.Ref, err error) {
+	var growth pages.Run
+	if p.growth > 0 {
+		if growth, err = r.Range.Vacancy(p.growth); err != nil {
+			return 0, err
+		}
 	}
-	slots, head := make([]int, 0, p.slots()), perPage
-	if p.head.units > 0 {
-		slots, head = append(slots, p.head.slot), p.head.units
+	var runs []pages.Run
+	for _, run := range slices.Concat([]pages.Run{p.head.page}, p.whole, []pages.Run{growth, p.tail.page}) {
+		switch last := len(runs) - 1; {
+		case run.Len() == 0:
+		case last >= 0 && runs[last].End == run.Start:
+			runs[last].End = run.End
+		default:
+			runs = append(runs, run)
+		}
 	}
-	if slots = append(append(slots, usable...), empty...); p.tail.units > 0 {
-		slots = append(slots, p.tail.slot)
+	offset := p.head.page.Size() - p.head.size
+	r.cover(j, runs, offset)
+	if len(r.pieces) == 1 {
+		return r.contiguous(j, r.pieces[0], growth)
 	}
-	r.cover(j, slots, head)
 	if err := r.admit(j); err != nil {
 		return 0, err
 	}
-	added, err := r.Range.Back(r.runs, j.Tight, j.Source)
+	added, err := r.back(j, growth)
 	if err != nil {
 		return 0, err
 	}
-	m, err := r.Make(slots)
+	m, err := r.add(runs)
 	if err != nil {
 		if len(added) > 0 {
 			r.Range.Unbind(added)
@@ -121,24 +144,25 @@ func (r *Region) stitchAnew(j Job, p plan) (arena.Ref, error) {
 		}
 		return 0, err
 	}
-	return r.stitched(j, m, head)
+	return r.stitched(j, m, offset)
 }
 
-func (r *Region) stitched(j Job, m *Mapping, head int) (arena.Ref, error) {
-	r.cover(j, m.Slots, head)
+// stitched serves the job at an offset in a mapping.
+func (r *Region) stitched(j *Job, m *mapping, offset int64) (arena.Ref, error) {
+	r.cover(j, m.runs, offset)
 	if err := r.admit(j); err != nil {
 		return 0, err
 	}
-	if r.acquire(j, blocks.Large) {
-		r.holes = j.Arena.Holes(r.holes[:0], j.Grain)
+	var holes []arena.Hole
+	if changed := r.acquire(j); !changed {
+		holes = r.free.holes
+		arena.SortHoles(holes)
 	}
-	arena.SortHoles(r.holes)
-	r.pieces = r.pieces[:0]
-	left := j.Size()
-	for _, run := range r.runs {
-		span := r.Range.Span(run)
-		span.Size = min(span.Size, left)
-		r.pieces, left = append(r.pieces, span), left-span.Size
+	r.spans = r.spans[:0]
+	for _, piece := range r.pieces {
+		span := r.Range.Span(piece.outer())
+		span.Addr, span.Size = span.Addr.Add(piece.start%unit), piece.size()
+		r.spans = append(r.spans, span)
 	}
-	return j.Arena.Stitch(j.Request, &m.Alias, int64(perPage-head)*pages.UnitSize, r.pieces, r.holes), nil
+	return j.Arena.Stitch(j.Request, &m.Alias, offset, r.spans, holes), nil
 }

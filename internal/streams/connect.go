@@ -15,6 +15,8 @@ type Properties struct {
 	Total int64
 	// Granularity is the smallest page, or 0 if the device has no virtual memory.
 	Granularity int64
+	// RDMA says whether pages can be made so that network cards can reach them.
+	RDMA bool
 	// Lower priorities are more urgent.
 	LeastPriority, GreatestPriority int
 	// Access is this device and the peers that may use its memory.
@@ -73,6 +75,11 @@ func (d *Device) describe() error {
 	if err := errors.Join(err, errors.Join(errs[:]...)); err != nil || virtual == 0 {
 		return err
 	}
+	options, err := cuda.SupportedMemOptions(driver, dev)
+	if err != nil {
+		return err
+	}
+	d.RDMA = options.RDMA
 	d.Granularity, err = driver.MemGetAllocationGranularity(dev)
 	return err
 }

@@ -14,12 +14,17 @@ type Supply struct {
 	Reclaim func(bytes int64)
 }
 
-// Take charges the pool for a page of each size.
-func (s *Supply) Take(sizes []int64) ([]*pages.Page, error) {
-	var total int64
-	for _, size := range sizes {
-		total += size
-	}
+// Take charges the pool for pages that add up to each length in turn.
+func (s *Supply) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(lengths), func() ([]*pages.Page, error) { return s.Store.Take(lengths, largest, s.Account) })
+}
+
+// takeSizes charges the pool for a page of each size.
+func (s *Supply) takeSizes(sizes []int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(sizes), func() ([]*pages.Page, error) { return s.Store.TakeSizes(sizes, s.Account) })
+}
+
+func (s *Supply) charge(total int64, take func() ([]*pages.Page, error)) ([]*pages.Page, error) {
 	if total == 0 {
 		return nil, nil
 	}
@@ -29,11 +34,18 @@ func (s *Supply) Take(sizes []int64) ([]*pages.Page, error) {
 	if short := total - s.Store.Spare(s.Account); short > 0 {
 		s.Reclaim(short)
 	}
-	batch, err := s.Store.Take(sizes, s.Account)
+	batch, err := take()
 	if err == nil {
 		s.Account.Add(total)
 	}
 	return batch, err
+}
+
+// fullPageSize returns the size of page that suits the limits. It depends on nothing
+// that can differ between ranks with the same settings, since a window's layout does.
+func (s *Supply) fullPageSize() int64 {
+	return min(pages.UsualPageSize, pages.LargestOnDevice(s.Store.Device.Total),
+		pages.LargestUnderLimit(s.Store.Limit, 0), pages.LargestUnderLimit(s.Account.Limit, 0))
 }
 
 // Put gives pages back.
@@ -44,13 +56,16 @@ func (s *Supply) Put(batch ...*pages.Page) {
 	s.Store.Put(batch...)
 }
 
-// Shared is the pages that a pool's graphs take turns to use as scratch, in a
-// numbered list for each size. Every window maps the start of each list, so the
-// pool costs what its hungriest graph needs, and a page goes with its last window.
+// Shared is the pages that a pool's graphs take turns to use as scratch, in two
+// numbered lists: full pages, and pages of one unit. Every window maps the start of each
+// list, so the pool costs what its hungriest graph needs, and a page goes with its last window.
 type Shared struct {
 	supply *Supply
-	pages  map[position]*pages.Page
-	shares map[*pages.Page]*share
+	// full is the size of a full page. It changes only while no window is open.
+	full    int64
+	windows int
+	pages   map[position]*pages.Page
+	shares  map[*pages.Page]*share
 }
 
 // position is a place in the list for a size.
@@ -66,7 +81,7 @@ type share struct {
 
 // NewShared returns empty lists.
 func NewShared(supply *Supply) *Shared {
-	return &Shared{supply, map[position]*pages.Page{}, map[*pages.Page]*share{}}
+	return &Shared{supply: supply, pages: map[position]*pages.Page{}, shares: map[*pages.Page]*share{}}
 }
 
 // claims are the shared pages that one window maps. They are a pages.Source
@@ -77,7 +92,13 @@ type claims struct {
 	first map[int64]int // by size: no lower number is missing from held
 }
 
-func (c *claims) Take(sizes []int64) ([]*pages.Page, error) {
+// Take cuts each length into full pages and then units.
+func (c *claims) Take(lengths []int64, _ int64) ([]*pages.Page, error) {
+	var sizes []int64
+	for _, length := range lengths {
+		sizes = append(sizes, slices.Repeat([]int64{c.full}, int(length/c.full))...)
+		sizes = append(sizes, slices.Repeat([]int64{pages.UnitSize}, pages.UnitsFor(length%c.full))...)
+	}
 	positions, next := make([]position, len(sizes)), map[int64]int{}
 	var missing []int64
 	for i, size := range sizes {
@@ -90,7 +111,7 @@ func (c *claims) Take(sizes []int64) ([]*pages.Page, error) {
 			missing = append(missing, size)
 		}
 	}
-	fresh, err := c.supply.Take(missing)
+	fresh, err := c.supply.takeSizes(missing)
 	if err != nil {
 		return nil, err
 	}

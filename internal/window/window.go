@@ -7,7 +7,6 @@
 package window
 
 import (
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
@@ -19,37 +18,47 @@ type Window struct {
 	place.Region
 	claims claims
 	space  *pages.Space
-	// aliases are the addresses left for stitched buffers. They follow the
-	// range's, so a stitched buffer too has the same offset on every rank.
-	aliases segments.Span
+	// unused are the window's addresses after all that it has handed out. Both the range
+	// and stitched buffers take theirs from here, so each has the same offset on every rank.
+	unused segments.Span
 }
 
-// Open returns a window with addresses for about size bytes, and no pages.
-func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Owner], size int64, access []cuda.Device) (*Window, error) {
-	span, err := space.Take(4*pages.PageSize, 2*pages.RoundUp(size, 2*pages.PageSize))
+// Open returns a window with no pages, and with addresses for more than the device holds.
+func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Owner]) (*Window, error) {
+	device := shared.supply.Store.Device
+	span, err := space.Take(4*pages.UsualPageSize, 2*pages.RoundUp(device.Total, pages.UnitSize))
 	if err != nil {
 		return nil, err
 	}
-	w := &Window{space: space, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
-	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(space, size, access), w, index, true
-	span, w.aliases = span.Split(pages.RoundUp(span.Size/2, pages.PageSize))
-	w.Range.Extend(span)
-	return w, nil
+	if shared.windows == 0 {
+		shared.full = shared.supply.fullPageSize()
+	}
+	shared.windows++
+	w := &Window{space: space, unused: span, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
+	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(device, w, span.Size, device.Access), w, index, true
+	return w, w.Range.Extend(0) // which cannot fail, since the addresses are there
 }
 
 // Source returns where the window's scratch comes from.
 func (w *Window) Source() pages.Source { return &w.claims }
 
-// Take returns addresses for a stitched buffer.
+// PageSize returns the size of the window's full pages.
+func (w *Window) PageSize() int64 { return w.claims.full }
+
+// Take implements [pages.Addresses]. The range takes all that are left, since nobody knows
+// how far it will grow. A stitched buffer takes some back, and leaves it room to double.
 func (w *Window) Take(need, want int64) (span segments.Span, err error) {
-	if need > w.aliases.Size {
+	if w.unused.Size == 0 {
+		w.unused = w.Range.Shorten(2 * w.Range.Used())
+	}
+	if need > w.unused.Size {
 		return w.space.Take(need, want)
 	}
-	span, w.aliases = w.aliases.Split(need)
+	span, w.unused = w.unused.Split(min(want, w.unused.Size))
 	return span, nil
 }
 
-// Give takes back addresses from Take.
+// Give implements [pages.Addresses].
 func (w *Window) Give(span segments.Span) { w.space.Give(span) }
 
 // Settle ends the capture: the units in outputs get private pages, and the rest
@@ -59,22 +68,23 @@ func (w *Window) Give(span segments.Span) { w.space.Give(span) }
 func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 	r := w.Range
 	var kept, leaving []pages.Binding
-	var shared, private wanted
+	var shared, private []pages.Run
 	for _, b := range r.Bindings(r.Backed) {
 		run := b.Run()
 		// A page that is at most half used is cheaper as small ones.
 		switch used, out := r.Owned.Count(run), outputs.Count(run); {
-		case b.Page.Size == pages.PageSize && out == 0 && used > run.Len()/2:
+		case b.Page.Size == w.claims.full && out == 0 && used > run.Len()/2:
 			kept = append(kept, b)
 			continue
 		case out == run.Len():
-			private.add(b.Unit, b.Page.Size)
+			private = append(private, run)
 		default:
 			for unit := run.Start; unit < run.End; unit++ {
+				one := pages.Run{Start: unit, End: unit + 1}
 				if outputs.Has(unit) {
-					private.add(unit, pages.UnitSize)
+					private = append(private, one)
 				} else if r.Owned.Has(unit) {
-					shared.add(unit, pages.UnitSize)
+					shared = append(shared, one)
 				}
 			}
 		}
@@ -82,31 +92,21 @@ func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 	}
 	for _, b := range kept {
 		if w.claims.shares[b.Page].number >= len(kept) { // it would leave a gap in the list
-			leaving = append(leaving, b)
-			shared.add(b.Unit, b.Page.Size)
+			leaving, shared = append(leaving, b), append(shared, b.Run())
 		}
 	}
 	w.drop(leaving)
 	return func() error {
-		if err := r.Fill(shared.bindings, shared.sizes, &w.claims); err != nil {
+		if _, err := r.Back(shared, w.claims.full, &w.claims); err != nil {
 			return err
 		}
-		shared = wanted{}
-		if err := r.Fill(private.bindings, private.sizes, w.claims.supply); err != nil {
+		shared = nil
+		if _, err := r.Back(private, w.claims.full, w.claims.supply); err != nil {
 			return err
 		}
-		w.shrink()
+		w.giveUnused()
 		return nil
 	}
-}
-
-type wanted struct {
-	bindings []pages.Binding
-	sizes    []int64
-}
-
-func (w *wanted) add(unit int, size int64) {
-	w.bindings, w.sizes = append(w.bindings, pages.Binding{Unit: unit}), append(w.sizes, size)
 }
 
 func (w *Window) drop(bindings []pages.Binding) {
@@ -114,10 +114,11 @@ func (w *Window) drop(bindings []pages.Binding) {
 	w.claims.Put(pages.Pages(bindings)...)
 }
 
-func (w *Window) shrink() {
-	w.Range.Shrink()
-	w.space.Give(w.aliases)
-	w.aliases = segments.Span{}
+// giveUnused gives back the addresses that the capture did not need.
+func (w *Window) giveUnused() {
+	w.space.Give(w.Range.Shorten(w.Range.Used()))
+	w.space.Give(w.unused)
+	w.unused = segments.Span{}
 }
 
 // DropIdle gives up the pages with no owned unit. The graph must be gone and its
@@ -128,8 +129,9 @@ func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle(nil))) }
 func (w *Window) Close() {
 	w.Mappings.Close()
 	w.drop(w.Range.Bindings(w.Range.Backed))
-	w.shrink()
+	w.giveUnused()
 	w.Range.Close()
+	w.claims.windows--
 }
 
 // Bytes returns how much shared and private memory the window maps.

@@ -1,0 +1,99 @@
+package pages
+
+import "math/bits"
+
+// A page is mapped and released whole, so a buffer strands the free part of the pages
+// at its two ends. The driver takes about as long to map a large page as a small one.
+// Large pages thus save time and small ones memory, and the nearer the limit, the more
+// memory matters.
+const (
+	// MaxPageSize is the size of the largest page.
+	MaxPageSize = 64 << 20
+	// UsualPageSize is the largest page under a buffer that is not huge.
+	UsualPageSize = 16 << 20
+
+	// With ampleRoom left to reserve, a page can have any size. With less, it is at most
+	// one part in so many of what is left. Whoever sets a limit expects to reach it.
+	ampleRoom       = 48 << 30
+	partsOnDevice   = 2048
+	partsUnderLimit = 8192
+)
+
+// LargestOnDevice returns the size of the largest page to make when the device has so
+// many bytes left.
+func LargestOnDevice(room int64) int64 { return largestIn(room, partsOnDevice) }
+
+// LargestUnderLimit returns the size of the largest page to make when so many bytes are
+// taken, under a limit that is 0 if there is none.
+func LargestUnderLimit(limit, taken int64) int64 {
+	if limit == 0 {
+		return MaxPageSize
+	}
+	return largestIn(limit-taken, partsUnderLimit)
+}
+
+func largestIn(room, parts int64) int64 {
+	if room >= ampleRoom {
+		return MaxPageSize
+	}
+	return 1 << (bits.Len64(uint64(max(room/parts, UnitSize))) - 1)
+}
+
+// largestAfter returns the size of the largest page to make when so many bytes are taken.
+func (s *Store) largestAfter(taken int64) int64 {
+	return min(LargestOnDevice(s.Device.Total-s.Headroom-s.outside-taken), LargestUnderLimit(s.Limit, taken))
+}
+
+// evenPart returns the size of the first page when a length is cut into the fewest
+// pages of at most largest bytes, as evenly as can be.
+func evenPart(length, largest int64) int64 {
+	parts := (length + largest - 1) / largest
+	return RoundUp(length/parts, UnitSize)
+}
+
+// NearlyFull reports whether less than a 32nd of all that the store can hold is left, if
+// so many bytes of it are idle.
+func (s *Store) NearlyFull(idle int64) bool {
+	if idle >= s.Device.Total/32 {
+		return false
+	}
+	underLimit, onDevice, err := s.Room()
+	room := min(underLimit, onDevice)
+	return err == nil && idle+room+s.Spare(nil) < (s.Reserved+room)/32
+}
+
+// noteOutside records how much of the device others hold. It keeps only a rough figure,
+// so that the same calls make the same pages on devices that differ by a little.
+func (s *Store) noteOutside(deviceFree int64) {
+	step := max(s.Device.Total/16, 1)
+	s.outside = max(0, s.Device.Total-deviceFree-s.Reserved) / step * step
+}
+
+// cut returns the sizes of pages that add up to each length in turn. It picks the sizes
+// of spare pages where it can, unless units are asked for, and otherwise sizes up to largest.
+func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int64) {
+	var picked [len(s.spare)]int
+	spareLeft := s.Spare(payer)
+	taken := s.Reserved - spareLeft
+	for _, left := range lengths {
+		for left > 0 {
+			most := s.largestAfter(taken)
+			if largest == UnitSize {
+				most = UnitSize
+			}
+			units := max(0, min(left, most, spareLeft)) / UnitSize
+			for units > 0 && picked[units] == len(s.spare[units]) {
+				units--
+			}
+			size := units * UnitSize
+			if size > 0 {
+				picked[units]++
+				spareLeft -= size
+			} else {
+				size = evenPart(left, min(most, largest))
+			}
+			sizes, left, taken = append(sizes, size), left-size, taken+size
+		}
+	}
+	return sizes
+}
