@@ -9,7 +9,7 @@
 // The package needs cgo and Linux.
 package capi
 
-// #cgo CFLAGS: -std=c11 -Wall -Wextra -Wno-unused-parameter
+// #cgo CFLAGS: -std=gnu11 -Wall -Wextra -Wno-unused-parameter
 // #include "table.h"
 import "C"
 

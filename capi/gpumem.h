@@ -173,7 +173,8 @@ typedef struct gpumem_api {
   /* Makes a non-blocking stream, which stream_retire gives back. */
   gpumem_status (*stream_create)(int32_t device, gpumem_stream *stream);
   /* Call this after queuing a stream's last work and before destroying it. It does
-   * not wait, and the stream's buffers stay valid. */
+   * not wait, and the stream's buffers stay valid. For a fleeting stream it is
+   * optional, may be repeated, and only lets the freed buffers be reused now. */
   gpumem_status (*stream_retire)(gpumem_stream stream);
   /* Lets peer's kernels read and write the buffers of device. */
   gpumem_status (*add_peer)(int32_t device, int32_t peer);

@@ -10,15 +10,19 @@
 
 gpumem_free_queue gpumem_queue;
 
-static _Thread_local char message[2048];
+// Each thread's message. Go puts a library's thread-local variables in static TLS, of
+// which a process that loads it by dlopen has too little for them.
+static pthread_key_t message;
 
 void gpumem_set_error(const char *text, size_t length) {
-  if (length >= sizeof message) length = sizeof message - 1;
-  memcpy(message, text, length);
-  message[length] = 0;
+  free(pthread_getspecific(message));
+  pthread_setspecific(message, strndup(text, length));
 }
 
-static const char *last_error(void) { return message; }
+static const char *last_error(void) {
+  const char *text = pthread_getspecific(message);
+  return text ? text : "";
+}
 
 static gpumem_status fail(gpumem_status status, const char *text) {
   gpumem_set_error(text, strlen(text));
@@ -28,7 +32,11 @@ static gpumem_status fail(gpumem_status status, const char *text) {
 // Go's runtime does not survive a fork.
 static bool forked;
 static void after_fork(void) { forked = true; }
-__attribute__((constructor)) static void watch_forks(void) { pthread_atfork(NULL, NULL, after_fork); }
+
+__attribute__((constructor)) static void start(void) {
+  pthread_key_create(&message, free);
+  pthread_atfork(NULL, NULL, after_fork);
+}
 
 #define GO(call) \
   (forked ? fail(GPUMEM_ERROR_FORKED, "gpumem: a forked child cannot use its parent's allocator; start it by spawn") : (call))

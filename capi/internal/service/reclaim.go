@@ -102,13 +102,11 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	if pool != nil {
 		keep = max(0, d.Stats().Reserved-ofPool)
 	}
-	if _, err := d.Trim(keep); err != nil {
-		return err
-	}
-	return s.locked(func() error {
+	_, err = d.Trim(keep)
+	return errors.Join(err, s.locked(func() error {
 		s.note(d, note{action: snapshot.Trim, tag: tag})
-		return nil
-	})
+		return d.dropUnusedStandIns()
+	}))
 }
 
 // leases returns the streams that C's work may be on.

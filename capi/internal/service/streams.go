@@ -168,7 +168,11 @@ func (s *Service) identify(lease alloc.Stream) (on Stream, err error) {
 // RetireStream forgets a stream. One that was never named is ignored.
 func (s *Service) RetireStream(on Stream) error {
 	return s.ifInUse(on.Device, func(d *device) error {
-		if st := d.streams[on.raw()]; st != nil {
+		// Others may go on using a fleeting stream.
+		forget := s.retireStandIn
+		if on.Flags&Fleeting != 0 {
+			forget = s.unpark
+		} else if st := d.streams[on.raw()]; st != nil {
 			if err := d.retire(st); err != nil {
 				return err
 			}
@@ -176,7 +180,7 @@ func (s *Service) RetireStream(on Stream) error {
 		var errs []error
 		for _, home := range s.devicesInUse() {
 			if in := home.standIns[streamKey{d, on.raw()}]; in != nil {
-				errs = append(errs, s.retireStandIn(in))
+				errs = append(errs, forget(in))
 			}
 		}
 		return errors.Join(errs...)
