@@ -29,9 +29,8 @@ func (a *Allocator) heap() *heap.Heap       { return a.inner().Heap() }
 // Open returns an allocator that holds no memory yet. With no GPU or no driver,
 // the error matches [cuda.ErrNoDriver].
 //
-// If the environment variable NCCL_GRAPH_REGISTER is not set, Open sets it to 0:
-// NCCL would otherwise keep using the pages that a buffer had during a capture.
-// If it is set to turn that on, graph pools use plain segments.
+// Open changes no environment variable. It reads NCCL_GRAPH_REGISTER, which matters to
+// graphs that have NCCL's kernels: see docs/graphs.md.
 func Open(config Config) (*Allocator, error) {
 	resolved, err := config.resolve()
 	if err != nil {

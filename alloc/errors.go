@@ -44,7 +44,8 @@ var (
 	// ErrForeignCapture is a call on a stream that other code is capturing
 	// unannounced.
 	ErrForeignCapture = fault.ErrForeignCapture
-	// ErrTransient is a transient output used by another graph of its pool.
+	// ErrTransient is a transient output used by another graph of its pool, or after
+	// such a graph's launch.
 	ErrTransient = fault.ErrTransient
 	// ErrAsleep is a use of a sleeping pool's memory.
 	ErrAsleep = fault.ErrAsleep

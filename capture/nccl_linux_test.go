@@ -53,6 +53,7 @@ func (r *rig) communicator() *communicator {
 }
 
 func TestNCCLCollective(t *testing.T) {
+	t.Setenv("NCCL_GRAPH_REGISTER", "0")
 	// One rank talks only to itself.
 	t.Setenv("NCCL_SOCKET_IFNAME", "lo")
 	t.Setenv("NCCL_IB_DISABLE", "1")

@@ -1,7 +1,6 @@
 package capture_test
 
 import (
-	"cmp"
 	"os"
 	"testing"
 
@@ -178,7 +177,7 @@ func TestPoolsArePlainIfNCCLRegistersBuffers(t *testing.T) {
 			each(t, onSim, func(r *rig) {
 				r.hungry(r.s, r.pool, 2*MiB)
 				equal(r, "the kind of segment", r.Snapshot().Segments[0].Kind, want)
-				equal(r, "NCCL_GRAPH_REGISTER", os.Getenv("NCCL_GRAPH_REGISTER"), cmp.Or(value, "0"))
+				equal(r, "NCCL_GRAPH_REGISTER", os.Getenv("NCCL_GRAPH_REGISTER"), value)
 			})
 		})
 	}

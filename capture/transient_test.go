@@ -1,10 +1,12 @@
 package capture_test
 
 import (
+	"context"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/transfer"
 )
 
 func (r *rig) transientGraph(size int64, seed uint32) (g *capture.Graph, out alloc.Buffer) {
@@ -95,5 +97,27 @@ func TestAnnouncedGraphCannotUseTransientOutput(t *testing.T) {
 		g := r.rawCapture(r.s, func() { r.addAt(r.s, p, p, MiB, 1) })
 		r.wantError("End", f.End(g.graph), alloc.ErrTransient)
 		r.wantError("Close after a failed End", f.Close(), alloc.ErrClosed)
+	})
+}
+
+func TestStaleTransientOutputIsRefused(t *testing.T) {
+	each(t, anywhere, func(r *rig) {
+		overwrite := r.hungry(r.s, r.pool, 16*MiB)
+		r.launch(r.s, overwrite)
+		first, out := r.transientGraph(16*MiB, 1)
+		r.On(r.s, out) // its address can be taken before the first launch
+		reading, result := r.stepGraph(r.newPool("other"), out, 0)
+		interrupted := r.captureIn(r.s, r.newPool("pieces"), func(c *capture.Scope) {
+			r.Must(c.Eager(overwrite.Launch))
+			r.Check(r.s, out, 1)
+		})
+		r.launch(r.s, first)
+		r.wantError("a piece after the overwrite", interrupted.Launch(r.s), alloc.ErrTransient)
+		r.wantError("On", errorOf(out.On(r.s)), alloc.ErrTransient)
+		r.wantError("a copy", errorOf(transfer.Copy(r.s, result, out)), alloc.ErrTransient)
+		r.wantError("a download", transfer.Download(context.Background(), r.s, make([]byte, out.Size()), out), alloc.ErrTransient)
+		r.wantError("another pool's graph", reading.Launch(r.s), alloc.ErrTransient)
+		r.launch(r.s, first, reading)
+		r.expect(r.s, result, 2)
 	})
 }

@@ -122,6 +122,16 @@ func (a *Arena) Exclusive(f func()) {
 	f()
 }
 
+// TryExclusive is Exclusive if the lock is free, and reports whether it was.
+func (a *Arena) TryExclusive(f func()) bool {
+	if !a.mu.TryLock() {
+		return false
+	}
+	defer a.mu.Unlock()
+	f()
+	return true
+}
+
 // Together runs f under the locks of all of arenas.
 func Together(arenas []*Arena, f func()) {
 	for _, a := range arenas {
@@ -170,7 +180,7 @@ func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && a.Account.Awake() {
 		i = a.set.Take(i, size)
 		b := a.set.At(i)
-		b.Note, b.Site, b.Born, b.Slack = 0, 0, 0, uint32(size-n)
+		b.Note, b.Site, b.Slack = 0, 0, uint32(size-n)
 		a.count(n)
 		ref, addr = makeRef(i, b.Gen), b.Addr
 		if a.watched {
@@ -191,8 +201,6 @@ func (a *Arena) count(n int64) {
 type Request struct {
 	// N is the bytes asked for, and Align a power of two up to a unit, or 0.
 	N, Align int64
-	// Born is the number of the latest capture to have begun, if one is open.
-	Born uint32
 	// Missed says that the cache could not serve it.
 	Missed bool
 	// Thorough asks for a look at every free block that might fit. Otherwise the
@@ -245,7 +253,7 @@ func (a *Arena) Serve(r Request) Ref {
 
 func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	b := a.set.At(i)
-	b.Site, b.Born, b.Slack = 0, r.Born, uint32(b.Size-r.N)
+	b.Site, b.Slack = 0, uint32(b.Size-r.N)
 	a.count(r.N)
 	if a.watched {
 		a.sawAlloc(i, b, r.Missed)

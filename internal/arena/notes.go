@@ -104,7 +104,7 @@ func (a *Arena) Guard(i blocks.Index) Guard {
 
 // Kept reports whether a graph uses, or has used, a block.
 func (a *Arena) Kept(i blocks.Index) bool {
-	return a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
+	return a.readers != nil || a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
 }
 
 // Hold keeps a live or parked block from reuse until Unhold.

@@ -7,6 +7,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -18,13 +19,23 @@ type watch struct {
 	untilStack int
 	stride     rand.PCG
 	byAddress  *addresses // built by the first FreeAddress
+	readers    Readers
 }
+
+// Readers may use any of an arena's buffers with no note.
+type Readers interface {
+	// Work returns fences after what they have queued so far. It runs under the arena's lock.
+	Work() streams.Fences
+}
+
+// SetReaders makes each buffer that is freed from now on wait for the work of r, which may be nil.
+func (a *Arena) SetReaders(r Readers) { a.readers, a.watched = r, a.watched || r != nil }
 
 // Watch sets where events go, and how often a call stack is taken.
 func (a *Arena) Watch(log *history.Log, stackEvery int) {
 	a.events.Attach(log)
 	a.stackEvery, a.untilStack = stackEvery, stackEvery
-	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil
+	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil
 }
 
 func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
@@ -51,6 +62,12 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
 func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
 	if a.byAddress != nil {
 		a.byAddress.remove(b.Addr, i)
+	}
+	if a.readers != nil {
+		for _, fence := range a.readers.Work() {
+			_ = fence.Seal() // or later launches would delay reuse; whoever polls it tries again
+			a.note(i).fences.Add(fence)
+		}
 	}
 	if a.events.On() {
 		a.log(snapshot.Free, b)

@@ -74,7 +74,7 @@ type Block struct {
 	// Gen survives the record's reuse. The others on this line and the next are
 	// the arena's, and mean nothing in a free block.
 	Gen, Note, Site uint32
-	Born, Slack     uint32
+	Slack           uint32
 	bin             uint16
 	State           State
 	Class           Class

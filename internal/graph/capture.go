@@ -3,6 +3,7 @@ package graph
 import (
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"go.uber.org/atomic"
@@ -11,6 +12,9 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/nodes"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -24,13 +28,18 @@ type Capture struct {
 	overdue atomic.Bool
 	recorder
 
+	// reading is held while the nodes so far are read, and while provisional holds end.
+	// It comes between the heap's lock and the arenas'.
+	reading sync.Mutex
+	reader  nodes.Reader
+	leaving []holds.Block // no longer held in the ledger, and still to be let go
+
+	nccl string // the name of a kernel of NCCL's; guarded by the heap's lock
+
 	// These are guarded by the set's lock.
 	ended    bool
-	driverID uint64 // the driver's number for the open piece
-	era      uint32
+	driverID uint64  // the driver's number for the open piece
 	parts    []*part // the origin's first
-	holds
-	declared []*heap.Pool
 	lasting  []heap.Buffer
 }
 
@@ -55,21 +64,21 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 		p.common.captured.Store(true)
 		f := &footprint{
 			common: p.common, id: set.lastID, began: time.Now(), caller: caller, origin: origin,
-			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool},
+			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool}, member: &launch.Member{Order: &p.common.order},
 		}
 		f.name.Store(pool.Name)
-		c = &Capture{footprint: f, stream: s, foreign: foreign, era: h.Era.Inc(), holds: holds{firm: map[block]bool{}}}
+		c = &Capture{footprint: f, stream: s, foreign: foreign, reader: nodes.Reader{Device: h.Device}}
 		c.partOf(origin)
 		if foreign {
 			set.announced[origin] = c
 			origin.CountCapture(1)
 		}
-		f.stage, set.all[f.id], set.open = c, f, append(set.open, c)
+		f.stage, set.all[f.id], set.open = c, f, append(slices.Clip(set.open), c)
 		h.Device.CountCapture(1)
-		f.log(snapshot.BeginCapture, origin)
 		return nil
 	})
 	if err == nil {
+		c.log(snapshot.BeginCapture, c.origin)
 		c.sealOthers()
 	}
 	return c, err
@@ -87,7 +96,7 @@ func (c *Capture) sealOthers() {
 }
 
 func (*Capture) busy() bool               { return true }
-func (*Capture) launches() streams.Fences { return nil }
+func (*Capture) Launches() streams.Fences { return nil }
 func (*Capture) discard() error           { return fault.ErrBusy }
 
 func (c *Capture) describe(g *snapshot.Graph) { g.Capturing, g.Overdue = true, c.overdue.Load() }
@@ -113,13 +122,17 @@ func (c *Capture) whileOpen(f func() error) error {
 // checkOpen returns an error if the capture has ended.
 func (c *Capture) checkOpen() error { return c.whileOpen(func() error { return nil }) }
 
-// withHeap is whileOpen under the heap's lock too.
+// withHeap runs f under the heap's lock, unless the capture has ended. A capture ends
+// under that lock.
 func (c *Capture) withHeap(f func(*heap.State) error) error {
 	if c.zero() {
 		return errZero
 	}
 	return c.set.heap.Exclusive(func(st *heap.State) error {
-		return c.whileOpen(func() error { return f(st) })
+		if err := c.checkOpen(); err != nil {
+			return err
+		}
+		return f(st)
 	})
 }
 
@@ -151,17 +164,17 @@ func (c *Capture) AllocLasting(n int64) (heap.Buffer, error) {
 
 // finish ends the capture and hands its footprint to next. After an error the caller aborts.
 func (c *Capture) finish(next stage) error {
-	return c.set.heap.Exclusive(func(st *heap.State) error {
+	return c.withHeap(func(st *heap.State) error {
+		for _, p := range c.declared {
+			if err := c.onLive(p, c.keep); err != nil {
+				return err
+			}
+		}
 		err := c.whileOpen(func() error {
-			for _, p := range c.declared {
-				if err := c.keepAll(p); err != nil {
-					return err
-				}
+			if err := c.checkNCCL(); err != nil || !c.foreign {
+				return err
 			}
-			if c.foreign { // its launches follow the stream's work so far
-				return c.before.Order(c.origin.Line)
-			}
-			return nil
+			return c.before.Order(c.origin.Line) // its launches follow the stream's work so far
 		})
 		if err == nil {
 			err = c.privatizeOutputs(st)
@@ -169,9 +182,13 @@ func (c *Capture) finish(next stage) error {
 		if err != nil {
 			return err
 		}
+		c.member.Join()
 		c.end(st)
 		if c.holdsNothing {
 			c.letGo(nil)
+		}
+		for _, p := range c.declared {
+			holds.KeepersOf(st, p).Add(next)
 		}
 		c.use.Finish()
 		c.stage = next
@@ -182,10 +199,10 @@ func (c *Capture) finish(next stage) error {
 // end lets the capture's streams run again, and hands them its buffers.
 func (c *Capture) end(st *heap.State) {
 	s := c.set
-	s.mu.Lock()
-	defer s.mu.Unlock()
+	var parts []*part
+	s.locked(func() { c.ended, parts = true, c.parts })
 	c.endPiece(true)
-	for _, p := range c.parts {
+	for _, p := range parts {
 		for _, cache := range p.caches {
 			if c.shares(cache) {
 				p.returnCache(cache)
@@ -194,27 +211,37 @@ func (c *Capture) end(st *heap.State) {
 			}
 		}
 	}
-	c.ended, c.parts, c.declared, c.holds = true, nil, nil, holds{}
-	if c.foreign {
-		delete(s.announced, c.origin)
-		c.origin.CountCapture(-1)
-	}
-	s.open = slices.DeleteFunc(s.open, func(other *Capture) bool { return other == c })
+	s.locked(func() {
+		c.parts = nil
+		if c.foreign {
+			delete(s.announced, c.origin)
+			c.origin.CountCapture(-1)
+		}
+		s.open = slices.DeleteFunc(slices.Clone(s.open), func(other *Capture) bool { return other == c })
+	})
 	s.heap.Device.CountCapture(-1)
 	c.log(snapshot.EndCapture, c.origin)
 }
 
 // endPiece lets the forked streams run again and, after the last piece, the origin too.
-// All of a piece's work comes before the next piece's. The caller holds the set's lock.
+// All of a piece's work comes before the next piece's.
 func (c *Capture) endPiece(last bool) {
-	c.driverID = 0
-	for _, p := range c.parts {
-		p.lane.Abandon(last)
-		if p.stream != c.origin || last {
-			p.leave()
+	c.reading.Lock()
+	defer c.reading.Unlock()
+	c.reader = nodes.Reader{Device: c.reader.Device}
+	var dropped []holds.Block
+	c.set.locked(func() {
+		c.driverID = 0
+		for _, p := range c.parts {
+			p.lane.Abandon(last)
+			if p.stream != c.origin || last {
+				p.leave()
+			}
 		}
-	}
-	c.dropProvisional()
+		dropped = c.ledger.EndPiece()
+	})
+	holds.LetGo(append(c.leaving, dropped...), nil)
+	c.leaving = nil
 }
 
 // abort unwinds a capture that failed, and frees its buffers.

@@ -11,6 +11,8 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/internal/window"
@@ -28,27 +30,28 @@ type footprint struct {
 	caller snapshot.Frame
 	origin *lease.Stream // where it was captured
 	use    *pools.Ref
+	member *launch.Member
 
 	// These are guarded by the heap's lock.
-	stage  stage          // nil once the graph is closed
-	final  streams.Fences // after the launches of a closed graph
-	caches []*heap.Cache
-	window *window.Window // made by the first allocation
-	execs  []cuda.GraphExec
+	stage    stage          // nil once the graph is closed
+	final    streams.Fences // after the launches of a closed graph
+	caches   []*heap.Cache
+	window   *window.Window // made by the first allocation
+	execs    []cuda.GraphExec
+	declared []*heap.Pool // those whose every buffer it may use
 
-	// These change only while the capture is open, under the set's lock.
-	held   []block        // outside its own caches, in the order that it came to hold them
-	needs  []*heap.Pool   // those that must be awake for a launch
-	reads  []*launchOrder // of the pools whose transient outputs it uses
-	before streams.Fences // what its first launch must follow
+	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
+	ledger holds.Ledger     // its holds on blocks outside its own caches
+	needs  []*heap.Pool     // those that must be awake for a launch
+	reads  []*launch.Member // the graphs whose transient outputs it uses
+	before streams.Fences   // what its first launch must follow
 }
 
 // A stage is the Capture, Graph or Foreign that a footprint belongs to now.
 type stage interface {
 	// busy reports whether it is being captured or launched.
 	busy() bool
-	// launches returns fences after its launches so far.
-	launches() streams.Fences
+	holds.Launcher
 	describe(*snapshot.Graph)
 	// discard closes it, unless its capture is open.
 	discard() error
@@ -69,6 +72,10 @@ func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 // destroy lets go of all that the graph has, for reuse once last has passed. It drops
 // the heap's lock.
 func (f *footprint) destroy(st *heap.State, last streams.Fences) {
+	for _, p := range f.declared {
+		holds.KeepersOf(st, p).Remove(f.stage, last)
+		p.BusyUntil.Merge(last)
+	}
 	f.stage, f.final = nil, last
 	f.log(snapshot.DestroyGraph, f.origin)
 	f.letGo(last)
@@ -89,12 +96,9 @@ func (f *footprint) letGo(last streams.Fences) {
 	for _, fence := range last {
 		_ = fence.Seal() // or work that the stream is given later would keep the memory
 	}
-	f.set.locked(func() {
-		for _, b := range f.held {
-			b.cache.LetGo(b.index, last)
-		}
-		f.held = nil
-	})
+	var held []holds.Block
+	f.set.locked(func() { held = f.ledger.Close() })
+	holds.LetGo(held, last)
 }
 
 // detachExecs returns the calls that destroy the graph in the driver.

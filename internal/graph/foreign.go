@@ -7,6 +7,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/nodes"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -33,8 +34,8 @@ func (*Foreign) busy() bool               { return false }
 func (*Foreign) describe(*snapshot.Graph) {}
 func (f *Foreign) discard() error         { return f.Close() }
 
-// launches follows every stream that we know, since the graph may have been launched on any.
-func (f *Foreign) launches() streams.Fences {
+// Launches follows every stream that we know, since the graph may have been launched on any.
+func (f *Foreign) Launches() streams.Fences {
 	h := f.capture.set.heap
 	return append(h.Leases.Fences(), h.Device.Retired()...)
 }
@@ -62,7 +63,7 @@ func (f *Foreign) End(graph cuda.Graph) error {
 	if graph != 0 {
 		err = c.keepOperands(graph)
 	} else {
-		err = c.keepAllFreed()
+		err = c.keepFreed(nodes.AllMemory)
 	}
 	if err == nil {
 		err = c.finish(f)
@@ -93,7 +94,7 @@ func (f *Foreign) Close() error {
 		if c.stage == nil {
 			return errClosed
 		}
-		c.destroy(st, f.launches())
+		c.destroy(st, f.Launches())
 		return device.Failure()
 	})
 }

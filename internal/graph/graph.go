@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
@@ -22,7 +23,6 @@ type Graph struct {
 	users     atomic.Int32 // 1 until then, plus 1 for each launch in progress
 	launching atomic.Bool  // its launch has the pool's turn
 	count     atomic.Int64
-	last      streams.Fence // after its latest launch; guarded by the launch order's lock
 }
 
 func newGraph(f *footprint, pieces []piece) *Graph {
@@ -36,11 +36,8 @@ func (g *Graph) busy() bool                   { return g.launching.Load() }
 func (g *Graph) discard() error               { return g.Close() }
 func (g *Graph) describe(out *snapshot.Graph) { out.Launches = g.count.Load() }
 
-func (g *Graph) launches() streams.Fences {
-	g.order.mu.Lock()
-	defer g.order.mu.Unlock()
-	return streams.Fences{g.last}
-}
+// Launches implements [holds.Launcher].
+func (g *Graph) Launches() streams.Fences { return streams.Fences{g.member.Last()} }
 
 // ID returns the graph's number, or 0 if it is nil or zero.
 func (g *Graph) ID() snapshot.GraphID {
@@ -60,14 +57,14 @@ func (g *Graph) Launch(s heap.Stream) error {
 		return errZero
 	case s.Heap() != g.set.heap:
 		return g.errStranger()
-	case g.order.launcher.Load() == s.Entry():
-		return fmt.Errorf("%w: a graph's eager work cannot launch from the same pool", fault.ErrBusy)
 	case !g.addUser():
 		return errClosed
 	}
 	defer g.dropUser()
-	g.order.turn.Lock()
-	defer g.order.turn.Unlock()
+	if err := g.turn.Take(s.Entry().Line); err != nil {
+		return fmt.Errorf("gpumem: launch %q: %w", g.name.Load(), err)
+	}
+	defer g.turn.Give()
 	// Close and Sleep change their state and then look for launches. A launch counts
 	// itself and then reads their state, so one of the two always sees the other.
 	g.launching.Store(true)
@@ -98,21 +95,42 @@ func (g *Graph) checkLaunchable() error {
 // queue queues the pieces, and runs the eager work between them. The caller has the turn.
 func (g *Graph) queue(s heap.Stream) error {
 	line := s.Entry().Line
-	if err := cmp.Or(g.order.follow(line), g.before.Order(line)); err != nil {
+	err := admit(g.pieces[0].reads, line)
+	if err == nil {
+		err = cmp.Or(g.member.Begin(line), g.before.Order(line))
+	}
+	if err != nil {
 		return fmt.Errorf("gpumem: order a launch of %q: %w", g.name.Load(), err)
 	}
 	g.before = nil
 	defer g.launched(s.Entry()) // also if only some pieces were queued
 	for _, piece := range g.pieces {
-		err := g.set.heap.Device.Launch(piece.exec, line.Raw)
-		if err == nil && piece.then != nil {
-			err = cmp.Or(g.order.runEager(piece.then, s), s.Running("go on with a launch"))
-		}
-		if err != nil {
+		if err := g.queuePiece(piece, s); err != nil {
 			return fmt.Errorf("gpumem: launch %q: %w", g.name.Load(), err)
 		}
 	}
 	return nil
+}
+
+func (g *Graph) queuePiece(piece piece, s heap.Stream) error {
+	line := s.Entry().Line
+	if err := admit(piece.reads, line); err != nil {
+		return err
+	}
+	// Another goroutine's launch may have overwritten what it reads meanwhile.
+	if err := cmp.Or(g.set.heap.Device.Launch(piece.exec, line.Raw), admit(piece.reads, line)); err != nil || piece.then == nil {
+		return err
+	}
+	g.member.Queued(line.Now()) // the eager work may free a buffer of a kept pool
+	return cmp.Or(g.turn.Eager(line, func() error { return piece.then(s) }), s.Running("go on with a launch"))
+}
+
+// admit lets line read the transient outputs of some graphs.
+func admit(sources []*launch.Member, line *streams.Timeline) (err error) {
+	for _, source := range sources {
+		err = cmp.Or(err, source.Admit(line))
+	}
+	return err
 }
 
 func (g *Graph) launched(stream *lease.Stream) {
@@ -122,12 +140,7 @@ func (g *Graph) launched(stream *lease.Stream) {
 	if stream.Line.Collectives || stream.Line.MayBeCapturing() {
 		_ = fence.Seal()
 	}
-	g.order.mu.Lock()
-	g.order.latest, g.last = fence, fence
-	g.order.mu.Unlock()
-	for _, source := range g.reads {
-		source.addReader(stream.Line)
-	}
+	g.member.Queued(fence)
 	g.count.Inc()
 	g.log(snapshot.Launch, stream)
 }
@@ -160,7 +173,7 @@ func (g *Graph) addUser() bool {
 func (g *Graph) dropUser() {
 	if g.users.Dec() == 0 {
 		_ = g.set.heap.Exclusive(func(st *heap.State) error { // a heap that has failed is left to its Close
-			g.destroy(st, g.launches())
+			g.destroy(st, g.Launches())
 			return nil
 		})
 	}

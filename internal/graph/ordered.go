@@ -79,7 +79,7 @@ func (p *Pool) ReleaseInputs() error {
 		p.common.holdsNothing = true
 		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool }) {
 			if foreign, ended := f.stage.(*Foreign); ended {
-				f.letGo(foreign.launches())
+				f.letGo(foreign.Launches())
 			}
 		}
 		return nil
@@ -95,7 +95,7 @@ func (p *part) streamCache(plain bool) (*heap.Cache, error) {
 	}
 	return cache, c.withHeap(func(*heap.State) error {
 		cache.Exclusive(func() { cache.SwitchLine(p.lane) })
-		p.caches = append(p.caches, cache)
+		c.set.locked(func() { p.caches = append(p.caches, cache) })
 		return nil
 	})
 }

@@ -60,6 +60,7 @@ func (p *part) leave() {
 // Cache implements [heap.Part]. It makes the cache on first use.
 func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 	c := p.capture
+	p.ReadNodes()
 	plain = plain || c.pool.Plain
 	find := func() error {
 		if i := slices.IndexFunc(p.caches, func(other *heap.Cache) bool { return other.Whole == plain }); i >= 0 {
@@ -74,13 +75,14 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 		return p.streamCache(plain)
 	}
 	err = c.withHeap(func(st *heap.State) error {
-		if err := find(); err != nil || cache != nil {
+		if err := c.whileOpen(find); err != nil || cache != nil {
 			return err
 		}
 		backing, err := c.backing(st, plain)
 		if err == nil {
 			cache = st.NewCaptureCache(c.pool, c.id, backing, p.lane, c.removeCache)
-			p.caches, c.caches = append(p.caches, cache), append(c.caches, cache)
+			c.caches = append(c.caches, cache)
+			c.set.locked(func() { p.caches = append(p.caches, cache) })
 		}
 		return err
 	})
@@ -90,6 +92,7 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 // Use implements [heap.Part].
 func (p *part) Use(b heap.Buffer) error {
 	c := p.capture
+	p.ReadNodes()
 	return c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
 		switch {
 		case cache.Graph == c.id:
@@ -157,14 +160,14 @@ func (s *Set) discover(stream *lease.Stream) (*part, error) {
 }
 
 // identify learns the driver's number for other code's capture, if that has begun.
-// Until then no buffer is known to be younger than it. The caller holds the set's lock.
+// The caller holds the set's lock.
 func (c *Capture) identify() error {
 	if !c.foreign || c.driverID != 0 {
 		return nil
 	}
 	info, err := c.set.captureInfo(c.origin)
 	if err == nil {
-		c.driverID, c.era = info.ID, c.set.heap.Era.Inc()
+		c.driverID = info.ID
 	}
 	return err
 }

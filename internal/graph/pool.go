@@ -6,6 +6,8 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/nodes"
 	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/window"
 	"github.com/gpumem/gpumem/snapshot"
@@ -21,7 +23,8 @@ type Pool struct {
 type common struct {
 	set   *Set
 	pool  *heap.Pool
-	order launchOrder
+	turn  *launch.Turn
+	order launch.Order
 	// captured is set once a capture into the pool has begun.
 	captured atomic.Bool
 	// These are guarded by the heap's lock.
@@ -36,7 +39,7 @@ func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Opt
 	// Sleep costs an ordered pool whole pages, and other graph pools nothing.
 	defaults := func(o *heap.PoolOptions) {
 		if !o.Ordered {
-			o.Plain = o.Plain || s.plain
+			o.Plain = o.Plain || s.registration == nodes.On
 			o.Sleepable = o.Sleepable || !o.Plain
 		}
 	}
@@ -44,7 +47,7 @@ func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Opt
 	if err != nil {
 		return nil, err
 	}
-	c := &common{set: s, pool: handle.Pool()}
+	c := &common{set: s, pool: handle.Pool(), turn: launch.NewTurn()}
 	s.heap.Inspect(func(st *heap.State) {
 		c.supply = window.Supply{Store: &st.Store, Account: &c.pool.Account, Reclaim: st.Evict}
 		if c.pool.Ordered {

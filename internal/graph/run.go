@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/launch"
 )
 
 // A recorder is the state of the driver's capture, where we make its calls. It belongs
@@ -22,8 +23,9 @@ type recorder struct {
 
 // A piece is one of the driver's graphs, and the eager work that follows it, or nil.
 type piece struct {
-	exec cuda.GraphExec
-	then func(heap.Stream) error
+	exec  cuda.GraphExec
+	reads []*launch.Member // the graphs whose transient outputs it, or an earlier piece, uses
+	then  func(heap.Stream) error
 }
 
 // Run captures the work that body queues on s. However body ends, the stream
@@ -92,7 +94,7 @@ func (c *Capture) recordPiece() error {
 		return err
 	})
 	c.set.locked(func() {
-		c.driverID, c.era = info.ID, c.set.heap.Era.Inc()
+		c.driverID = info.ID
 		c.parts[0].join()
 	})
 	return err
@@ -122,9 +124,9 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	if err != nil {
 		return fmt.Errorf("instantiate: %w", err)
 	}
-	c.pieces = append(c.pieces, piece{exec, then})
+	c.set.locked(func() { c.pieces = append(c.pieces, piece{exec, c.reads, then}) })
 	c.set.heap.Inspect(func(*heap.State) { c.execs = append(c.execs, exec) })
-	c.set.locked(func() { c.endPiece(false) })
+	c.endPiece(false)
 	return nil
 }
 

@@ -23,6 +23,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/nodes"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/streams"
@@ -33,8 +34,8 @@ import (
 type Set struct {
 	heap *heap.Heap
 	host *pinned.Cache
-	// plain is set if other code may hold on to a captured buffer's pages.
-	plain bool
+	// registration says whether NCCL may hold on to a captured buffer's pages.
+	registration nodes.Registration
 	// closing is set before the allocator's Close looks for launches, and cleared if it
 	// gives up.
 	closing atomic.Bool
@@ -44,9 +45,10 @@ type Set struct {
 	lastID snapshot.GraphID
 
 	// mu guards the fields below, open captures, and the holds of every footprint. Cache
-	// hits take it while a capture is open, so its holder never waits for the heap's lock.
+	// hits take it while a capture is open, so it comes after the arenas' locks, and its
+	// holder never waits for one: an arena stays locked while its miss calls the driver.
 	mu        sync.Mutex
-	open      []*Capture
+	open      []*Capture                 // replaced and never changed, so a copy needs no lock
 	joined    map[*lease.Stream]*part    // the streams known to be in one of our captures
 	announced map[*lease.Stream]*Capture // those that other code may capture
 }
@@ -54,7 +56,7 @@ type Set struct {
 // NewSet returns an empty set, and makes it the heap's hooks.
 func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
-		heap: h, host: host, plain: !pagesMayChange(),
+		heap: h, host: host, registration: nodes.NCCLRegistration(),
 		all: map[snapshot.GraphID]*footprint{}, joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
 	}
 	h.Captures = s
@@ -77,18 +79,18 @@ func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
 
 // WorkOn implements sleep.Graphs.
 func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences streams.Fences, err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	fences.Merge(p.BusyUntil)
 	for _, f := range s.all {
+		var needed bool
+		s.locked(func() { needed = slices.Contains(f.needs, p) })
 		switch {
-		case !slices.Contains(f.needs, p):
+		case !needed:
 		case f.stage == nil:
 			fences.Merge(f.final)
 		case f.stage.busy(): // the driver checks a capture's memory at its end
 			return nil, fmt.Errorf("%w: a graph that uses the pool is being captured or launched", fault.ErrBusy)
 		default:
-			fences.Merge(f.stage.launches())
+			fences.Merge(f.stage.Launches())
 		}
 	}
 	return fences, nil
@@ -113,12 +115,11 @@ type Description struct {
 
 // Describe lists the graphs that are open or still have memory, in order.
 func (s *Set) Describe(*heap.State) (all []Description) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
 	for _, f := range s.sorted(func(*footprint) bool { return true }) {
 		d := Description{Closed: f.stage == nil, Graph: snapshot.Graph{
-			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller, Holds: len(f.held),
+			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
+		s.locked(func() { d.Holds = f.ledger.Len() })
 		if f.stage != nil {
 			f.stage.describe(&d.Graph)
 		}

@@ -71,7 +71,7 @@ func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
 		return Buffer{}, err
 	}
 	h := s.state.heap
-	request := arena.Request{N: n, Align: align, Born: h.Era.Load()}
+	request := arena.Request{N: n, Align: align}
 	b, err := s.serve(pool, part, request, false)
 	if errors.Is(err, pages.ErrNoAddresses) { // a plain segment brings its own
 		b, err = s.serve(pool, part, request, true)
@@ -84,6 +84,9 @@ func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
 		if err := b.poisonNew(); err != nil {
 			return Buffer{}, errors.Join(err, b.Free())
 		}
+	}
+	if h.Device.Capturing() && (part == nil || pool != nil) {
+		h.Captures.Allocated(b)
 	}
 	s.state.scopes.Add(s.lease, b)
 	return b, nil

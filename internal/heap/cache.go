@@ -60,6 +60,7 @@ func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *streams
 func (st *State) addCache(p *Pool, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := p.newCache(&st.Arenas, backing.Traits(p), line)
 	c.backing, c.onRemove = backing, onRemove
+	c.SetReaders(p.Readers)
 	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
 	return c
@@ -166,4 +167,13 @@ func (c *Cache) LetGo(i blocks.Index, last streams.Fences) {
 	if c.afterFree != nil {
 		c.afterFree()
 	}
+}
+
+// TryLetGo is LetGo for a hold with no work, unless that would wait for the cache's lock.
+func (c *Cache) TryLetGo(i blocks.Index) (done bool) {
+	done = c.TryExclusive(func() { c.Unhold(i, nil) })
+	if done && c.afterFree != nil {
+		c.afterFree()
+	}
+	return done
 }

@@ -19,8 +19,6 @@ import (
 	"context"
 	"sync"
 
-	"go.uber.org/atomic"
-
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
@@ -59,8 +57,6 @@ type Heap struct {
 	Events history.Common
 	// Sites are the call stacks and labels of buffers.
 	Sites history.Sites
-	// Era numbers the captures, and their pieces, as they begin.
-	Era atomic.Uint32
 
 	config Config
 	hints  hints

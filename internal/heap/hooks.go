@@ -10,6 +10,8 @@ type Captures interface {
 	// Route says where the work of a stream goes now: to a part of a capture, or,
 	// if that is nil, to the device.
 	Route(*lease.Stream) (Part, error)
+	// Allocated is told of a new buffer that is not a capture's own, before its caller is.
+	Allocated(Buffer)
 	// Freeing is told that a buffer is about to be freed, so that a capture can hold
 	// it. It must not wait for the heap's lock.
 	Freeing(Buffer)
@@ -21,6 +23,9 @@ type Part interface {
 	Cache(plain bool) (*Cache, error)
 	// Use notes that the stream's captured work uses a buffer.
 	Use(Buffer) error
+	// ReadNodes lets go of the freed buffers that the capture's nodes do not name. Only the
+	// goroutine that adds those nodes may call it.
+	ReadNodes()
 }
 
 // route returns the stream's part in a capture, or nil.
@@ -29,4 +34,14 @@ func (s *streamState) route() (Part, error) {
 		return nil, nil
 	}
 	return s.heap.Captures.Route(&s.Stream)
+}
+
+// readNodes lets the stream's capture, if it has one, read what a Do has added.
+func (s *streamState) readNodes() {
+	if !s.heap.Device.Capturing() {
+		return
+	}
+	if part, _ := s.heap.Captures.Route(&s.Stream); part != nil { // the next call reports an error
+		part.ReadNodes()
+	}
 }

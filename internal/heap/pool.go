@@ -44,6 +44,8 @@ type Pool struct {
 	Past arena.Counters
 	// BusyUntil are fences after the launches of closed graphs that may use any of its memory.
 	BusyUntil streams.Fences
+	// Readers, if set, may use any of its buffers with no note.
+	Readers arena.Readers
 	// OnLastHandle, if set, runs under that lock when the last handle is closed.
 	OnLastHandle func()
 	caches       map[*Cache]struct{}

@@ -206,6 +206,7 @@ func (s Stream) Do(f func(cuda.Stream) error) error {
 	if err := cmp.Or(s.Check(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
+	defer s.state.readNodes()
 	return s.state.heap.Device.Do(func() error { return f(s.state.Line.Raw) })
 }
 

@@ -50,7 +50,7 @@ func (p *Cache) Alloc(n int64) (Buffer, error) {
 		return Buffer{}, err
 	}
 	var b Buffer
-	c, request := p.cache, arena.Request{N: n, Born: p.heap.Era.Load()}
+	c, request := p.cache, arena.Request{N: n}
 	c.Exclusive(func() {
 		if b.memory = c.Hit(request); b.memory.Size() == 0 {
 			c.Drain()
@@ -63,6 +63,9 @@ func (p *Cache) Alloc(n int64) (Buffer, error) {
 		if b.memory, err = p.grow(request); err != nil {
 			return Buffer{}, err
 		}
+	}
+	if p.heap.Device.Capturing() {
+		p.heap.Captures.Allocated(b.memory)
 	}
 	if p.heap.Poisons() {
 		bytes := b.Bytes()

@@ -1,0 +1,191 @@
+package graph
+
+// This file finds the buffers that only a graph's nodes name.
+//
+// A buffer that is live when a piece ends is found by reading the piece. One that is freed
+// before then, by any goroutine, is held provisionally until the capturing goroutine has
+// read the nodes so far, at its next call. So that other streams recycle their memory even
+// if there is no such call, a buffer needs no hold if no node was added in its life.
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/nodes"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+func (s *Set) openCaptures() []*Capture {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.open
+}
+
+// frontier asks the driver where the capture stands.
+func (c *Capture) frontier() nodes.Frontier {
+	var capturing []cuda.Stream
+	c.set.locked(func() {
+		for _, p := range c.parts {
+			if p.stream == c.origin || c.set.joined[p.stream] == p || c.foreign && !p.stream.Line.Retired() {
+				capturing = append(capturing, p.stream.Line.Raw)
+			}
+		}
+	})
+	return nodes.FrontierOf(c.set.heap.Device, capturing)
+}
+
+// Allocated implements [heap.Captures].
+func (s *Set) Allocated(b heap.Buffer) {
+	for _, c := range s.openCaptures() {
+		now := c.frontier()
+		_ = c.whileOpen(func() error { // or it has ended, and can name nothing more
+			c.ledger.Allocated(b, now)
+			return nil
+		})
+	}
+}
+
+// Freeing implements [heap.Captures].
+func (s *Set) Freeing(b heap.Buffer) {
+	for _, c := range s.openCaptures() {
+		var young bool
+		s.locked(func() { young = c.ledger.Young(b) })
+		if young {
+			now := c.frontier()
+			s.locked(func() { c.ledger.Observe(now) })
+		}
+	}
+	_ = b.With(func(cache *heap.Cache, i blocks.Index) error { // the free itself reports a stale buffer
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for _, c := range s.open {
+			switch {
+			case c.ended || cache.Capturing() || c.shares(cache):
+			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line && s.joined[p.stream] == p }):
+				c.hold(cache, i) // the free is a part of the capture
+			default:
+				c.ledger.Freeing(b, holds.Block{Cache: cache, Index: i})
+			}
+		}
+		return nil
+	})
+}
+
+// ReadNodes implements [heap.Part]. It is a part of cache hits, so it waits for no lock
+// but the set's.
+func (p *part) ReadNodes() {
+	c := p.capture
+	if !c.reading.TryLock() {
+		return
+	}
+	defer c.reading.Unlock()
+	c.judgeDoubts()
+	c.leaving = slices.DeleteFunc(c.leaving, func(b holds.Block) bool { return b.Cache.TryLetGo(b.Index) })
+}
+
+// judgeDoubts reads the new nodes if any hold depends on them. If the driver fails, the
+// holds stay.
+func (c *Capture) judgeDoubts() {
+	var doubts []holds.Doubt
+	c.set.locked(func() { doubts = c.ledger.Doubts() })
+	if len(doubts) == 0 {
+		return
+	}
+	if now := c.frontier(); !now.Open() || c.reader.ReadNew(now) != nil {
+		return
+	}
+	named := make([]bool, len(doubts))
+	for i, d := range doubts {
+		named[i] = reaches(c.reader.Unread, d.Cache) || c.reader.Names(d.Span)
+	}
+	c.set.locked(func() { c.leaving = append(c.leaving, c.ledger.Judge(named)...) })
+}
+
+func reaches(reach nodes.Reach, cache *heap.Cache) bool {
+	return reach == nodes.AllMemory || reach == nodes.HostMemory && cache.Kind == snapshot.Pinned
+}
+
+// keepOperands holds every buffer that one of graph's nodes may use.
+func (c *Capture) keepOperands(graph cuda.Graph) error {
+	reader := nodes.Reader{Device: c.set.heap.Device, SeekNCCL: c.set.registration != nodes.Off}
+	addresses, err := reader.ReadAll(graph)
+	if err != nil {
+		return fmt.Errorf("read the graph's nodes: %w", err)
+	}
+	return c.withHeap(func(st *heap.State) (err error) {
+		c.nccl = cmp.Or(c.nccl, reader.NCCL)
+		keep := func(cache *heap.Cache, i blocks.Index) {
+			err = cmp.Or(err, c.whileOpen(func() error { return c.keep(cache, i) }))
+		}
+		for _, p := range addresses {
+			heap.Locate(&st.Arenas, p, keep)
+			c.set.host.Locate(p, keep)
+		}
+		if err != nil || reader.Unread == nodes.Nothing {
+			return err
+		}
+		return cmp.Or(c.keepLive(st, reader.Unread), c.keepFreed(reader.Unread))
+	})
+}
+
+// keepLive holds the live buffers that an unreadable node could be using. It leaves out
+// those that no capture may use now.
+func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
+	keep := func(cache *heap.Cache, i blocks.Index) error {
+		if cache.Capturing() || cache.Guard(i) != nil || !cache.Account.Awake() {
+			return nil
+		}
+		return c.keep(cache, i)
+	}
+	c.set.host.Inspect(func(arenas *arena.Shared, _ int64) {
+		for segment := range arenas.Segments() { // they are all of one cache
+			err = c.onLiveIn(heap.CacheOf(segment.Owner.Arena), keep)
+			break
+		}
+	})
+	if reach == nodes.AllMemory {
+		for _, id := range slices.Sorted(maps.Keys(st.Pools)) {
+			err = cmp.Or(err, c.onLive(st.Pools[id], keep))
+		}
+	}
+	return err
+}
+
+// keepFreed makes the provisional holds within a reach firm.
+func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
+	c.reading.Lock() // so that none is let go meanwhile
+	defer c.reading.Unlock()
+	var freed []holds.Block
+	c.set.locked(func() { freed = c.ledger.Provisional() })
+	for _, b := range freed {
+		if reaches(reach, b.Cache) {
+			b.Cache.Exclusive(func() {
+				err = cmp.Or(err, c.whileOpen(func() error {
+					c.hold(b.Cache, b.Index)
+					return nil
+				}))
+			})
+		}
+	}
+	return err
+}
+
+// checkNCCL refuses a graph in which NCCL may have registered pages that can change. NCCL
+// passes most addresses through device memory, so any pool that the graph needs counts.
+func (c *Capture) checkNCCL() error {
+	i := slices.IndexFunc(c.needs, func(p *heap.Pool) bool { return p.Sleepable && !p.Plain })
+	if c.nccl == "" || i < 0 {
+		return nil
+	}
+	return fmt.Errorf("%w: the graph has NCCL's kernel %.60q and uses pool %q, whose pages can change after NCCL has registered them; "+
+		"set %s=0 on every rank before the process starts, or make that pool with PlainSegments",
+		fault.ErrUnsupported, c.nccl, c.needs[i].Name, nodes.GraphRegister)
+}

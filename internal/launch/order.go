@@ -1,0 +1,91 @@
+// Package launch puts the launches of a pool's graphs in one order, since they share
+// scratch: on the host with a [Turn], and on the device with an [Order].
+package launch
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Order is the order of one pool's launches on the device.
+type Order struct {
+	read streams.Fences // after the readers that no launch follows yet; guarded by the pool's turn
+
+	mu      sync.Mutex // a leaf; guards the fields below, and those of each Member
+	begun   uint64     // counts launches
+	latest  streams.Fence
+	readers []*streams.Timeline // streams that have used a transient output since then
+}
+
+// A Member is one graph in an order. It is the [arena.Guard] of the graph's transient outputs.
+type Member struct {
+	Order *Order
+
+	last    streams.Fence // after its latest launch
+	validAt uint64        // its outputs are valid while the order's count is this
+}
+
+var errStale = fmt.Errorf("%w: another graph of its pool has been launched since; launch its own graph again first", fault.ErrTransient)
+
+// Join is called when the graph's capture ends. Earlier launches did not overwrite its
+// outputs, so their addresses can be taken before its first.
+func (m *Member) Join() {
+	m.Order.mu.Lock()
+	defer m.Order.mu.Unlock()
+	m.validAt = m.Order.begun
+}
+
+// Admit lets a stream use a transient output, unless another graph has overwritten it.
+// The next launch will, so it must wait for the stream either way.
+func (m *Member) Admit(reader *streams.Timeline) error {
+	o := m.Order
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !slices.Contains(o.readers, reader) {
+		o.readers = append(slices.DeleteFunc(o.readers, (*streams.Timeline).Gone), reader)
+	}
+	if m.validAt != o.begun {
+		return errStale
+	}
+	return nil
+}
+
+// Begin makes line wait for the pool's previous launch and for the readers of its
+// outputs. On the stream of that launch this usually takes no driver call. The caller
+// has the pool's turn.
+func (m *Member) Begin(line *streams.Timeline) error {
+	o := m.Order
+	o.mu.Lock()
+	latest := o.latest
+	for _, reader := range o.readers {
+		o.read.Add(reader.Now())
+	}
+	o.readers = slices.Delete(o.readers, 0, len(o.readers))
+	o.begun++
+	m.validAt = o.begun
+	o.mu.Unlock()
+	if err := cmp.Or(latest.Order(line), o.read.Order(line)); err != nil {
+		return err
+	}
+	o.read = o.read[:0]
+	return nil
+}
+
+// Queued notes that all of the launch that has been queued so far is before a fence.
+func (m *Member) Queued(fence streams.Fence) {
+	m.Order.mu.Lock()
+	defer m.Order.mu.Unlock()
+	m.Order.latest, m.last = fence, fence
+}
+
+// Last returns the fence after the graph's launches.
+func (m *Member) Last() streams.Fence {
+	m.Order.mu.Lock()
+	defer m.Order.mu.Unlock()
+	return m.last
+}

@@ -1,0 +1,43 @@
+package nodes
+
+import (
+	"os"
+	"regexp"
+	"strings"
+)
+
+// GraphRegister is the environment variable that says whether NCCL registers the buffers
+// of a captured operation, as it does by default. Between ranks in one process it then
+// reaches their physical pages through a mapping of its own, and would not see other pages
+// put under the same addresses.
+const GraphRegister = "NCCL_GRAPH_REGISTER"
+
+// Registration is the user's choice for GraphRegister.
+type Registration uint8
+
+// The choices.
+const (
+	Unset Registration = iota
+	Off
+	On
+)
+
+// nonzero matches what C's strtoll, which NCCL uses, reads as other than 0.
+var nonzero = regexp.MustCompile(`^\s*[-+]?(0[xX]0*[1-9a-fA-F]|0*[1-9])`)
+
+// isNCCL reports whether a kernel's name, mangled or not, is one of NCCL's: ncclDevKernel_…
+// and its like, or the one that reduces on a single rank.
+func isNCCL(name string) bool {
+	return strings.Contains(name, "nccl") || strings.Contains(name, "oneRankReduce")
+}
+
+// NCCLRegistration reads GraphRegister.
+func NCCLRegistration() Registration {
+	switch value := os.Getenv(GraphRegister); {
+	case value == "":
+		return Unset
+	case nonzero.MatchString(value):
+		return On
+	}
+	return Off
+}
