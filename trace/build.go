@@ -35,7 +35,9 @@ type builder struct {
 	streams, pools numbering
 	// closedAt and destroyedAt hold the line that ended a pool or a graph.
 	closedAt, destroyedAt map[uint32]int
-	open                  int // the index of the open capture's op, or -1
+	// firstCapture holds the index of the op of each pool's first capture.
+	firstCapture map[uint32]int
+	open         int // the index of the open capture's op, or -1
 }
 
 type liveBuffer struct {
@@ -48,7 +50,7 @@ type liveBuffer struct {
 
 func newBuilder() *builder {
 	return &builder{
-		buffers: map[uint64]liveBuffer{}, closedAt: map[uint32]int{}, destroyedAt: map[uint32]int{}, open: -1,
+		buffers: map[uint64]liveBuffer{}, closedAt: map[uint32]int{}, destroyedAt: map[uint32]int{}, firstCapture: map[uint32]int{}, open: -1,
 	}
 }
 
@@ -104,7 +106,7 @@ func (b *builder) resolve(number int, l line) (o op, err error) {
 		err = b.wait(l.object, &o)
 	case opFree, opUse, opDone:
 		err = b.touch(l.object, &o)
-	case opCapture, opClose:
+	case opCapture, opAnnounce, opClose:
 		err = b.pool(number, l.object, &o)
 	case opEnd:
 		err = b.end()
@@ -204,9 +206,10 @@ func (b *builder) touch(id uint64, o *op) error {
 	return nil
 }
 
-// pool resolves a capture or a close.
+// pool resolves a capture of either kind, or a close.
 func (b *builder) pool(number int, name uint64, o *op) error {
 	o.object = uint32(b.pools.index(name))
+	first, captured := b.firstCapture[o.object]
 	switch at, closed := b.closedAt[o.object]; {
 	case o.object >= maxPools:
 		return tooLarge(maxPools, "pools")
@@ -218,8 +221,13 @@ func (b *builder) pool(number int, name uint64, o *op) error {
 		return fmt.Errorf("the capture that began on line %d has not ended", b.openLine())
 	case b.trace.graphs == maxGraphs:
 		return tooLarge(maxGraphs, "captures")
+	case captured && b.trace.ops[first].kind != o.kind:
+		return fmt.Errorf("pool %d has had %s since line %d, and a pool takes only one of capture and announce", name, forms[b.trace.ops[first].kind].word, b.trace.lines[first])
 	default:
 		b.open = len(b.trace.ops)
+		if !captured {
+			b.firstCapture[o.object] = b.open
+		}
 	}
 	return nil
 }

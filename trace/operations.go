@@ -2,10 +2,8 @@ package trace
 
 import (
 	"fmt"
-	"time"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/capture"
 )
 
 // do runs the operation at next. A capture leaves next at its end.
@@ -28,7 +26,7 @@ func (p *player) do(o op) (err error) {
 		}
 	case opWait:
 		err = follow(p.streams[o.stream], p.streams[o.object])
-	case opCapture:
+	case opCapture, opAnnounce:
 		err = p.capture(o)
 	case opLaunch:
 		err = p.verifier.launch(p.graphs[o.object], p.streams[o.stream])
@@ -64,31 +62,6 @@ func (p *player) free(slot uint32) error {
 	}
 	p.buffers[slot] = alloc.Buffer{}
 	return b.Free()
-}
-
-func (p *player) capture(o op) (err error) {
-	if p.pools[o.object] == nil {
-		if p.pools[o.object], err = capture.NewPool(p.allocator, p.trace.poolName(int(o.object))); err != nil {
-			return err
-		}
-		p.poolIndexes[p.pools[o.object].ID()] = int(o.object)
-	}
-	pool, began, s := p.pools[o.object], time.Since(p.origin), p.streams[o.stream]
-	g, err := capture.Run(p.ctx, s, pool, func(c *capture.Scope) error {
-		if p.atPeak != nil {
-			if err := c.SetName(p.trace.lineName(p.next)); err != nil {
-				return err
-			}
-		}
-		p.next++
-		return p.play(int(o.size))
-	})
-	if err != nil {
-		return err
-	}
-	p.pass.Captures = append(p.pass.Captures, time.Since(p.origin)-began)
-	p.graphs = append(p.graphs, g)
-	return p.verifier.captured(g, s)
 }
 
 func (p *player) destroy(graph int) error {

@@ -32,7 +32,7 @@ type player struct {
 	raw     []cuda.Stream
 	buffers []alloc.Buffer
 	pools   []*capture.Pool
-	graphs  []*capture.Graph
+	graphs  []graph
 	// poolIndexes has the index in pools of every pool that the replay has made.
 	poolIndexes map[pools.ID]int
 	// resident is live from the end of the first pass, as a program's weights would be.
@@ -73,7 +73,7 @@ func (t *Trace) withPlayer(ctx context.Context, options Options, f func(*player)
 	}
 	if options.Verify && len(p.streams) > 0 {
 		p.verifier = &verifier{
-			driver: p.meter.Driver, streams: p.streams, marks: make([]mark, t.slots), origins: map[*capture.Graph]alloc.Stream{},
+			driver: p.meter.Driver, streams: p.streams, marks: make([]mark, t.slots), origins: map[graph]alloc.Stream{},
 		}
 		if err := p.verifier.load(); err != nil {
 			return fmt.Errorf("loading the kernel that verifies: %w", err)
@@ -100,6 +100,9 @@ func (p *player) close() error {
 		_ = b.Free()
 	}
 	_ = p.resident.Free()
+	for graph := range p.graphs { // Close would not destroy the announced ones
+		_ = p.destroy(graph)
+	}
 	var err error
 	if p.verifier != nil {
 		p.ctx = context.WithoutCancel(p.ctx) // its work must end before it goes

@@ -99,6 +99,7 @@ func TestVerifiedOnBothDevices(t *testing.T) {
 		for _, name := range graphRecordings {
 			replay(t, d, recording(t, name), Options{Passes: 1, Verify: true})
 		}
+		replay(t, d, announced(t, recording(t, graphRecordings[0])), Options{Passes: 1, Verify: true})
 		// Here streams must wait for each other's memory.
 		streams := recording(t, "bert-streams")
 		replay(t, d, streams, Options{Config: tightLimit(streams), Passes: 1, Verify: true, Busy: true})
@@ -129,6 +130,11 @@ func shuffledCaptures(t *testing.T, tr *Trace, seed uint64) *Trace {
 	return mustRead(t, strings.Join(captures, ""))
 }
 
+// announced has other code make each capture, after a trim, as PyTorch does.
+func announced(t *testing.T, tr *Trace) *Trace {
+	return mustRead(t, strings.ReplaceAll(textOf(t, tr), "capture ", "empty\nannounce "))
+}
+
 func TestGraphPoolOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
@@ -137,11 +143,13 @@ func TestGraphPoolOnBothDevices(t *testing.T) {
 			"ascending": ascending, "descending": recording(t, graphRecordings[1]),
 			"shuffled": shuffledCaptures(t, ascending, 1), "shuffled again": shuffledCaptures(t, ascending, 2),
 		} {
-			_, pool := replay(t, d, tr, Options{Passes: 2}).PeakReserved()
-			live := tr.GraphPeakLive()
-			t.Logf("%s: %d MiB for %d live", name, pool/mib, live/mib)
-			if tr.Captures() != 23 || pool < live || pool > live+live/20 {
-				t.Errorf("%s: %d captures, and the pool is not within 1.05x", name, tr.Captures())
+			for kind, tr := range map[string]*Trace{"captured": tr, "announced": announced(t, tr)} {
+				_, pool := replay(t, d, tr, Options{Passes: 2}).PeakReserved()
+				live := tr.GraphPeakLive()
+				t.Logf("%s, %s: %d MiB for %d live", name, kind, pool/mib, live/mib)
+				if tr.Captures() != 23 || pool < live || pool > live+live/20 {
+					t.Errorf("%s, %s: %d captures, and the pool is not within 1.05x", name, kind, tr.Captures())
+				}
 			}
 		}
 	})

@@ -53,6 +53,7 @@ const (
 	opStep
 	opWait
 	opDone
+	opAnnounce
 )
 
 // op is an operation whose names are dense indexes, so that a replay looks
@@ -105,11 +106,12 @@ var forms = [...]struct {
 	opStep:       {"step", nil},
 	opWait:       {"wait", []string{argStream, argOther}},
 	opDone:       {"done", []string{argID, argStream}},
+	opAnnounce:   {"announce", []string{argPool, argStream}},
 }
 
 // version returns the first version of the format that has the operation.
 func (k kind) version() int {
-	if k == opWait || k == opDone {
+	if k == opWait || k == opDone || k == opAnnounce {
 		return 2
 	}
 	return 1

@@ -9,7 +9,6 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
@@ -39,7 +38,7 @@ type verifier struct {
 	driver  cuda.Driver
 	streams []alloc.Stream
 	marks   []mark // by slot
-	origins map[*capture.Graph]alloc.Stream
+	origins map[graph]alloc.Stream
 
 	module cuda.Module
 	kernel cuda.Function
@@ -158,7 +157,7 @@ func (v *verifier) used(o op, b alloc.Buffer) error {
 }
 
 // captured runs a new graph's marks and checks.
-func (v *verifier) captured(g *capture.Graph, origin alloc.Stream) error {
+func (v *verifier) captured(g graph, origin alloc.Stream) error {
 	if v == nil {
 		return nil
 	}
@@ -168,9 +167,12 @@ func (v *verifier) captured(g *capture.Graph, origin alloc.Stream) error {
 
 // launch launches g on s. A graph's outputs are checked on the stream that captured
 // it, and a trace need not order the two, so a verifier orders the launch with that stream.
-func (v *verifier) launch(g *capture.Graph, s alloc.Stream) error {
+func (v *verifier) launch(g graph, s alloc.Stream) error {
 	if v == nil {
 		return g.Launch(s)
+	}
+	if _, announced := g.(*announcedGraph); announced {
+		return errors.New("cannot verify a launch of an announced graph, which may rightly overwrite the buffers of later ones")
 	}
 	origin := v.origins[g]
 	if capturing, err := origin.Capturing(); capturing || err != nil {
