@@ -127,8 +127,8 @@ func (d *device) callOf(id snapshot.SiteID, calls *numbering[callNode]) (node in
 
 func (d *device) addMarks(c *chart, stacks *stackTable) {
 	if c.Last == 0 {
-return
-}
+		return
+	}
 	c.Marks = []mark{{Kind: "peak", Text: "peak " + Size(d.timeline.Live[c.Start]), Moment: c.Start, End: c.Start}}
 	open := map[uint64]int{} // from a graph to its mark
 	for i, e := range d.part.History {

@@ -60,12 +60,12 @@ type page struct {
 }
 
 type devicePage struct {
-	Title, Source   string
-	Verdict         verdict
-	Changes, States []table
-	Chart           *chart
-	Maps            []*poolMap
-	Unmapped        string
+	Title, Source           string
+	Verdict                 verdict
+	Changes, Growth, States []table
+	Chart                   *chart
+	Maps                    []*poolMap
+	Unmapped                string
 }
 
 // HTML writes one page that needs no other file and no network. It has all that
@@ -81,7 +81,8 @@ func (o Options) writePage(w io.Writer, downloads []download, snaps []*snapshot.
 	}
 	p := page{Title: strings.TrimSuffix("GPU memory: "+snapshot.Printable(o.File), ": "), Downloads: downloads, Stacks: newStackTable()}
 	for _, d := range devices {
-		shown := devicePage{Title: d.title(), Source: d.source(), Verdict: d.verdict(), Changes: d.changeTables(pageRows), States: d.stateTables(pageRows)}
+		shown := devicePage{Title: d.title(), Source: d.source(), Verdict: d.verdict(), Changes: d.changeTables(pageRows)}
+		shown.Growth, shown.States = d.growthTables(pageRows), d.stateTables(pageRows)
 		if shown.Chart, err = d.chart(p.Stacks); err != nil {
 			return err
 		}

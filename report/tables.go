@@ -12,17 +12,6 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// changeTables returns the tables of what has changed, if any, with at most so many rows.
-func (d *device) changeTables(rows int) (tables []table) {
-	if d.old != nil {
-		tables = append(tables, d.poolChangeTable(rows), d.siteChangeTable(rows))
-	}
-	if len(d.trend.Growing) > 0 {
-		tables = append(tables, d.growthTable(rows))
-	}
-	return tables
-}
-
 // stateTables returns the tables of the snapshot's moment, but for the live buffers.
 func (d *device) stateTables(rows int) []table {
 	tables := []table{d.poolTable(), d.obstacleTable(rows)}

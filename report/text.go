@@ -21,7 +21,7 @@ const (
 // being released, the graphs, and the memory outside the allocator.
 func (o Options) Text(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	return o.writeText(w, snaps, func(d *device) []table {
-		return slices.Concat(d.changeTables(textRows), d.liveTables(textRows), d.stateTables(textRows))
+		return slices.Concat(d.changeTables(textRows), d.growthTables(textRows), d.liveTables(textRows), d.stateTables(textRows))
 	})
 }
 

@@ -9,13 +9,13 @@ const leastBandPixels = 2;
 
 class Bands {
   constructor(canvas, buffers) {
-    Object.assign(this, { canvas, buffers, columnOf: new Int32Array(buffers.chart.Last + 2) });
+    Object.assign(this, { canvas, buffers, columnOf: new Uint16Array(buffers.chart.Last + 2) });
   }
 
   resize(width, height) {
     Object.assign(this.canvas, { width, height });
     Object.assign(this, { width, height, image: new ImageData(width, height), moments: new Int32Array(width), reserved: new Float64Array(width) });
-    this.pixels = new Uint32Array(this.image.data.buffer);
+    this.pixels = new Int32Array(this.image.data.buffer);
     // What is at each pixel: a buffer's index, -1 for nothing, or -2 - layer for thin buffers.
     this.owners = new Int32Array(width * height);
   }
@@ -28,7 +28,7 @@ class Bands {
     this.owners.fill(-1);
     if (this.buffers.chart.ShowReserved) {
       const color = pixel(reservedColor, 1);
-      for (let x = 0; x < this.width; x++) this.fill(x, 0, this.reserved[x], color, color, -1);
+      for (let x = 0; x < this.width; x++) this.fill(x, this.buffers.live[this.moments[x]], this.reserved[x], color, color, -1);
     }
     this.drawBuffers(this.drawLayers(), chosen);
     this.canvas.getContext("2d").putImageData(this.image, 0, 0);
@@ -57,18 +57,11 @@ class Bands {
 
   // Returns, for each layer and column, the bytes below the layer.
   drawLayers() {
-    const { count, born, died, size, layer, layerColors } = this.buffers;
+    const { layerColors } = this.buffers;
     const { columnOf, width } = this;
     const stride = width + 1;
     const changes = new Float64Array(layerColors.length * stride);
-    for (let i = 0; i < count; i++) {
-      const left = columnOf[born[i]];
-      const right = columnOf[died[i]];
-      if (left === width) break;
-      if (left === right) continue;
-      changes[layer[i] * stride + left] += size[i];
-      changes[layer[i] * stride + right] -= size[i];
-    }
+    addChanges(this.buffers, columnOf, this.moments, changes, stride);
     const floors = new Float64Array(changes.length + stride);
     layerColors.forEach((css, at) => {
       const color = pixel(css, 0.92);
@@ -106,10 +99,12 @@ class Bands {
     const { width, height, pixels, owners } = this;
     const top = height - Math.round((high - this.bottom) * this.scale);
     const end = Math.min(height, height - Math.round((low - this.bottom) * this.scale));
-    for (let y = Math.max(0, top); y < end; y++) {
-      pixels[y * width + x] = y === top ? topColor : color;
-      owners[y * width + x] = owner;
+    if (end <= Math.max(0, top)) return;
+    for (let at = (Math.max(0, top) * width + x) | 0, stop = (end * width) | 0; at < stop; at += width) {
+      pixels[at] = color;
+      owners[at] = owner;
     }
+    if (top >= 0) pixels[top * width + x] = topColor;
   }
 
   // Returns the moment and the buffer at a pixel. Of thin buffers it takes the layer's largest.
@@ -124,8 +119,20 @@ class Bands {
   }
 }
 
+// Adds to each layer's columns the bytes that come and go there. Most of a frame is spent here.
+function addChanges({ count, born, died, size, layer }, columnOf, moments, changes, stride) {
+  const first = moments[0];
+  const last = moments[moments.length - 1];
+  for (let i = 0; i < count && born[i] <= last; i++) {
+    if (died[i] <= first) continue;
+    const row = layer[i] * stride;
+    changes[row + columnOf[born[i]]] += size[i];
+    if (died[i] <= last) changes[row + columnOf[died[i]]] -= size[i];
+  }
+}
+
 // Returns a colour such as #5b8ff0, darkened, as ImageData has it.
 function pixel(css, brightness) {
-  const channels = [1, 3, 5].map((at) => parseInt(css.slice(at, at + 2), 16) * brightness);
-  return new Uint32Array(Uint8ClampedArray.of(...channels, 255).buffer)[0];
+  const channel = (at) => parseInt(css.slice(at, at + 2), 16) * brightness;
+  return channel(1) | (channel(3) << 8) | (channel(5) << 16) | (255 << 24);
 }

@@ -9,8 +9,9 @@ const otherColor = "#a3acba";
 class Buffers {
   constructor(chart, columns) {
     Object.assign(this, columns, { chart, count: columns.born.length });
-    this.born = Int32Array.from(columns.born);
-    this.died = this.born.map((born, i) => born + columns.life[i]);
+    this.born = new Int32Array(columns.born);
+    this.died = new Int32Array(columns.life);
+    for (let i = 0; i < this.count; i++) this.died[i] += this.born[i];
   }
 
   groupBy(index) {

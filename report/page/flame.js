@@ -1,7 +1,8 @@
 // Draws what is live at a moment as a flame graph, with the outermost calls on top.
 
 const flameRowPixels = 22;
-const leastFlameShare = 0.002;
+const leastFlameShare = 0.004;
+const leastLabelledShare = 0.025;
 
 class Flame {
   // choose is called with the largest buffer under a box.
@@ -55,7 +56,7 @@ class Flame {
 
   button({ node, depth, left, width }) {
     const text = `${this.estimated[node] ? "~" : ""}${formatSize(this.bytes[node])} ${this.calls[node].Name}`;
-    const button = element("button", { tabIndex: -1, title: text, className: width < 0.025 ? "narrow" : "" }, text);
+    const button = element("button", { tabIndex: -1, title: text }, width < leastLabelledShare ? "" : text);
     // A call with others below it is pale, and one that allocates has the colour of its band.
     const allocates = this.buffers.siteOf(this.largest[node]).Call === node;
     button.style.cssText = `left:${100 * left}%;width:${100 * width}%;top:${depth * flameRowPixels}px`;

@@ -8,9 +8,7 @@ function formatSize(bytes) {
   return Math.round(bytes * scale) / scale + units[unit];
 }
 
-function formatCount(n) {
-  return n.toLocaleString("en-US");
-}
+const formatCount = new Intl.NumberFormat("en-US").format;
 
 function formatPlural(n, noun) {
   return `${formatCount(n)} ${noun}${n === 1 ? "" : "s"}`;

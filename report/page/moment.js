@@ -1,6 +1,6 @@
 // Lists what is live at a moment, by group.
 
-const momentRows = 100;
+const momentRows = 50;
 
 // live has the buffers of the moment, and choose is called with a group's largest.
 function drawMomentTable(panel, buffers, live, choose) {

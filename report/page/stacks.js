@@ -16,6 +16,7 @@ function showChosen(panel, title, lines, stack) {
   const list = stackList(stack);
   const first = list.querySelector(".telling");
   panel.hidden = false;
+  panel.scrollTop = 0;
   panel.replaceChildren(element("p", {}, title), element("p", {}, lines.join("\n")), list);
   // The telling frames of a C++ stack may be far down, so they are repeated above it.
   if ([...list.children].indexOf(first) > 4) {
@@ -25,7 +26,6 @@ function showChosen(panel, title, lines, stack) {
     });
     list.before(telling, element("p", { className: "note" }, `All ${list.children.length} frames:`));
   }
-  panel.scrollTop = 0;
 }
 
 function fillStacksWhenOpened() {

@@ -52,19 +52,24 @@ class Timeline {
     this.moment = moment;
     this.live = this.buffers.at(moment);
     this.readout.textContent = [this.buffers.describeMoment(moment), ...this.marksAt(moment).map((mark) => mark.Text)].join(" · ");
+    this.choose(buffer); // first, since it measures the page, which is cheap only until that changes
     drawMomentTable(this.table, this.buffers, this.live, (largest) => this.choose(largest));
     this.flame.show(this.live);
-    this.choose(buffer);
+    this.markRow();
   }
 
   marksAt(moment) {
     return this.buffers.chart.Marks.filter((mark) => mark.Moment <= moment && moment <= mark.End);
   }
 
+  markRow() {
+    markCurrent(this.table, this.table.querySelector(`[data-group="${this.buffers.group[this.chosen]}"]`));
+  }
+
   choose(buffer) {
     const failure = this.marksAt(this.moment).find((mark) => mark.Kind === "failure");
     this.chosen = buffer;
-    markCurrent(this.table, this.table.querySelector(`[data-group="${this.buffers.group[buffer]}"]`));
+    this.markRow();
     if (buffer >= 0) {
       const [title, ...lines] = this.buffers.describe(buffer);
       showChosen(this.panel, title, lines, this.buffers.siteOf(buffer).Stack);

@@ -13,6 +13,8 @@ const (
 	// mostChecks bounds the moments that are compared, so that a leak in one step
 	// out of ten still shows in every stretch.
 	mostChecks = 9
+	// One kind of buffer in quorum must agree on the steps. Among many, a few do by chance.
+	quorum = 5
 )
 
 // Growth is a group of buffers whose live bytes keep rising.
@@ -115,7 +117,11 @@ func (t *Timeline) steps() []int {
 		}
 	}
 	votes, example := map[int]int{}, map[int][]int{}
+	voters := 0
 	for _, moments := range births {
+		if len(*moments) > leastSteps {
+			voters++
+		}
 		for _, starts := range [...][]int{bursts(*moments), *moments} {
 			if n := len(starts); t.evenlySpaced(starts) {
 				if votes[n]++; example[n] == nil || starts[0] < example[n][0] {
@@ -130,6 +136,9 @@ func (t *Timeline) steps() []int {
 		if cmp.Or(cmp.Compare(count, votes[best]), cmp.Compare(best, n)) > 0 {
 			best = n
 		}
+	}
+	if votes[best]*quorum < voters {
+		return nil
 	}
 	return example[best]
 }

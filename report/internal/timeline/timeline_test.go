@@ -112,11 +112,21 @@ func TestTrend(t *testing.T) {
 			}
 		}
 	}
+	// Among so many sites, some look regular by chance.
+	manySites := func(p *program) {
+		for random := rand.New(rand.NewPCG(5, 6)); len(p.history) < 20_000; {
+			if len(p.buffers) > 400 {
+				p.free(p.buffers[random.IntN(400)].Addr)
+			}
+			p.add(snapshot.Event{Action: snapshot.Alloc, Addr: uint64(len(p.history)), Size: 1 + random.Int64N(1000), Site: snapshot.SiteID(1 + random.IntN(300))})
+			p.buffers = append(p.buffers, p.history[len(p.history)-1])
+		}
+	}
 	for name, c := range map[string]struct {
 		run  func(*program)
 		want string
 	}{
-		"one step": {train(1, 0), "[]"}, "steady steps": {train(20, 0), "[]"}, "steady traffic": {serve(false), "[]"},
+		"one step": {train(1, 0), "[]"}, "steady steps": {train(20, 0), "[]"}, "steady traffic": {serve(false), "[]"}, "many sites": {manySites, "[]"},
 		"a leak in five steps": {train(5, 1), "[9]"}, "a leak in every tenth step": {train(100, 10), "[9]"}, "a leak under traffic": {serve(true), "[9]"},
 	} {
 		var p program
