@@ -56,6 +56,13 @@ func TestRoundTripKeepsEverything(t *testing.T) {
 	}
 }
 
+func TestLongListUnderAnUnknownKeyIsIgnored(t *testing.T) {
+	file := strings.Replace(encode(t, sample.Snapshot()), `"pools":`, `"notes":[`+strings.Repeat("0,", 1<<20)+`0],"pools":`, 1)
+	if _, err := Read(strings.NewReader(file)); err != nil {
+		t.Error(err)
+	}
+}
+
 func TestBadFilesAreNamed(t *testing.T) {
 	good := encode(t, sample.Snapshot())
 	edit := func(from, to string) string { return strings.Replace(good, from, to, 1) }

@@ -2,6 +2,9 @@ package snapjson
 
 import (
 	"cmp"
+	"slices"
+	"unicode"
+	"unicode/utf8"
 	"unsafe"
 
 	"github.com/gpumem/gpumem/snapshot/internal/limit"
@@ -12,11 +15,9 @@ var itemBytes = map[string]uintptr{
 	"pools": unsafe.Sizeof(pool{}), "segments": unsafe.Sizeof(segment{}), "host_segments": unsafe.Sizeof(segment{}),
 	"blocks": unsafe.Sizeof(block{}), "page_bounds": unsafe.Sizeof(address(0)), "graphs": unsafe.Sizeof(graph{}),
 	"frames": unsafe.Sizeof(frame{}), "sites": unsafe.Sizeof(site{}), "history": unsafe.Sizeof(event{}),
-	"processes": unsafe.Sizeof(process{}),
+	"processes": unsafe.Sizeof(process{}), "snapshots": largestItem,
 }
 
-// largestItem stands for the items under any other key. The decoder ignores case
-// and escapes in keys, so such a list may be any of the format's.
 const largestItem = unsafe.Sizeof(wireSnapshot{})
 
 // maxKey is more than the length of any key in itemBytes, and framesDepth is the
@@ -66,18 +67,20 @@ func (m *meter) Write(text []byte) (int, error) {
 		}
 	}
 	m.bytes += int64(len(text))
-	return len(text), cmp.Or(limit.JSONBytes.Check(m.bytes), limit.JSONValues.Check(m.commas), limit.Decoded.CheckDecoded(m.decoded, m.bytes))
+	return len(text), cmp.Or(limit.JSONBytes.Check(m.bytes), limit.JSONValues.Check(m.commas),
+		limit.JSONGrowth.CheckGrowth(m.decoded, m.bytes), limit.Decoded.Check(m.decoded))
 }
 
 // itemSize returns the size of the items of the list that is about to open.
 func (m *meter) itemSize() uintptr {
 	switch {
-	case string(m.key) == "torch_id":
-		return unsafe.Sizeof(uint64(0))
+	// The decoder ignores case and escapes in keys, so this may be any of the format's lists.
+	case slices.ContainsFunc(m.key, func(c byte) bool { return c == '\\' || c >= utf8.RuneSelf || unicode.IsUpper(rune(c)) }):
+		return largestItem
 	case string(m.key) == "frames" && len(m.open) >= framesDepth:
 		return unsafe.Sizeof(uint32(0))
 	}
-	return cmp.Or(itemBytes[string(m.key)], largestItem)
+	return itemBytes[string(m.key)] // an unknown key's list is skipped
 }
 
 func (m *meter) countItem() {

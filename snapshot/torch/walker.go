@@ -1,6 +1,7 @@
 package torch
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
 	"reflect"
@@ -62,7 +63,7 @@ func (w *walker) list(v pickle.Value, what string) []pickle.Value {
 func recordList[T any](w *walker, v pickle.Value, what string) []pickle.Value {
 	items := w.items(v, pickle.List, what)
 	w.decoded += int64(len(items)) * int64(reflect.TypeFor[T]().Size())
-	if w.fail(limit.Decoded.CheckDecoded(w.decoded, w.doc.Bytes)); w.err != nil {
+	if w.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(w.decoded, w.doc.Bytes), limit.Decoded.Check(w.decoded))); w.err != nil {
 		return nil
 	}
 	return items

@@ -30,13 +30,14 @@ var (
 	StackDepth = Limit{1 << 14, "frames in one stack"}
 	Frames     = Limit{1 << 24, "frames in distinct stacks"}
 	Text       = Limit{1 << 29, "bytes in distinct frames and labels"}
-	// Decoded and Growth bound the memory that a file's records take once read.
+	// Decoded bounds the memory that a file's records take once read.
 	Decoded = Limit{768 << 20, "bytes of records, once decoded"}
-	Growth  = Limit{12, "times its own size in records, once decoded"}
 
+	JSONGrowth = Limit{3, "times its own size in records, once decoded"}
 	JSONBytes  = Limit{1 << 30, "bytes of JSON"}
 	JSONValues = Limit{1 << 26, "JSON values"}
 
+	PickleGrowth  = Limit{12, "times its own size in values, once decoded"}
 	PickleDecoded = Limit{2 << 30, "bytes of pickled values, once decoded"}
 	PickleValues  = Limit{1 << 28, "pickled values"}
 	PickleObjects = Limit{1 << 26, "pickled strings and containers"}
@@ -55,17 +56,17 @@ func (l Limit) Check(n int64) error {
 	return l.exceeded()
 }
 
-// smallFile is the decoded size up to which no file is refused for its Growth.
+// smallFile is the decoded size up to which no file is refused for its growth.
 const smallFile = 16 << 20
 
-// CheckDecoded checks the memory that the first bytes of a file decode to, against
-// l and against Growth. Real records are spelled out at length, so a file of empty
-// ones is refused long before it has filled memory.
-func (l Limit) CheckDecoded(decoded, bytesRead int64) error {
-	if decoded > smallFile+Growth.Most*bytesRead {
-		return Growth.exceeded()
+// CheckGrowth checks how many times their size the first bytes of a file decode to.
+// Real records are spelled out at length, so a file of empty ones is refused long
+// before it has filled memory.
+func (l Limit) CheckGrowth(decoded, bytesRead int64) error {
+	if decoded > smallFile+l.Most*bytesRead {
+		return l.exceeded()
 	}
-	return l.Check(decoded)
+	return nil
 }
 
 func (l Limit) exceeded() error {

@@ -205,7 +205,7 @@ func (d *decoder) checkDecoded() {
 	const valueBytes, endBytes = int64(unsafe.Sizeof(Value(0))), 4
 	d.Bytes = d.before + int64(d.taken)
 	decoded := (d.Size+int64(len(d.memo)))*valueBytes + d.Containers*int64(unsafe.Sizeof(container{})) + int64(len(d.text)+len(d.ends)*endBytes)
-	d.fail(limit.PickleDecoded.CheckDecoded(decoded, d.Bytes))
+	d.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(decoded, d.Bytes), limit.PickleDecoded.Check(decoded)))
 }
 
 // popMark returns the stack's height at the last mark, or -1.
