@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -25,8 +26,12 @@ func (d *device) poolChanges() []poolChange {
 	for _, side := range []*device{d.old, d} {
 		for _, pool := range side.part.Pools {
 			title := cmp.Or(naming.Shortened(pool.Name), poolTitle(pool))
+			if pool.ID == pools.Default { // PyTorch's has no name
+				title = "default"
+			}
 			c := byName[title]
-			if c.title = title; side == d {
+			c.title = title
+			if side == d {
 				c.now = c.now.Plus(side.byPool[pool.ID])
 			} else {
 				c.old = c.old.Plus(side.byPool[pool.ID])

@@ -192,5 +192,9 @@ func (d *device) when(moment int) string {
 		return "before the history's first event"
 	}
 	elapsed := time.Duration(history[moment-1].Time-history[0].Time) * time.Microsecond
-	return fmt.Sprintf("at event %s of %s (%s in)", count(moment), count(len(history)), duration(elapsed))
+	when := fmt.Sprintf("at event %s of %s", count(moment), count(len(history)))
+	if elapsed > 0 {
+		when += " (" + duration(elapsed) + " in)"
+	}
+	return when
 }

@@ -4,9 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
-	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -50,8 +48,9 @@ func (d *device) shortage(f *snapshot.Failure) shortage {
 	}
 	s.unused = max(0, s.limit-s.outside-s.Usage.Reserved)
 	// The allocator keeps idle memory when even that would not make a request fit. If
-	// it would have, then the request could not use it, so it was stranded.
-	if u := &s.Usage; s.Size <= s.unused+u.Idle {
+	// it would have, then the request could not use it, so it was stranded. PyTorch always
+	// gives back what it can before it fails.
+	if u := &s.Usage; s.Size <= s.unused+u.Idle || d.fromPyTorch() {
 		u.Stranded, u.Idle = u.Stranded+u.Idle, 0
 	}
 	return s
@@ -108,6 +107,9 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 		when += fmt.Sprintf("; it is the latest of %s failures", count(f.Count))
 	}
 	v.say("When", "%s, in pool %s on stream %v", when, d.poolTitle(f.Pool), f.Stream)
+	if d.whole.AtFailure() {
+		d.addCulprits(v)
+	}
 	if inHistory || d.whole.AtFailure() {
 		d.addLargest(v, "Largest then", moment)
 	} else {
@@ -115,15 +117,29 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 		d.addLargest(v, "Largest now", moment)
 	}
 
-	v.AccountTitle = fmt.Sprintf("At the failure, %s was reserved", Size(s.Usage.Reserved))
+	v.AccountTitle = fmt.Sprintf("At the failure, %s was reserved from the driver", Size(s.Usage.Reserved))
 	if f.Bound == snapshot.PoolLimit {
-		v.AccountTitle += " by the pool"
+		v.AccountTitle += " for the pool"
 	}
 	v.Account = append(amounts(s.Usage), amount{outside, s.outside}, amount{unused, s.unused})
 	if d.fromPyTorch() {
 		advisePyTorch(v, s)
 	} else {
 		d.advise(v, s)
+	}
+}
+
+// addCulprits names the blocks behind a cause that lies inside the allocator.
+func (d *device) addCulprits(v *verdict) {
+	reasons := map[cause][]snapshot.Reason{
+		strandedMemory: {snapshot.Neighbor, snapshot.Survivor},
+		pendingFrees:   {snapshot.PendingWork},
+		graphs:         {snapshot.HeldByGraph, snapshot.GraphScratch},
+	}[v.Cause]
+	culprits := slices.DeleteFunc(d.obstacles(), func(o snapshot.Obstacle) bool { return !slices.Contains(reasons, o.Reason) })
+	for _, o := range culprits[:min(len(culprits), mostNamed)] {
+		site := d.siteOf(o)
+		v.add("To blame", site, "%s%s, %s: %s", about(site.Estimated), Size(o.Kept()), reason(o), d.siteName(site))
 	}
 }
 
@@ -153,62 +169,4 @@ func (d *device) limitOf(s shortage) string {
 		return fmt.Sprintf("not recorded. The device had %s free, so the limit was the program's own", Size(s.DeviceFree))
 	}
 	return "not recorded"
-}
-
-// adviseOnLiveData says how much less would have fitted, if that is known.
-func adviseOnLiveData(v *verdict, s shortage, how string) {
-	short := s.Size + s.Usage.Reserved - s.Usage.Idle + s.outside - s.limit
-	if s.limit > 0 && short > 0 && v.Cause == liveData {
-		v.advise("Keep at least %s less live, or ask for less: %s.", Size(short), how)
-	} else if v.Cause == liveData {
-		v.advise("Keep less live, or ask for less: %s.", how)
-	} else if v.Cause == hugeRequest {
-		v.advise("Check how the size was computed, or split the work into smaller requests.")
-	}
-}
-
-func (d *device) advise(v *verdict, s shortage) {
-	adviseOnLiveData(v, s, "use a smaller batch, free buffers sooner, or put an idle pool to sleep")
-	switch v.Cause {
-	case strandedMemory:
-		v.advise("Give long-lived buffers a pool of their own, or allocate them first, so that they share no pages with short-lived ones.")
-		v.advise("Memory that a pool has reserved ahead serves only that pool: check the calls of Reserve.")
-	case pendingFrees:
-		v.advise("Let the streams that use these buffers catch up: bound how far the host runs ahead, or call Sync on them, and try again.")
-	case graphs:
-		v.advise("Close the graphs that are no longer launched, and capture the others into one pool, where they share their scratch.")
-	case otherUsers:
-		v.advise("Stop or limit the other users of the device%s.", d.largestProcesses())
-	}
-	if setting := map[snapshot.Bound]string{snapshot.AllocatorLimit: "allocator's", snapshot.PoolLimit: "pool's"}[s.Bound]; setting != "" && s.DeviceFree >= s.Size {
-		v.advise("Raise the %s limit: this request needed %s in all, and the device had %s free.", setting, Size(max(s.limit, s.Usage.Reserved-s.Usage.Idle+s.Size)), Size(s.DeviceFree))
-	}
-}
-
-func (d *device) largestProcesses() string {
-	var names []string
-	for _, p := range d.processes()[:min(len(d.whole.Device.Processes), mostNamed)] {
-		names = append(names, fmt.Sprintf("%s (process %d) with %s", cmp.Or(naming.Shortened(p.Name), "a program"), p.PID, Size(p.Bytes)))
-	}
-	if names == nil {
-		return ". To see who they are, run nvidia-smi or set Config.Monitor"
-	}
-	return ". Its largest, this one included, are " + strings.Join(names, ", ")
-}
-
-func advisePyTorch(v *verdict, s shortage) {
-	adviseOnLiveData(v, s, "use a smaller batch, activation checkpointing or a narrower type")
-	switch v.Cause {
-	case strandedMemory:
-		v.advise("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. To see whether gpumem would fit this run, use gpumem replay --limit on the file.")
-	case pendingFrees:
-		v.advise("Synchronize the streams that were passed to record_stream more often.")
-	case graphs:
-		v.advise("Delete the graphs that are no longer replayed, and let the others share one pool.")
-	}
-	if s.limit > 0 {
-		v.advise("PyTorch does not record the device's size. If it is well above %s, other processes had the rest: see nvidia-smi.", Size(s.limit))
-	} else if s.DeviceFree >= 0 {
-		v.advise("Raise the share that was given to torch.cuda.set_per_process_memory_fraction.")
-	}
 }

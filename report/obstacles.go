@@ -10,12 +10,25 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
+// obstacles returns what keeps memory from being released, with the largest first.
+func (d *device) obstacles() []snapshot.Obstacle {
+	return d.joinedByPlace(d.withScratchByPool(d.memory.Obstacles()))
+}
+
+// siteOf returns the site of an obstacle's buffers, or where its graph began.
+func (d *device) siteOf(o snapshot.Obstacle) snapshot.Site {
+	if i := slices.IndexFunc(d.whole.Graphs, func(g snapshot.Graph) bool { return g.ID == o.Graph }); i >= 0 {
+		return origin(d.whole.Graphs[i])
+	}
+	return d.whole.Site(o.Site)
+}
+
 func (d *device) obstacleTable(rows int) table {
 	t := newTable("obstacles", "What keeps memory from being released", ">Kept", "Pool", "Reason", "Site")
-	for _, o := range first(&t, d.joinedByPlace(d.withScratchByPool(d.memory.Obstacles())), rows, "row", snapshot.Obstacle.Kept) {
-		site := d.whole.Site(o.Site)
-		if i := slices.IndexFunc(d.whole.Graphs, func(g snapshot.Graph) bool { return g.ID == o.Graph }); i >= 0 {
-			site = origin(d.whole.Graphs[i])
+	for _, o := range first(&t, d.obstacles(), rows, "row", snapshot.Obstacle.Kept) {
+		site := d.siteOf(o)
+		if w := reasonWords[o.Reason]; !slices.Contains(t.Words, w) {
+			t.Words = append(t.Words, w)
 		}
 		t.addSite(site, about(site.Estimated)+Size(o.Kept()), d.poolTitle(o.Pool), reason(o), d.siteName(site))
 	}
@@ -77,13 +90,18 @@ func (d *device) withScratchByPool(obstacles []snapshot.Obstacle) (joined []snap
 	return joined
 }
 
+// reasonWords has the word that each reason's text uses.
+var reasonWords = [...]word{
+	snapshot.Neighbor: stranded, snapshot.Survivor: live, snapshot.PendingWork: pending, snapshot.HeldByGraph: held, snapshot.GraphScratch: scratch,
+}
+
 func reason(o snapshot.Obstacle) string {
 	buffers := fmt.Sprintf("%s in %s", Size(o.Bytes), plural(o.Buffers, "buffer"))
 	if o.Buffers == 1 {
 		buffers = fmt.Sprintf("%s at %#x", Size(o.Bytes), o.Addr)
 	}
 	return [...]string{
-		snapshot.Neighbor:     "strands free memory: live " + buffers,
+		snapshot.Neighbor:     "stranded by live " + buffers,
 		snapshot.Survivor:     "pool is closed, but still live: " + buffers,
 		snapshot.PendingWork:  "pending on another stream: " + buffers,
 		snapshot.HeldByGraph:  "held by a graph: " + buffers,

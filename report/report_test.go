@@ -5,13 +5,16 @@ import (
 	"fmt"
 	"io"
 	"math"
+	"math/rand/v2"
 	"os"
 	"strconv"
 	"strings"
 	"testing"
 
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
+	"github.com/gpumem/gpumem/snapshot/snapjson"
 )
 
 var update = flag.Bool("update", false, "write testdata/tables.txt again")
@@ -107,6 +110,23 @@ func TestSharedScratchIsOneObstacle(t *testing.T) {
 	wantText(t, render(t, Options{}.Text, snap), "SITE 6MiB 1 scratch of the pool's graphs batch 3 Kept is")
 }
 
+func TestAnyHistoryGetsAReport(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	sizes := []int64{0, 1, 1 << 20, 1 << 62, math.MaxInt64}
+	for range 100 {
+		snap := sample(t)
+		snap.StackRate, snap.History = random.IntN(3), make([]snapshot.Event, random.IntN(30))
+		for i := range snap.History {
+			snap.History[i] = snapshot.Event{
+				Action: snapshot.Action(random.IntN(int(snapshot.Wake) + 1)), Time: random.Int64(), Addr: snap.Segments[random.IntN(4)].Addr,
+				Size: sizes[random.IntN(len(sizes))], Pool: pools.ID(random.IntN(6)), Site: snapshot.SiteID(random.IntN(5)),
+			}
+		}
+		wantText(t, render(t, Options{}.Text, snap), "reserved from the driver")
+		wantText(t, render(t, Options{Pool: &snapshot.Pair{0, 1}}.HTML, snap), "</html>")
+	}
+}
+
 func TestSize(t *testing.T) {
 	for bytes, want := range map[int64]string{
 		0: "0B", 100: "100B", 1536: "1.5KiB", 10 << 20: "10MiB", 512 << 20: "512MiB", 1000 << 20: "1000MiB", 1280 << 20: "1.25GiB", -2048: "-2KiB",
@@ -150,6 +170,27 @@ func TestMapDrawsEachStateToScale(t *testing.T) {
 			}
 		}
 	}
+}
+
+// FuzzReport takes any snapshot that the reader accepts, however odd its history.
+func FuzzReport(f *testing.F) {
+	odd := sample(f)
+	odd.StackRate, odd.Failure, odd.Peak.Reserved, odd.Pools[1].Asleep = 2, odd.LatestFailure(), 1, true
+	f.Add(render(f, snapjson.Write, odd.Only(0)))
+	f.Add(render(f, snapjson.Write, odd))
+	f.Fuzz(func(t *testing.T, file string) {
+		snaps, err := snapjson.Read(strings.NewReader(file))
+		if err != nil {
+			return
+		}
+		for _, options := range []Options{{}, {Pool: &snapshot.Pair{0, 1}, Old: []*snapshot.Snapshot{odd}}} {
+			if text := render(t, options.Text, snaps...); strings.Contains(text, "%!") && !strings.Contains(file, "%") {
+				t.Errorf("a format is broken in:\n%s", text)
+			}
+			render(t, options.HTML, snaps...)
+			render(t, options.JSON, snaps...)
+		}
+	})
 }
 
 func BenchmarkHTML(b *testing.B) {

@@ -57,7 +57,7 @@ type printer struct {
 
 func (p *printer) verdict(d *device) {
 	v := d.verdict()
-	fmt.Fprintf(p, "\n%s\n", v.Headline)
+	fmt.Fprintf(&p.Builder, "\n%s\n", v.Headline)
 	var lines [][]string
 	for i, f := range v.Facts {
 		if i > 0 && f.Topic == v.Facts[i-1].Topic {
@@ -73,19 +73,19 @@ func (p *printer) verdict(d *device) {
 	}
 	p.align(make([]column, 2), lines)
 
-	fmt.Fprintf(p, "\n%s\n", v.AccountTitle)
+	fmt.Fprintf(&p.Builder, "\n%s\n", v.AccountTitle)
 	lines, p.explained = nil, nil
 	for _, a := range v.Account {
 		lines, p.explained = append(lines, []string{Size(a.Bytes), a.Name, a.Meaning}), append(p.explained, a.word)
 	}
 	p.align([]column{{Numeric: true}, {}, {}}, lines)
 	if len(v.Advice) > 0 {
-		fmt.Fprintf(p, "\nWhat to try\n  - %s\n", strings.Join(v.Advice, "\n  - "))
+		fmt.Fprintf(&p.Builder, "\nWhat to try\n  - %s\n", strings.Join(v.Advice, "\n  - "))
 	}
 }
 
 func (p *printer) table(t table) {
-	fmt.Fprintf(p, "\n%s\n", t.Title)
+	fmt.Fprintf(&p.Builder, "\n%s\n", t.Title)
 	var lines [][]string
 	if len(t.Rows) > 0 {
 		lines = append(lines, nil)
@@ -98,11 +98,12 @@ func (p *printer) table(t table) {
 	}
 	p.align(t.Columns, lines)
 	for _, note := range t.Notes {
-		fmt.Fprintf(p, "  %s\n", note)
+		fmt.Fprintf(&p.Builder, "  %s\n", note)
 	}
 	for _, w := range t.Words {
 		if !slices.Contains(p.explained, w) {
-			fmt.Fprintf(p, "  %s\n", w)
+			fmt.Fprintf(&p.Builder, "  %s\n", w)
+			p.explained = append(p.explained, w)
 		}
 	}
 }

@@ -96,7 +96,7 @@ func (d *device) explainPeak(v *verdict) {
 		}
 		d.addLargest(v, "Largest now", t.Last())
 	case t.Last() == 0:
-		v.Headline = fmt.Sprintf("%s is live, in %s reserved. The snapshot records no peak.", Size(d.usage.Live), Size(d.usage.Reserved))
+		v.Headline = fmt.Sprintf("%s is live, in %s reserved. With no history, the peak is unknown.", Size(d.usage.Live), Size(d.usage.Reserved))
 		d.addLargest(v, "Largest", 0)
 	default:
 		v.Headline = fmt.Sprintf("Live memory peaked at %s.", Size(t.Live[most]))
@@ -113,7 +113,7 @@ func (d *device) explainPeak(v *verdict) {
 			v.say("Reserved", "peaked at another moment: %s %s", Size(t.Reserved[mostReserved]), d.when(mostReserved))
 		}
 	}
-	v.AccountTitle = fmt.Sprintf("At the snapshot, %s is reserved", Size(d.usage.Reserved))
+	v.AccountTitle = fmt.Sprintf("At the snapshot, %s is reserved from the driver", Size(d.usage.Reserved))
 	v.Account = amounts(d.usage)
 }
 
@@ -139,13 +139,10 @@ func (d *device) addLargest(v *verdict, topic string, moment int) {
 	}
 	all := largest(moment)
 	for _, s := range all[:min(len(all), mostNamed)] {
-		if d.sitesTell {
-			s.name = plural(s.buffers, "buffer") + ", " + s.name
-		} else if s.buffers == 1 && s.site.Label != "" {
-			s.name = "1 buffer, " + d.siteName(s.site)
-		} else {
-			s.name = plural(s.buffers, "buffer") + " of " + Size(s.largest)
+		which := ", " + d.siteName(s.site)
+		if !d.sitesTell && (s.buffers > 1 || s.site.Label == "") {
+			which = " of " + Size(s.largest)
 		}
-		v.add(topic, s.site, "%s (%s of live) in %s", s.size(), percent(s.bytes, d.timeline.Live[moment]), s.name)
+		v.add(topic, s.site, "%s (%s of live) in %s%s", s.size(), percent(s.bytes, d.timeline.Live[moment]), plural(s.buffers, "buffer"), which)
 	}
 }

@@ -82,7 +82,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			}
 			r.Free(large...)
 			return r.stream.Alloc(16 * mib)
-		}, strandedMemory, []string{"56MiB of free memory was stranded", "a pool of their own"}},
+		}, strandedMemory, []string{"56MiB of free memory was stranded", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
 
 		"pending frees": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			other, b := r.Lease(alloc.Collectives()), r.keep(r.stream.Alloc(192*mib))
@@ -90,7 +90,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			r.Fill(other, b, 1)
 			r.Free(b)
 			return r.stream.Alloc(128 * mib)
-		}, pendingFrees, []string{"192MiB was pending", "call Sync"}},
+		}, pendingFrees, []string{"192MiB was pending", "To blame 192MiB, pending on another stream", "call Sync"}},
 
 		"graphs": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			pool, err := capture.NewPool(r.Allocator, "decode")
@@ -98,7 +98,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			_, err = capture.Run(r.t.Context(), r.stream, pool, func(*capture.Scope) error { return r.Alloc(r.stream, 192*mib).Free() })
 			r.Must(err)
 			return r.stream.Alloc(128 * mib)
-		}, graphs, []string{"graphs kept 192MiB", "scratch the working memory of graphs"}},
+		}, graphs, []string{"graphs kept 192MiB", "To blame 192MiB, scratch of the pool's graphs: decode: report.TestVerdict", "scratch the working memory of graphs"}},
 
 		"another user": {0, func(r rig) (alloc.Buffer, error) {
 			var theirs cuda.DevicePtr

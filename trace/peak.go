@@ -7,8 +7,6 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/dustin/go-humanize"
-
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -77,7 +75,7 @@ func (p *player) describeMoment(moment string, op int) string {
 		moment += fmt.Sprint(" of pass ", p.passesDone+1)
 	}
 	if p.trace.graphs > 0 {
-		moment += fmt.Sprintf(", with %s of %s captures ended", humanize.Comma(int64(len(p.pass.Captures))), humanize.Comma(int64(p.trace.graphs)))
+		moment += fmt.Sprintf(", with %d of %d captures ended", len(p.pass.Captures), p.trace.graphs)
 	}
 	return moment
 }

@@ -10,7 +10,7 @@ import (
 
 const (
 	// usualDepth is the depth up to which taking a stack allocates nothing.
-	usualDepth = 64
+	usualDepth = 128
 	// MaxDepth bounds a stack. A deeper one keeps its innermost calls, and ends in
 	// a frame that says so.
 	MaxDepth = 1024

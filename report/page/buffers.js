@@ -52,7 +52,8 @@ class Buffers {
     const { Last, ShowReserved } = this.chart;
     const bytes = `${formatSize(this.live[moment])} live` + (ShowReserved ? `, ${formatSize(this.reserved[moment])} reserved` : "");
     if (Last === 0) return `At the snapshot: ${bytes}`;
-    return `Event ${formatCount(moment)} of ${formatCount(Last)} (${formatTime(this.time[moment])} in): ${bytes}`;
+    const elapsed = this.time[moment] > 0 ? ` (${formatTime(this.time[moment])} in)` : "";
+    return `Event ${formatCount(moment)} of ${formatCount(Last)}${elapsed}: ${bytes}`;
   }
 
   describe(i) {

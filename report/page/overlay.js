@@ -85,7 +85,7 @@ class Overlay {
       const align = x > this.width - 35 ? "right" : "center";
       this.line(x, this.height, x, this.height + 4, this.colors.faint);
       this.text(moment === 0 ? "event 0" : formatCount(moment), x, this.height + 13, this.colors.faint, align);
-      this.text(formatTime(this.buffers.time[moment]), x, this.height + 28, this.colors.faint, align);
+      if (this.buffers.time.at(-1) > 0) this.text(formatTime(this.buffers.time[moment]), x, this.height + 28, this.colors.faint, align);
     }
   }
 

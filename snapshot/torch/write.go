@@ -170,11 +170,8 @@ func (d *deviceWriter) block(b snapshot.Block) {
 func (d *deviceWriter) event(s step) {
 	d.Dict(func() {
 		d.Key("action").String(s.action)
-		failure := d.snap.Failure
-		if s.action == actionOutOfMemory && failure != nil && failure.DeviceFree >= 0 {
-			d.Key("device_free").Int(failure.DeviceFree)
-		} else if s.action == actionOutOfMemory {
-			d.Key("device_free").Int(d.snap.Device.Free)
+		if s.action == actionOutOfMemory {
+			d.Key("device_free").Int(d.freeAtFailure())
 		} else {
 			d.Key("addr").Int(int64(s.Addr))
 		}
@@ -183,11 +180,18 @@ func (d *deviceWriter) event(s step) {
 		d.Key("time_us").Int(s.Time)
 		d.pool("pool_id", s.Pool)
 		if s.action == actionOutOfMemory && len(d.snap.History) == 0 {
-			d.stack(failure.Site, new(pickle.Ref))
+			d.stack(d.snap.Failure.Site, new(pickle.Ref))
 		} else {
 			d.site(s.Site)
 		}
 	})
+}
+
+func (d *deviceWriter) freeAtFailure() int64 {
+	if f := d.snap.Failure; f != nil && f.DeviceFree >= 0 {
+		return f.DeviceFree
+	}
+	return d.snap.Device.Free
 }
 
 func (d *deviceWriter) pool(key string, id pools.ID) {

@@ -48,7 +48,7 @@ func Describe(f snapshot.Frame) (kind Kind, function string) {
 	switch {
 	case strings.HasPrefix(f.Function, "runtime."), strings.HasPrefix(file, "/<frozen"):
 		return Plumbing, f.Function
-	case strings.Contains(file, "/pkg/mod/"):
+	case strings.HasSuffix(file, ".go") && strings.Contains(file, "@v"): // a module's folder has its version
 		return Library, f.Function
 	case strings.HasSuffix(file, ".go"):
 		return User, f.Function

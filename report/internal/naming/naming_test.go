@@ -22,9 +22,10 @@ func TestSiteIsNamedByItsMostTellingFrame(t *testing.T) {
 	allocator := []string{"torch::unwind::unwind()@??", "c10::cuda::CUDACachingAllocator::malloc(unsigned long)@a.cpp", "at::detail::empty_cuda(c10::ArrayRef<long>)@??"}
 	const engine, module = "torch::autograd::Engine::thread_main(std::shared_ptr<torch::autograd::GraphTask> const&)@??", "_call_impl@/v/site-packages/torch/nn/module.py"
 	for want, frames := range map[string][]string{
-		"step (train.py:1)":                        {module, "_PyEval_EvalFrameDefault@??", "step@/home/a/torch/train.py", "<module>@main.py"},
-		"step (train.py:1), in forward (gpt.py:1)": {module, "forward@/v/site-packages/models/gpt.py", `step@C:\work\train.py`},
-		"_call_impl (module.py:1)":                 {module},
+		"step (train.py:1)":                          {module, "_PyEval_EvalFrameDefault@??", "step@/home/a/torch/train.py", "<module>@main.py"},
+		"step (train.py:1), in forward (gpt.py:1)":   {module, "forward@/v/site-packages/models/gpt.py", `step@C:\work\train.py`},
+		"main.run (run.go:1), in lib.New (lib.go:1)": {"example.com/lib.New@example.com/lib@v1.2.0/lib.go", "main.run@app/run.go"},
+		"_call_impl (module.py:1)":                   {module},
 		"backward: MulBackward0": {
 			"at::native::mul(at::Tensor const&)@??",
 			"torch::autograd::generated::MulBackward0::apply(std::vector<at::Tensor, std::allocator<at::Tensor> >&&)@??", engine,
