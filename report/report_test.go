@@ -42,7 +42,7 @@ func wantText(tb testing.TB, text string, phrases ...string) {
 	tb.Helper()
 	for _, phrase := range phrases {
 		if !strings.Contains(strings.Join(strings.Fields(text), " "), phrase) {
-			tb.Errorf("%q is not in:\n%s", phrase, text)
+			tb.Errorf("%q is not in:\n%.5000s", phrase, text)
 		}
 	}
 }
