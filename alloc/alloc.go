@@ -12,6 +12,7 @@
 package alloc
 
 import (
+	"context"
 	"errors"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -51,11 +52,14 @@ func Open(config Config) (*Allocator, error) {
 
 // Close waits for the work of every stream, then destroys the allocator's graphs
 // and streams and gives all its memory back. Buffers that were never freed go
-// too, and are logged and returned as a [*LeakError]. While a capture or a launch
-// is in progress, Close changes nothing and returns [ErrBusy]. It does not wait
-// for a call of Do, which must have returned.
-func (a *Allocator) Close() error {
-	leaked, err := a.inner().Close()
+// too, and are logged and returned as a [*LeakError]. While a capture, a launch or a
+// call of Do is in progress, Close changes nothing and returns [ErrBusy].
+func (a *Allocator) Close() error { return a.CloseContext(context.Background()) }
+
+// CloseContext is Close that returns when ctx ends. If the streams' work had not finished
+// by then, the allocator is still open. Otherwise the error says that it goes on closing.
+func (a *Allocator) CloseContext(ctx context.Context) error {
+	leaked, err := a.inner().Close(ctx)
 	if leaked == nil {
 		return err
 	}

@@ -17,23 +17,15 @@ func (b Buffer) Size() int64 { return heap.Buffer(b).Size() }
 //
 // It notes the use, so that the memory is not reused before that work has
 // finished or, if s is capturing, while the graph lives. One call covers all
-// work on s until the buffer is freed. On orders the reuse of memory and not
+// work on s until Done or Free. On orders the reuse of memory and not
 // data: to read what another stream wrote, also wait for an [Event].
 func (b Buffer) On(s Stream) (cuda.DevicePtr, error) { return heap.Buffer(b).On(heap.Stream(s)) }
 
-// Done ends the buffer's use on s: work that is queued on s from now on does not
-// touch it, unless On is called again.
-func (b Buffer) Done(s Stream) error {
-	// A use that lasts until Free is safe, though it keeps the memory for longer.
-	inner, stream := heap.Buffer(b), heap.Stream(s)
-	if err := stream.Check(); err != nil {
-		return err
-	}
-	if owner := inner.Heap(); owner != nil && owner != stream.Heap() {
-		return ErrOtherAllocator
-	}
-	return inner.Check()
-}
+// Done ends the buffer's use on s: work that is queued on s from now on does not touch
+// it, unless On is called again. Once the buffer's own stream has waited for a later
+// event of s, directly or through other streams, it reuses the freed memory at once,
+// however busy s is by then.
+func (b Buffer) Done(s Stream) error { return heap.Buffer(b).Done(heap.Stream(s)) }
 
 // Slice returns a view of size bytes from offset.
 func (b Buffer) Slice(offset, size int64) (Buffer, error) {

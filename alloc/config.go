@@ -37,6 +37,10 @@ type Config struct {
 	// none if negative.
 	PinnedCache int64
 
+	// NoVirtualMemory gives every pool [PlainSegments], as on a device that cannot map
+	// pages. It is for libraries and drivers that mapped memory does not work with.
+	NoVirtualMemory bool
+
 	// OnOutOfMemory is called with the size of a request that nothing else can
 	// make room for, and again for as long as it frees something. No lock is held.
 	// [CollectGarbage] is one such hook.
@@ -90,6 +94,6 @@ func (c Config) resolve() (resolved core.Config, err error) {
 		Peers: slices.DeleteFunc(peers, func(d cuda.Device) bool { return d == c.Device }),
 		Limit: c.Limit, Fraction: c.Fraction, Headroom: c.Headroom, MaxStreams: c.MaxStreams,
 		PinnedCache:   max(0, cmp.Or(c.PinnedCache, defaultPinnedCache)),
-		OnOutOfMemory: c.OnOutOfMemory, Poison: c.Poison, Monitor: c.Monitor, Log: cmp.Or(c.Logger, slog.Default()),
+		OnOutOfMemory: c.OnOutOfMemory, Poison: c.Poison, NoVirtualMemory: c.NoVirtualMemory, Monitor: c.Monitor, Log: cmp.Or(c.Logger, slog.Default()),
 	}, err
 }

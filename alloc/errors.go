@@ -85,8 +85,8 @@ const mostListed = 8
 func (e *OutOfMemoryError) Error() string {
 	var b strings.Builder
 	s := e.Stats
-	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s, pending on other streams %s, held by graphs %s",
-		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(s.Pending), mebibytes(s.Held))
+	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s, pending on other streams %s, held by graphs %s, graphs' scratch %s",
+		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(s.Pending), mebibytes(s.Held), mebibytes(s.Scratch))
 	if s.Limit > 0 {
 		fmt.Fprintf(&b, "; limit %s", mebibytes(s.Limit))
 	}

@@ -84,4 +84,9 @@ func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
 
 // Wake puts pages under the same addresses again. If it fails, the whole pool is
 // still asleep. A pool that is awake is left alone.
-func (p *Pool) Wake() error { return core.OfPool(p.inner()).Sleeper().Wake(p.inner()) }
+func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
+
+// WakeContext is Wake that stops waiting for memory when ctx ends.
+func (p *Pool) WakeContext(ctx context.Context) error {
+	return core.OfPool(p.inner()).Sleeper().Wake(ctx, p.inner())
+}

@@ -175,9 +175,10 @@ func TestSleepingPoolCanBeAbandoned(t *testing.T) {
 
 func TestOnlySleepablePoolsSleep(t *testing.T) {
 	f := openSim(t, sim.Config{}, alloc.Config{})
-	for _, pool := range []*alloc.Pool{f.pool("ordinary"), f.pool("plain", alloc.Sleepable(), alloc.PlainSegments())} {
+	for _, pool := range []*alloc.Pool{f.pool("ordinary"), f.pool("plain", alloc.PlainSegments())} {
 		wantError(t, pool.Stats().Name, pool.Sleep(t.Context(), alloc.DiscardContents), alloc.ErrUnsupported)
 	}
+	wantError(t, "a plain pool that should sleep", errOf(f.NewPool("both", alloc.Sleepable(), alloc.PlainSegments())), alloc.ErrUnsupported)
 }
 
 func TestWakeSurvivesAPanicInTheHook(t *testing.T) {

@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"context"
+	"errors"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
@@ -90,9 +91,13 @@ func (s Stream) AllocAligned(size, align int64) (Buffer, error) {
 // with the allocator's context current, and then restores the thread.
 func (s Stream) Do(f func(raw cuda.Stream) error) error { return heap.Stream(s).Do(f) }
 
-// Capturing reports whether work queued on the stream now goes into a graph.
+// Capturing reports whether work queued on the stream now goes into a graph, ours or
+// other code's.
 func (s Stream) Capturing() (bool, error) {
 	part, err := heap.Stream(s).Route()
+	if errors.Is(err, ErrForeignCapture) {
+		return true, nil
+	}
 	return part != nil, err
 }
 

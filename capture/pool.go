@@ -68,7 +68,12 @@ func (p *Pool) Sleep(ctx context.Context, contents alloc.Contents) error {
 }
 
 // Wake is as [alloc.Pool.Wake]. The graphs need no new capture.
-func (p *Pool) Wake() error { return core.OfPool(p.inner()).Sleeper().Wake(p.inner()) }
+func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
+
+// WakeContext is Wake that stops waiting for memory when ctx ends.
+func (p *Pool) WakeContext(ctx context.Context) error {
+	return core.OfPool(p.inner()).Sleeper().Wake(ctx, p.inner())
+}
 
 // Budget is what a set of captures costs.
 type Budget struct {

@@ -1,5 +1,7 @@
 package cuda
 
+import "time"
+
 func (d *driver) StreamCreateWithPriority(flags StreamFlags, priority int) (Stream, error) {
 	return get[Stream](d.cu.StreamCreateWithPriority, uintptr(flags), uintptr(priority))
 }
@@ -43,3 +45,11 @@ func (d *driver) StreamWriteValue32(s Stream, p DevicePtr, value uint32) error {
 func (d *driver) StreamWaitValue32(s Stream, p DevicePtr, value uint32) error {
 	return call(d.cu.StreamWaitValue32, uintptr(s), uintptr(p), uintptr(value), waitGreaterOrEqual)
 }
+
+func (d *driver) StreamGetID(s Stream) (uint64, error) {
+	return ask[uint64](d.cu.StreamGetId, uintptr(s))
+}
+
+// SpinTime is long enough for a model's decoding step. A thread that sleeps wakes about
+// 0.1 ms late, which after this time is under 1% of the wait.
+func (*driver) SpinTime() time.Duration { return 20 * time.Millisecond }

@@ -7,7 +7,10 @@
 // make them between [Enter] and [Thread.Leave].
 package cuda
 
-import "unsafe"
+import (
+	"time"
+	"unsafe"
+)
 
 // Driver is the CUDA driver. Its methods are safe for concurrent use, and the
 // errors that they return are of type [Result].
@@ -124,6 +127,9 @@ type Streams interface {
 	StreamDestroy(s Stream) error
 	StreamGetCtx(s Stream) (Context, error)
 	StreamGetPriority(s Stream) (int, error)
+	// StreamGetID returns a number that no other stream of the process ever has,
+	// whereas a destroyed stream's handle may be given to a new one.
+	StreamGetID(s Stream) (uint64, error)
 	// StreamQuery reports unfinished work as false, not as an error.
 	StreamQuery(s Stream) (done bool, err error)
 	StreamSynchronize(s Stream) error
@@ -143,6 +149,9 @@ type Events interface {
 	// EventQuery reports unfinished work as false, not as an error.
 	EventQuery(e Event) (done bool, err error)
 	EventSynchronize(e Event) error
+	// SpinTime is no CUDA call. It says how long to poll an event before sleeping on it
+	// with [EventBlockingSync], which wakes late.
+	SpinTime() time.Duration
 }
 
 // Graphs captures, reads and launches graphs. Methods that take dst append to

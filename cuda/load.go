@@ -52,6 +52,7 @@ type symbols struct {
 
 	StreamCreateWithPriority                               symbol
 	StreamDestroy, EventDestroy                            symbol `abi:"_v2"`
+	StreamGetId                                            symbol //nolint:revive // spelled as in cuda.h
 	StreamGetCtx, StreamGetPriority                        symbol
 	StreamQuery, StreamSynchronize, StreamWaitEvent        symbol
 	EventCreate, EventRecord, EventQuery, EventSynchronize symbol

@@ -24,7 +24,7 @@ var plantedBugs = []plantedBug{
 	{"merge-keeps-the-older-stamp", "internal/blocks/blocks.go", "max(prev.Stamp, stamp)", "prev.Stamp"},
 	{"stitched-buffer-has-no-past", "internal/arena/stitched.go", "a.set.At(i).Stamp = stamp", "a.set.At(i).Stamp = 0"},
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
-	{"sweep-takes-unfinished-memory", "internal/heap/donors.go", "Epoch: hole.Stamp}).Passed()", "Epoch: hole.Stamp - 1}).Passed()"},
+	{"sweep-takes-unfinished-memory", "internal/heap/donors.go", "Passed() {\n\t\t\tc.Cut(hole)", "Passed() || true {\n\t\t\tc.Cut(hole)"},
 	{"borrowing-skips-its-wait", "internal/heap/donors.go", "past.Order(c.Line)", "past.Seal()"},
 	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[unit].aliases = append(r.slots[unit].aliases, alias)", "_, _ = unit, alias"},
 	{"window-unmapped-under-a-launch", "internal/graph/footprint.go", "st.Retire(c, last)", "st.Retire(c, nil)"},

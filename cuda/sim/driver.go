@@ -6,8 +6,9 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/gpumem/gpumem/cuda"
 	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
 )
 
 // Config describes the simulated machine. The zero Config is one device of
@@ -93,6 +94,7 @@ type Driver struct {
 
 	streams     map[cuda.Stream]*stream
 	idleHandles []cuda.Stream
+	streamIDs   uint64               // the last one given out
 	destroyed   map[cuda.Stream]bool // those whose use is reported
 	patience    int                  // how many vain polls run all work; 0 means that none do
 	lanes       int                  // how many were ever made

@@ -2,12 +2,14 @@ package sim
 
 import (
 	"slices"
+	"time"
 
 	"github.com/gpumem/gpumem/cuda"
 )
 
 type stream struct {
 	handle    cuda.Stream
+	id        uint64 // 0 until it is asked for
 	device    *device
 	priority  int
 	blocking  bool // it synchronizes with the legacy stream
@@ -169,6 +171,20 @@ func (d *Driver) StreamGetCtx(handle cuda.Stream) (cuda.Context, error) {
 func (d *Driver) StreamGetPriority(handle cuda.Stream) (int, error) {
 	return getFrom(d, "StreamGetPriority", d.stream, handle, func(s *stream) (int, error) { return s.priority, nil })
 }
+
+// StreamGetID implements [cuda.Streams].
+func (d *Driver) StreamGetID(handle cuda.Stream) (uint64, error) {
+	return getFrom(d, "StreamGetID", d.stream, handle, func(s *stream) (uint64, error) {
+		if s.id == 0 {
+			d.streamIDs++
+			s.id = d.streamIDs
+		}
+		return s.id, nil
+	})
+}
+
+// SpinTime implements [cuda.Events]. A simulated wait wakes at once.
+func (*Driver) SpinTime() time.Duration { return 0 }
 
 // streamPoint returns what a query or synchronize of a stream asks about.
 func (d *Driver) streamPoint(handle cuda.Stream) (point, error) {

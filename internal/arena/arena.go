@@ -72,7 +72,8 @@ type Arena struct {
 	listed  bool       // whether Shared has it as a possible donor
 	epoch   *atomic.Uint64
 	Counters
-	set blocks.Set
+	ages ages
+	set  blocks.Set
 
 	// Line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
@@ -150,6 +151,7 @@ func (a *Arena) SetLine(line *streams.Timeline) {
 	if a.Line, a.epoch = line, new(atomic.Uint64); line != nil {
 		a.epoch = &line.Epoch
 	}
+	a.ages = ages{}
 	records := a.set.Records()
 	for i := range records {
 		records[i].Stamp = 0
@@ -314,7 +316,16 @@ func (a *Arena) End(i blocks.Index, b *blocks.Block) {
 		a.park(i, b)
 		return
 	}
-	a.set.Put(i, a.epoch.Load())
+	epoch := a.epoch.Load()
+	a.ages.note(b.Addr, b.Size, epoch) // as put does, but this is half of every hit
+	a.set.Put(i, epoch)
+}
+
+// put makes a block free.
+func (a *Arena) put(i blocks.Index, stamp uint64) {
+	b := a.set.At(i)
+	a.ages.note(b.Addr, b.Size, stamp)
+	a.set.Put(i, stamp)
 }
 
 // List makes the arena one that Donors returns.

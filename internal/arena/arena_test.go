@@ -175,7 +175,7 @@ func TestWatchedArenaLogsItsCalls(t *testing.T) {
 	r.write(other, ref)
 	r.must(r.Free(ref))
 
-	addr, got := uint64(r.base.Add(unit)), log.Events()
+	addr, got := uint64(r.base.Add(unit)), log.View().Events()
 	for i := range got {
 		got[i].Time = 0
 	}

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -83,6 +84,31 @@ func (a *Arena) LargestHoles(class blocks.Class, size int64) iter.Seq[Hole] {
 	}
 }
 
+// FreeAfter returns the size of the free block that follows a block, or 0.
+func (a *Arena) FreeAfter(i blocks.Index) int64 {
+	if next := a.set.At(a.set.At(i).Next); next.State == blocks.Free {
+		return next.Size
+	}
+	return 0
+}
+
+// Portion returns the start of a hole, with about size bytes, in a shape that the arena can
+// give and that taker can take. It is empty if there is none.
+func (a *Arena) Portion(hole segments.Span, size int64, taker *Arena) segments.Span {
+	r := cmp.Or(taker.OwnsPagesOf, a.OwnsPagesOf)
+	if r != nil {
+		hole = r.InnerSpan(hole)
+	}
+	hole.Size = min(hole.Size, size)
+	if r != nil && hole.Size > 0 {
+		hole = r.Span(r.Outer(r.Run(hole)))
+	}
+	return hole
+}
+
+// After returns the fence after the work that last used a hole.
+func (a *Arena) After(h Hole) streams.Fence { return streams.Fence{Line: a.Line, Epoch: h.Stamp} }
+
 // SortHoles puts holes in order of address, as Stitch needs them.
 func SortHoles(holes []Hole) {
 	slices.SortFunc(holes, func(x, y Hole) int { return cmp.Compare(x.Addr, y.Addr) })
@@ -100,6 +126,7 @@ func (a *Arena) resize(delta int64) {
 // from an address to its block short.
 func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	a.resize(span.Size)
+	a.ages.note(span.Addr, span.Size, stamp)
 	index := a.shared.Index
 	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
 		if class == blocks.Large && !a.Whole {

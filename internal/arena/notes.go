@@ -17,15 +17,13 @@ type note struct {
 	pieces []blocks.Index      // if stitched
 	alias  *Alias              // if stitched
 	guard  Guard
-	queued bool // whether it is in pending
+	queued bool // whether it is on a waitlist
 }
 
 type parking struct {
 	notes      []note // Block.Note is an index plus 1
 	spareNotes []uint32
-	pending    []blocks.Index // parked blocks that wait for fences only
-	// blockers are such that no pending block is ready before one of them is.
-	blockers streams.Blockers
+	pending
 	// The bytes of parked blocks, without and with a hold.
 	pendingBytes, heldBytes int64
 }
@@ -60,6 +58,7 @@ func (a *Arena) Use(i blocks.Index, line *streams.Timeline) error {
 
 // UseAfter is Use with the fence that the first use must wait for.
 func (a *Arena) UseAfter(i blocks.Index, line *streams.Timeline, past streams.Fence) error {
+	line.NoteWork()
 	if line == a.Line || slices.Contains(a.Users(i), line) {
 		return nil
 	}
@@ -74,6 +73,24 @@ func (a *Arena) UseAfter(i blocks.Index, line *streams.Timeline, past streams.Fe
 	n.uses = append(n.uses, line)
 	a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
 	return nil
+}
+
+// EndUse notes that line's later work does not touch a live block.
+func (a *Arena) EndUse(i blocks.Index, line *streams.Timeline) {
+	if at := slices.Index(a.Users(i), line); at >= 0 {
+		n := a.note(i)
+		n.uses = slices.Delete(n.uses, at, at+1)
+		n.endUse(line)
+		a.events.Add(snapshot.Event{Action: snapshot.Done, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
+	}
+}
+
+func (n *note) endUse(line *streams.Timeline) {
+	fence := line.Now()
+	// Sealing now keeps the stream's later work from delaying reuse. Should
+	// it fail, whoever polls the fence seals it.
+	_ = fence.Seal()
+	n.fences.Add(fence)
 }
 
 // Users returns the other streams that have used a live block.
@@ -102,7 +119,7 @@ func (a *Arena) Guard(i blocks.Index) Guard {
 	return a.note(i).guard
 }
 
-// Kept reports whether a graph uses, or has used, a block.
+// Kept reports whether a graph holds a block, or it waits for work beside that of its Users.
 func (a *Arena) Kept(i blocks.Index) bool {
 	return a.readers != nil || a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
 }
@@ -144,11 +161,7 @@ func (a *Arena) park(i blocks.Index, b *blocks.Block) {
 	n := a.note(i)
 	a.countParked(n, 1)
 	for _, line := range n.uses {
-		fence := line.Now()
-		// Sealing now keeps the stream's later work from delaying reuse. Should
-		// it fail, whoever polls the fence seals it.
-		_ = fence.Seal()
-		n.fences.Add(fence)
+		n.endUse(line)
 	}
 	clear(n.uses)
 	n.uses = n.uses[:0]
@@ -162,8 +175,7 @@ func (a *Arena) settle(i blocks.Index, n *note) {
 	case len(n.fences) == 0:
 		a.release(i, n)
 	default:
-		n.queued, a.pending = true, append(a.pending, i)
-		a.blockers.Add(n.fences[0])
+		a.enqueue(i, n)
 	}
 }
 
@@ -172,10 +184,10 @@ func (a *Arena) release(i blocks.Index, n *note) {
 	a.countParked(n, -1)
 	a.spareNotes = append(a.spareNotes, b.Note)
 	if n.alias == nil {
-		a.set.Put(i, b.Stamp)
+		a.put(i, b.Stamp)
 	} else {
 		for _, piece := range n.pieces {
-			a.set.Put(piece, b.Stamp)
+			a.put(piece, b.Stamp)
 		}
 		n.alias.freedAt.Store(b.Stamp)
 		a.set.Discard(i)

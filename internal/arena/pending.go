@@ -1,77 +1,129 @@
 package arena
 
 import (
+	"math"
 	"slices"
+	"sort"
 
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/streams"
 )
 
-// HasPending reports whether any freed block waits for a fence.
-func (a *Arena) HasPending() bool { return len(a.pending) > 0 }
-
-// Obstacles returns the fences that keep freed memory from leaving in pieces of
-// grain bytes, but for those of blocks that wait for a collective too.
-func (a *Arena) Obstacles(grain int64) (fences []streams.Fence) {
-	for _, hole := range a.Holes(nil, grain) {
-		fences = append(fences, streams.Fence{Line: a.Line, Epoch: hole.Stamp})
-	}
-	for _, i := range a.pending {
-		if waits := a.note(i).fences; !slices.ContainsFunc(waits, streams.Fence.Collective) {
-			// It may merge with any later free, so its own stamp is not enough.
-			fences = append(append(fences, waits...), a.Past(i), a.Line.Now())
-		}
-	}
-	return fences
+// A pending block has been freed, but other streams may still use it. It is on the
+// waitlist of one of them at a time, so a drain looks only at blocks that can move on.
+type pending struct {
+	waitlists []*waitlist
+	byLine    map[*streams.Timeline]*waitlist
+	moved     []blocks.Index // scratch
 }
 
-// Drain releases the pending blocks whose fences have passed or, in a capture,
-// precede the arena's lane.
-func (a *Arena) Drain() {
-	ready := func(f streams.Fence) bool { return f.Finished() || f.Precedes(a.Line) }
-	if len(a.pending) == 0 || !slices.ContainsFunc(a.blockers, ready) {
+type waitlist struct {
+	line    *streams.Timeline
+	waiters []waiter // in order of epoch
+}
+
+type waiter struct {
+	epoch uint64
+	block blocks.Index
+}
+
+// enqueue makes a parked block wait for its first fence.
+func (a *Arena) enqueue(i blocks.Index, n *note) {
+	f := n.fences[0]
+	list := a.byLine[f.Line]
+	if list == nil {
+		if a.byLine == nil {
+			a.byLine = map[*streams.Timeline]*waitlist{}
+		}
+		list = &waitlist{line: f.Line}
+		a.byLine[f.Line], a.waitlists = list, append(a.waitlists, list)
+	}
+	at := sort.Search(len(list.waiters), func(k int) bool { return list.waiters[k].epoch > f.Epoch })
+	n.queued, list.waiters = true, slices.Insert(list.waiters, at, waiter{f.Epoch, i})
+}
+
+// HasPending reports whether any freed block waits for a fence.
+func (a *Arena) HasPending() bool { return len(a.waitlists) > 0 }
+
+// Drain releases the pending blocks whose fences have passed, or are known to come
+// before the later work of the arena's stream.
+func (a *Arena) Drain() { a.DrainUpTo(math.MaxInt, false) }
+
+// DrainUpTo is Drain that gives up after finding so many streams busy. If the arena's own
+// stream wants the memory, it may also be joined to streams that it has all but waited for.
+func (a *Arena) DrainUpTo(patience int, join bool) {
+	if len(a.waitlists) == 0 {
 		return
 	}
-	a.blockers = a.blockers[:0]
-	a.drain(func(n *note) bool {
-		return !slices.ContainsFunc(n.fences, func(f streams.Fence) bool { return a.blockers.Block(f, ready) })
+	ready := func(f streams.Fence) bool { return f.Finished() || f.Precedes(a.Line) || join && f.Join(a.Line) }
+	a.waitlists = Rotate(a.waitlists, patience, func(list *waitlist) (fruitful, stays bool) {
+		for ; len(list.waiters) > 0 && ready(streams.Fence{Line: list.line, Epoch: list.waiters[0].epoch}); fruitful = true {
+			a.moved, list.waiters = append(a.moved, list.waiters[0].block), list.waiters[1:]
+		}
+		return fruitful, a.keeps(list)
 	})
+	a.advanceMoved(ready)
 }
 
-// Hasten releases the oldest pending blocks, up to about size bytes, by making
-// the arena's stream wait for their fences. It never waits for collectives.
-// Only the stream's holder may call it.
-func (a *Arena) Hasten(size int64) (released bool, err error) {
-	a.drain(func(n *note) bool {
-		if size <= 0 || err != nil || slices.ContainsFunc(n.fences, streams.Fence.Collective) {
-			return false
-		}
-		if err = n.fences.Order(a.Line); err != nil {
-			return false
-		}
-		size -= a.set.At(n.block).Size
-		released = true
-		return true
-	})
-	return released, err
+// keeps reports whether a waitlist has waiters, and else forgets it.
+func (a *Arena) keeps(list *waitlist) bool {
+	if len(list.waiters) == 0 {
+		delete(a.byLine, list.line)
+	}
+	return len(list.waiters) > 0
 }
 
-func (a *Arena) drain(ready func(*note) bool) {
-	a.pending = slices.DeleteFunc(a.pending, func(i blocks.Index) bool {
+// advanceMoved drops the ready fences of the blocks that were taken off their waitlists,
+// and releases each or puts it on its next list.
+func (a *Arena) advanceMoved(ready func(streams.Fence) bool) {
+	for _, i := range a.moved {
 		n := a.note(i)
-		if n.holds > 0 {
-			n.queued = false
+		n.queued = false
+		n.fences = slices.DeleteFunc(n.fences, func(f streams.Fence) bool {
+			if !ready(f) {
+				return false
+			}
+			if !f.Passed() {
+				// The arena's stream may have waited for the fence only after the free. So
+				// another stream that gets the block must follow this epoch, not that of the free.
+				a.set.At(i).Stamp = a.epoch.Load()
+			}
 			return true
+		})
+		a.settle(i, n)
+	}
+	a.moved = a.moved[:0]
+}
+
+// EachPending calls f for the pending blocks that no graph holds, with the fences of the
+// other streams that each waits for, and the fence after its own stream's use.
+func (a *Arena) EachPending(f func(size int64, others streams.Fences, own streams.Fence)) {
+	for _, list := range a.waitlists {
+		for _, w := range list.waiters {
+			if n := a.note(w.block); n.holds == 0 {
+				f(a.set.At(w.block).Size, n.fences, a.Past(w.block))
+			}
 		}
-		if !ready(n) {
-			return false
-		}
-		if slices.ContainsFunc(n.fences, func(f streams.Fence) bool { return !f.Passed() }) {
-			// The stream was made to wait for those fences just now, so another stream
-			// that reuses the block must follow this epoch, and not that of the free.
-			a.set.At(i).Stamp = a.epoch.Load()
-		}
-		a.release(i, n)
-		return true
+	}
+}
+
+// Hasten releases the oldest pending blocks that chosen accepts, up to about size bytes,
+// by making the arena's stream wait for their fences. Only the stream's holder may call it.
+func (a *Arena) Hasten(size int64, chosen func(streams.Fences) bool) (released int64, err error) {
+	a.waitlists = slices.DeleteFunc(a.waitlists, func(list *waitlist) bool {
+		list.waiters = slices.DeleteFunc(list.waiters, func(w waiter) bool {
+			n := a.note(w.block)
+			if released >= size || err != nil || n.holds > 0 || !chosen(n.fences) {
+				return false
+			}
+			if err = n.fences.Order(a.Line); err != nil {
+				return false
+			}
+			a.moved, released = append(a.moved, w.block), released+a.set.At(w.block).Size
+			return true
+		})
+		return !a.keeps(list)
 	})
+	a.advanceMoved(func(streams.Fence) bool { return true })
+	return released, err
 }

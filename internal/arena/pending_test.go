@@ -2,7 +2,6 @@ package arena_test
 
 import (
 	"context"
-	"slices"
 	"testing"
 
 	"github.com/gpumem/gpumem/cuda/sim"
@@ -80,31 +79,30 @@ func TestDrainAsksABusyStreamOnce(t *testing.T) {
 
 func TestHasten(t *testing.T) {
 	for name, c := range map[string]struct {
-		collectives, failing bool
-		size, released       int64
+		refused, failing bool
+		size, released   int64
 	}{
 		"as much as is asked for": {size: unit + 1, released: 2 * unit},
 		"all that there is":       {size: 9 * unit, released: 3 * unit},
-		"never for a collective":  {size: unit, collectives: true},
+		"only those chosen":       {size: unit, refused: true},
 		"not if the wait fails":   {size: 9 * unit, failing: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			r.give(0, 3)
 			user := r.line()
-			user.Collectives = c.collectives
 			for range 3 {
 				r.pend(user)
 			}
-			equal(r, "the user is worth waiting for", slices.ContainsFunc(r.Obstacles(unit), func(f streams.Fence) bool { return f.Line == user }), !c.collectives)
 			r.must(r.Line.Now().Wait(context.Background())) // so that the stamps of the frees protect nothing
 			if c.failing {
 				r.sim.Fail(sim.Failure{Method: "StreamWaitEvent"})
 			}
-			released, err := r.Hasten(c.size)
-			equal(r, "released and failed", [2]bool{released, err != nil}, [2]bool{c.released > 0, c.failing})
+			released, err := r.Hasten(c.size, func(streams.Fences) bool { return !c.refused })
+			equal(r, "released", released, c.released)
+			equal(r, "failed", err != nil, c.failing)
 			r.wantParked("afterwards", 3*unit-c.released, 0)
-			if released { // a third stream has to follow the user too
+			if released > 0 { // a third stream has to follow the user too
 				r.write(r.line(), r.alloc(c.released))
 			}
 		})

@@ -18,7 +18,7 @@ type watch struct {
 	stackEvery int // take the stack of one hit in this many, or of none
 	untilStack int
 	stride     rand.PCG
-	byAddress  *addresses // built by the first FreeAddress
+	byAddress  *addresses // built by the first ByAddress
 	readers    Readers
 }
 
@@ -81,15 +81,20 @@ func (a *Arena) log(action snapshot.Action, b *blocks.Block) {
 // FreeAddress frees the live buffer that starts at p, and reports whether there was one.
 func (a *Arena) FreeAddress(p cuda.DevicePtr) bool {
 	a.mu.Lock()
-	if a.byAddress == nil {
-		a.indexAddresses()
-	}
-	i := a.byAddress.find(p, a.set.Records())
+	i := a.ByAddress(p)
 	if i != blocks.None {
 		a.End(i, a.set.At(i))
 	}
 	a.mu.Unlock()
 	return i != blocks.None
+}
+
+// ByAddress returns the live buffer that starts at p, or None.
+func (a *Arena) ByAddress(p cuda.DevicePtr) blocks.Index {
+	if a.byAddress == nil {
+		a.indexAddresses()
+	}
+	return a.byAddress.find(p, a.set.Records())
 }
 
 func (a *Arena) indexAddresses() {

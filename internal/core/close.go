@@ -5,15 +5,47 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Close waits for all work and gives everything back to the driver. If buffers
 // were still live, it returns the allocator as it was then.
-func (a *Allocator) Close() (leaks *snapshot.Snapshot, err error) {
+//
+// If ctx ends while work is still queued, nothing has changed. The releases can wait for
+// other code's streams too, so if it ends during those, they go on in the background.
+func (a *Allocator) Close(ctx context.Context) (*snapshot.Snapshot, error) {
+	if err := fault.RequireContext(ctx); err != nil {
+		return nil, err
+	}
+	if ctx.Done() == nil {
+		return a.close()
+	}
+	for _, f := range append(a.heap.Device.Retired(), a.heap.Leases.Fences()...) {
+		if f.Wait(ctx) != nil && ctx.Err() != nil { // close deals with any other error
+			return nil, context.Cause(ctx)
+		}
+	}
+	var leaks *snapshot.Snapshot
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		leaks, err = a.close()
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return leaks, err
+	case <-ctx.Done():
+		return nil, fmt.Errorf("gpumem: the allocator goes on closing in the background: %w", context.Cause(ctx))
+	}
+}
+
+func (a *Allocator) close() (leaks *snapshot.Snapshot, err error) {
 	a.heap.Inspect(func(st *heap.State) {
 		if err = a.shut(st); err == nil {
 			leaks, err = a.dismantle(st)
@@ -22,7 +54,7 @@ func (a *Allocator) Close() (leaks *snapshot.Snapshot, err error) {
 	return leaks, err
 }
 
-// shut makes every later call fail, unless a capture or a launch is in progress.
+// shut makes every later call fail, unless a capture, a launch or a Do is in progress.
 func (a *Allocator) shut(st *heap.State) error {
 	if err := a.heap.Closed(); err != nil {
 		return err
@@ -33,12 +65,13 @@ func (a *Allocator) shut(st *heap.State) error {
 			err = fmt.Errorf("%w: other code is capturing stream %v", fault.ErrBusy, f.Line.ID)
 		}
 	}
+	if err == nil {
+		err = st.Shut(fault.ErrClosed)
+	}
 	if err != nil {
 		a.graphs.CancelClose(st)
-		return err
 	}
-	st.Shut(fault.ErrClosed)
-	return nil
+	return err
 }
 
 func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err error) {
@@ -82,11 +115,28 @@ func (a *Allocator) awaitWork(lines streams.Fences) error {
 			if f.Line.Retired() { // its handle may be gone
 				return f.Wait(context.Background())
 			}
-			return device.Driver.StreamSynchronize(f.Line.Raw)
+			err := device.Driver.StreamSynchronize(f.Line.Raw)
+			if f.Line.Adopted && errors.Is(err, cuda.ErrInvalidHandle) {
+				return awaitEveryStream(device.Driver) // its owner destroyed it before its release
+			}
+			return err
 		})
 		if err := device.Failure(); err != nil && !streams.Sticky(err) {
 			return err
 		}
 	}
 	return nil
+}
+
+// awaitEveryStream waits even for streams that have no handle any more. cuMemFree does that
+// and, unlike cuCtxSynchronize, breaks no capture.
+func awaitEveryStream(d cuda.Driver) error {
+	p, err := d.MemAlloc(pages.UnitSize)
+	if err != nil {
+		return err
+	}
+	if d.MemFree(p) == nil {
+		return nil
+	}
+	return d.MemFree(p) // a second try, as every release gets
 }

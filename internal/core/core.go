@@ -29,6 +29,7 @@ type Config struct {
 	MaxStreams      int
 	PinnedCache     int64
 	Poison          bool
+	NoVirtualMemory bool
 	Monitor         cuda.Monitor
 	Log             *slog.Logger
 	// OnOutOfMemory is the user's hook, or nil.
@@ -63,6 +64,9 @@ func Open(config Config) (*Allocator, error) {
 	if err := device.Connect(config.Peers); err != nil {
 		return nil, err
 	}
+	if config.NoVirtualMemory {
+		device.Granularity = 0
+	}
 	if share := int64(config.Fraction * float64(device.Total)); config.Fraction > 0 && (config.Limit == 0 || share < config.Limit) {
 		config.Limit = max(share, 1)
 	}
@@ -87,7 +91,7 @@ func assemble(config Config, device *streams.Device) *Allocator {
 var refusing = sync.OnceValue(func() *Allocator {
 	a := assemble(Config{}, new(streams.Device))
 	a.heap.Inspect(func(st *heap.State) {
-		st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid))
+		_ = st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid)) // nobody has it yet
 		clear(st.Pools)
 	})
 	a.heap.Device.Close(nil)

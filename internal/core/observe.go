@@ -41,7 +41,7 @@ func PoolStats(handle *heap.Handle) snapshot.PoolStats {
 
 // Snapshot returns the allocator at one instant.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
-	s := look(a, inspect.View.Snapshot)
+	s := look(a, inspect.View.BeginSnapshot)()
 	s.Device.Processes = inspect.Processes(a.config.Monitor, a.heap.Device.UUID)
 	return s
 }

@@ -73,7 +73,7 @@ func (c *Capture) privatizeOutputs(st *heap.State) error {
 		})
 	}
 	fill := c.window.Settle(outputs)
-	return st.Satisfy(heap.Demand{Size: int64(outputs.Len()) * pages.UnitSize, Pool: c.pool, Stream: c.origin.Line.ID, Try: func(bool) error {
+	return st.Satisfy(heap.Demand{Size: int64(outputs.Len()) * pages.UnitSize, Pool: c.pool, Stream: c.origin.Line.ID, Context: c.ctx, Try: func(bool) error {
 		st.Sweep()
 		return fill()
 	}})

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync"
@@ -23,8 +24,9 @@ import (
 // Capture is an open capture. Once that has ended, its methods fail.
 type Capture struct {
 	*footprint
-	stream  heap.Stream // the lease that it began on
-	foreign bool        // other code makes the driver's calls
+	stream  heap.Stream     // the lease that it began on
+	foreign bool            // other code makes the driver's calls
+	ctx     context.Context // ends its waits for memory; nil if it is foreign
 	overdue atomic.Bool
 	recorder
 

@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Event is a point in a stream's work, running or captured. The driver's event behind
@@ -79,6 +80,9 @@ func (e Event) Precede(s heap.Stream) error {
 		return e.capture.waitInside(s, p, e.fence)
 	case p != nil:
 		return p.capture.waitOutside(e.fence)
+	}
+	if e.heap == s.Heap() && e.fence.Line != s.Entry().Line {
+		e.heap.Events.Add(snapshot.Event{Action: snapshot.Wait, Stream: s.ID(), Addr: uint64(e.fence.Line.ID)})
 	}
 	return e.fence.Order(s.Entry().Line)
 }

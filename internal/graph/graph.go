@@ -118,7 +118,7 @@ func (g *Graph) queuePiece(piece piece, s heap.Stream) error {
 		return err
 	}
 	// Another goroutine's launch may have overwritten what it reads meanwhile.
-	if err := cmp.Or(g.set.heap.Device.Launch(piece.exec, line.Raw), admit(piece.reads, line)); err != nil || piece.then == nil {
+	if err := cmp.Or(line.Launch(piece.exec), admit(piece.reads, line)); err != nil || piece.then == nil {
 		return err
 	}
 	g.member.Queued(line.Now()) // the eager work may free a buffer of a kept pool

@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"context"
 	"fmt"
 	"slices"
 
@@ -88,6 +89,9 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 	})
 	return cache, err
 }
+
+// Context implements [heap.Part].
+func (p *part) Context() context.Context { return p.capture.ctx }
 
 // Use implements [heap.Part].
 func (p *part) Use(b heap.Buffer) error {

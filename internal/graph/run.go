@@ -41,6 +41,7 @@ func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) err
 	if err != nil {
 		return nil, err
 	}
+	c.ctx = ctx
 	defer context.AfterFunc(ctx, c.reportOverdue)()
 	done := false
 	defer func() { // also on a panic or Goexit

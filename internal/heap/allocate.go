@@ -114,7 +114,7 @@ func (s Stream) serve(pool *Pool, part Part, request arena.Request, plain bool) 
 		return b, nil
 	}
 	request.Missed = true
-	return s.miss(c, request, part == nil)
+	return s.miss(c, request, part)
 }
 
 // Hit returns a cached block, or the zero Buffer. The caller holds the cache's lock.
@@ -125,22 +125,27 @@ func (c *Cache) Hit(request arena.Request) Buffer {
 	return Buffer{}
 }
 
-// miss serves a request that c has no block for. running says whether the stream can
-// be made to wait on the device, which a capturing one cannot.
-func (s Stream) miss(c *Cache, request arena.Request, running bool) (b Buffer, err error) {
+// miss serves a request that c has no block for.
+func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err error) {
 	c.slack.missing.Inc()
 	defer c.slack.missing.Dec()
 	err = s.state.heap.Exclusive(func(st *State) error {
 		st.Misses++
 		c.slack.missed()
-		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Try: func(tight bool) (err error) {
+		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), cache: c, Try: func(tight bool) (err error) {
 			c.Exclusive(func() { b, err = st.attempt(c, request, tight) })
 			return err
 		}}
-		if running {
-			d.borrower, d.lease = c, s
+		if part == nil {
+			d.borrower = s
+		} else { // a capturing stream cannot be made to wait for work outside its capture
+			d.Context = part.Context()
 		}
-		return st.Satisfy(d)
+		err := st.Satisfy(d)
+		if err == nil && c.Whole && part == nil {
+			st.shedOutgrown()
+		}
+		return err
 	})
 	return b, err
 }
@@ -154,18 +159,18 @@ func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, e
 	if request.Size() > c.device.Total {
 		return Buffer{}, pages.DeviceFull
 	}
-	c.Drain()
+	c.DrainUpTo(arena.PatienceFor(tight), true)
 	request.Thorough = tight
 	if b := c.Hit(request); b.cache != nil {
 		return b, nil
 	}
-	st.sweep(c, !tight)
+	st.sweep(c, tight)
 	for donor := range st.neighbours(c) {
 		for took := true; took; {
 			if b, err := st.place(c, request, Effort{Tight: tight}); !errors.Is(err, place.ErrMustGrow) {
 				return b, err
 			}
-			took, _ = st.takeHoles(c, donor, request.Padded(), false) // only waits can fail
+			took = st.takeHoles(c, donor, request.Padded(), nil) > 0
 		}
 	}
 	return st.place(c, request, Effort{Grow: true, Tight: tight})

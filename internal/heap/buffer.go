@@ -26,6 +26,9 @@ func (b Buffer) Size() int64 { return b.size }
 // Addr returns the address with no check and no note of a use.
 func (b Buffer) Addr() cuda.DevicePtr { return b.addr }
 
+// Record returns the index of the buffer's record in its cache.
+func (b Buffer) Record() blocks.Index { return b.ref.Index() }
+
 // Heap returns the buffer's heap, or nil for the empty buffer.
 func (b Buffer) Heap() *Heap {
 	if b.cache == nil {
@@ -104,6 +107,23 @@ func (b Buffer) use(s Stream) error {
 			}
 		}
 		return c.Use(i, s.state.Line)
+	})
+}
+
+// Done notes that the later work of s does not touch the buffer.
+func (b Buffer) Done(s Stream) error {
+	part, err := s.Route()
+	if err == nil && b.cache != nil && b.Heap() != s.state.heap {
+		err = fault.ErrOtherAllocator
+	}
+	if err != nil {
+		return err
+	}
+	return b.With(func(c *Cache, i blocks.Index) error {
+		if part == nil { // in a capture, the graph's own edges say what follows the use
+			c.EndUse(i, s.state.Line)
+		}
+		return nil
 	})
 }
 

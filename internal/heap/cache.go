@@ -23,6 +23,7 @@ type Cache struct {
 	// Graph is the graph whose capture the cache served, or 0.
 	Graph   snapshot.GraphID
 	backing Backing
+	family  family
 
 	phase phase // changes under both the heap's lock and the arena's
 
@@ -35,14 +36,15 @@ type Cache struct {
 // A phase is where a cache is in its life:
 //
 //	eager ──────────────────┐
-//	                        ├─→ retired → removed
-//	capturing → launchable ─┘
+//	capturing → launchable ─┼─→ retired → removed
+//	claimed ────────────────┘
 type phase uint8
 
 const (
 	eager      phase = iota // it serves its stream, and gives idle memory to others
 	capturing               // it serves a capture, outside which its buffers cannot be used
 	launchable              // its graph needs all of its memory, free or not
+	claimed                 // it keeps memory for a request that waits on the host
 	retired                 // nobody allocates from it, and it goes with its last buffer
 	removed
 )
@@ -59,7 +61,7 @@ func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *streams
 
 func (st *State) addCache(p *Pool, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := p.newCache(&st.Arenas, backing.Traits(p), line)
-	c.backing, c.onRemove = backing, onRemove
+	c.backing, c.family, c.onRemove = backing, family{backing: backing, line: line}, onRemove
 	c.SetReaders(p.Readers)
 	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
@@ -79,7 +81,7 @@ func (h *Heap) NewHostCache(shared *arena.Shared, traits arena.Traits, afterFree
 // onRemove is called when it has been retired and has given up all its memory.
 func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := st.addCache(p, backing, lane, onRemove)
-	c.Graph, c.phase = graph, capturing
+	c.Graph, c.family, c.phase = graph, family{backing: backing, graph: graph}, capturing
 	return c
 }
 

@@ -1,12 +1,36 @@
 package heap
 
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
 // Closing has three steps, between which the caller waits for the device and closes
 // the allocator's other parts.
 
-// Shut makes every later call fail with cause.
-func (st *State) Shut(cause error) {
-	st.heap.shut(cause)
-	st.heap.Device.Alerts.Inc()
+// Shut makes every later call fail with cause, unless a call of Do is in progress.
+func (st *State) Shut(cause error) error {
+	h := st.heap
+	// Do counts itself and then looks at closing, so one of the two sees the other.
+	h.closing.Store(true)
+	if h.inDo.Load() > 0 || slices.ContainsFunc(h.Leases.Fences(), func(f streams.Fence) bool { return f.Line.InUse() }) {
+		h.closing.Store(false)
+		return fmt.Errorf("%w: a call of Do has not returned", fault.ErrBusy)
+	}
+	h.shut(cause)
+	h.Device.Alerts.Inc()
+	return nil
+}
+
+// admit returns an error unless a call of Do that has counted itself may go on.
+func (h *Heap) admit() error {
+	if h.closing.Load() { // Shut decides under the lock
+		return h.Exclusive(func(*State) error { return nil })
+	}
+	return h.Device.Failure()
 }
 
 // AwaitCallers waits until no call is inside [State.Unlocked].
@@ -40,6 +64,7 @@ func (st *State) Empty() (releases []func() error) {
 	st.Store.Close()
 	st.Arenas.Index.Clear()
 	clear(st.Pools)
-	st.IdlePlain, st.donors = nil, donors{}
+	st.IdlePlain, st.listed = nil, nil
+	clear(st.families)
 	return releases
 }

@@ -8,14 +8,17 @@ package heap
 //	borrow       the requester's stream is made to wait for that work, on the device
 //	awaitFreed   the host waits for that work, and then a sweep takes it
 //
-// Every miss uses the first two. The last two are for when memory is short.
+// Every miss uses the first two. The last two are for when memory is short, and wait
+// for as few streams as will do, since any stream may be stuck.
 
 import (
 	"cmp"
 	"context"
 	"errors"
 	"iter"
+	"math"
 	"slices"
+	"time"
 
 	"go.uber.org/atomic"
 
@@ -23,24 +26,32 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 type donors struct {
-	// listed are the caches that may have something to give. A miss looks at these
-	// only, so its cost does not grow with the number of pools.
-	listed []*arena.Arena
-	// blocked are retired caches that can give nothing before some of blockers has
-	// passed. They are off the list, so that sweeps do not slow down as they pile up.
-	blocked  []*Cache
-	blockers streams.Blockers
-	// unfinished is what the latest sweep found busy, so that it asks only once.
-	unfinished streams.Blockers
+	// listed are the caches that may have something to give, and families the same by
+	// who could take it with no wait. A miss looks at these only, so its cost does not
+	// grow with the number of pools.
+	listed   []*Cache
+	families map[family][]*Cache
+	claims   []*claim
+	poller   streams.Poller // of the latest sweep
 
 	// These are reused from sweep to sweep.
-	holes []arena.Hole
-	spans []segments.Span
+	fresh        []*arena.Arena
+	holes, parts []arena.Hole
+	spans        []segments.Span
+}
+
+// A family is caches with one backing that serve one stream, or one capture.
+type family struct {
+	backing Backing
+	line    *streams.Timeline
+	graph   snapshot.GraphID
 }
 
 // A slackPolicy decides how much idle memory a sweep leaves a cache. Streams that
@@ -55,6 +66,7 @@ type slackPolicy struct {
 	// miss then earns it more slack.
 	gaveWhileBusy bool
 	earned        int64
+	spared        bool // the last sweep left it alone
 }
 
 func (p *slackPolicy) missed() {
@@ -78,224 +90,367 @@ func (p *slackPolicy) spares(c *Cache) bool {
 	return c.Size-c.Live <= max(c.Live/4, leastSlack)+p.earned
 }
 
-// Sweep returns to the backings the idle memory whose work has finished, but leaves
-// busy caches their slack.
-func (st *State) Sweep() { st.sweep(nil, true) }
+// Sweep returns to the backings the idle memory whose work has finished. It leaves busy
+// caches their slack, and looks at only a few of them.
+func (st *State) Sweep() { st.sweep(nil, false) }
 
-// SweepAll is Sweep with no slack for anyone.
-func (st *State) SweepAll() { st.sweep(nil, false) }
+// SweepAll is Sweep that looks at every donor, and leaves no slack.
+func (st *State) SweepAll() { st.sweep(nil, true) }
 
 // sweep passes over one cache, whose lock the caller may hold.
-func (st *State) sweep(except *Cache, leaveSlack bool) {
-	st.unfinished = st.unfinished[:0]
-	if slices.ContainsFunc(st.blockers, streams.Fence.Finished) {
-		for _, c := range st.blocked {
-			c.Exclusive(c.List)
+func (st *State) sweep(except *Cache, all bool) {
+	clear(st.poller)
+	visit := func(c *Cache) (fruitful, stays bool) {
+		if c == except {
+			return false, true
 		}
-		st.blocked, st.blockers = nil, nil
+		c.Exclusive(func() {
+			before := c.Size
+			stays = !st.collect(c, all)
+			fruitful = c.Size < before
+			if !stays {
+				c.Unlist()
+			}
+		})
+		if !stays {
+			st.leaveFamily(c)
+		}
+		return fruitful, stays
 	}
-	st.listed = slices.DeleteFunc(st.Arenas.Donors(st.listed), func(a *arena.Arena) (spent bool) {
-		if c := CacheOf(a); c != except {
-			c.Exclusive(func() {
-				if spent = st.collect(c, leaveSlack); spent {
-					c.Unlist()
-				}
-			})
+	st.listed = arena.Rotate(st.listed, arena.PatienceFor(all), visit)
+	st.fresh = st.Arenas.Donors(st.fresh[:0])
+	for _, a := range st.fresh {
+		c := CacheOf(a)
+		st.families[c.family] = append(st.families[c.family], c)
+		if _, stays := visit(c); stays {
+			st.listed = append(st.listed, c)
 		}
-		return spent
-	})
+	}
+	clear(st.fresh)
 }
 
-// busy reports whether a fence has yet to pass. It asks the driver about a busy
-// stream only once in a sweep.
-func (st *State) busy(f streams.Fence) bool { return st.unfinished.Block(f, streams.Fence.Finished) }
-
-func (st *State) setAside(c *Cache, until streams.Fence) {
-	st.blocked = append(st.blocked, c)
-	st.blockers.Add(until)
+func (st *State) leaveFamily(c *Cache) {
+	key := c.family
+	if rest := slices.DeleteFunc(st.families[key], func(other *Cache) bool { return other == c }); len(rest) > 0 {
+		st.families[key] = rest
+	} else {
+		delete(st.families, key)
+	}
 }
 
 // collect takes the cache's finished holes, and reports whether it can leave the list
 // until its next free. The caller holds its lock.
-func (st *State) collect(c *Cache, leaveSlack bool) (spent bool) {
+func (st *State) collect(c *Cache, all bool) (spent bool) {
+	c.slack.spared = c.phase == eager && !all && !c.Line.Retired() && c.slack.spares(c)
 	switch {
 	case c.phase == capturing:
 		return false
-	case c.InGraph() || c.phase == removed:
+	case c.InGraph() || c.phase == claimed || c.phase == removed:
 		return true
-	case c.Account.InTransition():
+	case c.Account.InTransition() && !c.Whole:
 		return false
-	case c.phase == eager && leaveSlack && c.slack.spares(c):
+	case c.slack.spared || slices.ContainsFunc(c.busyUntil, st.poller.Busy):
 		return false
 	}
-	if i := slices.IndexFunc(c.busyUntil, st.busy); i >= 0 {
-		st.setAside(c, c.busyUntil[i])
-		return true
-	}
-	c.Drain()
+	c.DrainUpTo(arena.PatienceFor(all), false)
 	st.holes = c.Holes(st.holes[:0], c.Grain)
 	latest := streams.Fence{Line: c.Line}
 	for _, hole := range st.holes {
 		latest.Epoch = max(latest.Epoch, hole.Stamp)
 	}
-	switch busy := st.busy(latest); {
-	case c.HasPending():
-	case !busy:
-		spent = true
-	case c.Graph != 0:
-		st.setAside(c, latest)
-		spent = true
-	}
+	busy := st.poller.Busy(latest)
 	st.spans = st.spans[:0]
-	for _, hole := range st.holes {
-		if (streams.Fence{Line: c.Line, Epoch: hole.Stamp}).Passed() {
+	for hole := range st.byAge(c, st.holes) {
+		if c.After(hole).Passed() {
 			c.Cut(hole)
 			st.spans = append(st.spans, hole.Span)
 		}
 	}
 	c.backing.Release(st, c, st.spans)
-	if c.phase == retired {
-		if c.Size == 0 {
-			st.remove(c)
-		}
-		return spent
+	if c.phase == retired && c.Size == 0 {
+		st.remove(c)
 	}
-	if len(st.spans) > 0 && leaveSlack && c.slack.quietSweeps == 0 {
+	if len(st.spans) > 0 && !all && c.slack.quietSweeps == 0 {
 		c.slack.gaveWhileBusy = true
 	}
-	return spent && !c.slack.gaveWhileBusy // later sweeps must see whether it falls quiet
+	// Later sweeps must see whether a cache that gave while busy falls quiet.
+	return !busy && !c.HasPending() && (c.phase != eager || !c.slack.gaveWhileBusy)
 }
 
-// donorsTo yields the listed caches whose holes c could take over as they are.
-func (st *State) donorsTo(c *Cache) iter.Seq[*Cache] {
-	return func(yield func(*Cache) bool) {
-		for _, a := range st.listed {
-			donor := CacheOf(a)
-			if donor != c && donor.backing == c.backing && donor.Graph == c.Graph && donor.Account.Awake() && !donor.Pool.Ordered && !yield(donor) {
-				return
+// byAge yields holes of c, with those that look busy split into their older and newer parts.
+func (st *State) byAge(c *Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
+	return func(yield func(arena.Hole) bool) {
+		for _, hole := range holes {
+			if c.After(hole).Passed() {
+				st.parts = append(st.parts[:0], hole)
+			} else {
+				st.parts = c.AppendByAge(st.parts[:0], hole)
+			}
+			for _, part := range st.parts {
+				if !yield(part) {
+					return
+				}
 			}
 		}
 	}
+}
+
+// givesTo reports whether other could take over c's holes as they are.
+func (c *Cache) givesTo(other *Cache) bool {
+	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != claimed && !c.Pool.Ordered && c.Account.Awake()
 }
 
 // neighbours yields the donors whose unfinished memory c may be able to take with no
-// wait: the stream's other pools, or the capture's other streams.
+// wait: its own family, and those of the streams that its stream has waited for.
 func (st *State) neighbours(c *Cache) iter.Seq[*Cache] {
 	return func(yield func(*Cache) bool) {
-		for donor := range st.donorsTo(c) {
-			if (donor.Line == c.Line || c.phase == capturing) && !yield(donor) {
+		for _, donor := range st.families[c.family] {
+			if donor.givesTo(c) && !yield(donor) {
 				return
+			}
+		}
+		for _, f := range c.Line.Followed() {
+			for _, donor := range st.families[family{backing: c.backing, line: f.Line}] {
+				if donor.givesTo(c) && !donor.slack.spared && !yield(donor) {
+					return
+				}
 			}
 		}
 	}
 }
 
-// takeHoles moves about size bytes of donor's holes to c, largest first. Those whose
-// work is not already before c's stream are taken only if c may wait for it. The
-// caller holds c's lock.
-func (st *State) takeHoles(c, donor *Cache, size int64, mayWait bool) (took bool, err error) {
+// takeHoles moves about size bytes of donor's holes to c, largest first. It takes those
+// that c's stream may use at once, or that wait lets it use. The caller holds c's lock.
+func (st *State) takeHoles(c, donor *Cache, size int64, wait func(streams.Fence) bool) (took int64) {
 	donor.Exclusive(func() {
 		donor.Drain()
 		grain := max(c.Grain, donor.Grain)
 		st.holes = donor.Holes(st.holes[:0], grain)
-		left := pages.RoundUp(size, grain)
-		for _, hole := range slices.Backward(st.holes) {
-			if left <= 0 {
-				break
-			}
+		slices.Reverse(st.holes)
+		wanted := pages.RoundUp(size, grain)
+		for hole := range st.byAge(donor, st.holes) {
 			class := blocks.Large
 			if c.Whole {
-				class = plainClass(hole.Size, size)
-			} else if hole.Span = partFor(c, donor, hole.Span, left); hole.Size == 0 {
+				class = place.PlainClass(hole.Size, size)
+			} else if hole.Span = donor.Portion(hole.Span, wanted-took, &c.Arena); hole.Size == 0 {
 				continue
 			}
-			if c.Account != donor.Account && c.Account.Admit(hole.Size) != nil {
+			if hole.Size < size && c.Whole || c.Account != donor.Account && c.Account.Admit(hole.Size) != nil {
 				continue
 			}
-			if past := (streams.Fence{Line: donor.Line, Epoch: hole.Stamp}); !past.Precedes(c.Line) {
-				if !mayWait || past.Collective() {
-					continue
-				}
-				if err = past.Order(c.Line); errors.Is(err, fault.ErrCapturing) {
-					err = nil
-					continue
-				} else if err != nil {
-					return
-				}
+			if past := donor.After(hole); !past.Precedes(c.Line) && (wait == nil || !wait(past)) {
+				continue
 			}
 			donor.Cut(hole)
 			c.Adopt(hole.Span, class, c.Line.Epoch.Load())
 			c.List()
-			left, took = left-hole.Size, true
-		}
-	})
-	return took, err
-}
-
-// partFor returns the start of a donor's hole, with about size bytes, in a shape that c
-// can take and the donor can give. It is empty if there is none.
-func partFor(c, donor *Cache, hole segments.Span, size int64) segments.Span {
-	r := cmp.Or(c.OwnsPagesOf, donor.OwnsPagesOf)
-	if r != nil {
-		hole = r.InnerSpan(hole)
-	}
-	hole.Size = min(hole.Size, size)
-	if r != nil && hole.Size > 0 {
-		hole = r.Span(r.Outer(r.Run(hole)))
-	}
-	return hole
-}
-
-// borrow gives the borrower freed memory whose work is unfinished, and has the
-// device order the two uses.
-func (st *State) borrow(d Demand, only *Pool) (took bool, err error) {
-	c := d.borrower
-	// The lease may have ended while the heap's lock was dropped, and must not end now:
-	// a wait on a released stream is in no epoch, and could break another holder's capture.
-	err = d.lease.state.While(d.lease.lease, func() (err error) {
-		if c.Line.Frozen() {
-			return nil
-		}
-		c.Exclusive(func() {
-			if took, err = c.Hasten(d.Size); took || err != nil {
+			if took += hole.Size; took >= wanted {
 				return
 			}
-			for donor := range st.donorsTo(c) {
-				if only == nil || donor.Pool == only {
-					if took, err = st.takeHoles(c, donor, d.Size, true); took || err != nil {
-						return
-					}
-				}
-			}
-		})
+		}
+	})
+	return took
+}
+
+// eachBusy calls f for each piece of c's freed memory that unfinished work keeps from
+// leaving it, with the fences of that work. It leaves out what waits for a collective,
+// since that may be waiting for us on another rank. The caller holds c's lock.
+func (st *State) eachBusy(c *Cache, f func(bytes int64, work streams.Fences)) {
+	var work streams.Fences
+	report := func(bytes int64, others streams.Fences, own streams.Fence) {
+		work = work[:0]
+		work.Merge(others)
+		work.Merge(c.busyUntil)
+		work.Add(own)
+		if len(work) > 0 && !slices.ContainsFunc(work, streams.Fence.Collective) {
+			f(bytes, work)
+		}
+	}
+	st.holes = c.Holes(st.holes[:0], c.Grain)
+	for hole := range st.byAge(c, st.holes) {
+		report(hole.Size, nil, c.After(hole))
+	}
+	c.EachPending(report)
+}
+
+// borrow gives the borrower about need bytes of freed memory whose work is unfinished,
+// and has the device order the two uses.
+func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error) {
+	c := d.cache
+	// The lease may have ended while the heap's lock was dropped, and must not end now:
+	// a wait on a released stream is in no epoch, and could break another holder's capture.
+	err = d.borrower.state.While(d.borrower.lease, func() (err error) {
+		if !c.Line.Frozen() {
+			c.Exclusive(func() { took, err = st.borrowFor(c, d.Size, need, only) })
+		}
 		return err
 	})
 	return took, err
 }
 
-// awaitFreed waits on the host for the work that keeps freed memory from moving,
-// other than collectives. It is how pages get to a graph or a plain segment,
-// since they cannot be unmapped under running work.
-func (st *State) awaitFreed(only *Pool) (err error) {
-	var fences streams.Fences
-	caches := slices.Clone(st.blocked)
-	for _, a := range st.listed {
-		caches = append(caches, CacheOf(a))
+func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, err error) {
+	var offers streams.Offers
+	var lenders []*Cache
+	// A stream that other code is capturing cannot be sealed, and so not waited for.
+	usable := func(f streams.Fence) bool { return !f.Collective() && f.Seal() == nil }
+	allUsable := func(work streams.Fences) bool {
+		return !slices.ContainsFunc(work, func(f streams.Fence) bool { return !usable(f) })
 	}
-	for _, c := range caches {
-		if c.InGraph() || only != nil && c.Pool != only {
-			continue
-		}
-		c.Exclusive(func() {
-			fences.Merge(slices.DeleteFunc(append(c.Obstacles(c.Grain), c.busyUntil...), streams.Fence.Collective))
-		})
-	}
-	st.Unlocked(func() {
-		for _, f := range fences {
-			if waitErr := f.Wait(context.Background()); streams.Sticky(waitErr) {
-				err = waitErr
-			}
+	c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
+		if allUsable(others) {
+			offers.Add(bytes, others...)
 		}
 	})
-	return err
+	for _, donor := range st.listed {
+		if !donor.givesTo(c) || only != nil && donor.Pool != only {
+			continue
+		}
+		lenders = append(lenders, donor)
+		donor.Exclusive(func() {
+			st.holes = donor.Holes(st.holes[:0], max(c.Grain, donor.Grain))
+			for hole := range st.byAge(donor, st.holes) {
+				if (!c.Whole || hole.Size >= size) && usable(donor.After(hole)) {
+					offers.Add(hole.Size, donor.After(hole))
+				}
+			}
+		})
+	}
+	chosen := offers.Choose(need)
+	isChosen := func(work ...streams.Fence) bool {
+		key, _ := streams.KeyOf(work...)
+		return chosen[key] && allUsable(work)
+	}
+	got, err := c.Hasten(size, func(work streams.Fences) bool { return isChosen(work...) })
+	for _, donor := range lenders {
+		if got < size && err == nil {
+			got += st.takeHoles(c, donor, size, func(past streams.Fence) bool {
+				if err != nil || !isChosen(past) {
+					return false
+				}
+				err = past.Order(c.Line)
+				return err == nil
+			})
+		}
+	}
+	if errors.Is(err, fault.ErrCapturing) {
+		err = nil
+	}
+	return got > 0, err
+}
+
+// A claim is memory that a request is waiting for on the host. It is kept in caches of
+// its own, or the streams that freed it could use it again, and the wait would be in vain.
+type claim struct {
+	caches []*Cache
+	ended  chan struct{}
+}
+
+// awaitFreed waits on the host until some more freed memory can move, and reports whether
+// there was any to wait for. It is how pages get to a graph or a plain segment, since they
+// cannot be unmapped under running work. It ignores work that is beyond the horizon.
+func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(streams.Fence) bool) (waited bool, err error) {
+	var offers streams.Offers
+	earliest, bytesOn := map[*streams.Timeline]uint64{}, map[*streams.Timeline]int64{}
+	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
+		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
+	})
+	for _, c := range givers {
+		c.Exclusive(func() {
+			st.eachBusy(c, func(bytes int64, work streams.Fences) {
+				if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
+					return
+				}
+				offers.Add(bytes, work...)
+				for _, f := range work {
+					earliest[f.Line] = min(f.Epoch, cmp.Or(earliest[f.Line], math.MaxUint64))
+					bytesOn[f.Line] += bytes
+				}
+			})
+		})
+	}
+	if len(earliest) == 0 {
+		return false, nil
+	}
+	var fences streams.Fences
+	for line, epoch := range earliest {
+		fences = append(fences, streams.Fence{Line: line, Epoch: epoch})
+	}
+	fences.Sort()
+	slices.SortStableFunc(fences, func(x, y streams.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
+	claim := st.claim(givers, d.Size, offers.Choose(need))
+	defer st.endClaim(claim)
+	st.Unlocked(func() { err = fences.WaitAny(d.context()) })
+	return true, err
+}
+
+// claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
+func (st *State) claim(givers []*Cache, size int64, chosen map[streams.OfferKey]bool) *claim {
+	cl := &claim{ended: make(chan struct{})}
+	st.claims = append(st.claims, cl)
+	for _, donor := range givers {
+		if donor.phase != eager || !donor.Account.Awake() { // nobody can use those again
+			continue
+		}
+		var holes []arena.Hole
+		donor.Exclusive(func() {
+			st.holes = donor.Holes(st.holes[:0], donor.Grain)
+			for hole := range st.byAge(donor, st.holes) {
+				if key, _ := streams.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
+					if !donor.Whole {
+						hole.Span = donor.Portion(hole.Span, pages.RoundUp(size, donor.Grain), &donor.Arena)
+					}
+					donor.Cut(hole)
+					holes, size = append(holes, hole), size-hole.Size
+				}
+			}
+		})
+		if len(holes) == 0 {
+			continue
+		}
+		c := st.addCache(donor.Pool, donor.backing, donor.Line, func(*State, *Cache) {})
+		c.Exclusive(func() {
+			c.phase = claimed
+			for _, hole := range holes {
+				c.Adopt(hole.Span, hole.Class, hole.Stamp)
+			}
+		})
+		cl.caches = append(cl.caches, c)
+	}
+	return cl
+}
+
+// endClaim makes a claim's memory anyone's, unless that has been done.
+func (st *State) endClaim(cl *claim) {
+	if i := slices.Index(st.claims, cl); i >= 0 {
+		st.claims = slices.Delete(st.claims, i, i+1)
+		for _, c := range cl.caches {
+			if c.phase == claimed {
+				st.Retire(c, nil)
+			}
+		}
+		close(cl.ended)
+	}
+}
+
+// awaitClaim lets a request that began to wait earlier go first, and reports whether there
+// was one. That request's streams may be stuck, so in the end it loses its claim.
+func (st *State) awaitClaim(ctx context.Context) (waited bool, err error) {
+	const patience = time.Second
+	i := slices.IndexFunc(st.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
+	if i < 0 {
+		return false, nil
+	}
+	cl := st.claims[i]
+	st.Unlocked(func() {
+		select {
+		case <-cl.ended:
+		case <-time.After(patience):
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+	})
+	if err == nil {
+		st.endClaim(cl)
+	}
+	return true, err
 }

@@ -8,7 +8,7 @@
 //	allocate.go   a request, from its hit to its miss
 //	backing.go    the Backing interface; mapped.go and plain.go implement it
 //	donors.go     who gives memory to whom
-//	pressure.go   the steps taken when memory is short
+//	pressure.go   the steps taken when memory is short; reach.go says if they can help
 //
 // The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
 // it, and it hears of captures only through the two hooks of [Captures].
@@ -18,6 +18,8 @@ import (
 	"cmp"
 	"context"
 	"sync"
+
+	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
@@ -60,8 +62,13 @@ type Heap struct {
 
 	config Config
 	hints  hints
-	open   context.Context // ends when the allocator begins to close
-	shut   context.CancelCauseFunc
+	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
+	plainToKeep atomic.Int64
+	// inDo counts the calls of Do, and closing is set while Close looks at them.
+	inDo    atomic.Int32
+	closing atomic.Bool
+	open    context.Context // ends when the allocator begins to close
+	shut    context.CancelCauseFunc
 
 	mu       sync.Mutex // guards state and the two fields below
 	state    State
@@ -82,7 +89,9 @@ type State struct {
 	// Arenas has the btree of all segments.
 	Arenas arena.Shared
 	// IdlePlain are the plain segments that no cache owns.
-	IdlePlain []segments.Span
+	IdlePlain place.IdlePlain
+	// Promised is what the user has reserved ahead, and not trimmed since.
+	Promised int64
 	// Pools are those that are in use or still hold memory.
 	Pools   map[pools.ID]*Pool
 	Default *Pool
@@ -115,6 +124,7 @@ func New(config Config) *Heap {
 	}
 	st := &h.state
 	st.heap, st.Pools = h, map[pools.ID]*Pool{}
+	st.families, st.poller = map[family][]*Cache{}, streams.Poller{}
 	st.Store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
 		Limit: config.Limit, Headroom: config.Headroom, Changed: h.logReserved,
@@ -150,7 +160,9 @@ func (h *Heap) Closed() error {
 
 // Do runs f on a thread that is set up for driver calls.
 func (h *Heap) Do(f func() error) error {
-	if err := cmp.Or(h.Err(), fault.Require("the function", f != nil)); err != nil {
+	h.inDo.Inc()
+	defer h.inDo.Dec()
+	if err := cmp.Or(h.admit(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
 	return h.Device.Do(f)

@@ -1,6 +1,8 @@
 package heap
 
 import (
+	"context"
+
 	"github.com/gpumem/gpumem/internal/lease"
 )
 
@@ -26,6 +28,8 @@ type Part interface {
 	// ReadNodes lets go of the freed buffers that the capture's nodes do not name. Only the
 	// goroutine that adds those nodes may call it.
 	ReadNodes()
+	// Context ends the capture's waits for memory. It may be nil.
+	Context() context.Context
 }
 
 // route returns the stream's part in a capture, or nil.
@@ -33,7 +37,11 @@ func (s *streamState) route() (Part, error) {
 	if !s.Line.MayBeCapturing() {
 		return nil, nil
 	}
-	return s.heap.Captures.Route(&s.Stream)
+	part, err := s.heap.Captures.Route(&s.Stream)
+	if part == nil && err == nil && s.Line.Suspect() {
+		s.Line.Recheck()
+	}
+	return part, err
 }
 
 // readNodes lets the stream's capture, if it has one, read what a Do has added.

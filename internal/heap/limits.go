@@ -3,6 +3,7 @@ package heap
 import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -26,11 +27,12 @@ func (h *Heap) Trim(keep int64) (released int64, err error) {
 
 func (st *State) trim(keep int64) (released int64) {
 	before := st.Store.Reserved
+	st.Promised = min(st.Promised, keep)
 	st.SweepAll()
 	st.Evict(before - keep - st.Store.Spare(nil))
 	st.Store.Trim(keep)
 	released = before - st.Store.Reserved // others may change it while plain segments are freed
-	return max(0, released+st.freeIdlePlain(keep))
+	return max(0, released+st.FreeIdlePlain(keep, 0))
 }
 
 // SetLimit changes the limit, and trims towards it.
@@ -51,6 +53,7 @@ func (h *Heap) Reserve(total int64) error {
 		if total <= store.Limit { // which need not be whole units
 			total = min(total, store.Limit&^(pages.UnitSize-1))
 		}
+		st.Promised = max(st.Promised, total)
 		if total <= store.Reserved {
 			return nil
 		}
@@ -77,7 +80,7 @@ func (st *State) growIdle(size int64) error {
 	if st.Store.Paged {
 		return st.growHome(size)
 	}
-	span, err := st.Store.AllocPlain(min(size, plainPiece), nil)
+	span, err := st.Store.AllocPlain(min(size, place.PlainPiece), nil)
 	if err == nil {
 		st.IdlePlain = append(st.IdlePlain, span)
 	}
@@ -98,9 +101,7 @@ func (h *Heap) Available() (bytes int64, err error) {
 		for _, b := range st.idlePages() {
 			bytes += b.Page.Size
 		}
-		for _, span := range st.IdlePlain {
-			bytes += span.Size
-		}
+		bytes += st.IdlePlain.Bytes()
 		return nil
 	})
 	return max(0, bytes) &^ (pages.UnitSize - 1), err

@@ -24,8 +24,22 @@ func (x *hints) at(p cuda.DevicePtr) *atomic.Pointer[Cache] {
 // FreeAddress frees the buffer that starts at p.
 func (h *Heap) FreeAddress(p cuda.DevicePtr) error {
 	hint := h.hints.at(p)
-	if c := hint.Load(); c != nil && c.freesFast() && c.FreeAddress(p) {
-		return nil
+	switch c := hint.Load(); {
+	case c == nil:
+	case c.freesFast():
+		if c.FreeAddress(p) {
+			return nil
+		}
+	default: // captures must hear of it, but it still need not wait for the heap's lock
+		var b Buffer
+		c.Exclusive(func() {
+			if i := c.ByAddress(p); i != blocks.None {
+				b = c.Buffer(i)
+			}
+		})
+		if b.cache != nil {
+			return b.Free()
+		}
 	}
 	if p == 0 {
 		return h.Err()

@@ -25,6 +25,9 @@ func (mapped) Traits(p *Pool) arena.Traits {
 }
 
 func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+	if c.Size+request.Size() >= arena.AgesFrom {
+		defer func() { c.TrackAges(st.Home.Range.FirstExtent()) }()
+	}
 	return st.PlaceAtHome(&st.Home, c, request, effort)
 }
 

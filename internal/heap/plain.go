@@ -4,9 +4,9 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -14,20 +14,6 @@ import (
 // Plain is the backing of cuMemAlloc segments. Their pages never change, but they
 // cannot be stitched, and come and go only whole.
 type Plain struct{}
-
-// plainPiece is the largest segment that any request may take. A larger one goes
-// only to a request of like size, since it cannot be shared or released in part.
-const plainPiece = 32 << 20
-
-// plainClass returns the class that a whole segment takes to serve a request.
-// Small blocks get only the smallest segments, since one of them would keep a
-// larger one for good.
-func plainClass(segment, request int64) blocks.Class {
-	if segment > pages.UnitSize {
-		return blocks.Large
-	}
-	return blocks.ClassOf(request)
-}
 
 // Traits implements [Backing].
 func (Plain) Traits(*Pool) arena.Traits {
@@ -39,24 +25,12 @@ func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (a
 	if ref := c.Serve(request); ref != 0 {
 		return ref, nil
 	}
-	size := pages.RoundUp(request.Padded(), pages.UnitSize)
-	best, idle := -1, int64(0)
-	for i, span := range st.IdlePlain {
-		idle += span.Size
-		fits := span.Size >= size && span.Size <= max(4*size, plainPiece) && plainClass(span.Size, request.Padded()) == request.Class() && c.Account.Admit(span.Size) == nil
-		if fits && (best < 0 || span.Size < st.IdlePlain[best].Size) {
-			best = i
+	span, ok := st.IdlePlain.Take(request, &st.Store, c.Account)
+	if !ok {
+		if !effort.Grow {
+			return 0, place.ErrMustGrow
 		}
-	}
-	var span segments.Span
-	switch {
-	// What other pools have reserved must still fit once the rest is released.
-	case best >= 0 && st.Store.Admit(st.IdlePlain[best].Size-idle, c.Account) == nil:
-		span = st.IdlePlain[best]
-		st.IdlePlain = slices.Delete(st.IdlePlain, best, best+1)
-	case !effort.Grow:
-		return 0, place.ErrMustGrow
-	default:
+		size := pages.RoundUp(request.Padded(), pages.UnitSize)
 		err := c.Account.Admit(size)
 		if err == nil {
 			st.Evict(size - st.Store.Spare(c.Account))
@@ -64,6 +38,9 @@ func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (a
 		}
 		if err != nil {
 			return 0, err
+		}
+		if c.phase == eager {
+			st.noteOutgrown(c, size)
 		}
 	}
 	c.Adopt(span, request.Class(), 0)
@@ -75,12 +52,39 @@ func (Plain) Release(st *State, _ *Cache, spans []segments.Span) {
 	st.IdlePlain = append(st.IdlePlain, spans...)
 }
 
-// freeIdlePlain frees unowned plain segments until at most keep bytes are
-// reserved. It drops the heap's lock at times.
-func (st *State) freeIdlePlain(keep int64) (released int64) {
+// noteOutgrown is called when no idle segment could serve a request of size bytes. Where
+// requests keep growing, such segments would pile up until the device is full, so it sets
+// a bound on them.
+func (st *State) noteOutgrown(c *Cache, size int64) {
+	idle := st.IdlePlain.Bytes()
+	for _, hole := range c.Holes(nil, c.Grain) {
+		idle += hole.Size
+	}
+	if keep := max(size, 2*place.PlainPiece, st.Store.Reserved/8); idle > keep {
+		st.heap.plainToKeep.Store(keep)
+	}
+}
+
+// shedOutgrown brings the idle plain segments within their bound, if one is set. cuMemFree
+// waits for every stream, so it does so only at a moment when all are idle.
+func (st *State) shedOutgrown() {
+	h := st.heap
+	busy := func(f streams.Fence) bool { return !f.Finished() }
+	if h.plainToKeep.Load() == 0 || slices.ContainsFunc(append(h.Leases.Fences(), h.Device.Retired()...), busy) {
+		return
+	}
+	st.SweepAll()
+	st.FreeIdlePlain(st.Store.Reserved-st.IdlePlain.Bytes()+h.plainToKeep.Swap(0), st.Promised)
+}
+
+// FreeIdlePlain frees unowned plain segments until at most keep bytes are
+// reserved, but never fewer than floor. It drops the heap's lock at times.
+func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
 	for len(st.IdlePlain) > 0 && st.Store.Reserved > keep {
-		span := st.IdlePlain[len(st.IdlePlain)-1]
-		st.IdlePlain = st.IdlePlain[:len(st.IdlePlain)-1]
+		span, ok := st.IdlePlain.TakeSmallest(st.Store.Reserved - floor)
+		if !ok {
+			break
+		}
 		st.Store.FreePlain(span, st.Unlocked)
 		released += span.Size
 	}

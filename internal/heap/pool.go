@@ -61,11 +61,16 @@ type Handle struct {
 // NewPool makes a pool and returns its first handle. Its options are defaults,
 // changed by each of traits.
 func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.PoolKind, defaults PoolOptions, traits []Option) (handle *Handle, err error) {
+	var asked PoolOptions
 	for _, apply := range traits {
 		if err := fault.Require("an option", apply != nil); err != nil {
 			return nil, err
 		}
+		apply(&asked)
 		apply(&defaults)
+	}
+	if asked.Plain && asked.Sleepable {
+		return nil, fmt.Errorf("%w: a pool of plain segments cannot sleep, since they cannot keep their addresses", fault.ErrUnsupported)
 	}
 	if err := fault.NotNegative("the pool's limit", defaults.Limit); err != nil {
 		return nil, err

@@ -1,25 +1,36 @@
 package heap
 
 import (
+	"context"
 	"errors"
 
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // A Demand is anything that needs device memory.
 type Demand struct {
+	// Size is the least memory that the job takes.
 	Size   int64
 	Pool   *Pool
 	Stream snapshot.StreamID
+	// Context, if set, ends a wait on the host.
+	Context context.Context
 	// Try does the job, or returns a [pages.Shortage] having changed nothing. If tight,
 	// it uses as little memory as it can.
 	Try func(tight bool) error
 
-	// borrower is the cache whose stream may be made to wait for memory, or nil.
-	borrower *Cache
-	lease    Stream // of the borrower's stream
+	cache    *Cache // if it is an allocation
+	borrower Stream // set if the cache's stream may be made to wait for memory
+}
+
+func (d Demand) context() context.Context {
+	if d.Context == nil {
+		return context.Background()
+	}
+	return d.Context
 }
 
 // Failure is a demand that could not be met, and the bound that it ran into.
@@ -68,7 +79,7 @@ func (st *State) try(d Demand, tight bool) error {
 
 func (st *State) underPressure(d Demand) error {
 	hook := st.heap.config.OnOutOfMemory
-	waited, hookHelps := false, hook != nil
+	hookHelps, waits := hook != nil, horizon{}
 	for {
 		if err := st.heap.Err(); err != nil {
 			return err
@@ -78,52 +89,85 @@ func (st *State) underPressure(d Demand) error {
 		if !short {
 			return err
 		}
-		// A hopeless request must neither stall nor empty the cache.
-		hopeful, progress := st.couldFit(d), false
-		var only *Pool // whose memory can help, or nil for anyone's
-		if shortage == pages.OverPoolLimit {
-			only = d.Pool
-		}
-		if hopeful && d.borrower != nil {
-			if progress, err = st.borrow(d, only); err != nil {
-				return err
-			}
-		}
-		switch {
-		case progress || hopeful && st.releaseIdle(d.Size, only):
-		case hopeful && !waited:
-			waited = true
-			if err := st.awaitFreed(only); err != nil {
-				return err
-			}
+		switch progress, err := st.makeRoom(d, shortage, &waits); {
+		case err != nil:
+			return err
+		case progress:
 		case hookHelps:
 			before := st.committed()
 			st.InUserCode(func() { hook(d.Size) })
-			waited, hookHelps = false, st.committed() < before
+			hookHelps, waits = st.committed() < before, horizon{}
 		default:
 			return shortage
 		}
 	}
 }
 
-// couldFit reports whether the demand would fit beside the live buffers alone.
-func (st *State) couldFit(d Demand) bool {
-	var live, poolLive int64
-	for _, p := range st.Pools {
-		p.EachCache(func(c *Cache) {
-			if c.Graph == 0 && c.Account.Awake() {
-				live += c.Live
-				if p == d.Pool {
-					poolLive += c.Live
-				}
-			}
-		})
+// makeRoom takes the cheapest step that may help a demand, and reports whether there was one.
+func (st *State) makeRoom(d Demand, shortage pages.Shortage, waits *horizon) (progress bool, err error) {
+	var only *Pool // whose memory can help, or nil for anyone's
+	if shortage == pages.OverPoolLimit {
+		only = d.Pool
 	}
-	if limit := d.Pool.Account.Limit; limit > 0 && d.Size > limit-poolLive {
+	all, busy := st.withinReach(d, only)
+	if d.Size > all { // a hopeless request must neither stall nor empty the cache
+		return false, nil
+	}
+	need := d.Size - (all - busy) // of the memory that unfinished work may still use
+	if need <= 0 && st.reshapeIdle(only) {
+		return true, nil
+	}
+	if d.borrower != (Stream{}) {
+		if took, err := st.borrow(d, need, only); took || err != nil {
+			return took, err
+		}
+	}
+	if st.reshapeIdle(only) {
+		return true, nil
+	}
+	if waited, err := st.awaitClaim(d.context()); waited {
+		return true, err
+	}
+	for {
+		if waited, err := st.awaitFreed(d, need, only, waits.beyond); waited {
+			return true, err
+		}
+		if !waits.advance() {
+			break
+		}
+	}
+	// This comes last, since cuMemFree waits for every stream.
+	return only == nil && st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0, nil
+}
+
+// A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a
+// demand that seems to fit and never does could otherwise wait for ever.
+type horizon struct {
+	epochs   map[*streams.Timeline]uint64 // each stream's open epoch when it was first asked about
+	hidWork  bool
+	advanced int
+}
+
+func (h *horizon) beyond(f streams.Fence) bool {
+	if h.epochs == nil {
+		h.epochs = map[*streams.Timeline]uint64{}
+	}
+	if _, ok := h.epochs[f.Line]; !ok {
+		h.epochs[f.Line] = f.Line.Epoch.Load()
+	}
+	beyond := f.Epoch > h.epochs[f.Line]
+	h.hidWork = h.hidWork || beyond
+	return beyond
+}
+
+// advance moves the horizon up to the present a few times, and reports whether it did.
+func (h *horizon) advance() bool {
+	const most = 8
+	if !h.hidWork || h.advanced == most {
 		return false
 	}
-	underLimit, onDevice, err := st.Store.Room()
-	return err != nil || d.Size <= st.Store.Reserved-live+min(underLimit, onDevice)
+	*h = horizon{advanced: h.advanced + 1}
+	return true
 }
 
 // committed measures what only the user can give up. It falls whenever they free a
@@ -145,9 +189,9 @@ func (st *State) committed() (measure int64) {
 	return measure
 }
 
-// releaseIdle makes room out of idle memory that is in the wrong shape: plain
-// segments, pages in partly backed slots, and the requester's own holes.
-func (st *State) releaseIdle(size int64, only *Pool) bool {
+// reshapeIdle makes room out of idle memory that is in the wrong shape: pages in partly
+// backed slots, and the requester's own holes.
+func (st *State) reshapeIdle(only *Pool) bool {
 	if only != nil {
 		before := only.Account.Bytes
 		st.SweepAll()
@@ -157,8 +201,7 @@ func (st *State) releaseIdle(size int64, only *Pool) bool {
 	st.SweepAll()
 	st.Evict(st.Store.Reserved)
 	st.Store.Trim(0)
-	progress := st.Store.Reserved+st.ownedBytes() < before
-	return st.freeIdlePlain(st.Store.Reserved-max(size, 1)) > 0 || progress
+	return st.Store.Reserved+st.ownedBytes() < before
 }
 
 func (st *State) ownedBytes() (bytes int64) {

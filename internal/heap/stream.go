@@ -91,9 +91,8 @@ func (h *Heap) Lease(ctx context.Context, options lease.Options) (Stream, error)
 		return Stream{}, err
 	case idle != nil:
 		return Stream{idle.Owner.(*streamState), idle.Begin()}, nil
-	case surplus != nil:
-		surplus.Owner.(*streamState).retire()
 	}
+	h.retire(surplus)
 	s, err := h.addStream(func(s *lease.Stream) error { return h.Leases.Create(s, options) })
 	if err != nil {
 		h.Leases.Forfeit()
@@ -103,7 +102,17 @@ func (h *Heap) Lease(ctx context.Context, options lease.Options) (Stream, error)
 
 // Adopt leases a stream that other code owns.
 func (h *Heap) Adopt(raw cuda.Stream, options lease.Options, neverCaptured bool) (Stream, error) {
-	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, raw, options, !neverCaptured) })
+	if err := h.Err(); err != nil {
+		return Stream{}, err
+	}
+	foreign, err := h.Leases.Identify(raw, options, !neverCaptured)
+	if err != nil {
+		return Stream{}, err
+	}
+	if again := h.Leases.Readopt(foreign); again != nil {
+		return Stream{again.Owner.(*streamState), again.Begin()}, nil
+	}
+	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, foreign) })
 }
 
 // addStream leases the stream that enter puts in the table.
@@ -126,18 +135,20 @@ func (s Stream) Release() error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	adopted, err := s.state.End(s.lease)
-	if adopted {
-		s.state.retire()
-	}
+	surplus, err := s.state.End(s.lease)
+	s.state.heap.retire(surplus)
 	return err
 }
 
-// retire forgets a stream that has no holder. Its caches go when their buffers have.
-func (s *streamState) retire() {
-	_ = s.heap.Exclusive(func(st *State) error { // if the heap is closed, Close sees to the stream
-		s.heap.Leases.Remove(&s.Stream)
-		for _, c := range s.caches {
+// retire forgets a stream that the table has no more use for, if there is one. Its caches
+// go when their buffers have.
+func (h *Heap) retire(surplus *lease.Stream) {
+	if surplus == nil {
+		return
+	}
+	_ = h.Exclusive(func(st *State) error { // if the heap is closed, Close sees to the stream
+		h.Leases.Remove(surplus)
+		for _, c := range surplus.Owner.(*streamState).caches {
 			st.Retire(c, nil)
 		}
 		st.Sweep()
@@ -206,8 +217,16 @@ func (s Stream) Do(f func(cuda.Stream) error) error {
 	if err := cmp.Or(s.Check(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
+	h, line := s.state.heap, s.state.Line
+	s.state.Slow(1) // f may begin a capture, which only the driver can tell us
+	defer s.state.Slow(-1)
+	line.Lend()
+	defer line.TakeBack()
+	if err := h.admit(); err != nil {
+		return err
+	}
 	defer s.state.readNodes()
-	return s.state.heap.Device.Do(func() error { return f(s.state.Line.Raw) })
+	return h.Device.Do(func() error { return f(line.Raw) })
 }
 
 // Sync waits for the stream's work.
@@ -218,8 +237,15 @@ func (s Stream) Sync(ctx context.Context) error {
 	if err := s.state.Line.Now().Wait(ctx); err != nil {
 		return err
 	}
-	s.state.heap.Events.Add(snapshot.Event{Action: snapshot.Sync, Stream: s.ID()})
-	return nil
+	h := s.state.heap
+	h.Events.Add(snapshot.Event{Action: snapshot.Sync, Stream: s.ID()})
+	if h.plainToKeep.Load() == 0 {
+		return nil
+	}
+	return h.Exclusive(func(st *State) error { // this may be the only time that all streams are idle
+		st.shedOutgrown()
+		return nil
+	})
 }
 
 // Scope runs f, and then frees what was allocated on s meanwhile and not kept.

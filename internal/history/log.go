@@ -33,10 +33,11 @@ type Log struct {
 	turn     atomic.Uint64
 	_        [64]byte
 
-	mu     sync.Mutex // a leaf; guards the fields below
-	open   map[*Writer]struct{}
-	full   []chunk // in the order that they were handed in
-	handed int     // the events ever handed in
+	mu      sync.Mutex // a leaf; guards the fields below
+	open    map[*Writer]struct{}
+	full    []chunk // in the order that they were handed in
+	handed  int     // the events ever handed in
+	readers int     // the Views whose events are yet to be read; no chunk is reused meanwhile
 }
 
 type chunk struct {
@@ -153,12 +154,43 @@ func (l *Log) keep(c chunk) (spare chunk) {
 	for l.full = append(l.full, c); l.full[0].expires <= l.handed; l.full = l.full[1:] {
 		spare, l.full[0] = l.full[0], chunk{}
 	}
+	if l.readers > 0 {
+		return chunk{}
+	}
 	return chunk{entries: spare.entries[:0], runs: spare.runs[:0]}
 }
 
-// Events returns the latest events in order, with no gap. The caller holds the
-// lock of every writer.
-func (l *Log) Events() []snapshot.Event {
+// View is a log's events at one instant.
+type View struct {
+	log    *Log
+	chunks []chunk
+}
+
+// View returns the events so far, whose Events must then be called once. The caller holds
+// the lock of every writer, so this copies no event: entries never change once written.
+func (l *Log) View() View {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.readers++
+	chunks := append(make([]chunk, 0, len(l.full)+len(l.open)), l.full...)
+	for w := range l.open {
+		chunks = append(chunks, w.chunk)
+	}
+	return View{l, chunks}
+}
+
+// Events returns the latest events in order, with no gap, or none for the zero View. It
+// needs no lock.
+func (v View) Events() []snapshot.Event {
+	l := v.log
+	if l == nil {
+		return nil
+	}
+	defer func() {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.readers--
+	}()
 	type stretch struct {
 		*run
 		entries []entry
@@ -172,13 +204,8 @@ func (l *Log) Events() []snapshot.Event {
 			all, c.entries = append(all, stretch{r, c.entries[r.start:]}), c.entries[:r.start]
 		}
 	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	for _, c := range l.full {
+	for _, c := range v.chunks {
 		gather(c)
-	}
-	for w := range l.open {
-		gather(w.chunk)
 	}
 	slices.SortFunc(all, func(a, b stretch) int { return cmp.Compare(a.turn, b.turn) })
 	skip, now := max(0, total-l.capacity), int64(0)

@@ -23,7 +23,7 @@ func start(t *testing.T, capacity, writers int) (*history.Log, []history.Writer)
 // wantLatest checks a log whose events have sizes 1 to total.
 func wantLatest(t *testing.T, log *history.Log, capacity, total int) {
 	t.Helper()
-	events := log.Events()
+	events := log.View().Events()
 	if len(events) != min(capacity, total) {
 		t.Fatalf("got %d events of %d, with room for %d", len(events), total, capacity)
 	}
@@ -68,7 +68,7 @@ func TestConcurrentWritersLoseNothing(t *testing.T) {
 	}
 	all.Wait()
 	var seen [4]int64
-	for _, e := range log.Events() {
+	for _, e := range log.View().Events() {
 		if e.Size != seen[e.Stream] {
 			t.Fatalf("writer %d's event %d comes after %d others", e.Stream, e.Size, seen[e.Stream])
 		}
@@ -97,7 +97,7 @@ func TestEventsCarryTheTime(t *testing.T) {
 	later := time.Now().UnixMicro() + 1
 	for deadline := time.Now().Add(5 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
 		writers[0].Add(snapshot.Event{})
-		if at := log.Events()[0].Time; at < began || at > time.Now().UnixMicro() {
+		if at := log.View().Events()[0].Time; at < began || at > time.Now().UnixMicro() {
 			t.Fatalf("an event has time %d in a log that began at %d", at, began)
 		} else if at >= later {
 			return

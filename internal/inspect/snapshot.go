@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/segments"
@@ -16,7 +17,12 @@ import (
 )
 
 // Snapshot returns the allocator at one instant, but for who else uses the device.
-func (v View) Snapshot() *snapshot.Snapshot {
+func (v View) Snapshot() *snapshot.Snapshot { return v.BeginSnapshot()() }
+
+// BeginSnapshot does the part of Snapshot that needs locks. finish does the rest with none,
+// so that a long history holds nobody up. It must be called once.
+func (v View) BeginSnapshot() (finish func() *snapshot.Snapshot) {
+	var events history.View
 	h := v.Heap()
 	d := h.Device
 	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: v.Store.Limit}}
@@ -32,7 +38,7 @@ func (v View) Snapshot() *snapshot.Snapshot {
 		s.Time = time.Now()
 		s.Segments = listSegments(&v.Arenas, windows, unowned)
 		if v.Log != nil {
-			h.Events.Paused(func() { s.History = v.Log.Events() })
+			h.Events.Paused(func() { events = v.Log.View() })
 		}
 	})
 	v.Host.Inspect(func(arenas *arena.Shared, _ int64) {
@@ -42,11 +48,13 @@ func (v View) Snapshot() *snapshot.Snapshot {
 	})
 	v.describePages(s.Segments, windows)
 	v.describeRequests(s)
-	s.Sites = h.Sites.Table()
 	if v.SparsestStacks > 1 {
 		s.StackRate = v.SparsestStacks
 	}
-	return s
+	return func() *snapshot.Snapshot {
+		s.History, s.Sites = events.Events(), h.Sites.Table()
+		return s
+	}
 }
 
 // A windowShare is the part of a pool's pages that one window counts: those that it is

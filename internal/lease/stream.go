@@ -32,6 +32,7 @@ type Stream struct {
 	table    *Table
 	options  Options
 	ours     bool
+	foreign  Foreign      // if it is adopted
 	captures atomic.Int32 // those that involve the stream, and so forbid its release
 	ending   sync.Mutex   // held while a lease ends, or is kept from ending
 }
@@ -53,6 +54,15 @@ func (s *Stream) Fast(n Number) bool {
 // Slow adds delta to the reasons why the stream's calls must take their slow paths.
 func (s *Stream) Slow(delta int64) { s.state.Add(uint64(delta)) }
 
+// slowIf adds a reason when a condition has become true, and takes it away when false.
+func (s *Stream) slowIf(condition bool) {
+	if condition {
+		s.Slow(1)
+	} else {
+		s.Slow(-1)
+	}
+}
+
 // CountCapture adds delta to the captures that involve the stream.
 func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
 
@@ -66,9 +76,9 @@ func (s *Stream) While(n Number, f func() error) error {
 	return f()
 }
 
-// End ends lease n. A stream of ours becomes idle. An adopted one has no further
-// use, and the caller must Remove it.
-func (s *Stream) End(n Number) (adopted bool, err error) {
+// End ends lease n. It may return a stream that the table has no more use for, which the
+// caller must Remove.
+func (s *Stream) End(n Number) (surplus *Stream, err error) {
 	err = s.While(n, func() error {
 		if s.captures.Load() > 0 {
 			return fmt.Errorf("%w: release a stream", fault.ErrCapturing)
@@ -79,8 +89,12 @@ func (s *Stream) End(n Number) (adopted bool, err error) {
 		s.state.Add(oneLease)
 		return nil
 	})
-	if err == nil && s.ours {
+	switch {
+	case err != nil:
+		return nil, err
+	case s.ours:
 		s.table.putIdle(s)
+		return nil, nil
 	}
-	return err == nil && !s.ours, err
+	return s.table.giveBack(s), nil
 }

@@ -29,16 +29,19 @@ type Table struct {
 	device  *streams.Device
 	permits chan struct{} // one for each lease of our own streams, or nil if unbounded
 
-	mu     sync.Mutex // guards the fields below
-	lastID snapshot.StreamID
-	all    map[cuda.Stream]*Stream
-	idle   []*Stream // the most recently used last
+	mu       sync.Mutex // guards the fields below
+	lastID   snapshot.StreamID
+	all      map[*Stream]struct{}
+	byHandle map[cuda.Stream]*Stream // all but the adopted streams that were released
+	// idle are ours with no holder. returned are adopted ones that were released, and may
+	// have been destroyed since. In both, the most recently used is last.
+	idle, returned []*Stream
 }
 
 // NewTable returns an empty table that lends at most so many of its own streams at
 // once, or any number if that is 0.
 func NewTable(device *streams.Device, most int) *Table {
-	t := &Table{device: device, all: map[cuda.Stream]*Stream{}}
+	t := &Table{device: device, all: map[*Stream]struct{}{}, byHandle: map[cuda.Stream]*Stream{}}
 	if most > 0 {
 		t.permits = make(chan struct{}, most)
 	}
@@ -101,52 +104,29 @@ func (t *Table) Create(s *Stream, options Options) error {
 	if err != nil {
 		return fmt.Errorf("gpumem: create a stream: %w", err)
 	}
-	if !t.add(s, raw, false) {
+	if !t.add(s, raw) {
 		d.Undo(func() error { return d.Driver.StreamDestroy(raw) })
 		return fmt.Errorf("%w: an adopted stream was destroyed before its release", fault.ErrBusy)
 	}
 	return nil
 }
 
-// Adopt makes s, which is zero but for its Owner, stand for a stream of other code's.
-// That code may capture an exposed stream without telling us.
-func (t *Table) Adopt(s *Stream, raw cuda.Stream, options Options, exposed bool) error {
-	if raw == cuda.StreamPerThread {
-		return fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
-	}
-	raw = max(raw, cuda.StreamLegacy)
-	err := t.device.Do(func() error {
-		ctx, err := t.device.Driver.StreamGetCtx(raw)
-		if err == nil && ctx != t.device.Context {
-			return fmt.Errorf("%w: the stream is of another context", fault.ErrInvalid)
-		}
-		return err
-	})
-	if err != nil {
-		return fmt.Errorf("gpumem: adopt a stream: %w", err)
-	}
-	s.options = options
-	if !t.add(s, raw, exposed) {
-		return fmt.Errorf("%w: the stream is ours or adopted already", fault.ErrBusy)
-	}
-	return nil
-}
-
 // add enters s in the table, unless its handle is there already.
-func (t *Table) add(s *Stream, raw cuda.Stream, exposed bool) bool {
+func (t *Table) add(s *Stream, raw cuda.Stream) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.all[raw] != nil {
+	if t.byHandle[raw] != nil {
 		return false
 	}
 	t.lastID++
 	s.table, s.device, s.Line = t, t.device, t.device.NewTimeline(t.lastID, raw)
-	s.Line.Collectives, s.Line.Exposed = s.options.Collectives, exposed
+	s.Line.Collectives, s.Line.Exposed, s.Line.Adopted = s.options.Collectives, s.foreign.exposed, !s.ours
+	s.Line.OnSuspect = s.slowIf
 	s.state.Store(oneLease)
-	if exposed {
+	if s.foreign.exposed {
 		s.Slow(1)
 	}
-	t.all[raw] = s
+	t.all[s], t.byHandle[raw] = struct{}{}, s
 	return true
 }
 
@@ -161,7 +141,10 @@ func (t *Table) putIdle(s *Stream) {
 // another stream.
 func (t *Table) Remove(s *Stream) {
 	t.mu.Lock()
-	delete(t.all, s.Line.Raw)
+	delete(t.all, s)
+	if s.ours {
+		delete(t.byHandle, s.Line.Raw)
+	}
 	t.mu.Unlock()
 	t.device.Retire(s.Line)
 	if s.ours {
@@ -178,7 +161,7 @@ func (t *Table) Fences() streams.Fences {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	fences := make(streams.Fences, 0, len(t.all))
-	for _, s := range t.all {
+	for s := range t.all {
 		fences = append(fences, s.Line.Now())
 	}
 	fences.Sort()
@@ -189,16 +172,16 @@ func (t *Table) Fences() streams.Fences {
 func (t *Table) Count() (all, leased int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return len(t.all), len(t.all) - len(t.idle)
+	return len(t.byHandle), len(t.byHandle) - len(t.idle)
 }
 
 // Close empties the table, and destroys the streams that are ours.
 func (t *Table) Close() {
 	t.mu.Lock()
 	all := t.all
-	t.all, t.idle = nil, nil
+	t.all, t.byHandle, t.idle, t.returned = nil, nil, nil, nil
 	t.mu.Unlock()
-	for _, s := range all {
+	for s := range all {
 		if s.ours {
 			t.destroy(s)
 		}

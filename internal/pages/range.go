@@ -58,6 +58,14 @@ func (r *Range) Base() cuda.DevicePtr {
 	return r.extents[0].Addr
 }
 
+// FirstExtent returns the addresses that were reserved first, which are usually all.
+func (r *Range) FirstExtent() segments.Span {
+	if len(r.extents) == 0 {
+		return segments.Span{}
+	}
+	return r.extents[0].Span
+}
+
 // Span returns the addresses of a run.
 func (r *Range) Span(run Run) segments.Span {
 	e := &r.extents[0]

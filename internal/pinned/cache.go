@@ -7,6 +7,7 @@ package pinned
 import (
 	"errors"
 	"fmt"
+	"math/bits"
 	"slices"
 	"sync"
 	"time"
@@ -23,24 +24,31 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
+// A buffer keeps its whole region pinned, so it may only lie in a region of like size. Each
+// doubling of size is a tier with an arena of its own. In the first, buffers share regions
+// of one huge page. In the others, a region has room for just one.
+const tiers = 21
+
+func tierOf(size int64) int { return bits.Len64(uint64(size-1) / hugePage) }
+
 // Cache is one allocator's pinned memory.
 type Cache struct {
 	heap     *heap.Heap
-	keep     int64 // the cap on idle memory
-	cache    *heap.Cache
+	keep     int64                             // the cap on idle memory
+	tiers    [tiers]atomic.Pointer[heap.Cache] // each is made on first use, under mu
 	trimming atomic.Bool
 
-	mu       sync.Mutex // guards the fields below, and is never held across a driver call that waits
-	arenas   arena.Shared
-	regions  map[cuda.DevicePtr]Region
-	inDriver sync.WaitGroup // the calls that are pinning or unpinning
+	mu         sync.Mutex // guards the fields below, and is never held across a driver call that waits
+	arenas     arena.Shared
+	regions    map[cuda.DevicePtr]Region
+	stackEvery int
+	inDriver   sync.WaitGroup // the calls that are pinning or unpinning
 }
 
 // New returns an empty cache that keeps at most keep bytes of idle memory.
 func New(h *heap.Heap, keep int64) *Cache {
 	p := &Cache{heap: h, keep: keep, regions: map[cuda.DevicePtr]Region{}}
 	p.arenas.Index, p.arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
-	p.cache = h.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: hugePage, Whole: true}, p.enforceCap)
 	return p
 }
 
@@ -49,14 +57,8 @@ func (p *Cache) Alloc(n int64) (Buffer, error) {
 	if err := errors.Join(p.heap.Err(), heap.CheckSize(n)); err != nil || n == 0 {
 		return Buffer{}, err
 	}
-	var b Buffer
-	c, request := p.cache, arena.Request{N: n}
-	c.Exclusive(func() {
-		if b.memory = c.Hit(request); b.memory.Size() == 0 {
-			c.Drain()
-			b.memory = c.Hit(request)
-		}
-	})
+	request := arena.Request{N: n}
+	b := Buffer{p.reuse(request)}
 	if b.memory.Size() == 0 {
 		var err error
 		request.Missed = true
@@ -74,6 +76,68 @@ func (p *Cache) Alloc(n int64) (Buffer, error) {
 		}
 	}
 	return b, nil
+}
+
+// reuse returns a cached block, or the zero Buffer.
+func (p *Cache) reuse(request arena.Request) (b heap.Buffer) {
+	tier := tierOf(request.N)
+	c := p.tiers[tier].Load()
+	if c == nil {
+		return b
+	}
+	roomy := false
+	c.Exclusive(func() {
+		// Polling costs more than a hit, so a little may stay pending.
+		if pending, _ := c.Parked(); pending < 32<<10 {
+			b = c.Hit(request)
+		}
+		if b.Size() == 0 {
+			c.DrainUpTo(arena.PatienceFor(false), false)
+			b = c.Hit(request)
+		}
+		roomy = tier > 0 && b.Size() > 0 && c.FreeAfter(b.Record()) >= hugePage
+	})
+	// What a buffer leaves of its region is idle, and no trim can release it.
+	if roomy && p.survey(true).stranded() > p.keep {
+		b.Discard()
+		return heap.Buffer{}
+	}
+	return b
+}
+
+// each calls f under the lock of each tier's arena.
+func (p *Cache) each(f func(*heap.Cache)) {
+	for i := range p.tiers {
+		if c := p.tiers[i].Load(); c != nil {
+			c.Exclusive(func() { f(c) })
+		}
+	}
+}
+
+// usage is the cache's bytes. Those that are neither live nor parked are idle, and those
+// of the idle ones that fill whole regions are loose.
+type usage struct {
+	reserved, live, parked, loose int64
+	pending                       bool
+}
+
+func (u usage) idle() int64     { return u.reserved - u.live - u.parked }
+func (u usage) stranded() int64 { return u.idle() - u.loose }
+
+// survey counts the bytes. A thorough one first looks for finished work, and counts loose bytes too.
+func (p *Cache) survey(thorough bool) (u usage) {
+	p.each(func(c *heap.Cache) {
+		if thorough {
+			c.DrainUpTo(arena.PatienceFor(false), false)
+			for _, hole := range c.Holes(nil, hugePage) {
+				u.loose += hole.Size
+			}
+		}
+		pending, held := c.Parked()
+		u.reserved, u.live, u.parked = u.reserved+c.Size, u.live+c.Live, u.parked+pending+held
+		u.pending = u.pending || c.HasPending()
+	})
+	return u
 }
 
 // begin admits a call that pins or unpins, unless the allocator cannot be used. The
@@ -107,7 +171,13 @@ func (p *Cache) grow(request arena.Request) (b heap.Buffer, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.regions[region.Addr()] = region
-	c := p.cache
+	tier := &p.tiers[tierOf(request.N)]
+	if tier.Load() == nil {
+		c := p.heap.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: hugePage, Whole: true}, p.enforceCap)
+		c.Watch(nil, p.stackEvery)
+		tier.Store(c)
+	}
+	c := tier.Load()
 	c.Exclusive(func() {
 		c.Adopt(segments.Span{Addr: region.Addr(), Size: size}, request.Class(), 0)
 		if err = p.heap.Err(); err == nil {
@@ -143,31 +213,27 @@ func (p *Cache) Trim(keep int64) (released int64, err error) {
 	return p.trim(keep), p.heap.Device.Failure()
 }
 
-// excess returns the idle regions that are beyond keep bytes of cache, largest
-// first. The caller holds the arena's lock.
-func (p *Cache) excess(keep int64) (holes []arena.Hole) {
-	c := p.cache
-	c.Drain()
-	pending, held := c.Parked()
-	over := c.Size - c.Live - pending - held - keep
-	for _, hole := range slices.Backward(c.Holes(nil, hugePage)) {
-		if over > 0 {
-			holes, over = append(holes, hole), over-hole.Size
-		}
-	}
-	return holes
-}
-
+// trim unpins loose regions, largest first, until at most keep bytes are idle.
 func (p *Cache) trim(keep int64) (released int64) {
 	var leaving []Region
+	p.each((*heap.Cache).Drain)
 	p.mu.Lock()
-	p.cache.Exclusive(func() {
-		for _, hole := range p.excess(keep) {
-			p.cache.Cut(hole)
-			leaving, released = append(leaving, p.regions[hole.Addr]), released+hole.Size
-			delete(p.regions, hole.Addr)
+	excess := p.survey(false).idle() - keep
+	for i := tiers - 1; i >= 0 && released < excess; i-- {
+		c := p.tiers[i].Load()
+		if c == nil {
+			continue
 		}
-	})
+		c.Exclusive(func() {
+			for _, hole := range slices.Backward(c.Holes(nil, hugePage)) {
+				if released < excess {
+					c.Cut(hole)
+					leaving, released = append(leaving, p.regions[hole.Addr]), released+hole.Size
+					delete(p.regions, hole.Addr)
+				}
+			}
+		})
+	}
 	p.mu.Unlock()
 	for _, region := range leaving {
 		p.unpin(region)
@@ -177,10 +243,12 @@ func (p *Cache) trim(keep int64) (released int64) {
 
 // overCap reports whether something can be released now, or may be once pending
 // work has finished.
-func (p *Cache) overCap() (over bool) {
-	c := p.cache
-	c.Exclusive(func() { over = c.Size-c.Live > p.keep && (len(p.excess(p.keep)) > 0 || c.HasPending()) })
-	return over
+func (p *Cache) overCap() bool {
+	if u := p.survey(false); u.reserved-u.live <= p.keep {
+		return false
+	}
+	u := p.survey(true)
+	return u.pending || u.loose > 0 && u.idle() > p.keep
 }
 
 // enforceCap keeps the idle memory within its cap. Unpinning waits for the
@@ -205,15 +273,18 @@ func (p *Cache) enforceCap() {
 
 // Bytes returns how much memory is pinned, and how much of that is live.
 func (p *Cache) Bytes() (reserved, live int64) {
-	p.cache.Exclusive(func() { reserved, live = p.cache.Size, p.cache.Live })
-	return reserved, live
+	u := p.survey(false)
+	return u.reserved, u.live
 }
 
 // Inspect runs f while the cache's segments and blocks stand still.
 func (p *Cache) Inspect(f func(arenas *arena.Shared, reserved int64)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.cache.Exclusive(func() { f(&p.arenas, p.cache.Size) })
+	var all []*arena.Arena
+	var reserved int64
+	p.each(func(c *heap.Cache) { all, reserved = append(all, &c.Arena), reserved+c.Size })
+	arena.Together(all, func() { f(&p.arenas, reserved) })
 }
 
 // Locate is [heap.Locate] for pinned memory.
@@ -225,7 +296,12 @@ func (p *Cache) Locate(addr cuda.DevicePtr, found func(*heap.Cache, blocks.Index
 
 // SetStacks takes the stack of one allocation in every, or of none. The history is of
 // device memory alone.
-func (p *Cache) SetStacks(every int) { p.cache.Exclusive(func() { p.cache.Watch(nil, every) }) }
+func (p *Cache) SetStacks(every int) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.stackEvery = every
+	p.each(func(c *heap.Cache) { c.Watch(nil, every) })
+}
 
 // AwaitCallers waits for the calls that were in the driver when the heap was shut.
 func (p *Cache) AwaitCallers() {
@@ -238,7 +314,7 @@ func (p *Cache) Close() {
 	p.mu.Lock()
 	regions := p.regions
 	p.regions = nil
-	p.cache.Exclusive(p.cache.Close)
+	p.each((*heap.Cache).Close)
 	p.arenas.Index.Clear()
 	p.mu.Unlock()
 	for _, region := range regions {

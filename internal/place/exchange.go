@@ -34,10 +34,10 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 	if len(large) == 0 || !j.Exchanger.NearlyFull(p.left) {
 		return nil
 	}
-	var unfinished streams.Blockers // so that the driver is asked about few of the holes
+	unfinished := streams.Poller{} // so that the driver is asked about few of the holes
 	for i, hole := range r.free.holes {
 		run := r.free.places[i].inner()
-		if run.Len() > 0 && units.Count(run) > 0 && unfinished.Block(streams.Fence{Line: j.Arena.Line, Epoch: hole.Stamp}, streams.Fence.Finished) {
+		if run.Len() > 0 && units.Count(run) > 0 && unfinished.Busy(streams.Fence{Line: j.Arena.Line, Epoch: hole.Stamp}) {
 			units.Remove(run)
 		}
 	}

@@ -1,6 +1,8 @@
 package sleep
 
 import (
+	"context"
+
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/snapshot"
@@ -54,9 +56,9 @@ func suspend(st *heap.State, layouts []layout, mapped int) {
 }
 
 // resume gives memory to all the pages of layouts and maps them, or to none.
-func resume(st *heap.State, layouts []layout) error {
+func resume(ctx context.Context, st *heap.State, p *heap.Pool, layouts []layout) error {
 	all, size := distinctPages(layouts)
-	return st.Satisfy(heap.Demand{Size: size, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
+	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx, Try: func(bool) error {
 		st.Evict(size - st.Store.Spare(nil))
 		if err := st.Store.Resume(all, nil); err != nil {
 			return err

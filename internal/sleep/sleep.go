@@ -9,7 +9,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -78,10 +77,19 @@ func canSleep(p *heap.Pool) error {
 		return fault.ErrAsleep
 	case !p.Sleepable:
 		return fmt.Errorf("%w: the pool was not made able to sleep", fault.ErrUnsupported)
-	case p.Plain || slices.ContainsFunc(p.Caches(), func(c *heap.Cache) bool { return c.Whole }):
-		return fmt.Errorf("%w: plain segments cannot keep their addresses in sleep", fault.ErrUnsupported)
+	case p.Plain || hasPlain(p, func(c *heap.Cache) bool { return c.Live > 0 || c.InGraph() }):
+		return errPlain
 	}
 	return nil
+}
+
+var errPlain = fmt.Errorf("%w: plain segments cannot keep their addresses in sleep", fault.ErrUnsupported)
+
+// hasPlain reports whether the pool fell back to plain segments, for want of addresses, in a
+// cache that inUse accepts.
+func hasPlain(p *heap.Pool, inUse func(*heap.Cache) bool) (found bool) {
+	p.EachCache(func(c *heap.Cache) { found = found || c.Whole && c.Size > 0 && inUse(c) })
+	return found
 }
 
 // awaitWork waits for all work that may touch the pool's memory.
@@ -93,13 +101,22 @@ func (s *Sleeper) awaitWork(ctx context.Context, st *heap.State, p *heap.Pool) e
 	p.EachCache(func(c *heap.Cache) { c.AllWork(&fences) })
 	fences.Sort()
 	st.Unlocked(func() { err = fences.Wait(ctx) })
+	every := func(*heap.Cache) bool { return true }
+	if err == nil && hasPlain(p, every) {
+		st.SweepAll() // with their work finished, idle ones leave the pool
+		if hasPlain(p, every) {
+			return errPlain
+		}
+	}
 	return err
 }
 
 // Wake gives a sleeping pool its pages again, or leaves all of it asleep.
-func (s *Sleeper) Wake(handle *heap.Handle) error {
+func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
-		switch {
+		switch err := fault.RequireContext(ctx); {
+		case err != nil:
+			return err
 		case p.Account.Awake():
 			return nil
 		case p.Account.InTransition():
@@ -114,7 +131,7 @@ func (s *Sleeper) Wake(handle *heap.Handle) error {
 			s.dropSaved(p)
 		}()
 		layouts := s.layouts(st, p)
-		if err := resume(st, layouts); err != nil {
+		if err := resume(ctx, st, p, layouts); err != nil {
 			return err
 		}
 		if err := s.restore(st, p); err != nil {

@@ -5,11 +5,13 @@ import (
 	"sync"
 )
 
-// waits are the collectives that a stream was told to wait for. Waiting for that
-// stream's later work would be waiting for them too.
+// waits are what a stream was told to wait for.
 type waits struct {
-	mu   sync.Mutex // a leaf
-	list []wait     // at most one for each stream of collectives
+	mu    sync.Mutex // a leaf; guards the fields below
+	clock clock
+	// list has the collectives, at most one for each stream of them. Waiting for this
+	// stream's later work would be waiting for them too.
+	list []wait
 }
 
 type wait struct {

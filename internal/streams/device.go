@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"runtime"
 	"slices"
 	"sync"
 
@@ -37,9 +36,10 @@ type Device struct {
 	failure  atomic.Error
 	closed   atomic.Bool
 
-	mu      sync.Mutex // a leaf; guards the fields below
-	events  []cuda.Event
-	retired []*Timeline
+	mu        sync.Mutex // a leaf; guards the fields below
+	events    []cuda.Event
+	retired   []*Timeline
+	nextCheck int // the length at which retired is next pruned
 }
 
 // Err returns why the device cannot be used any more, or nil.
@@ -72,21 +72,6 @@ func (d *Device) observe(err error) error {
 		d.fail(err)
 	}
 	return err
-}
-
-// Launch queues a graph on s. The call breaks no capture in any mode, and a stream
-// that is not a default one names its own context. So unless the thread has
-// another context, this skips the set-up, which would cost a microsecond.
-func (d *Device) Launch(exec cuda.GraphExec, s cuda.Stream) error {
-	launch := func() error { return d.Driver.GraphLaunch(exec, s) }
-	runtime.LockOSThread()
-	defer runtime.UnlockOSThread()
-	if s > cuda.StreamPerThread && d.Err() == nil {
-		if current, err := d.Driver.CtxGetCurrent(); err == nil && (current == 0 || current == d.Context) {
-			return d.observe(launch())
-		}
-	}
-	return d.Do(launch)
 }
 
 // Sticky reports whether err has left the context unusable, and its work dead.
@@ -151,7 +136,7 @@ func (d *Device) record(s cuda.Stream) (event cuda.Event, err error) {
 	}
 	d.mu.Unlock()
 	if event == 0 {
-		if event, err = d.Driver.EventCreate(cuda.EventDisableTiming); err != nil {
+		if event, err = d.Driver.EventCreate(cuda.EventDisableTiming | cuda.EventBlockingSync); err != nil {
 			return 0, err
 		}
 	}
@@ -171,15 +156,27 @@ func (d *Device) recycle(event cuda.Event) {
 // Retire takes over a frozen timeline whose stream is going away, and gets its
 // events back once its work has finished.
 func (d *Device) Retire(t *Timeline) {
-	t.retired.Store(true)
+	t.SetRetired(true)
+	t.forgetWaits()
+	var unchecked []*Timeline
 	d.mu.Lock()
-	retired := d.retired
-	d.retired = nil
+	d.retired = append(d.retired, t)
+	// Each check polls them all, so with many it waits until their number has doubled.
+	const few = 8
+	if len(d.retired) <= few || len(d.retired) >= d.nextCheck {
+		unchecked = slices.Clone(d.retired)
+	}
 	d.mu.Unlock()
-	retired = slices.DeleteFunc(append(retired, t), func(t *Timeline) bool { return t.Now().Finished() })
+	if unchecked == nil {
+		return
+	}
+	for _, line := range unchecked {
+		line.Now().Finished()
+	}
 	d.mu.Lock()
-	d.retired = append(d.retired, retired...)
-	d.mu.Unlock()
+	defer d.mu.Unlock()
+	d.retired = slices.DeleteFunc(d.retired, (*Timeline).Gone)
+	d.nextCheck = 2 * len(d.retired)
 }
 
 // Retired returns the last fence of each retired timeline that may be unfinished.

@@ -2,12 +2,7 @@ package streams
 
 import (
 	"cmp"
-	"context"
-	"runtime"
 	"slices"
-	"time"
-
-	"github.com/gpumem/gpumem/cuda"
 )
 
 // Fence is the end of an epoch. The zero Fence has passed.
@@ -21,13 +16,20 @@ func (f Fence) Passed() bool { return f.Line == nil || f.Epoch <= f.Line.finishe
 
 // Seal makes sure that work queued from now on is not before the fence.
 func (f Fence) Seal() error {
+	_, err := f.mark()
+	return err
+}
+
+// mark seals the fence and returns the mark that covers it, or the zero mark if it has passed.
+func (f Fence) mark() (m mark, err error) {
 	if f.Passed() {
-		return nil
+		return m, nil
 	}
-	return f.Line.locked(func() error {
-		_, err := f.Line.cover(f.Epoch)
+	err = f.Line.locked(func() (err error) {
+		m, err = f.Line.cover(f.Epoch)
 		return err
 	})
+	return m, err
 }
 
 // Poll asks the driver whether the work before the fence has finished.
@@ -63,7 +65,7 @@ func (f Fence) Order(later *Timeline) error {
 		if m.event == 0 {
 			return err
 		}
-		wait := func() error { return later.device.Driver.StreamWaitEvent(later.Raw, m.event) }
+		wait := func() error { return later.waitFor(f.Line, m) }
 		if later.device != f.Line.device { // the legacy stream is that of the current context
 			return later.device.Do(wait)
 		}
@@ -74,14 +76,25 @@ func (f Fence) Order(later *Timeline) error {
 // OrderIfRunning is Order for someone who may not hold later. It fails if later
 // cannot take work now.
 func (f Fence) OrderIfRunning(later *Timeline) error {
-	return f.outside(func(event cuda.Event) error {
-		return later.Enqueue(func() error { return later.device.Driver.StreamWaitEvent(later.Raw, event) })
+	later.inherit(f)
+	return f.outside(func(m mark) error {
+		return later.Enqueue(func() error { return later.waitFor(f.Line, m) })
 	})
 }
 
-// outside runs use, with no lock held, on the event that covers the fence unless
-// that has passed. The event is not reused meanwhile.
-func (f Fence) outside(use func(cuda.Event) error) error {
+// waitFor queues a wait for a mark of another line. The caller is inside Do.
+func (t *Timeline) waitFor(line *Timeline, m mark) error {
+	err := t.device.Driver.StreamWaitEvent(t.Raw, m.event)
+	if err == nil {
+		t.NoteWork()
+		t.learn(line, m)
+	}
+	return err
+}
+
+// outside runs use, with no lock held, on the mark that covers the fence unless
+// that has passed. Its event is not reused meanwhile.
+func (f Fence) outside(use func(mark) error) error {
 	if f.Passed() {
 		return nil
 	}
@@ -93,50 +106,13 @@ func (f Fence) outside(use func(cuda.Event) error) error {
 		}
 		t.lent = append(t.lent, m.event)
 		t.mu.Unlock()
-		err = use(m.event)
+		err = use(m)
 		t.mu.Lock()
 		i := slices.Index(t.lent, m.event)
 		t.lent = slices.Delete(t.lent, i, i+1)
 		t.left.Broadcast()
 		return err
 	})
-}
-
-// Wait blocks until the fence has passed or ctx ends.
-func (f Fence) Wait(ctx context.Context) error {
-	if ctx.Done() == nil {
-		return f.block()
-	}
-	// The driver's own wait cannot be cancelled, so poll: eagerly at first, then
-	// with naps of a small share of the time already spent.
-	const spin, longestNap = 200 * time.Microsecond, time.Millisecond
-	for start := time.Now(); ; {
-		if done, err := f.Poll(); done || err != nil {
-			return err
-		}
-		if err := context.Cause(ctx); err != nil {
-			return err
-		}
-		if spent := time.Since(start); spent < spin {
-			runtime.Gosched()
-		} else {
-			time.Sleep(min(spent/16, longestNap))
-		}
-	}
-}
-
-func (f Fence) block() error {
-	if f.Passed() {
-		return nil
-	}
-	t := f.Line
-	if err := f.outside(t.device.Driver.EventSynchronize); err != nil {
-		return err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.finish(f.Epoch)
-	return nil
 }
 
 // Fences holds at most one fence for each timeline.
@@ -179,40 +155,18 @@ func (fs Fences) Order(later *Timeline) error {
 	return nil
 }
 
-// Wait waits for every fence.
-func (fs Fences) Wait(ctx context.Context) error {
-	for _, f := range fs {
-		if err := f.Wait(ctx); err != nil {
-			return err
-		}
-	}
-	return nil
-}
+// A Poller asks about many fences at one moment. Epochs end in order, so it remembers the
+// earliest one of each stream that was busy, and does not ask about a later one.
+type Poller map[*Timeline]uint64
 
-// Blockers holds the earliest fence of each timeline that something waits for.
-// Epochs end in order, so nobody needs to ask about a later one.
-type Blockers []Fence
-
-// Add adds f, unless an earlier one stands for it.
-func (b *Blockers) Add(f Fence) {
-	if i := slices.IndexFunc(*b, func(old Fence) bool { return old.Line == f.Line }); i >= 0 {
-		(*b)[i].Epoch = min((*b)[i].Epoch, f.Epoch)
-	} else {
-		*b = append(*b, f)
-	}
-}
-
-// Block reports whether f is not ready, and then adds it.
-func (b *Blockers) Block(f Fence, ready func(Fence) bool) bool {
-	if f.Passed() {
-		return false
-	}
-	if slices.ContainsFunc(*b, func(old Fence) bool { return old.Line == f.Line && old.Epoch <= f.Epoch }) {
+// Busy reports whether a fence has yet to pass.
+func (p Poller) Busy(f Fence) bool {
+	if earliest, asked := p[f.Line]; asked && earliest <= f.Epoch {
 		return true
 	}
-	if ready(f) {
+	if f.Finished() {
 		return false
 	}
-	b.Add(f)
+	p[f.Line] = f.Epoch
 	return true
 }

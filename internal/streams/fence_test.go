@@ -142,7 +142,7 @@ func TestEpochThatCouldNotBeSealedIsCoveredByTheNext(t *testing.T) {
 	}
 }
 
-func TestFencesKeepTheLatestAndBlockersTheEarliest(t *testing.T) {
+func TestFencesKeepTheLatestOfEachStream(t *testing.T) {
 	r := newRig(t)
 	a, b := r.line(), r.line()
 	passed := r.sealed(b)
@@ -152,15 +152,6 @@ func TestFencesKeepTheLatestAndBlockersTheEarliest(t *testing.T) {
 	var fences streams.Fences
 	fences.Merge(streams.Fences{{}, passed, a2, a3, b1, a1})
 	equal(r, "the fences are the last of each stream", slices.Equal(fences, streams.Fences{a3, b1}), true)
-
-	var blockers streams.Blockers
-	var asked []streams.Fence
-	for _, f := range []streams.Fence{passed, a2, a3, a1, a2, b1} {
-		blocked := blockers.Block(f, func(f streams.Fence) bool { asked = append(asked, f); return f == b1 })
-		equal(r, "blocked", blocked, f.Line == a)
-	}
-	equal(r, "only fences before every blocker were asked about", slices.Equal(asked, []streams.Fence{a2, a1, b1}), true)
-	equal(r, "the blocker is the earliest", slices.Equal(blockers, streams.Blockers{a1}), true)
 }
 
 func TestWaitingForACollectiveSpreadsToLaterWork(t *testing.T) {

@@ -48,25 +48,14 @@ func (t *Timeline) markLane(epoch uint64) error {
 	}
 	event, err := t.device.record(t.Raw)
 	if err == nil {
-		t.marks = append(t.marks, mark{epoch, event, frontier.Dependencies})
+		t.marks = append(t.marks, mark{epoch: epoch, event: event, frontier: frontier.Dependencies})
 	}
 	return err
 }
 
-// Precedes reports whether whatever is queued on later from now on is known to
-// follow the fence, with no need for a new wait.
-func (f Fence) Precedes(later *Timeline) bool {
-	if f.Passed() || f.Line == later {
-		return true
-	}
-	if !f.Line.IsLane() || !later.IsLane() {
-		return false
-	}
-	var m mark
-	err := f.Line.locked(func() (err error) {
-		m, err = f.Line.cover(f.Epoch)
-		return err
-	})
+// precedesInGraph is Precedes between two lanes.
+func (f Fence) precedesInGraph(later *Timeline) bool {
+	m, err := f.mark()
 	return err == nil && later.follows(m.frontier)
 }
 

@@ -27,24 +27,34 @@ type Timeline struct {
 	Collectives bool
 	// Exposed marks a stream that other code may capture without telling us.
 	Exposed bool
+	// Adopted marks a stream that gets work which we do not see.
+	Adopted bool
+	// OnSuspect, if set, is told each change of Suspect.
+	OnSuspect func(bool)
 
 	device   *Device
 	finished atomic.Uint64 // the latest epoch known to have finished
 	retired  atomic.Bool
+	lastWork atomic.Uint64 // the latest epoch in which we saw it get work
+	lentOut  atomic.Int32  // the calls in which the user's code has its handle
+	suspect  atomic.Bool   // such a call left it capturing
 	waits    waits
 	lane     *lane // set if this is a stream's part in a capture
 
-	mu     sync.Mutex // guards the fields below; only Device.mu nests inside
-	frozen bool
-	marks  []mark       // the sealed epochs that are lent or not known to have finished, oldest first
-	lent   []cuda.Event // one for each call that uses a mark's event outside the lock
-	left   sync.Cond    // signalled when lent shrinks
+	mu       sync.Mutex // guards the fields below; only Device.mu nests inside
+	frozen   bool
+	marks    []mark       // the sealed epochs that are lent or not known to have finished, oldest first
+	lent     []cuda.Event // one for each call that uses a mark's event outside the lock
+	left     sync.Cond    // signalled when lent shrinks
+	sleepers []*sleeper
 }
 
 type mark struct {
 	epoch    uint64
 	event    cuda.Event
 	frontier []cuda.GraphNode // in a lane, the nodes that end the epoch
+	clock    clock            // what the event follows on other streams
+	work     uint64           // the last epoch up to this one that may have work
 }
 
 // pollAfter is how many marks gather before sealing also looks for finished ones.
@@ -61,43 +71,14 @@ func (d *Device) NewTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
 // Now returns a fence after all work queued so far. It makes no driver call.
 func (t *Timeline) Now() Fence { return Fence{t, t.Epoch.Load()} }
 
-// Retired reports whether the stream will never take work again.
+// SetRetired says whether the stream has gone back to other code, or is destroyed.
+func (t *Timeline) SetRetired(retired bool) { t.retired.Store(retired) }
+
+// Retired reports whether the stream takes no more work, and its handle must not be used.
 func (t *Timeline) Retired() bool { return t.retired.Load() }
 
 // Gone reports whether the stream is retired and its work known to have finished.
 func (t *Timeline) Gone() bool { return t.Retired() && t.Now().Passed() }
-
-// MayBeCapturing reports whether it takes a driver call to rule out a capture.
-func (t *Timeline) MayBeCapturing() bool { return t.Exposed || t.device.Capturing() }
-
-// Capturing asks the driver whether the stream is part of a capture.
-func (t *Timeline) Capturing() (bool, error) {
-	d := t.device
-	// A stream that is not a default one names its own context, and setting the
-	// thread up would cost several times this call.
-	if t.Raw > cuda.StreamPerThread {
-		if status, err := d.Driver.StreamIsCapturing(t.Raw); err == nil {
-			return status != cuda.CaptureNone, nil
-		}
-	}
-	var status cuda.CaptureStatus
-	err := d.Do(func() (err error) {
-		status, err = d.Driver.StreamIsCapturing(t.Raw)
-		return err
-	})
-	return status != cuda.CaptureNone, err
-}
-
-func (t *Timeline) checkRunning() error {
-	if !t.MayBeCapturing() {
-		return nil
-	}
-	capturing, err := t.Capturing()
-	if capturing {
-		return fault.ErrCapturing
-	}
-	return err
-}
 
 // mark records the event that ends an epoch. The caller holds mu, inside Do.
 func (t *Timeline) mark(epoch uint64) error {
@@ -112,6 +93,7 @@ func (t *Timeline) mark(epoch uint64) error {
 	if err := t.checkRunning(); err != nil {
 		return err
 	}
+	follows := t.clock() // before the event, so that it has no wait that came after
 	event, err := t.device.record(t.Raw)
 	if err != nil {
 		return err
@@ -122,7 +104,7 @@ func (t *Timeline) mark(epoch uint64) error {
 		t.device.recycle(event)
 		return err
 	}
-	t.marks = append(t.marks, mark{epoch: epoch, event: event})
+	t.marks = append(t.marks, mark{epoch: epoch, event: event, clock: follows, work: t.lastWorkBefore(epoch)})
 	return nil
 }
 
@@ -177,7 +159,12 @@ func (t *Timeline) finish(epoch uint64) {
 			t.device.recycle(m.event)
 		}
 	}
-	t.marks = slices.Delete(t.marks, kept, n)
+	if kept == 0 && n < len(t.marks)/2 { // moving a long list up at each poll would be quadratic
+		clear(t.marks[:n])
+		t.marks = t.marks[n:]
+	} else {
+		t.marks = slices.Delete(t.marks, kept, n)
+	}
 }
 
 // locked runs f with mu held, inside Do.

@@ -1,0 +1,87 @@
+package lease
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+)
+
+// maxReturned bounds the adopted streams that are remembered after their release. A
+// callback may adopt one stream for each call, and should find its cache as it left it.
+const maxReturned = 8
+
+// Foreign is a stream of other code's, and the terms on which it is adopted.
+type Foreign struct {
+	raw     cuda.Stream
+	id      uint64 // unlike the handle, it never comes to mean another stream
+	options Options
+	exposed bool // that code may capture it without telling us
+}
+
+// Identify checks that a stream can be adopted.
+func (t *Table) Identify(raw cuda.Stream, options Options, exposed bool) (Foreign, error) {
+	if raw == cuda.StreamPerThread {
+		return Foreign{}, fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
+	}
+	f, d := Foreign{raw: max(raw, cuda.StreamLegacy), options: options, exposed: exposed}, t.device
+	err := d.Do(func() error {
+		ctx, err := d.Driver.StreamGetCtx(f.raw)
+		switch {
+		case err != nil:
+			return err
+		case ctx != d.Context:
+			return fmt.Errorf("%w: the stream is of another context", fault.ErrInvalid)
+		}
+		// Asking may break a capture. Without the answer, the stream only gets a new cache.
+		if status, err := d.Driver.StreamIsCapturing(f.raw); err != nil || status != cuda.CaptureNone {
+			return err
+		}
+		id, err := d.Driver.StreamGetID(f.raw)
+		f.id = id + 1
+		return err
+	})
+	if err != nil {
+		return Foreign{}, fmt.Errorf("gpumem: adopt a stream: %w", err)
+	}
+	return f, nil
+}
+
+// Readopt returns the entry from when the same stream was last adopted on the same terms, or nil.
+func (t *Table) Readopt(f Foreign) *Stream {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	i := slices.IndexFunc(t.returned, func(s *Stream) bool { return s.foreign == f })
+	if i < 0 || f.id == 0 || t.byHandle[f.raw] != nil {
+		return nil
+	}
+	s := t.returned[i]
+	t.returned, t.byHandle[f.raw] = slices.Delete(t.returned, i, i+1), s
+	s.Line.SetRetired(false)
+	return s
+}
+
+// Adopt makes s, which is zero but for its Owner, stand for a stream of other code's.
+func (t *Table) Adopt(s *Stream, f Foreign) error {
+	s.options, s.foreign = f.options, f
+	if !t.add(s, f.raw) {
+		return fmt.Errorf("%w: the stream is ours or adopted already", fault.ErrBusy)
+	}
+	return nil
+}
+
+// giveBack lets the owner have an adopted stream again. It returns the entry that this
+// pushes out, or nil.
+func (t *Table) giveBack(s *Stream) (surplus *Stream) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	s.Line.SetRetired(true)
+	delete(t.byHandle, s.Line.Raw)
+	t.returned = append(t.returned, s)
+	if len(t.returned) > maxReturned {
+		surplus = t.returned[0]
+		t.returned = slices.Delete(t.returned, 0, 1)
+	}
+	return surplus
+}
