@@ -2,7 +2,6 @@ package trace
 
 import (
 	"errors"
-	"fmt"
 	"time"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -23,9 +22,10 @@ func (p *player) capture(o op) (err error) {
 		if o.kind == opAnnounce {
 			options = append(options, capture.CallerOrdered())
 		}
-		if p.pools[o.object], err = capture.NewPool(p.allocator, fmt.Sprint("pool ", p.trace.pools[o.object]), options...); err != nil {
+		if p.pools[o.object], err = capture.NewPool(p.allocator, p.trace.poolName(int(o.object)), options...); err != nil {
 			return err
 		}
+		p.poolIndexes[p.pools[o.object].ID()] = int(o.object)
 	}
 	body := func(c *capture.Scope) error {
 		if p.atPeak != nil {
