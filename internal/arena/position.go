@@ -95,6 +95,9 @@ func (a *Arena) freeBlockOver(span segments.Span) blocks.Index {
 
 // reclassify gives a class to the holes of the other class that a span touches.
 func (a *Arena) reclassify(span segments.Span, class blocks.Class) {
+	if r := a.OwnsPagesOf; r != nil { // a page of two classes could never leave
+		span = r.Span(r.Outer(r.Run(span)))
+	}
 	start, end := span.Addr&^cuda.DevicePtr(a.Grain-1), cuda.DevicePtr(pages.RoundUp(int64(span.End()), a.Grain))
 	holes := slices.DeleteFunc(a.Holes(nil, a.Grain), func(h Hole) bool { return h.Class == class || h.End() <= start || h.Addr >= end })
 	for k, h := range holes {

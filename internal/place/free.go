@@ -100,6 +100,13 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 		if inner.Len() < 0 {
 			continue // it touches neither end of its unit
 		}
+		if class != j.Class() && j.Arena.OwnsPagesOf != nil { // a page of two classes could never leave
+			inner = r.Inner(inner)
+			if inner.Len() <= 0 {
+				continue
+			}
+			place = stretch{position(inner.Start), position(inner.End)}
+		}
 		f.holes, f.places = append(f.holes, hole), append(f.places, place)
 		f.units.Add(inner)
 		if withEdges {

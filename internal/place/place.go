@@ -161,7 +161,7 @@ func (r *Region) acquire(j *Job) (changed bool) {
 			continue
 		}
 		for _, piece := range r.pieces {
-			if part := r.free.places[i].inner().Overlap(piece.outer()); part.Len() > 0 {
+			if part := r.free.places[i].inner().Overlap(r.claim(j, piece)); part.Len() > 0 {
 				h.Span = r.Range.Span(part)
 				j.Arena.Cut(h)
 				gains = append(gains, gain{part, h.Stamp})
