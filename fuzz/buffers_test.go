@@ -35,6 +35,7 @@ type content struct {
 }
 
 func (b *buffer) inCapture() bool { return b.graph != nil && b.graph.open }
+func (b *buffer) ordered() bool   { return b.pool != nil && b.pool.ordered }
 func (b *buffer) asleep() bool    { return b.pool != nil && b.pool.asleep }
 
 // span is how much of the buffer kernels touch. On the simulated device only
@@ -69,10 +70,26 @@ func (m *machine) admit(slot int, got alloc.Buffer, err error, size int64, s *st
 			m.failf("the new buffer overlaps the live b%d", i)
 		}
 	}
-	if m.buffers[slot] = b; p != nil {
-		p.buffers = append(p.buffers, b)
+	m.checkNotHeld(b)
+	m.buffers[slot] = b
+	if p != nil {
+		p.buffers, b.past = append(p.buffers, b), slices.Clone(p.launch)
 	}
 	return b
+}
+
+// checkNotHeld fails if a new buffer has the addresses of one that a graph uses.
+func (m *machine) checkNotHeld(b *buffer) {
+	for i, g := range m.graphs {
+		if g == nil || g.pool.holdsNothing || g.doom != nil {
+			continue
+		}
+		for _, u := range g.uses {
+			if g.holds(u.buffer) && b.addr < u.addr.Add(u.Size()) && u.addr < b.addr.Add(b.Size()) {
+				m.failf("the new buffer overlaps a freed one that g%d uses", i)
+			}
+		}
+	}
 }
 
 // admitOn is admit for a call that lets the stream choose the pool.
@@ -104,6 +121,10 @@ func (m *machine) writeNew(b *buffer, s *stream) {
 
 func (m *machine) allocIn(a args) {
 	s, size, h := m.streams[a[1]], sizes.bytes(a[2]), m.handles[a[3]]
+	if h.pool.ordered {
+		m.allocOrdered(a[0], s, size, h)
+		return
+	}
 	got, err := h.eager.Alloc(s.Stream, size)
 	m.writeNew(m.admit(a[0], got, err, size, s, h.pool), s)
 }
@@ -185,7 +206,7 @@ func (m *machine) pin(a args) {
 
 func (m *machine) free(a args) {
 	b := m.buffers[a[0]]
-	if m.way() == "checked" && b.home != nil && !b.home.released {
+	if m.way() == "checked" && b.home != nil && !b.home.released && !b.home.stuck {
 		m.read(b, b.home, "")
 	}
 	if m.way() == "address" && b.pool != nil {
@@ -207,6 +228,9 @@ func (m *machine) relieve(int64) {
 func (m *machine) forget(b *buffer) {
 	b.freed, m.buffers[slices.Index(m.buffers[:], b)] = true, nil
 	m.stale.buffers = append(m.stale.buffers, b.Buffer)
+	if b.ordered() { // the pool holds nothing of its own for a graph
+		b.content = content{}
+	}
 	if b.inCapture() {
 		b.graph.use(use{buffer: b}).scratch = true
 	}

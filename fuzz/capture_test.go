@@ -24,11 +24,12 @@ func (m *machine) capture(a args) {
 		g.enter(s)
 		m.verify()
 		m.runSteps(g)
+		m.beforeEnd(g)
 		m.beginStep()
 		return m.endBody(g)
 	}
 	var err error
-	if m.way() == "foreign" {
+	if m.way() == "foreign" || g.pool.ordered {
 		err = m.captureForeign(g, h, body)
 	} else {
 		err = m.captureOurs(g, h, body)
@@ -39,8 +40,12 @@ func (m *machine) capture(a args) {
 		m.refused("a capture in a sleeping pool", err, alloc.ErrAsleep)
 	case g.doom != nil:
 		m.refused("a capture that went wrong", err, g.doom)
+	case g.nccl && errors.Is(err, alloc.ErrUnsupported):
 	default:
 		succeeded = m.ok(err, alloc.ErrOutOfMemory)
+		if succeeded && g.nccl && g.how != "unread" && m.pagesChange(g.pool) {
+			m.failf("a capture with NCCL's kernel succeeded on pages that change")
+		}
 	}
 	if g.open {
 		m.leaveCapture(g, a[0], succeeded)
@@ -95,9 +100,10 @@ func (m *machine) captureForeign(g *graph, h *handle, body func(*capture.Scope) 
 	}
 	if err == nil {
 		m.raw(func(d cuda.Driver) (err error) {
-			g.exec, err = d.GraphInstantiate(made)
+			g.exec, err = cuda.InstantiateCaptured(d, made, g.origin.raw)
 			return err
 		})
+		g.ready = m.recordRaw(g.origin)
 	}
 	return err
 }
@@ -136,11 +142,12 @@ func (m *machine) endBody(g *graph) error {
 
 func (m *machine) leaveCapture(g *graph, slot int, succeeded bool) {
 	for _, u := range g.uses {
-		if !succeeded && !u.freed && (u.graph == g || slices.Contains(g.lasting, u.buffer)) {
+		if !succeeded && !u.freed && !g.pool.ordered && (u.graph == g || slices.Contains(g.lasting, u.buffer)) {
 			m.forget(u.buffer)
 		}
 	}
 	g.leavePiece()
+	g.validAt = g.pool.launches
 	g.open, m.open = false, m.open[:len(m.open)-1]
 	g.uses = slices.DeleteFunc(g.uses, func(u *graphUse) bool { return u.scratch })
 	if !succeeded {
@@ -209,10 +216,12 @@ func (m *machine) split(a args) {
 		}
 	}
 	m.joinAll(g)
+	g.split = true
 	err := g.scope.Eager(func(s alloc.Stream) error {
 		if s != m.launching.Stream {
 			m.failf("eager work got another stream than the launch's")
 		}
+		m.launchNested(g)
 		return m.tryRaw(func(cuda.Driver) (err error) {
 			for _, u := range spanning {
 				err = errors.Join(err, m.dev.Check(m.launching.raw, u.addr, u.content.size, u.content.seed))
@@ -229,6 +238,17 @@ func (m *machine) split(a args) {
 	g.enter(g.origin)
 }
 
+// launchNested is eager work of g that tries to launch its pool's graphs, on every stream.
+func (m *machine) launchNested(g *graph) {
+	for _, other := range m.graphs {
+		for _, s := range m.streams {
+			if other != nil && other.ours != nil && other.pool == g.pool && s.running() {
+				m.refused("a launch in its own pool's eager work", other.ours.Launch(s.Stream), alloc.ErrBusy)
+			}
+		}
+	}
+}
+
 func (m *machine) transient(a args) {
 	if b := m.buffers[a[0]]; b.graph.foreign == nil {
 		m.must(b.graph.scope.Transient(b.Buffer))
@@ -239,13 +259,17 @@ func (m *machine) transient(a args) {
 func (m *machine) lasting(a args) {
 	g, size := m.graphs[a[1]], sizes.bytes(a[2])
 	got, err := g.scope.AllocLasting(size)
+	if g.pool.ordered {
+		m.refused("a lasting buffer in an ordered pool", err, alloc.ErrUnsupported)
+		return
+	}
 	b := m.admit(a[0], got, err, size, g.origin, g.pool)
 	if b == nil {
 		return
 	}
 	g.lasting = append(g.lasting, b)
 	g.use(use{buffer: b})
-	if i := slices.IndexFunc(m.streams[:], func(s *stream) bool { return s != nil && s.graph == nil }); i >= 0 {
+	if i := slices.IndexFunc(m.streams[:], (*stream).running); i >= 0 {
 		m.writeNew(b, m.streams[i])
 	}
 }

@@ -13,13 +13,17 @@ type graph struct {
 	ours    *capture.Graph
 	foreign *capture.Foreign
 	exec    cuda.GraphExec // a foreign one's
+	ready   cuda.Event     // after a foreign one's capture or latest launch
 
-	pool     *pool
-	origin   *stream
-	born     int // the step
-	uses     []*graphUse
-	lasting  []*buffer
-	launches line // what they follow unasked
+	pool        *pool
+	origin      *stream
+	born        int // the step
+	uses        []*graphUse
+	lasting     []*buffer
+	launches    line // what they follow unasked
+	validAt     int  // the count of its pool's launches at its own last, or at its capture's end
+	kept        *keptPool
+	split, nccl bool
 
 	// These describe the capture.
 	open    bool
@@ -51,6 +55,12 @@ func (g *graph) use(u use) *graphUse {
 	return g.uses[i]
 }
 
+// holds reports whether it is for the allocator to keep b while the graph uses it.
+func (g *graph) holds(b *buffer) bool { return b.graph != g && !(b.ordered() && b.pool == g.pool) }
+
+// overwritten reports whether another graph's launch has surely spoiled its transient outputs.
+func (g *graph) overwritten() bool { return g.validAt != g.pool.launches }
+
 // assume is told that the graph is about to read b.
 func (g *graph) assume(b *buffer) {
 	if u := g.use(use{buffer: b}); !u.write && u.assumed.size == 0 {
@@ -69,19 +79,24 @@ func (m *machine) countGraphs(is func(*graph) bool) (n int) {
 
 func (m *machine) launch(a args) {
 	g, s := m.graphs[a[0]], m.streams[a[1]]
-	if g.pool.asleep || slices.ContainsFunc(g.uses, func(u *graphUse) bool { return u.asleep() }) {
+	if g.pool.asleep || g.kept != nil && g.kept.pool.asleep || slices.ContainsFunc(g.uses, func(u *graphUse) bool { return u.asleep() }) {
 		if g.ours != nil {
 			m.refused("a launch that uses a sleeping pool", g.ours.Launch(s.Stream), alloc.ErrAsleep)
 		}
 		return
 	}
-	if g.foreign != nil {
-		if s = g.origin; s.released || s.graph != nil {
-			return
-		}
+	var allowed []error // a graph also keeps some buffers that it does not use
+	if slices.ContainsFunc(m.pools, func(p *pool) bool { return p.asleep }) {
+		allowed = append(allowed, alloc.ErrAsleep)
 	}
 	for _, u := range g.uses {
 		if u.transient && u.graph != g && u.pool.latest != u.graph {
+			if u.graph.overwritten() && !g.split {
+				m.refused("a launch that reads an overwritten output", g.ours.Launch(s.Stream), append(allowed, alloc.ErrTransient)...)
+			}
+			return
+		}
+		if g.pool.holdsNothing && g.holds(u.buffer) && (u.freed || !m.reach(u.buffer, s, "")) {
 			return
 		}
 		if u.assumed.size > 0 && u.buffer.content != u.assumed && (u.freed || !m.write(u.buffer, s, "", u.assumed)) {
@@ -93,28 +108,46 @@ func (m *machine) launch(a args) {
 			return g.launches.isAfter(old.mark) || g.ours != nil && (old.launch == g.pool || u.transient && u.graph == g)
 		})
 	}
+	if g.kept != nil && !m.swapIn(g, s) {
+		return
+	}
 	if g.foreign != nil {
-		m.raw(func(d cuda.Driver) error { return d.GraphLaunch(g.exec, s.raw) })
-		m.launched(g, s, true)
+		m.launchForeign(g, s)
 		return
 	}
 	m.launching = s
-	var allowed []error // a graph also keeps some buffers that it does not use
-	if slices.ContainsFunc(m.pools, func(p *pool) bool { return p.asleep }) {
-		allowed = append(allowed, alloc.ErrAsleep)
-	}
 	if succeeded := m.ok(g.ours.Launch(s.Stream), allowed...); succeeded || m.faulted() {
 		m.launched(g, s, succeeded)
 	}
 }
 
+func (m *machine) launchForeign(g *graph, s *stream) {
+	m.raw(func(d cuda.Driver) error { return d.StreamWaitEvent(s.raw, g.ready) })
+	m.followPool(s, g.pool)
+	m.raw(func(d cuda.Driver) error {
+		m.queue(s, func() error { return d.GraphLaunch(g.exec, s.raw) })
+		return nil
+	})
+	m.launched(g, s, true)
+}
+
 // launched models a launch. One that failed may have queued any of its pieces.
 func (m *machine) launched(g *graph, s *stream, succeeded bool) {
 	a := m.accessed(s)
+	g.ready = a.event
 	if g.ours != nil {
-		if g.pool.latest = nil; succeeded {
+		g.pool.latest = nil
+		if succeeded {
 			g.pool.latest, a.launch = g, g.pool
+			g.pool.launches++
 		}
+		g.validAt = g.pool.launches
+	}
+	if g.kept != nil {
+		g.kept.used(a)
+	}
+	if g.pool.ordered {
+		g.pool.overwrite(g, a)
 	}
 	for _, u := range g.uses {
 		b := u.buffer
@@ -124,7 +157,8 @@ func (m *machine) launched(g *graph, s *stream, succeeded bool) {
 			b.past = append(b.past, a)
 		}
 		if u.write {
-			if b.content = u.content; !succeeded {
+			b.content = u.content
+			if !succeeded || b.freed && b.ordered() {
 				b.content = content{}
 			}
 		}

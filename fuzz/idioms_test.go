@@ -30,7 +30,7 @@ var idioms = []string{
 	"capture G S P; alloc A S X; end G; capture H ? P; alloc B S Y; ?add B A S; end H; launch G S; launch H T; check A S",
 	"alloc A S X; capture G T P ?; alloc B T Y; add B A T ?; ?free A; end G; launch G ?; free A; ?destroy G; ?trim 0; alloc A S X",
 	"capture G S P; alloc A S X; fork T S ?; check A T; alloc B T Y; free A; ?join S T ?; free B; alloc A S X; ?split G; alloc B S Y; end G; launch G ?",
-	"capture G S P; alloc A S X; transient A; end G; launch G S; check A T; ?launch H ?; launch G S",
+	"capture G S P; alloc A S X; transient A; end G; launch G S; check A T; ?launch H ?; ?check A S; launch G S",
 	"graph-pool P; graph-pool Q; capture G S P; alloc A S X; transient A; end G; launch G S; capture H T Q; check A T ?; ?free A; end H; launch H T; launch G S",
 	// An input is written just before a capture, which waits for it or frees it.
 	"alloc A S X; ?sync S; fill A S; record E S; capture G T P ?; wait T E; check A T ?; end G; launch G ?",
@@ -38,6 +38,24 @@ var idioms = []string{
 	// Only a graph's nodes name its input, which is freed by a runtime that keeps bare addresses.
 	"graph-pool P; alloc A S X; free A address; alloc A S X; capture G T P; check A T unnoted; free A address; end G; alloc A S X; launch G T",
 	"graph-pool P; alloc A S X; capture G T P ?; check A T child; ?free A; end G; free A; alloc A S X; launch G T",
+	// That input is made and freed during the capture, or named in a way that is easy to miss.
+	"graph-pool P; capture G T P ?; alloc A S X; check A T unnoted; ?free A; ?alloc B T Y; free A; end G; alloc A S X; launch G T",
+	"graph-pool P; ?alloc A S X; capture G T P ?; ?alloc A S X; touch A T ?; ?free A; ?alloc B T Y; end G; free A; alloc A S X; launch G T",
+	// A fork follows a kernel that has only begun.
+	"capture G S P; alloc A S X; weak-fork T S A ?; free A; alloc A T X; ?oddity T ?; end G; launch G ?; launch G ?",
+	// Buffers are swapped through a table while launches are queued.
+	"pool Q ?; graph-pool P; capture G S P ?; keep-pool S Q; end G; alloc-in A T X Q; launch G S; ?destroy G; free A; alloc-in A T X Q",
+	// Other code's graphs share a pool, whose buffers go back to their old places.
+	"graph-pool P ordered; alloc-in A S X P; capture G S P; alloc B S Y; add B A S; ?free A; end G; ?free B; capture H S P; alloc C S X; end H; launch G T; launch H ?; check C S",
+	"graph-pool P ordered; alloc-in A S 32M P; alloc-in B S 16M P; alloc-in C S 32M P; free A; free C; alloc-in A S 48M P; ?check A T; reseat A X; check A S",
+	"graph-pool P ordered; capture G S P; alloc A S X; fork T S ?; check A T; free A; alloc A S X; alloc B T Y; end G; launch G T; destroy G; free A; free B; close-pool P; trim 0",
+	// Other code captures a stream with no word to us.
+	"alloc A S X; free A checked; intrude S T A Y",
+	// A use ends early, and the buffer's stream has waited for it.
+	"alloc A S X; check A T; done A T; record E T; ?check A T; ?wait S E; free A; alloc A S X",
+	// One stream is stuck with freed memory, and others can do without it.
+	"alloc A T 48M; stall S 2M; free A checked; ?alloc B ? 48M; ?capture G ? P; alloc C ? 30M",
+	"alloc A S X; alloc B T X; check A T; stall T Y; free A; free B; alloc A S X; alloc B S Y",
 	// A pool sleeps while other streams and graphs may be using it.
 	"pool P sleepable; alloc-in A S X P; ?sync S; check A T; ?free A; sleep P ?; ?trim 0; wake P; check A S",
 	"pool Q sleepable; alloc-in A S X Q; graph-pool P; capture G T P ?; check A T ?; end G; launch G T; sleep Q ?; wake Q; launch G T",
@@ -116,7 +134,7 @@ func randomRun(r *rand.Rand) (steps []step) {
 // generate returns a seed's input: any configuration, streams, pools and a few runs.
 func generate(seed uint64) []byte {
 	r := rand.New(rand.NewPCG(seed, 1))
-	data := binary.LittleEndian.AppendUint64(nil, r.Uint64())[:headerBytes]
+	data := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, r.Uint64()), r.Uint64())[:headerBytes]
 	for _, name := range []string{"lease", "lease", "lease", "graph-pool", "pool"} {
 		data = binary.LittleEndian.AppendUint32(append(data, opcodeOf(opNamed(name))), r.Uint32())
 	}

@@ -12,12 +12,16 @@ import (
 // to say so, it also returns the error.
 func (b *buffer) mayUse(s *stream) (bool, error) {
 	switch {
+	case b.inCapture() && b.graph != s.graph && b.ordered():
+		return false, nil
 	case b.inCapture() && b.graph != s.graph:
 		return false, alloc.ErrOutsideCapture
 	case b.asleep():
 		return false, alloc.ErrAsleep
 	case !b.transient || b.inCapture():
 		return true, nil
+	case s.graph == nil && b.graph.overwritten():
+		return false, alloc.ErrTransient
 	case s.graph == nil:
 		return b.pool.latest == b.graph, nil
 	case s.graph.pool == b.pool || s.graph.foreign != nil:
@@ -37,9 +41,9 @@ func (m *machine) reach(b *buffer, s *stream, way string) bool {
 		}
 		return false
 	}
-	outside := g != nil && b.graph != g
+	outside := g != nil && g.holds(b)
 	switch {
-	case (way == "unnoted" || way == "child") && outside && b.born < g.born:
+	case (way == "unnoted" || way == "child") && outside:
 		g.unnoted = append(g.unnoted, b)
 		return true
 	case way == "pool-declared" && outside && m.eagerHandle(b.pool) != nil:
@@ -150,3 +154,5 @@ func (m *machine) tableEntry(p cuda.DevicePtr) cuda.DevicePtr {
 	*entry, m.table = p, m.table[1:]
 	return cuda.DevicePtr(uintptr(unsafe.Pointer(entry)))
 }
+
+func (m *machine) endUse(a args) { m.ok(m.buffers[a[0]].Done(m.streams[a[1]].Stream)) }

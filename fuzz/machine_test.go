@@ -26,21 +26,23 @@ type machine struct {
 	context cuda.Context
 	a       *alloc.Allocator
 	faults
+	stall *stall // set while a stream is stuck
 
 	next int    // the index of the next step
 	step step   // the current one
 	done []step // those begun, with their operands resolved
 
-	buffers   [bufferSlots]*buffer
-	streams   [streamSlots]*stream
-	handles   [poolSlots]*handle
-	graphs    [graphSlots]*graph
-	events    [eventSlots]*event
-	open      []*graph // the open captures, innermost last
-	pools     []*pool  // all that were made, the default one first
-	launching *stream  // that of the latest launch
-	stale     stale
-	untidy    bool // whether Close is to find things as the script left them
+	buffers      [bufferSlots]*buffer
+	streams      [streamSlots]*stream
+	handles      [poolSlots]*handle
+	graphs       [graphSlots]*graph
+	events       [eventSlots]*event
+	open         []*graph // the open captures, innermost last
+	pools        []*pool  // all that were made, the default one first
+	launching    *stream  // that of the latest launch
+	stale        stale
+	untidy       bool // whether Close is to find things as the script left them
+	closeBounded bool // whether it gets a context that could end
 
 	host      line // what the host has seen finish
 	seeds     uint32
@@ -113,7 +115,7 @@ func (m *machine) runAll(t *trial, onGPU bool) (err error) {
 		}
 	}()
 	m.openAllocator(t, onGPU)
-	if m.survives(func() { m.runSteps(nil); m.tidy() }) {
+	if m.survives(func() { m.runSteps(nil); m.endStall(args{}); m.tidy() }) {
 		m.closeAllocator()
 	} else {
 		m.closeLost()
@@ -144,6 +146,8 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	}
 	if m.has(byLimit) || onGPU {
 		config.Limit, device.Memory = capacity, 4*capacity
+	} else if m.has(roomy) {
+		device.Memory = 0
 	}
 	for o, apply := range map[option]func(){
 		fewAddresses:  func() { device.MaxReservation = capacity },
@@ -154,6 +158,12 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 		twoStreams:    func() { config.MaxStreams = 2 },
 		relief:        func() { config.OnOutOfMemory = m.relieve },
 		noPinnedCache: func() { config.PinnedCache = -1 },
+		integrated:    func() { device.Integrated, device.PageCache = true, capacity/8 },
+		wsl: func() {
+			device.NotReadyFrom, device.NoRDMA = []string{"MemCreate", "MemMap", "MemSetAccess"}[m.capacity%3], true
+		},
+		strict:    func() { device.MappingWaits, device.NeedsContext, device.ReportDestroyedStreams = true, true, true },
+		plainOnly: func() { config.NoVirtualMemory = true },
 	} {
 		if m.has(o) {
 			apply()
@@ -172,6 +182,7 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	m.must(err)
 	if !onGPU {
 		m.dev.Sim.SetHook(m.beforeCall)
+		m.registerKernels()
 	}
 }
 
@@ -192,9 +203,13 @@ func (m *machine) runSteps(g *graph) {
 }
 
 func (m *machine) runStep(st step) {
-	m.step, m.done = st, append(m.done, st)
+	m.step = st
+	if m.stall != nil && !m.promisedInStall() {
+		return
+	}
+	m.done = append(m.done, st)
 	m.beginStep()
-	st.op.run(m, st.args)
+	m.watched(func() { st.op.run(m, st.args) })
 	m.verify()
 }
 

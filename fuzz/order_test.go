@@ -84,9 +84,22 @@ type use struct {
 // launchKernel queues one of the program's own kernels on s.
 func (m *machine) launchKernel(s *stream, kernel func() error, uses ...use) {
 	m.raw(func(cuda.Driver) error {
-		m.inOrder(s, func() { m.must(kernel()) }, uses)
+		m.inOrder(s, func() { m.queue(s, kernel) }, uses)
 		return nil
 	})
+}
+
+// queue makes driver calls on s. The caller is inside raw.
+func (m *machine) queue(s *stream, calls func() error) {
+	if m.has(bareHandles) {
+		m.must(calls())
+	} else {
+		m.do(s, calls)
+	}
+}
+
+func (m *machine) do(s *stream, calls func() error) {
+	m.raw(func(cuda.Driver) error { return s.Do(func(cuda.Stream) error { return calls() }) })
 }
 
 // inOrder runs work, which queues something on s, after the conflicting accesses.

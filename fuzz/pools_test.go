@@ -3,6 +3,7 @@ package fuzz
 import (
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
@@ -11,10 +12,18 @@ import (
 )
 
 type pool struct {
-	id      pools.ID
-	buffers []*buffer // all that it ever had
-	asleep  bool
-	latest  *graph // whose transient outputs are valid
+	id       pools.ID
+	buffers  []*buffer // all that it ever had
+	asleep   bool
+	latest   *graph // whose transient outputs are valid
+	launches int    // those of our graphs that succeeded
+	plain    bool
+	// size is what it had reserved when it fell asleep.
+	size int64
+
+	// These are for a pool whose caller orders the launches.
+	ordered, holdsNothing bool
+	launch                accesses // its latest
 }
 
 // A handle has one of eager and graphs.
@@ -32,10 +41,13 @@ type eitherPool interface {
 	Stats() snapshot.PoolStats
 	Sleep(context.Context, alloc.Contents) error
 	Wake() error
+	WakeContext(context.Context) error
 }
 
 var poolOptions = map[string][]alloc.PoolOption{
 	"sleepable": {alloc.Sleepable()}, "plain": {alloc.PlainSegments()}, "limited": {alloc.PoolLimit(40 * miB)},
+	"ordered": {capture.CallerOrdered()}, "ordered-plain": {capture.CallerOrdered(), alloc.PlainSegments()},
+	"ordered-sleepable": {capture.CallerOrdered(), alloc.Sleepable()},
 }
 
 func (m *machine) newEagerPool(a args) {
@@ -54,7 +66,7 @@ func (m *machine) addPool(id pools.ID) *pool {
 	if last := m.pools[len(m.pools)-1]; id <= last.id {
 		m.failf("pool %v was made after pool %v", id, last.id)
 	}
-	m.pools = append(m.pools, &pool{id: id})
+	m.pools = append(m.pools, &pool{id: id, plain: strings.HasSuffix(m.way(), "plain"), ordered: strings.HasPrefix(m.way(), "ordered")})
 	return m.pools[len(m.pools)-1]
 }
 
@@ -113,7 +125,7 @@ func (m *machine) sleep(a args) {
 		m.refused("Sleep during a capture", err, alloc.ErrBusy, alloc.ErrUnsupported)
 	case len(m.open) > 0 && errors.Is(err, alloc.ErrBusy): // another pool's capture may use it
 	case m.ok(err, alloc.ErrUnsupported):
-		h.pool.asleep, h.pool.latest = true, nil
+		h.pool.asleep, h.pool.latest, h.pool.size = true, nil, stats.Reserved
 		for _, b := range h.pool.buffers {
 			if !keep || b.transient {
 				b.content = content{}
@@ -123,7 +135,18 @@ func (m *machine) sleep(a args) {
 }
 
 func (m *machine) wake(a args) {
-	if h := m.handles[a[0]]; m.ok(h.Wake(), alloc.ErrOutOfMemory) {
+	h, allowed := m.handles[a[0]], []error{alloc.ErrOutOfMemory}
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	wake := func() error { return h.WakeContext(ctx) }
+	switch m.way() {
+	case "":
+		wake = h.Wake
+	case "cancelled":
+		cancel()
+		allowed = append(allowed, context.Canceled)
+	}
+	if m.ok(wake(), allowed...) {
 		h.pool.asleep = false
 	}
 }

@@ -26,7 +26,7 @@ var capacities = amounts("128M", "64M", "256M", "512M")
 
 // An option is a departure from a small simulated device that runs work only
 // when it must, under the zero alloc.Config.
-type option uint16
+type option uint32
 
 const (
 	byLimit      option = 1 << iota // the capacity is Config.Limit, on a larger device
@@ -41,18 +41,25 @@ const (
 	history
 	twoStreams
 	noPinnedCache
-	relief // an out-of-memory hook frees buffers
+	relief      // an out-of-memory hook frees buffers
+	roomy       // the device is so large that pages have their full sizes
+	bareHandles // kernels are queued outside Do, which the allocator does not notice
+	integrated  // the device shares the host's memory
+	wsl         // it makes pages resident late, and has no RDMA
+	strict      // it does all that cuda.h allows, and crashes on a destroyed stream
+	plainOnly   // Config.NoVirtualMemory
 )
 
 var optionNames = []string{
 	"limit", "prompt", "no-virtual", "few-addresses", "registered", "old-driver", "shuffled",
 	"poison", "headroom", "history", "two-streams", "no-pinned-cache", "relief",
+	"roomy", "bare-handles", "integrated", "wsl", "strict", "plain-only",
 }
 
 func (s script) has(o option) bool { return s.options&o != 0 }
 
 const (
-	headerBytes = 8
+	headerBytes = 12
 	stepBytes   = 1 + len(args{})
 	mostSteps   = 300
 

@@ -15,12 +15,17 @@ type stream struct {
 	raw      cuda.Stream
 	adopted  bool
 	released bool
+	way      string // that it was leased or adopted in
+	stuck    bool   // it is held, and no step uses it
 	own      line
 	graph    *graph // set while it is capturing
 	lane     *line
 }
 
 func (s *stream) legacy() bool { return s.raw == cuda.StreamLegacy }
+
+// running reports whether there is a stream, and it can take eager work.
+func (s *stream) running() bool { return s != nil && s.graph == nil && !s.stuck }
 
 func (s *stream) line() *line {
 	if s.graph != nil {
@@ -47,17 +52,17 @@ func (m *machine) countStreams(is func(*stream) bool) (n int) {
 	return n
 }
 
-func (m *machine) lease(a args) { m.leaseInto(a[0], streamOptions[m.way()]...) }
+func (m *machine) lease(a args) { m.leaseInto(a[0], m.way()) }
 
-func (m *machine) leaseInto(slot int, options ...alloc.StreamOption) {
+func (m *machine) leaseInto(slot int, way string) {
 	if m.has(twoStreams) && m.countStreams(func(s *stream) bool { return !s.adopted }) == 2 {
 		return
 	}
-	leased, err := m.a.Stream(context.Background(), options...)
+	leased, err := m.a.Stream(context.Background(), streamOptions[way]...)
 	if !m.ok(err) {
 		return
 	}
-	s := &stream{Stream: leased}
+	s := &stream{Stream: leased, way: way}
 	m.raw(func(cuda.Driver) error { return s.Do(func(raw cuda.Stream) error { s.raw = raw; return nil }) })
 	if m.countStreams(func(other *stream) bool { return other.raw == s.raw }) > 0 {
 		m.failf("a stream was leased twice")
@@ -66,7 +71,7 @@ func (m *machine) leaseInto(slot int, options ...alloc.StreamOption) {
 }
 
 func (m *machine) adopt(a args) {
-	s := &stream{raw: cuda.StreamLegacy, adopted: true}
+	s := &stream{raw: cuda.StreamLegacy, adopted: true, way: m.way()}
 	if m.way() != "legacy" {
 		m.raw(func(d cuda.Driver) (err error) {
 			s.raw, err = d.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
@@ -154,7 +159,39 @@ func (m *machine) finish(args) {
 // anyRunning returns a stream for the checks that follow a script.
 func (m *machine) anyRunning() *stream {
 	if m.countStreams(func(*stream) bool { return true }) == 0 {
-		m.leaseInto(0)
+		m.leaseInto(0, "")
 	}
 	return m.streams[slices.IndexFunc(m.streams[:], func(s *stream) bool { return s != nil })]
+}
+
+// intrude has other code capture a stream with no announcement, while another stream works.
+func (m *machine) intrude(a args) {
+	s, other, b := m.streams[a[0]], m.streams[a[1]], m.buffers[a[2]]
+	if s == other || s.way == "never-captured" {
+		return
+	}
+	m.do(s, func() error { return m.dev.Driver.StreamBeginCapture(s.raw, cuda.CaptureRelaxed) })
+	defer m.raw(func(d cuda.Driver) error {
+		var made cuda.Graph
+		end := func(raw cuda.Stream) (err error) {
+			made, err = d.StreamEndCapture(raw)
+			return err
+		}
+		if err := s.Do(end); err != nil {
+			_ = end(s.raw) // the device may be lost
+			return err
+		}
+		return d.GraphDestroy(made)
+	})
+	m.refused("Alloc in an unannounced capture", second(s.Alloc(1)), alloc.ErrForeignCapture)
+	m.refused("On in an unannounced capture", second(b.On(s.Stream)), alloc.ErrForeignCapture)
+	if capturing, err := s.Capturing(); m.ok(err) && !capturing {
+		m.failf("Capturing denies an unannounced capture")
+	}
+	m.must(b.Free())
+	m.forget(b)
+	if got, err := other.Alloc(sizes.bytes(a[3])); m.ok(err, alloc.ErrOutOfMemory) {
+		m.must(got.Free())
+	}
+	m.ok(second(m.a.Trim(0)))
 }

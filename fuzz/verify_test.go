@@ -1,6 +1,7 @@
 package fuzz
 
 import (
+	"context"
 	"errors"
 	"slices"
 
@@ -27,7 +28,9 @@ func (m *machine) verify() {
 	m.reserved = stats.Reserved
 	m.footings = append(m.footings, footing{stats.Tally, stats.Misses, stats.Stitches, len(m.done)})
 	if m.dev.Sim != nil {
-		m.same("reserved bytes against the device's", stats.Reserved, m.dev.Sim.Usage().PhysicalBytes)
+		if used := m.dev.Sim.Usage().PhysicalBytes; used > stats.Reserved || !m.has(wsl) { // where a spare page takes no memory
+			m.same("reserved bytes against the device's", stats.Reserved, used)
+		}
 		m.verifyDevice()
 	}
 	if err := m.parts().Check(); err != nil {
@@ -90,7 +93,7 @@ func (m *machine) verifyDevice() {
 // closeEarly makes Close find everything as the script left it.
 func (m *machine) closeEarly(args) {
 	if len(m.open) == 0 {
-		m.next, m.untidy = len(m.steps), true
+		m.next, m.untidy, m.closeBounded = len(m.steps), true, m.way() == "bounded"
 	}
 }
 
@@ -148,7 +151,12 @@ func (m *machine) drain() {
 func (m *machine) closeAllocator() {
 	m.beginStep()
 	wantLeak := slices.ContainsFunc(m.buffers[:], func(b *buffer) bool { return b != nil })
-	err := m.a.Close()
+	ctx, cancel := context.WithCancel(context.Background())
+	defer cancel()
+	if !m.closeBounded {
+		ctx = context.Background()
+	}
+	err := m.a.CloseContext(ctx)
 	if m.stuck || m.injected > 1 && m.parts().Heap().Device.Failure() != nil || m.armed && m.faulted() && err != nil {
 		return // Close has returned, which is all that it can do
 	}
