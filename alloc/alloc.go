@@ -18,6 +18,8 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/share"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -78,6 +80,13 @@ func (a *Allocator) Context() cuda.Context { return a.heap().Device.Context }
 // a module.
 func (a *Allocator) Do(f func() error) error { return a.heap().Do(f) }
 
+// AddPeer lets another device read and write all present and future buffers, as if it had
+// been in Config.Peers. Repeating it is harmless, also after a failure. The error is
+// [ErrUnsupported] if that device cannot reach this one.
+func (a *Allocator) AddPeer(peer cuda.Device) error {
+	return share.AddPeer(peer, a.inner().Graphs(), a.inner().Imports())
+}
+
 // Lookup returns the live buffer that contains an address.
 func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
 	b, err := a.heap().Lookup(p)
@@ -117,6 +126,11 @@ func (a *Allocator) ResetPeaks() { a.inner().ResetPeaks() }
 
 // Snapshot returns every segment and block at one instant. It changes nothing.
 func (a *Allocator) Snapshot() *snapshot.Snapshot { return a.inner().Snapshot() }
+
+// SnapshotOf returns the segments, graphs and sites of some pools at one instant, in time
+// proportional to those pools. It has no history, peak, failure or pinned memory, and
+// does not ask the driver what is free. Pools that are gone are left out.
+func (a *Allocator) SnapshotOf(ids ...pools.ID) *snapshot.Snapshot { return a.inner().SnapshotOf(ids) }
 
 // SetHistory starts an empty history of the latest events, which snapshots then
 // include. Each event takes 24 to 64 bytes. 0 turns it off.

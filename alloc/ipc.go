@@ -4,9 +4,9 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/share"
 )
 
 // Export describes a buffer to another process. It is plain data: send it in any
@@ -22,15 +22,15 @@ type Export struct {
 // allocator cannot see the other process: keep the buffer until that has closed
 // its [Import]. Export waits for the work of the memory's previous buffer.
 func (b Buffer) Export() (Export, error) {
-	handle, offset, err := core.Export(heap.Buffer(b))
+	handle, offset, err := share.ExportSegment(heap.Buffer(b))
 	return Export{handle, offset, b.Size()}, err
 }
 
 // Import is another process's buffer.
 type Import struct {
-	Addr    cuda.DevicePtr
-	Size    int64
-	segment *core.Import
+	Addr   cuda.DevicePtr
+	Size   int64
+	opened *share.Import
 }
 
 // Import opens a buffer that another process exported.
@@ -38,17 +38,17 @@ func (a *Allocator) Import(e Export) (*Import, error) {
 	if e.Offset < 0 || e.Size < 0 {
 		return nil, fmt.Errorf("%w: an export of %d bytes at offset %d", ErrInvalid, e.Size, e.Offset)
 	}
-	segment, err := a.inner().Import(e.Handle)
+	segment, err := a.inner().Imports().OpenSegment(e.Handle)
 	if err != nil {
 		return nil, err
 	}
-	return &Import{segment.Base().Add(e.Offset), e.Size, segment}, nil
+	return &Import{segment.Base.Add(e.Offset), e.Size, segment}, nil
 }
 
 // Close waits for the work queued on the allocator's streams, and unmaps the buffer.
 func (m *Import) Close() error {
-	if err := fault.Require("the import", m != nil && m.segment != nil); err != nil {
+	if err := fault.Require("the import", m != nil && m.opened != nil); err != nil {
 		return err
 	}
-	return m.segment.Close()
+	return m.opened.Close()
 }

@@ -9,6 +9,23 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
+// AppendSegments appends the arena's segments, in no fixed order. The caller holds the
+// heap's lock too.
+func (a *Arena) AppendSegments(all []*Segment) []*Segment {
+	records := a.set.Records()
+	for i := range records {
+		if records[i].State != blocks.Edge {
+			continue
+		}
+		// Only a run's first edge has a next block. The link of its last one is stale.
+		s := a.shared.Index.Find(records[records[i].Next].Addr)
+		if s != nil && s.Owner.Arena == a && s.Owner.Run.Head == blocks.Index(i) {
+			all = append(all, s)
+		}
+	}
+	return all
+}
+
 // Lister lists an arena's blocks in order of address, while it stays locked.
 //
 // Following the links from record to record would wait for memory at each step.

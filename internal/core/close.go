@@ -90,7 +90,7 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 		return leaks, fmt.Errorf("gpumem: memory stays reserved, since work may still be using it: %w", err)
 	}
 	device.Close(lines)
-	var releases []func() error
+	releases := a.imports.Empty(st)
 	for _, attached := range a.attachments {
 		releases = append(releases, attached.Detach)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pinned"
+	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/pools"
@@ -54,6 +55,7 @@ type Allocator struct {
 	host    *pinned.Cache
 	graphs  *graph.Set
 	sleeper *sleep.Sleeper
+	imports *share.Imports
 
 	attachments map[any]Attachment // guarded by the heap's lock
 }
@@ -83,6 +85,7 @@ func assemble(config Config, device *streams.Device) *Allocator {
 	a.host = pinned.New(a.heap, config.PinnedCache)
 	a.graphs = graph.NewSet(a.heap, a.host)
 	a.sleeper = sleep.New(a.graphs, a.host)
+	a.imports = share.NewImports(a.heap)
 	return a
 }
 
@@ -133,6 +136,9 @@ func (a *Allocator) Graphs() *graph.Set { return a.graphs }
 
 // Sleeper returns what puts the pools to sleep.
 func (a *Allocator) Sleeper() *sleep.Sleeper { return a.sleeper }
+
+// Imports returns the memory of other processes that is open here.
+func (a *Allocator) Imports() *share.Imports { return a.imports }
 
 // Attachment is driver state that lasts until the allocator closes.
 type Attachment interface {

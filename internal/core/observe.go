@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/inspect"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -44,6 +45,11 @@ func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	s := look(a, inspect.View.BeginSnapshot)()
 	s.Device.Processes = inspect.Processes(a.config.Monitor, a.heap.Device.UUID)
 	return s
+}
+
+// SnapshotOf returns some pools at one instant.
+func (a *Allocator) SnapshotOf(ids []pools.ID) *snapshot.Snapshot {
+	return look(a, func(v inspect.View) *snapshot.Snapshot { return v.SnapshotOf(ids) })
 }
 
 // Outside returns the device memory that is not this allocator's, nor free.

@@ -76,6 +76,7 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 			origin.CountCapture(1)
 		}
 		f.stage, set.all[f.id], set.open = c, f, append(slices.Clip(set.open), c)
+		set.byPool[pool] = append(set.byPool[pool], f)
 		h.Device.CountCapture(1)
 		return nil
 	})

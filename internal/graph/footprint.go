@@ -123,5 +123,5 @@ func (f *footprint) forgetIfEmpty() {
 		f.window.Close()
 		f.window = nil
 	}
-	delete(f.set.all, f.id)
+	f.set.forget(f)
 }

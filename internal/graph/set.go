@@ -42,6 +42,7 @@ type Set struct {
 
 	// These are guarded by the heap's lock.
 	all    map[snapshot.GraphID]*footprint // until their memory is gone
+	byPool map[*heap.Pool][]*footprint     // the same, in order
 	lastID snapshot.GraphID
 
 	// mu guards the fields below, open captures, and the holds of every footprint. Cache
@@ -57,7 +58,8 @@ type Set struct {
 func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
 		heap: h, host: host, registration: nodes.NCCLRegistration(),
-		all: map[snapshot.GraphID]*footprint{}, joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
+		all: map[snapshot.GraphID]*footprint{}, byPool: map[*heap.Pool][]*footprint{},
+		joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
 	}
 	h.Captures = s
 	return s
@@ -67,6 +69,15 @@ func (s *Set) locked(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f()
+}
+
+// forget drops a footprint whose memory is gone. The caller holds the heap's lock.
+func (s *Set) forget(f *footprint) {
+	delete(s.all, f.id)
+	s.byPool[f.pool] = slices.DeleteFunc(s.byPool[f.pool], func(other *footprint) bool { return other == f })
+	if len(s.byPool[f.pool]) == 0 {
+		delete(s.byPool, f.pool)
+	}
 }
 
 // sorted returns the footprints that keep accepts, in order. The caller holds the
@@ -114,8 +125,15 @@ type Description struct {
 }
 
 // Describe lists the graphs that are open or still have memory, in order.
-func (s *Set) Describe(*heap.State) (all []Description) {
-	for _, f := range s.sorted(func(*footprint) bool { return true }) {
+func (s *Set) Describe(*heap.State) []Description {
+	return s.describe(s.sorted(func(*footprint) bool { return true }))
+}
+
+// DescribePool is Describe for one pool, in time proportional to it.
+func (s *Set) DescribePool(_ *heap.State, p *heap.Pool) []Description { return s.describe(s.byPool[p]) }
+
+func (s *Set) describe(footprints []*footprint) (all []Description) {
+	for _, f := range footprints {
 		d := Description{Closed: f.stage == nil, Graph: snapshot.Graph{
 			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
@@ -157,5 +175,6 @@ func (s *Set) Empty(*heap.State) (destroy []func() error) {
 		}
 	}
 	clear(s.all)
+	clear(s.byPool)
 	return destroy
 }

@@ -100,11 +100,27 @@ func (s *Sites) Table() []snapshot.Site {
 	if len(s.sites) == 0 {
 		return nil
 	}
+	return slices.Clone(s.resolve())
+}
+
+// Pick returns the site of each of ids.
+func (s *Sites) Pick(ids []snapshot.SiteID) []snapshot.Site {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	all, picked := s.resolve(), make([]snapshot.Site, len(ids))
+	for i, id := range ids {
+		picked[i] = all[id]
+	}
+	return picked
+}
+
+// resolve looks up the frames of the sites that are new, and returns all by ID.
+func (s *Sites) resolve() []snapshot.Site {
 	if s.resolved == nil {
 		s.resolved = []snapshot.Site{{}}
 	}
 	for _, site := range s.sites[len(s.resolved)-1:] {
 		s.resolved = append(s.resolved, snapshot.Site{Label: site.label, Frames: site.stack.Frames(), Sampled: site.sampled})
 	}
-	return slices.Clone(s.resolved)
+	return s.resolved
 }

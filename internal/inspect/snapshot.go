@@ -2,6 +2,7 @@ package inspect
 
 import (
 	"cmp"
+	"iter"
 	"slices"
 	"time"
 
@@ -23,38 +24,42 @@ func (v View) Snapshot() *snapshot.Snapshot { return v.BeginSnapshot()() }
 // so that a long history holds nobody up. It must be called once.
 func (v View) BeginSnapshot() (finish func() *snapshot.Snapshot) {
 	var events history.View
-	h := v.Heap()
-	d := h.Device
-	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: v.Store.Limit}}
+	h, s, all := v.Heap(), v.emptySnapshot(), v.sortedPools()
 	if free, _, err := v.DeviceUse(); err == nil {
 		s.Device.Free = free
 	}
-	for _, p := range v.sortedPools() {
+	for _, p := range all {
 		s.Pools = append(s.Pools, describePool(p))
 	}
-	windows := v.describeGraphs(s)
-	unowned := v.unowned(windows)
+	windows := v.describeGraphs(s, v.Graphs.Describe(v.State))
+	unowned := v.unowned(all, windows)
 	arena.Together(v.AllArenas(), func() {
 		s.Time = time.Now()
-		s.Segments = listSegments(&v.Arenas, windows, unowned)
+		s.Segments = listSegments(v.Arenas.Segments(), v.Arenas.Index.Len(), windows, unowned)
 		if v.Log != nil {
 			h.Events.Paused(func() { events = v.Log.View() })
 		}
 	})
 	v.Host.Inspect(func(arenas *arena.Shared, _ int64) {
 		if arenas.Index.Len() > 0 {
-			s.HostSegments = listSegments(arenas, nil, nil)
+			s.HostSegments = listSegments(arenas.Segments(), arenas.Index.Len(), nil, nil)
 		}
 	})
 	v.describePages(s.Segments, windows)
 	v.describeRequests(s)
-	if v.SparsestStacks > 1 {
-		s.StackRate = v.SparsestStacks
-	}
 	return func() *snapshot.Snapshot {
 		s.History, s.Sites = events.Events(), h.Sites.Table()
 		return s
 	}
+}
+
+func (v View) emptySnapshot() *snapshot.Snapshot {
+	d := v.Heap().Device
+	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: v.Store.Limit}}
+	if v.SparsestStacks > 1 {
+		s.StackRate = v.SparsestStacks
+	}
+	return s
 }
 
 // A windowShare is the part of a pool's pages that one window counts: those that it is
@@ -64,9 +69,9 @@ type windowShare struct {
 	counted pages.Units
 }
 
-func (v View) describeGraphs(s *snapshot.Snapshot) map[snapshot.GraphID]windowShare {
+func (v View) describeGraphs(s *snapshot.Snapshot, graphs []graph.Description) map[snapshot.GraphID]windowShare {
 	windows, seen := map[snapshot.GraphID]windowShare{}, map[*pages.Page]bool{}
-	for _, g := range v.Graphs.Describe(v.State) {
+	for _, g := range graphs {
 		if !g.Closed {
 			s.Graphs = append(s.Graphs, g.Graph)
 		}
@@ -87,12 +92,12 @@ func (v View) describeGraphs(s *snapshot.Snapshot) map[snapshot.GraphID]windowSh
 	return windows
 }
 
-// listSegments merges the segments of arenas, which are all locked, with unowned ones,
-// in order of address.
-func listSegments(arenas *arena.Shared, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
-	all := make([]snapshot.Segment, 0, arenas.Index.Len()+len(unowned))
+// listSegments merges at most count segments, whose arenas are all locked, with unowned
+// ones. All are in order of address.
+func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
+	all := make([]snapshot.Segment, 0, count+len(unowned))
 	listers := map[*arena.Arena]*arena.Lister{}
-	for seg := range arenas.Segments() {
+	for seg := range owned {
 		a, out := seg.Owner.Arena, describeSegment(seg, windows)
 		if listers[a] == nil {
 			listers[a] = a.Lister()
@@ -128,8 +133,8 @@ func describeSegment(seg *arena.Segment, windows map[snapshot.GraphID]windowShar
 	return out
 }
 
-// unowned returns the memory that is in no arena, in order of address.
-func (v View) unowned(windows map[snapshot.GraphID]windowShare) (all []snapshot.Segment) {
+// unowned returns the memory of some pools that is in no arena, in order of address.
+func (v View) unowned(of []*heap.Pool, windows map[snapshot.GraphID]windowShare) (all []snapshot.Segment) {
 	add := func(span segments.Span, kind snapshot.SegmentKind, pool pools.ID) *snapshot.Segment {
 		all = append(all, snapshot.Segment{
 			Addr: uint64(span.Addr), Size: span.Size, Reserved: span.Size, Pool: pool, Stream: snapshot.NoStream, Kind: kind,
@@ -137,26 +142,26 @@ func (v View) unowned(windows map[snapshot.GraphID]windowShare) (all []snapshot.
 		})
 		return &all[len(all)-1]
 	}
-	for run := range v.Home.Range.Idle(nil).Runs() {
-		add(v.Home.Range.Span(run), snapshot.Mapped, pools.Default)
-	}
-	for _, span := range v.IdlePlain {
-		add(span, snapshot.Plain, pools.Default)
-	}
 	for _, w := range windows {
 		for run := range w.counted.Without(w.Range.Owned, nil).Runs() {
 			add(w.Range.Span(run), snapshot.Window, w.Pool).Graph = w.ID
 		}
 	}
-	spare := v.Store.SpareBytes()
-	for _, p := range v.sortedPools() {
+	for _, p := range of {
 		if aside := v.Store.SetAside(&p.Account); aside > 0 {
 			add(segments.Span{Size: aside}, snapshot.Spare, p.Account.Pool)
-			spare -= aside
 		}
 	}
-	if spare > 0 {
-		add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)
+	if slices.Contains(of, v.Default) { // it counts what is nobody's
+		for run := range v.Home.Range.Idle(nil).Runs() {
+			add(v.Home.Range.Span(run), snapshot.Mapped, pools.Default)
+		}
+		for _, span := range v.IdlePlain {
+			add(span, snapshot.Plain, pools.Default)
+		}
+		if spare := v.Store.Spare(nil); spare > 0 {
+			add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)
+		}
 	}
 	slices.SortStableFunc(all, func(a, b snapshot.Segment) int { return cmp.Compare(a.Addr, b.Addr) })
 	return all

@@ -184,7 +184,7 @@ func (s *Store) Close() {
 func (s *Store) create(size int64) (*Page, error) {
 	page := &Page{Size: size}
 	err := s.acquire("create a page", size, func() (err error) {
-		page.handle, err = s.Device.Driver.MemCreateWithOptions(size, s.Device.Ordinal, cuda.MemOptions{RDMA: s.Device.RDMA})
+		page.handle, err = s.Device.Driver.MemCreateWithOptions(size, s.Device.Ordinal, s.Device.PageOptions)
 		return err
 	})
 	return page, err

@@ -15,11 +15,12 @@ type Properties struct {
 	Total int64
 	// Granularity is the smallest page, or 0 if the device has no virtual memory.
 	Granularity int64
-	// RDMA says whether pages can be made so that network cards can reach them.
-	RDMA bool
+	// PageOptions are all that the device offers. A page cannot be given them later.
+	PageOptions cuda.MemOptions
 	// Lower priorities are more urgent.
 	LeastPriority, GreatestPriority int
-	// Access is this device and the peers that may use its memory.
+	// Access is this device and the peers that may use its memory. It can grow, under
+	// the heap's lock.
 	Access []cuda.Device
 }
 
@@ -44,7 +45,7 @@ func (d *Device) connect(peers []cuda.Device) (err error) {
 		return err
 	}
 	for _, peer := range peers {
-		if err := d.admitPeer(peer); err != nil {
+		if err := d.AdmitPeer(peer); err != nil {
 			return fmt.Errorf("peer %d: %w", peer, err)
 		}
 	}
@@ -54,7 +55,9 @@ func (d *Device) connect(peers []cuda.Device) (err error) {
 func (d *Device) retain(dev cuda.Device) (cuda.Context, error) {
 	ctx, err := d.Driver.DevicePrimaryCtxRetain(dev)
 	if err == nil {
+		d.mu.Lock()
 		d.retained = append(d.retained, dev)
+		d.mu.Unlock()
 	}
 	return ctx, err
 }
@@ -75,18 +78,16 @@ func (d *Device) describe() error {
 	if err := errors.Join(err, errors.Join(errs[:]...)); err != nil || virtual == 0 {
 		return err
 	}
-	options, err := cuda.SupportedMemOptions(driver, dev)
-	if err != nil {
+	if d.PageOptions, err = cuda.SupportedMemOptions(driver, dev); err != nil {
 		return err
 	}
-	d.RDMA = options.RDMA
 	d.Granularity, err = driver.MemGetAllocationGranularity(dev)
 	return err
 }
 
-// admitPeer lets a peer reach plain segments. Pages get their access as they
+// AdmitPeer lets a peer reach plain segments. Pages get their access as they
 // are mapped.
-func (d *Device) admitPeer(peer cuda.Device) error {
+func (d *Device) AdmitPeer(peer cuda.Device) error {
 	switch ok, err := d.Driver.DeviceCanAccessPeer(peer, d.Ordinal); {
 	case err != nil:
 		return err

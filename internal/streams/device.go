@@ -24,7 +24,7 @@ type Device struct {
 	// Failed is closed when the device fails.
 	Failed chan struct{}
 	Properties
-	retained []cuda.Device // those whose primary contexts we hold
+	retained []cuda.Device // those whose primary contexts we hold; it grows under mu
 
 	// Alerts counts the reasons why no call may take its fast path. Cache hits
 	// read it and never write it, so it has a cache line to itself.

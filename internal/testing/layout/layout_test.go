@@ -28,7 +28,7 @@ var layers = [][]string{
 	{"capture", "transfer"},
 	{"alloc"},
 	{"internal/core"},
-	{"internal/inspect"},
+	{"internal/inspect", "internal/share"},
 	{"internal/graph"},
 	{"internal/sleep", "internal/ordered", "internal/holds"},
 	{"internal/pinned"},

@@ -1,0 +1,68 @@
+package inspect
+
+import (
+	"cmp"
+	"slices"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// SnapshotOf returns some pools at one instant, and looks at no others. It skips the ids
+// of pools that are gone.
+func (v View) SnapshotOf(ids []pools.ID) *snapshot.Snapshot {
+	s := v.emptySnapshot()
+	var chosen []*heap.Pool
+	var graphs []graph.Description
+	var arenas []*arena.Arena
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
+		p := v.Pools[id]
+		if p == nil {
+			continue
+		}
+		chosen, s.Pools = append(chosen, p), append(s.Pools, describePool(p))
+		graphs = append(graphs, v.Graphs.DescribePool(v.State, p)...)
+		for _, c := range p.Caches() {
+			arenas = append(arenas, &c.Arena)
+		}
+	}
+	slices.SortFunc(graphs, func(a, b graph.Description) int { return cmp.Compare(a.ID, b.ID) })
+	windows := v.describeGraphs(s, graphs)
+	unowned := v.unowned(chosen, windows)
+	arena.Together(arenas, func() {
+		var owned []*arena.Segment
+		for _, a := range arenas {
+			owned = a.AppendSegments(owned)
+		}
+		slices.SortFunc(owned, func(a, b *arena.Segment) int { return cmp.Compare(a.Addr, b.Addr) })
+		s.Time = time.Now()
+		s.Segments = listSegments(slices.Values(owned), len(owned), windows, unowned)
+	})
+	v.describePages(s.Segments, windows)
+	if used := renumberSites(s.Segments); len(used) > 1 {
+		s.Sites = v.Heap().Sites.Pick(used)
+	}
+	return s
+}
+
+// renumberSites numbers the sites of segments without gaps, and returns the old id of
+// each new one.
+func renumberSites(segments []snapshot.Segment) (used []snapshot.SiteID) {
+	used, renumbered := []snapshot.SiteID{0}, map[snapshot.SiteID]snapshot.SiteID{}
+	for _, seg := range segments {
+		for i, b := range seg.Blocks {
+			if b.Site == 0 {
+				continue
+			}
+			if renumbered[b.Site] == 0 {
+				renumbered[b.Site], used = snapshot.SiteID(len(used)), append(used, b.Site)
+			}
+			seg.Blocks[i].Site = renumbered[b.Site]
+		}
+	}
+	return used
+}

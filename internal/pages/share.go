@@ -1,0 +1,39 @@
+package pages
+
+import (
+	"iter"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// Handle returns the driver's handle of the page, or 0 while its pool sleeps.
+func (p *Page) Handle() cuda.MemHandle { return p.handle }
+
+// Under yields the pages that a span touches, in order, up to the first gap.
+func (r *Range) Under(span segments.Span) iter.Seq[Binding] {
+	return func(yield func(Binding) bool) {
+		run := r.Run(span)
+		for unit := run.Start; unit < run.End && r.Backed.Has(unit); unit = r.PageAt(unit).End {
+			if !yield(r.slots[unit].Binding) {
+				return
+			}
+		}
+	}
+}
+
+// Grant lets one more device use the range's pages at all their addresses, and those that
+// are mapped later. The caller is inside the device's Do.
+func (r *Range) Grant(peer cuda.Device) error {
+	if slices.Contains(r.access, peer) {
+		return nil
+	}
+	for _, span := range spans(r.everywhere(r.Bindings(r.Backed))) {
+		if err := r.device.Driver.MemSetAccess(span.Addr, span.Size, []cuda.Device{peer}); err != nil {
+			return err
+		}
+	}
+	r.access = append(slices.Clip(r.access), peer)
+	return nil
+}

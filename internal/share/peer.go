@@ -1,0 +1,52 @@
+package share
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
+)
+
+// AddPeer lets another device use all present and future memory of an allocator. If it
+// fails the peer may have access to a part, and it can be tried again.
+func AddPeer(peer cuda.Device, graphs *graph.Set, imports *Imports) error {
+	h := imports.heap
+	return h.Exclusive(func(st *heap.State) (err error) {
+		if slices.Contains(h.Device.Access, peer) {
+			return nil
+		}
+		st.Unlocked(func() { err = h.Device.AdmitPeer(peer) }) // this may have to make its context
+		if err = cmp.Or(err, h.Err()); err == nil && !slices.Contains(h.Device.Access, peer) {
+			err = grant(st, peer, graphs, imports)
+		}
+		if err != nil {
+			return fmt.Errorf("gpumem: add peer %d: %w", peer, err)
+		}
+		return nil
+	})
+}
+
+// grant opens every mapping to a peer.
+func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports) error {
+	device := st.Heap().Device
+	return device.Do(func() error {
+		err := st.Home.Range.Grant(peer)
+		for _, g := range graphs.Describe(st) {
+			if err == nil && g.Range != nil {
+				err = g.Range.Grant(peer)
+			}
+		}
+		for m := range imports.open {
+			if err == nil && m.mapped > 0 {
+				err = device.Driver.MemSetAccess(m.Base, m.mapped, []cuda.Device{peer})
+			}
+		}
+		if err == nil {
+			device.Access = append(slices.Clip(device.Access), peer)
+		}
+		return err
+	})
+}

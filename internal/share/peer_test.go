@@ -1,0 +1,89 @@
+//go:build unix
+
+package share_test
+
+import (
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
+)
+
+type span struct {
+	addr cuda.DevicePtr
+	size int64
+}
+
+func (r rig) everyKind() map[string]span {
+	imported := r.importPages(r.export(r.keep(r.s.Alloc(MiB))))
+	all := map[string]span{"imported": {imported.Addr, imported.Size}}
+	add := func(kind string, b alloc.Buffer) { all[kind] = span{r.On(r.s, b), b.Size()} }
+	add("stitched", r.stitched())
+	add("ordinary", r.keep(r.s.Alloc(40*MiB)))
+	add("plain", r.keep(r.pool(alloc.PlainSegments()).Alloc(r.s, MiB)))
+	add("a graph's", r.output())
+	return all
+}
+
+// wantWrites writes each span from the rig's device.
+func (r rig) wantWrites(spans map[string]span, want error) {
+	r.t.Helper()
+	for kind, s := range spans {
+		r.Must(r.s.Do(func(raw cuda.Stream) error { return r.Device.Fill(raw, s.addr, s.size, 1) }))
+		r.Sync(r.s)
+		testalloc.WantError(r.t, "writing "+kind+" memory", r.Device.Sim.Err(), want)
+		r.Device.Sim.ClearErr()
+	}
+}
+
+func TestAddPeerCoversPresentAndFutureMemory(t *testing.T) {
+	d := testdevice.Sim(t, sim.Config{Devices: 3})
+	owner, peer, stranger := open(t, d, alloc.Config{}), open(t, d, alloc.Config{Device: 1}), open(t, d, alloc.Config{Device: 2})
+	present := owner.everyKind()
+	sleeper := owner.pool(alloc.Sleepable())
+	asleep := owner.keep(sleeper.Alloc(owner.s, MiB))
+	owner.Must(sleeper.Sleep(t.Context(), alloc.DiscardContents))
+	peer.wantWrites(present, sim.ErrBadAccess)
+
+	owner.Must(owner.AddPeer(1))
+	owner.Must(sleeper.Wake())
+	present["woken"] = span{owner.On(owner.s, asleep), MiB}
+	peer.wantWrites(present, nil)
+	owner.wantWrites(present, nil)
+	stranger.wantWrites(present, sim.ErrBadAccess)
+	peer.wantWrites(owner.everyKind(), nil)
+
+	d.Sim.Fail(sim.Failure{Nth: 1})
+	defer d.Sim.Heal()
+	for _, known := range []cuda.Device{0, 1} {
+		if err := owner.AddPeer(known); err != nil || d.Sim.Injected() > 0 {
+			t.Errorf("adding device %d again called the driver: %v", known, err)
+		}
+	}
+}
+
+func TestAddPeerCanBeRepeatedAfterAFailure(t *testing.T) {
+	for nth, failed := 1, true; failed; nth++ {
+		d := testdevice.Sim(t, sim.Config{Devices: 2})
+		owner, peer := open(t, d, alloc.Config{}), open(t, d, alloc.Config{Device: 1})
+		present := owner.everyKind()
+		d.Sim.Fail(sim.Failure{Nth: nth})
+		err := owner.AddPeer(1)
+		if d.Sim.Heal(); err != nil {
+			owner.Must(owner.AddPeer(1))
+		}
+		peer.wantWrites(present, nil)
+		failed = d.Sim.Injected() > 0
+	}
+}
+
+func TestAddPeerRefusals(t *testing.T) {
+	r := open(t, testdevice.Sim(t, sim.Config{}), alloc.Config{})
+	testalloc.WantError(t, "a device that does not exist", r.AddPeer(5), cuda.ErrInvalidDevice)
+	r.Free(r.Alloc(r.s, MiB))
+	r.Must(r.Close())
+	testalloc.WantError(t, "a closed allocator", r.AddPeer(0), alloc.ErrClosed)
+}
