@@ -41,7 +41,7 @@ func (c *Scope) SetName(name string) error { return c.inner().SetName(name) }
 // Keep declares buffers that the graph uses. It is needed only for those that the
 // graph reaches through a pointer stored in device memory: it keeps by itself
 // those given to On with a capturing stream, and those whose addresses are in its
-// nodes, unless they were both allocated and freed elsewhere during the capture.
+// nodes.
 func (c *Scope) Keep(buffers ...alloc.Buffer) error {
 	for _, b := range buffers {
 		if err := c.inner().Keep(heap.Buffer(b)); err != nil {
@@ -52,11 +52,14 @@ func (c *Scope) Keep(buffers ...alloc.Buffer) error {
 }
 
 // KeepPool is Keep for every buffer that is live in pool now or when the capture ends.
+// The graph may also use the pool's later buffers: one that is freed is reused only
+// after the launches that were queued by then.
 func (c *Scope) KeepPool(pool *alloc.Pool) error { return c.inner().KeepPool((*heap.Handle)(pool)) }
 
 // Transient lets an output stay on the pool's shared pages, where it costs nothing
 // but is valid only until the pool's next launch. Call On again after each launch,
-// so that the next one waits for your reads. No other graph of the pool can use it.
+// so that the next one waits for your reads. No other graph of the pool can use it,
+// and a use after such a graph's launch is [alloc.ErrTransient].
 func (c *Scope) Transient(output alloc.Buffer) error {
 	return c.inner().MarkTransient(heap.Buffer(output))
 }
@@ -71,7 +74,7 @@ func (c *Scope) AllocLasting(size int64) (alloc.Buffer, error) {
 
 // Eager splits the graph here, for work that cannot be captured. It does not call
 // work: each launch does, between the two pieces, with the launch's stream. No
-// other launch from the pool comes between them, so work must not start one.
+// other launch from the pool comes between them, so one that work starts is [alloc.ErrBusy].
 //
 // Forks must have joined. Buffers live across the split, and work may use the
 // addresses that On gave for them during the capture, on its stream.
@@ -92,6 +95,9 @@ func (g *Graph) ID() snapshot.GraphID { return g.inner().ID() }
 
 // Launch queues the graph on s, which may be any stream of its allocator that is
 // not capturing. On the device it follows the pool's earlier launches.
+//
+// It waits while another launch from the pool is in its eager work. If that work is
+// waiting for this launch, or has not returned in 2 s, the error is [alloc.ErrBusy].
 func (g *Graph) Launch(s alloc.Stream) error { return g.inner().Launch(heap.Stream(s)) }
 
 // Close destroys the graph without waiting. Its scratch, and the freed buffers

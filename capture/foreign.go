@@ -14,7 +14,8 @@ func (f *Foreign) inner() *graph.Foreign { return (*graph.Foreign)(f) }
 
 // Announce says that other code is about to capture one graph on s. While it
 // does, Alloc on s and its forks draws on pool, as under [Run]. The allocator
-// cannot order that graph's launches, so it shares no scratch with others.
+// cannot order that graph's launches, so it shares no scratch with others unless
+// pool is [CallerOrdered]. One thread at a time may add work to the capture.
 func Announce(s alloc.Stream, pool *Pool) (*Foreign, error) {
 	f, err := graph.Announce(heap.Stream(s), (*graph.Pool)(pool))
 	return (*Foreign)(f), err
@@ -31,8 +32,8 @@ func (f *Foreign) Scope() *Scope { return (*Scope)(f.inner().Capture()) }
 // other than with [alloc.ErrCapturing], the graph must not be launched.
 func (f *Foreign) End(captured cuda.Graph) error { return f.inner().End(captured) }
 
-// Close says that the graph will not be launched again, and that its launches have
-// finished or are before the announced stream's present work. Launches queued after
-// that stream's Release must have finished. Before End, Close gives the capture up
-// and frees its buffers.
+// Close says that the graph will not be launched again. Its memory is reused after the
+// work so far of every stream of the allocator. Launches on any other stream must have
+// finished. Before End, Close gives the capture up and, unless its pool is
+// [CallerOrdered], frees its buffers.
 func (f *Foreign) Close() error { return f.inner().Close() }

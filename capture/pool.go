@@ -5,7 +5,8 @@
 // Each graph's outputs get pages of their own, a graph keeps alive every buffer
 // that it uses, and a pool's launches are ordered on the device: no order of
 // launches and frees can make one graph corrupt another. Graphs that should run at
-// the same time therefore need a pool each.
+// the same time therefore need a pool each. [CallerOrdered] makes another kind of
+// pool, for graphs that other code launches.
 //
 // Errors are those of package alloc.
 package capture

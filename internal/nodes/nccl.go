@@ -22,8 +22,11 @@ const (
 	On
 )
 
-// nonzero matches what C's strtoll, which NCCL uses, reads as other than 0.
-var nonzero = regexp.MustCompile(`^\s*[-+]?(0[xX]0*[1-9a-fA-F]|0*[1-9])`)
+// These match what C's strtoll, which NCCL uses, reads as a number, and as other than 0.
+var (
+	number  = regexp.MustCompile(`^\s*[-+]?[0-9]`)
+	nonzero = regexp.MustCompile(`^\s*[-+]?(0[xX]0*[1-9a-fA-F]|0*[1-9])`)
+)
 
 // isNCCL reports whether a kernel's name, mangled or not, is one of NCCL's: ncclDevKernel_…
 // and its like, or the one that reduces on a single rank.
@@ -34,7 +37,7 @@ func isNCCL(name string) bool {
 // NCCLRegistration reads GraphRegister.
 func NCCLRegistration() Registration {
 	switch value := os.Getenv(GraphRegister); {
-	case value == "":
+	case !number.MatchString(value): // NCCL keeps its default, or may in another release
 		return Unset
 	case nonzero.MatchString(value):
 		return On

@@ -1,0 +1,95 @@
+package holds_test
+
+import (
+	"context"
+	"log/slog"
+	"testing"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func open(t *testing.T) (*core.Allocator, *sim.Driver) {
+	d := sim.New(sim.Config{})
+	a := must(core.Open(core.Config{Driver: d, Log: slog.New(slog.DiscardHandler)}))
+	t.Cleanup(func() { must(a.Close(context.Background())) })
+	return a, d
+}
+
+func TestEachHoldEndsOnce(t *testing.T) {
+	a, _ := open(t)
+	s := must(a.Heap().Lease(t.Context(), lease.Options{}))
+	var ledger holds.Ledger
+	var freed []holds.Block
+	for size := int64(1 << 10); size <= 8<<10; size *= 2 {
+		b := must(s.Alloc(size))
+		must(0, b.With(func(c *heap.Cache, i blocks.Index) error {
+			freed = append(freed, holds.Block{Cache: c, Index: i})
+			ledger.Freeing(b, holds.Block{Cache: c, Index: i})
+			return nil
+		}))
+		must(0, b.Free())
+	}
+	cache := freed[0].Cache
+	wantHeld := func(when string, dropped []holds.Block, kib int64) {
+		holds.LetGo(dropped, nil)
+		cache.Exclusive(func() {
+			if _, held := cache.Parked(); held != kib<<10 {
+				t.Errorf("%s, %d bytes are held, want %d KiB", when, held, kib)
+			}
+		})
+	}
+	cache.Exclusive(func() { ledger.Hold(freed[0]) })
+	wantHeld("at first", nil, 1+2+4+8)
+	wantHeld("with the first three judged", ledger.Judge([]bool{false, false, true}), 1+4+8)
+	wantHeld("after the piece", ledger.EndPiece(), 1)
+	wantHeld("at the end", ledger.Close(), 0)
+}
+
+type launcher struct{ line *streams.Timeline }
+
+func (l launcher) Launches() streams.Fences { return streams.Fences{l.line.Now()} }
+
+func TestKeepersDelayReuseUntilTheirLaunchesEnd(t *testing.T) {
+	a, d := open(t)
+	s, launching := must(a.Heap().Lease(t.Context(), lease.Options{})), must(a.Heap().Lease(t.Context(), lease.Options{}))
+	var keepers *holds.Keepers
+	a.Heap().Inspect(func(st *heap.State) { keepers = holds.KeepersOf(st, st.Default) })
+	g := launcher{launching.Entry().Line}
+	wantWait := func(when string, want bool) {
+		var pending int64
+		b := must(s.Alloc(1 << 20))
+		var cache *heap.Cache
+		must(0, b.With(func(c *heap.Cache, _ blocks.Index) error { cache = c; return nil }))
+		cache.Exclusive(func() { cache.Drain(); pending, _ = cache.Parked() })
+		must(0, b.Free())
+		cache.Exclusive(func() {
+			if now, _ := cache.Parked(); (now > pending) != want {
+				t.Errorf("%s, the pending bytes went from %d to %d", when, pending, now)
+			}
+		})
+	}
+	var resume func()
+	must(0, launching.Do(func(raw cuda.Stream) error { resume = d.Hold(raw); return nil }))
+	wantWait("with no graph", false)
+	keepers.Add(g)
+	wantWait("with a graph", true)
+	keepers.Remove(g, g.Launches())
+	wantWait("with its launch still queued", true)
+	resume()
+	must(0, launching.Sync(context.Background()))
+	wantWait("once that has finished", false)
+}

@@ -1,0 +1,91 @@
+package ordered_test
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"slices"
+	"testing"
+
+	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/ordered"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// A checkpoint of any moment can be restored at any later one, however the pool's blocks
+// have been split, stitched and reclassified since.
+func TestCheckpointsRestore(t *testing.T) {
+	for seed := range uint64(12) {
+		d := sim.New(sim.Config{})
+		a := must(core.Open(core.Config{Driver: d, Log: slog.New(slog.DiscardHandler)}))
+		h, random := a.Heap(), rand.New(rand.NewPCG(seed, 0))
+		s := must(h.Lease(t.Context(), lease.Options{}))
+		handle := must(heap.NewPool[heap.PoolOption](h, "ordered", snapshot.GraphPool, heap.PoolOptions{Ordered: true, Sleepable: seed%2 == 0}, nil))
+		h.Inspect(func(st *heap.State) { handle.Pool().Backing = ordered.NewBacking(st) })
+
+		type saved struct {
+			was   heap.Buffer
+			place ordered.Place
+		}
+		var live []heap.Buffer
+		var checkpoints [][]saved
+		freeAll := func() {
+			for _, b := range live {
+				must(0, b.Free())
+			}
+			live = nil
+		}
+		for range 40 {
+			for range 20 {
+				if i := random.IntN(16); i < len(live) {
+					must(0, live[i].Free())
+					live = slices.Delete(live, i, i+1)
+				} else {
+					live = append(live, must(handle.Alloc(s, 1+random.Int64N(1<<(12+random.IntN(16))))))
+				}
+			}
+			var now []saved
+			for _, b := range live {
+				now = append(now, saved{b, must(ordered.PlaceOf(handle.Pool(), b))})
+			}
+			checkpoints = append(checkpoints, now)
+			freeAll()
+			must(h.Trim(0))
+			for _, old := range checkpoints[random.IntN(len(checkpoints))] {
+				b, err := ordered.AllocAt(handle, old.place)
+				if err != nil || b.Addr() != old.was.Addr() || b.Size() != old.was.Size() {
+					t.Fatalf("seed %d: got %d bytes at %#x and error %v, want %d at %#x", seed, b.Size(), b.Addr(), err, old.was.Size(), old.was.Addr())
+				}
+				live = append(live, b)
+			}
+			must(0, a.Check())
+		}
+
+		annexes := func() (n int) {
+			h.Inspect(func(st *heap.State) { n = len(st.Annexes) })
+			return n
+		}
+		if annexes() != 1 {
+			t.Errorf("seed %d stitched nothing", seed)
+		}
+		freeAll()
+		must(0, handle.Close())
+		must(h.Trim(0))
+		if left := d.Usage().PhysicalBytes; left != 0 || annexes() != 0 {
+			t.Errorf("seed %d: the closed pool leaves %d bytes and %d sets of mappings", seed, left, annexes())
+		}
+		must(a.Close(context.Background()))
+		must(0, errors.Join(d.Err(), d.Leaks()))
+	}
+}
