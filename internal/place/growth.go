@@ -86,10 +86,10 @@ type pageSizer struct {
 }
 
 const (
-	hugeBuffer      = 256 << 20
-	firstHugePage   = 10 << 20
-	leastPagesInOne = 16 // huge buffer, once they have doubled
-	leastCalmFrees  = 32
+	hugeBuffer        = 256 << 20
+	firstHugePage     = 10 << 20
+	pagesInHugeBuffer = 16 // at least, however often they have doubled
+	leastCalmFrees    = 32
 )
 
 // afterCalm reports whether the arena has gone without growth for long enough to have
@@ -108,8 +108,9 @@ func (s *pageSizer) largestPage(j *Job) int64 {
 
 	largest := int64(pages.UsualPageSize)
 	if j.Size() >= hugeBuffer {
-		largest = min(firstHugePage<<s.doublings, pages.RoundUp(j.Size()/leastPagesInOne, unit))
+		largest = firstHugePage
 	}
+	largest = min(largest<<s.doublings, max(2*pages.UsualPageSize, pages.RoundUp(j.Size()/pagesInHugeBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestUnderLimit(a.Account.Limit, a.Account.Bytes))
 	}

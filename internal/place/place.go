@@ -50,7 +50,7 @@ const (
 	maxUnstitched = 8 << 20
 	// A new mapping takes time in proportion to its size, so it must save at least one
 	// part in this many of the request, unless the job is tight.
-	leastSaving = 128
+	leastSaving = 64
 )
 
 // aligned returns the first position, from one on, at which the job may start.
