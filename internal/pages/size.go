@@ -9,7 +9,7 @@ import "math/bits"
 const (
 	// MaxPageSize is the size of the largest page.
 	MaxPageSize = 64 << 20
-	// UsualPageSize is the largest page under a buffer that is not huge.
+	// UsualPageSize is the largest page to make when its buffers are not known.
 	UsualPageSize = 16 << 20
 
 	// With ampleRoom left to reserve, a page can have any size. With less, it is at most

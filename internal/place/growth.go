@@ -86,10 +86,15 @@ type pageSizer struct {
 }
 
 const (
-	hugeBuffer        = 256 << 20
-	firstHugePage     = 10 << 20
-	pagesInHugeBuffer = 16 // at least, however often they have doubled
-	leastCalmFrees    = 32
+	// firstPage is a unit more than a power of two, since sizes just above one are common.
+	firstPage = 18 << 20
+	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
+	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
+	// However often pages have doubled, they stay within midPage or one part in
+	// pagesInBuffer of their buffer, whichever is more.
+	midPage, pagesInBuffer = 24 << 20, 16
+
+	leastCalmFrees = 32
 )
 
 // afterCalm reports whether the arena has gone without growth for long enough to have
@@ -106,11 +111,11 @@ func (s *pageSizer) largestPage(j *Job) int64 {
 	}
 	s.arena, s.frees = a.Serial, a.Frees
 
-	largest := int64(pages.UsualPageSize)
+	largest := int64(firstPage)
 	if j.Size() >= hugeBuffer {
 		largest = firstHugePage
 	}
-	largest = min(largest<<s.doublings, max(2*pages.UsualPageSize, pages.RoundUp(j.Size()/pagesInHugeBuffer, unit)))
+	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestUnderLimit(a.Account.Limit, a.Account.Bytes))
 	}
