@@ -74,28 +74,34 @@ func (s *Set) rebin(i Index, b *Block) {
 	}
 }
 
-// Find returns a free block of at least size bytes from the first bin that has
-// one, or None.
+// Find returns a free block of at least size bytes, or None. To take constant time, it
+// may overlook one that is less than 3% larger.
 func (s *Set) Find(size int64, class Class) Index {
 	bin := binOf(size, class)
 	i := s.heads[bin]
 	if s.all[i].Size >= size {
 		return i
 	}
-	if larger := s.next(bin + 1); larger != 0 {
-		return s.heads[larger%binCount]
+	larger := s.heads[s.next(bin+1)%binCount] // bin 0 is always empty
+	if larger != None && size < closeFitFrom {
+		return larger
 	}
-	for range nearMisses {
-		if i == None || s.all[i].Size >= size {
+	for n := 0; i != None && n < nearMisses; n++ {
+		if s.all[i].Size >= size {
 			return i
 		}
 		i = s.all[i].nextFree
 	}
-	return None
+	return larger
 }
 
-// nearMisses is how many blocks Find looks at in a bin whose blocks may be too small.
-const nearMisses = 16
+const (
+	// nearMisses is how many blocks Find looks at in the size's own bin, where some are too small.
+	nearMisses = 16
+	// From this size on it does that before it splits a larger block. What is left of
+	// one is a hole that may never be filled.
+	closeFitFrom = 1 << 20
+)
 
 // Largest yields the free blocks of a class that have at least size bytes, from the
 // bin of the largest down. The set must not change meanwhile.
