@@ -42,7 +42,7 @@ func longTest(t *testing.T) {
 }
 
 func tightLimit(tr *Trace) alloc.Config {
-	return alloc.Config{Limit: tr.PeakLive() + tr.PeakLive()/50 + 64*mib}
+	return alloc.Config{Limit: tr.PeakLive() + tr.PeakLive()/200 + 64*mib}
 }
 
 func TestWasteOnBothDevices(t *testing.T) {
@@ -60,8 +60,8 @@ func TestWasteOnBothDevices(t *testing.T) {
 				t.Errorf("%s makes %d driver memory calls in the sixth pass", name, calls)
 			}
 		}
-		if t.Logf("%d MiB of waste in all", total); total > 900 {
-			t.Error("that is over 900")
+		if t.Logf("%d MiB of waste in all", total); total > 400 {
+			t.Error("that is over 400")
 		}
 	})
 }
@@ -83,7 +83,7 @@ func TestTightLimitOnBothDevices(t *testing.T) {
 		for name := range eagerRecordings {
 			tr := recording(t, name)
 			config := tightLimit(tr)
-			if peak, _ := replay(t, d, tr, Options{Config: config, Passes: 2}).PeakReserved(); peak > config.Limit {
+			if peak, _ := replay(t, d, tr, Options{Config: config, Passes: 3}).PeakReserved(); peak > config.Limit {
 				t.Errorf("%s reserves %d, past its limit of %d", name, peak, config.Limit)
 			}
 		}

@@ -149,6 +149,17 @@ func (m *model) findAndTake() {
 	if slices.Sort(listed); !slices.Equal(listed, fits) {
 		m.Fatalf("AppendFree(%d) lists sizes %v, want %v", size, listed, fits)
 	}
+	listed = listed[:0]
+	for i := range m.set.Largest(size, class) {
+		got := m.set.At(i).Size
+		if last := len(listed) - 1; last >= 0 && got > listed[last]+listed[last]/32 {
+			m.Fatalf("Largest(%d) yields %d after %v", size, got, listed)
+		}
+		listed = append(listed, got)
+	}
+	if slices.Sort(listed); !slices.Equal(listed, fits) {
+		m.Fatalf("Largest(%d) yields sizes %v, want %v", size, listed, fits)
+	}
 	i := m.set.Find(size, class)
 	if (i == blocks.None) != (len(fits) == 0) {
 		m.Fatalf("Find(%d) gives block %d, and the sizes that fit are %v", size, i, fits)
@@ -210,7 +221,7 @@ func TestSetFollowsAModel(t *testing.T) {
 	}
 }
 
-func TestFindLooksThroughItsOwnBinLast(t *testing.T) {
+func TestFindLooksThroughItsOwnBin(t *testing.T) {
 	const size = 1 << 30
 	var set blocks.Set
 	set.Reset()
@@ -221,6 +232,16 @@ func TestFindLooksThroughItsOwnBinLast(t *testing.T) {
 	}
 	if i := set.Find(size+3*blocks.Granule, blocks.Large); i != blocks.None {
 		t.Errorf("found %+v, which is too small", *set.At(i))
+	}
+	set.Add(4<<40, 2*size, blocks.Large, 0, blocks.Run{}, blocks.Run{})
+	if got := set.At(set.Find(size+blocks.Granule, blocks.Large)).Addr; got != 1<<40 {
+		t.Errorf("found the block at %#x, and not the close fit", got)
+	}
+	for i := range cuda.DevicePtr(1000) {
+		set.Add((5+i)<<40, size, blocks.Large, 0, blocks.Run{}, blocks.Run{})
+	}
+	if got := set.At(set.Find(size+blocks.Granule, blocks.Large)).Addr; got != 4<<40 {
+		t.Errorf("found the block at %#x, so it looked at a thousand that are too small", got)
 	}
 }
 

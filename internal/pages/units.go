@@ -151,7 +151,7 @@ func (u Units) RunsIn(r Run) iter.Seq[Run] {
 // shorter ones a word at a time, so thousands of them cost little.
 func (u Units) LongRuns(n int) iter.Seq[Run] {
 	return func(yield func(Run) bool) {
-		for at := 0; at < len(u)*64; {
+		for at := u.seek(0, 0); at < len(u)*64; at = u.seek(at, 0) {
 			starts := u.startsOf(min(n, 64), at/64) >> (at % 64)
 			if starts == 0 {
 				at = at&^63 + 64

@@ -28,12 +28,32 @@ func (s stretch) outer() pages.Run {
 	return pages.Run{Start: int(s.start / unit), End: pages.UnitsFor(s.end)}
 }
 
-// A miss must not slow down as holes pile up. Unless it is tight, it looks only at
-// holes of leastHole bytes or more, and at about enough of them.
+// A miss must not slow down as holes pile up. It looks only at holes of leastHole bytes
+// or more and, unless it is tight, at about enough of them.
 const (
 	leastHole = 256 << 10
 	enough    = 128
 )
+
+// A search counts what a miss has seen of the free memory.
+type search struct {
+	seen, pageless int
+	inPages        int64 // bytes of whole pages
+}
+
+func (s *search) count(r *pages.Range, free pages.Run) {
+	s.seen++
+	if whole := r.Inner(free); whole.Len() > 0 {
+		s.inPages += whole.Size()
+	} else {
+		s.pageless++
+	}
+}
+
+// done reports whether the search has found pages enough for the job, or is unlikely to.
+func (s *search) done(j *Job) bool {
+	return !j.Tight && s.seen >= enough && (s.inPages >= j.Size() || s.pageless >= enough)
+}
 
 // smallSlack is the idle memory that large blocks leave to small ones, unless the job is
 // tight. Otherwise the two classes could pass one unit back and forth for ever.
@@ -47,6 +67,7 @@ type freeMap struct {
 	// holes are those of the arena that have been looked at, and places says where each is.
 	holes  []arena.Hole
 	places []stretch
+	runs   []pages.Run // of units, as far as listRuns has looked
 }
 
 // An edge is the free bytes just below and just above the boundary between two units,
@@ -79,24 +100,20 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	if withEdges {
 		least = leastHole
 	}
-	seen, pageless, inPages, spared := 0, 0, int64(0), int64(0)
+	var found search
+	var spared int64
 	for hole := range j.Arena.LargestHoles(class, least) {
 		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= smallSlack {
 			spared += hole.Size
 			continue
 		}
-		if !j.Tight && seen >= enough && (inPages >= j.Size() || pageless >= enough) {
+		if found.done(j) {
 			return
 		}
-		seen++
 		start := r.Position(hole.Addr)
 		place := stretch{start, start + hole.Size}
 		inner := place.inner()
-		if whole := r.Inner(inner); whole.Len() > 0 {
-			inPages += whole.Size()
-		} else {
-			pageless++
-		}
+		found.count(r, inner)
 		if inner.Len() < 0 {
 			continue // it touches neither end of its unit
 		}
@@ -116,6 +133,24 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	}
 }
 
+// listRuns lists the runs of free units: the first ones, and after those the long ones.
+func (f *freeMap) listRuns(r *pages.Range, j *Job) {
+	f.runs = f.runs[:0]
+	listed := 0 // the unit up to which they have been
+	for _, least := range [...]int{1, pages.UsualPageSize / unit} {
+		var found search
+		for run := range f.units.LongRuns(least) {
+			if found.done(j) {
+				break
+			}
+			if run.Start >= listed {
+				found.count(r, run)
+				f.runs, listed = append(f.runs, run), run.End
+			}
+		}
+	}
+}
+
 // below returns how many bytes in a row are free just below the start of a unit.
 func (f *freeMap) below(at int) int64 {
 	start := f.units.RunStart(at)
@@ -126,6 +161,23 @@ func (f *freeMap) below(at int) int64 {
 func (f *freeMap) above(at int) int64 {
 	end := f.units.RunEnd(at)
 	return position(end) - position(at) + int64(f.edges[end].above)
+}
+
+// holesUnder returns the holes in which pieces start, in order of address. The map is of no
+// more use afterwards.
+func (f *freeMap) holesUnder(pieces []stretch) []arena.Hole {
+	starts, under := f.units[:0], f.holes[:0]
+	for _, piece := range pieces {
+		first := piece.outer().Start
+		starts.Add(pages.Run{Start: first, End: first + 1})
+	}
+	for i, place := range f.places {
+		if starts.Count(place.outer()) > 0 {
+			under = append(under, f.holes[i])
+		}
+	}
+	arena.SortHoles(under)
+	return under
 }
 
 // bestFit returns where the job lies at the start of the shortest free stretch that holds it.

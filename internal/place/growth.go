@@ -37,7 +37,7 @@ func (r *Region) extension(j *Job) (best extension) {
 			best = extension{fit, pages.Run{Start: at, End: at + n}}
 		}
 	}
-	for run := range r.free.units.Runs() {
+	for _, run := range r.free.runs {
 		consider(run.End)
 	}
 	for _, place := range r.free.places {

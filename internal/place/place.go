@@ -67,13 +67,18 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 			return r.contiguous(j, fit, pages.Run{})
 		}
 	}
-	if j.Class() == blocks.Small || j.Size() <= maxUnstitched && !j.Tight {
-		return r.growInPlace(j, r.extension(j))
+	mayStitch := j.Class() == blocks.Large && (j.Size() > maxUnstitched || j.Tight)
+	if mayStitch {
+		if m, offset := r.find(&r.free, j); m != nil {
+			return r.stitched(j, m, offset)
+		}
 	}
-	if m, offset := r.find(&r.free, j); m != nil {
-		return r.stitched(j, m, offset)
+	r.free.listRuns(r.Range, j)
+	e := r.extension(j)
+	if !mayStitch {
+		return r.growInPlace(j, e)
 	}
-	p, e := r.plan(j), r.extension(j)
+	p := r.plan(j)
 	if !j.prefers(p, e) {
 		return r.growInPlace(j, e)
 	}

@@ -81,7 +81,7 @@ func (r *Region) classify(j *Job) (heads, tails []fragment, whole []pages.Run) {
 			tails = append(tails, fragment{last, size})
 		}
 	}
-	for run := range r.free.units.Runs() {
+	for _, run := range r.free.runs {
 		addEnds(run)
 		if inner := r.Range.Inner(run); inner.Len() > 0 {
 			whole = append(whole, inner)
@@ -155,8 +155,7 @@ func (r *Region) stitched(j *Job, m *mapping, offset int64) (arena.Ref, error) {
 	}
 	var holes []arena.Hole
 	if changed := r.acquire(j); !changed {
-		holes = r.free.holes
-		arena.SortHoles(holes)
+		holes = r.free.holesUnder(r.pieces)
 	}
 	r.spans = r.spans[:0]
 	for _, piece := range r.pieces {
