@@ -226,7 +226,7 @@ func TestPagesAreFitForRDMAWhereTheDeviceAllows(t *testing.T) {
 		if err == nil {
 			err = errors.Join(a.Reserve(2*MiB), a.Close())
 		}
-		if err != nil || !slices.Equal(driver.seen, []cuda.MemOptions{{RDMA: allowed}}) {
+		if err != nil || len(driver.seen) != 1 || driver.seen[0].RDMA != allowed {
 			t.Errorf("where RDMA is %t, pages were made with %+v: %v", allowed, driver.seen, err)
 		}
 	}

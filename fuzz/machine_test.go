@@ -14,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -180,6 +181,9 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	config.Driver, m.limit = m.dev.Driver, config.Limit
 	m.a, err = alloc.Open(config)
 	m.must(err)
+	if !m.has(unitPages) {
+		m.parts().Heap().Inspect(func(st *heap.State) { st.Store.RoomScale = 1024 })
+	}
 	if !onGPU {
 		m.dev.Sim.SetHook(m.beforeCall)
 		m.registerKernels()

@@ -42,18 +42,19 @@ const (
 	twoStreams
 	noPinnedCache
 	relief      // an out-of-memory hook frees buffers
-	roomy       // the device is so large that pages have their full sizes
+	roomy       // the device is so large that nothing runs short unless a limit is set
 	bareHandles // kernels are queued outside Do, which the allocator does not notice
 	integrated  // the device shares the host's memory
 	wsl         // it makes pages resident late, and has no RDMA
 	strict      // it does all that cuda.h allows, and crashes on a destroyed stream
 	plainOnly   // Config.NoVirtualMemory
+	unitPages   // pages are as small as they really are on so small a device
 )
 
 var optionNames = []string{
 	"limit", "prompt", "no-virtual", "few-addresses", "registered", "old-driver", "shuffled",
 	"poison", "headroom", "history", "two-streams", "no-pinned-cache", "relief",
-	"roomy", "bare-handles", "integrated", "wsl", "strict", "plain-only",
+	"roomy", "bare-handles", "integrated", "wsl", "strict", "plain-only", "unit-pages",
 }
 
 func (s script) has(o option) bool { return s.options&o != 0 }

@@ -153,6 +153,16 @@ func (m *machine) unlimited(p *pool) bool {
 	return !slices.ContainsFunc(m.a.Stats().Pools, func(s snapshot.PoolStats) bool { return s.ID == p.id && s.Limit > 0 })
 }
 
+func largestPage(snap *snapshot.Snapshot) int64 {
+	largest := uint64(pages.UnitSize)
+	for _, segment := range snap.Segments {
+		for i := 1; i < len(segment.PageBounds); i++ {
+			largest = max(largest, segment.PageBounds[i]-segment.PageBounds[i-1])
+		}
+	}
+	return int64(largest)
+}
+
 // enoughElsewhere reports whether a request on s, which may be nil, can be served without the
 // stuck stream, in a way that an allocator must prefer. If needsPages, only whole pages will do.
 func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
@@ -164,10 +174,11 @@ func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
 	if m.limit > 0 {
 		room = min(room, m.limit-snap.All().Reserved())
 	}
-	need, margin := pages.RoundUp(size, pages.UnitSize)+pages.UnitSize, int64(0)
+	// Only whole pages can be stitched, so the units at each end of a hole may be of no use.
+	need, margin := pages.RoundUp(size, pages.UnitSize)+pages.UnitSize, 2*(largestPage(snap)-pages.UnitSize)
 	if needsPages {
-		need += pages.UsualPageSize // a sleepable pool takes that much at a time
-		margin = 2 * pages.LargestOnDevice(snap.Device.Total)
+		need += pages.UsualPageSize // a graph's window takes that much at a time
+		margin += 2 * pages.UnitSize
 	}
 	if room >= need {
 		return true

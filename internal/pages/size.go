@@ -19,17 +19,28 @@ const (
 	partsUnderLimit = 8192
 )
 
-// LargestOnDevice returns the size of the largest page to make when the device has so
-// many bytes left.
-func LargestOnDevice(room int64) int64 { return largestIn(room, partsOnDevice) }
-
-// LargestUnderLimit returns the size of the largest page to make when so many bytes are
-// taken, under a limit that is 0 if there is none.
-func LargestUnderLimit(limit, taken int64) int64 {
-	if limit == 0 {
+// LargestFor returns the size of the largest page to make for a pool whose own limit
+// pays for whole pages, when it holds so many bytes.
+func LargestFor(a *Account, taken int64) int64 {
+	if a.Limit == 0 {
 		return MaxPageSize
 	}
-	return largestIn(limit-taken, partsUnderLimit)
+	return largestIn(a.Limit-taken, partsUnderLimit)
+}
+
+// LargestAtStart returns the size of the largest page to make when nobody holds any memory.
+func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
+
+// largestAfter returns the size of the largest page to make when so many bytes are taken.
+func (s *Store) largestAfter(taken int64) int64 { return s.largest(taken, s.outside) }
+
+func (s *Store) largest(taken, outside int64) int64 {
+	scale := max(s.RoomScale, 1)
+	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
+	if s.Limit > 0 {
+		size = min(size, largestIn(scale*(s.Limit-taken), partsUnderLimit))
+	}
+	return size
 }
 
 func largestIn(room, parts int64) int64 {
@@ -37,18 +48,6 @@ func largestIn(room, parts int64) int64 {
 		return MaxPageSize
 	}
 	return 1 << (bits.Len64(uint64(max(room/parts, UnitSize))) - 1)
-}
-
-// largestAfter returns the size of the largest page to make when so many bytes are taken.
-func (s *Store) largestAfter(taken int64) int64 {
-	return min(LargestOnDevice(s.Device.Total-s.Headroom-s.outside-taken), LargestUnderLimit(s.Limit, taken))
-}
-
-// evenPart returns the size of the first page when a length is cut into the fewest
-// pages of at most largest bytes, as evenly as can be.
-func evenPart(length, largest int64) int64 {
-	parts := (length + largest - 1) / largest
-	return RoundUp(length/parts, UnitSize)
 }
 
 // NearlyFull reports whether less than a 32nd of all that the store can hold is left, if
@@ -96,4 +95,11 @@ func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int
 		}
 	}
 	return sizes
+}
+
+// evenPart returns the size of the first page when a length is cut into the fewest
+// pages of at most largest bytes, as evenly as can be.
+func evenPart(length, largest int64) int64 {
+	parts := (length + largest - 1) / largest
+	return RoundUp(length/parts, UnitSize)
 }

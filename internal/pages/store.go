@@ -29,6 +29,9 @@ type Store struct {
 	Limit, Headroom int64
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
+	// RoomScale, if set, makes pages as large as if there were so many times the room. It
+	// lets the fuzzer meet pages of every size on a tiny device.
+	RoomScale int64
 	// Changed is called with each change to Reserved.
 	Changed func(delta int64)
 

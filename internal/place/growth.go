@@ -117,7 +117,7 @@ func (s *pageSizer) largestPage(j *Job) int64 {
 	}
 	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
-		largest = min(largest, pages.LargestUnderLimit(a.Account.Limit, a.Account.Bytes))
+		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}
 	return largest
 }

@@ -44,8 +44,7 @@ func (s *Supply) charge(total int64, take func() ([]*pages.Page, error)) ([]*pag
 // fullPageSize returns the size of page that suits the limits. It depends on nothing
 // that can differ between ranks with the same settings, since a window's layout does.
 func (s *Supply) fullPageSize() int64 {
-	return min(pages.UsualPageSize, pages.LargestOnDevice(s.Store.Device.Total),
-		pages.LargestUnderLimit(s.Store.Limit, 0), pages.LargestUnderLimit(s.Account.Limit, 0))
+	return min(pages.UsualPageSize, s.Store.LargestAtStart(), pages.LargestFor(s.Account, 0))
 }
 
 // Put gives pages back.
