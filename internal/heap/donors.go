@@ -281,7 +281,11 @@ func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error)
 	// a wait on a released stream is in no epoch, and could break another holder's capture.
 	err = d.borrower.state.While(d.borrower.lease, func() (err error) {
 		if !c.Line.Frozen() {
-			c.Exclusive(func() { took, err = st.borrowFor(c, d.Size, need, only) })
+			c.Exclusive(func() {
+				if err = c.serves(); err == nil { // a sweep may have removed it since the last try
+					took, err = st.borrowFor(c, d.Size, need, only)
+				}
+			})
 		}
 		return err
 	})
