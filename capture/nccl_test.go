@@ -49,7 +49,7 @@ func TestNCCLKernelsNeedPagesThatNeverChange(t *testing.T) {
 					return
 				}
 				r.wantError("End", err, alloc.ErrUnsupported)
-				if err != nil && !(strings.Contains(err.Error(), "NCCL_GRAPH_REGISTER=0") && strings.Contains(err.Error(), `"`+test.blamed+`"`)) {
+				if err != nil && (!strings.Contains(err.Error(), "NCCL_GRAPH_REGISTER=0") || !strings.Contains(err.Error(), `"`+test.blamed+`"`)) {
 					r.tb.Errorf("the error does not say what to set, or name pool %q: %v", test.blamed, err)
 				}
 			})

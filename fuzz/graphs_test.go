@@ -56,7 +56,7 @@ func (g *graph) use(u use) *graphUse {
 }
 
 // holds reports whether it is for the allocator to keep b while the graph uses it.
-func (g *graph) holds(b *buffer) bool { return b.graph != g && !(b.ordered() && b.pool == g.pool) }
+func (g *graph) holds(b *buffer) bool { return b.graph != g && (!b.ordered() || b.pool != g.pool) }
 
 // overwritten reports whether another graph's launch has surely spoiled its transient outputs.
 func (g *graph) overwritten() bool { return g.validAt != g.pool.launches }

@@ -98,9 +98,11 @@ func (c *Capture) sealOthers() {
 	}
 }
 
-func (*Capture) busy() bool               { return true }
+func (*Capture) busy() bool     { return true }
+func (*Capture) discard() error { return fault.ErrBusy }
+
+// Launches implements [holds.Launcher].
 func (*Capture) Launches() streams.Fences { return nil }
-func (*Capture) discard() error           { return fault.ErrBusy }
 
 func (c *Capture) describe(g *snapshot.Graph) { g.Capturing, g.Overdue = true, c.overdue.Load() }
 

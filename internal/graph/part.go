@@ -64,19 +64,21 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 	p.ReadNodes()
 	plain = plain || c.pool.Plain
 	find := func() error {
-		if i := slices.IndexFunc(p.caches, func(other *heap.Cache) bool { return other.Whole == plain }); i >= 0 {
-			cache = p.caches[i]
-		}
-		return nil
+		return c.whileOpen(func() error {
+			if i := slices.IndexFunc(p.caches, func(other *heap.Cache) bool { return other.Whole == plain }); i >= 0 {
+				cache = p.caches[i]
+			}
+			return nil
+		})
 	}
-	if err := c.whileOpen(find); err != nil || cache != nil {
+	if err := find(); err != nil || cache != nil {
 		return cache, err
 	}
 	if c.pool.Ordered {
 		return p.streamCache(plain)
 	}
 	err = c.withHeap(func(st *heap.State) error {
-		if err := c.whileOpen(find); err != nil || cache != nil {
+		if err := find(); err != nil || cache != nil {
 			return err
 		}
 		backing, err := c.backing(st, plain)

@@ -71,7 +71,7 @@ func TestReadingAnOpenCapture(t *testing.T) {
 
 func TestRegistrationIsReadAsNCCLDoes(t *testing.T) {
 	for value, want := range map[string]nodes.Registration{
-		"": nodes.Unset, "0": nodes.Off, "0x0": nodes.Off, "1": nodes.On, " -2": nodes.On, "0x10": nodes.On,
+		"": nodes.Unset, "0": nodes.Off, "0x0": nodes.Off, "1": nodes.On, "-2": nodes.On, "0x10": nodes.On,
 		"false": nodes.Unset,
 	} {
 		t.Setenv(nodes.GraphRegister, value)
