@@ -43,6 +43,8 @@ var idioms = []string{
 	"graph-pool P; ?alloc A S X; capture G T P ?; ?alloc A S X; touch A T ?; ?free A; ?alloc B T Y; end G; free A; alloc A S X; launch G T",
 	// A fork follows a kernel that has only begun.
 	"capture G S P; alloc A S X; weak-fork T S A ?; free A; alloc A T X; ?oddity T ?; end G; launch G ?; launch G ?",
+	// An urgent stream is forked.
+	"release T; lease T urgent; capture G S P ?; fork T S ?; oddity T priority; end G; launch G ?",
 	// Buffers are swapped through a table while launches are queued.
 	"pool Q ?; graph-pool P; capture G S P ?; keep-pool S Q; end G; alloc-in A T X Q; launch G S; ?destroy G; free A; alloc-in A T X Q",
 	// Other code's graphs share a pool, whose buffers go back to their old places.
@@ -54,7 +56,8 @@ var idioms = []string{
 	// A use ends early, and the buffer's stream has waited for it.
 	"alloc A S X; check A T; done A T; record E T; ?check A T; ?wait S E; free A; alloc A S X",
 	// One stream is stuck with freed memory, and others can do without it.
-	"alloc A T 48M; stall S 2M; free A checked; ?alloc B ? 48M; ?capture G ? P; alloc C ? 30M",
+	"alloc A T 96M; stall S 6M; free A checked; ?capture G ? P; alloc B ? 48M",
+	"alloc A T 48M; stall S 2M; free A checked; ?capture G ? P; alloc B ? 24M",
 	"alloc A S X; alloc B T X; check A T; stall T Y; free A; free B; alloc A S X; alloc B S Y",
 	// A pool sleeps while other streams and graphs may be using it.
 	"pool P sleepable; alloc-in A S X P; ?sync S; check A T; ?free A; sleep P ?; ?trim 0; wake P; check A S",

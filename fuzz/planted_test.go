@@ -52,7 +52,7 @@ var plantedBugs = []plantedBug{
 	{"fork-loses-its-priority", "cuda/graph.go", "flags |= InstantiateNodePriority", ""},
 	{"ordered-pool-lends-its-scratch", "internal/heap/cache.go", " || c.Pool.Ordered && !c.Pool.dead", ""},
 	{"ordered-pool-forgets-its-launches", "internal/graph/footprint.go", "f.pool.BusyUntil.Merge(last)", ""},
-	{"borrows-before-it-takes-finished-memory", "internal/heap/pressure.go", "need <= 0 && st.reshapeIdle(only)", "false"},
+	{"borrows-from-every-stream", "internal/heap/donors.go", "chosen[key] && allUsable(work)", "chosen[key] || allUsable(work)"},
 	{"waits-for-every-stream", "internal/heap/donors.go", "fences.WaitAny(", "fences.Wait("},
 	{"busy-mapping-evicted", "internal/place/mappings.go", " && m.Idle()", ""},
 	{"mapping-idle-once-freed", "internal/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
