@@ -1,5 +1,5 @@
 # Go and make are enough for everything here but `lint`, which needs golangci-lint,
-# and `test-gpu` and `bench`, which need a GPU.
+# and `test-gpu` and `bench`, which need a GPU. `lib` needs a C compiler, and `test-python` ruff, mypy and pytest.
 
 TRACE    ?= trace/testdata/gpt2-train.trace.gz
 FUZZTIME ?= 5m
@@ -7,9 +7,10 @@ GOOS     ?= $(shell go env GOOS)
 GOARCH   ?= $(shell go env GOARCH)
 DIST     ?= dist
 LIB      ?= dist/lib
+PYTHON   ?= python3
 RELEASE  := gpumem-$(GOOS)-$(GOARCH)
 
-.PHONY: lib run test test-race test-gpu lint bench fuzz dist
+.PHONY: bench-models test-python test-python-gpu lib python wheel run test test-race test-gpu lint bench fuzz dist
 
 run:
 	go run ./cmd/gpumem replay $(TRACE)
@@ -31,6 +32,10 @@ lint:
 
 bench:
 	go run ./bench
+	$(MAKE) bench-models
+
+bench-models: python
+	PYTHONPATH=python $(PYTHON) bench/models/compare.py
 
 fuzz:
 	fuzz/run.sh $(FUZZTIME)
@@ -46,3 +51,20 @@ dist:
 lib:
 	CGO_ENABLED=1 go build -trimpath -buildmode=c-shared -ldflags='-s -w -extldflags=-Wl,-soname,libgpumem.so' -o $(LIB)/libgpumem.so ./cmd/libgpumem
 	cp capi/gpumem.h $(LIB)/
+
+# Makes python/ usable in place, with PYTHONPATH=python.
+python:
+	$(MAKE) lib LIB=python/gpumem/lib
+
+wheel:
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(DIST) .
+	rm -rf build python/*.egg-info
+
+test-python: python
+	ruff check
+	ruff format --check
+	mypy
+	PYTHONPATH=python $(PYTHON) -m pytest python/tests
+
+test-python-gpu: python
+	GPUMEM_TEST_GPU=1 PYTHONPATH=python $(PYTHON) -m pytest python/tests

@@ -42,7 +42,7 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		if err != nil {
 			return err
 		}
-		foreign, err := capture.Announce(st.lease, handle.Pool)
+		foreign, err := capture.Announce(st.lease, handle)
 		if err != nil {
 			return errors.Join(err, d.retireCaptureStreams())
 		}

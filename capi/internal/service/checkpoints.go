@@ -6,18 +6,19 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 )
 
 // A checkpoint is the buffers that were live in a graph pool at one time.
 type checkpoint struct {
 	pool    *pool
-	handle  *graphPool
+	handle  *capture.Pool
 	buffers []savedBuffer
 }
 
 type savedBuffer struct {
-	place     place
+	place     capture.Place
 	address   cuda.DevicePtr
 	requested int64
 }

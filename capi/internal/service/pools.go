@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -77,7 +78,7 @@ func (d *device) newHandle(name string, kind PoolKind) (poolHandle, error) {
 	case PlainPool:
 		return d.NewPool(name, alloc.PlainSegments())
 	case GraphPool:
-		return newGraphPool(d.Allocator, name)
+		return capture.NewPool(d.Allocator, name, capture.CallerOrdered())
 	}
 	return nil, fmt.Errorf("%w: there is no kind of pool %d", alloc.ErrInvalid, kind)
 }
@@ -183,8 +184,8 @@ func (s *Service) PoolBuffers(id ID) (live []cuda.DevicePtr, err error) {
 
 func (p *pool) addresses() []cuda.DevicePtr { return slices.Sorted(maps.Keys(p.live)) }
 
-func (p *pool) forGraphs() (*graphPool, error) {
-	handle, ok := p.poolHandle.(*graphPool)
+func (p *pool) forGraphs() (*capture.Pool, error) {
+	handle, ok := p.poolHandle.(*capture.Pool)
 	if !ok {
 		return nil, fmt.Errorf("%w: pool %q is not a graph pool", alloc.ErrInvalid, p.name)
 	}

@@ -30,7 +30,7 @@ const (
 	sharePatience = time.Minute
 )
 
-// An offer is pageFiles without the files, or why there are none.
+// An offer is alloc.Pages without the files, or why there are none.
 type offer struct {
 	Sizes        []int64
 	Offset, Size int64
@@ -121,7 +121,7 @@ func (s *Service) sendPages(conn *net.UnixConn) (offer, error) {
 	if err != nil {
 		return offer{}, err
 	}
-	pages, err := exportPages(b)
+	pages, err := b.ExportPages()
 	defer closeFiles(&pages)
 	for i := 0; i < len(pages.Files) && err == nil; i++ {
 		_, _, err = conn.WriteMsgUnix([]byte{pageByte}, unix.UnixRights(int(pages.Files[i].Fd())), nil)
@@ -129,14 +129,14 @@ func (s *Service) sendPages(conn *net.UnixConn) (offer, error) {
 	return offer{Sizes: pages.Sizes, Offset: pages.Offset, Size: pages.Size}, err
 }
 
-func closeFiles(pages *pageFiles) {
+func closeFiles(pages *alloc.Pages) {
 	for _, file := range pages.Files {
 		report(file.Close())
 	}
 }
 
 // receivePages fills in pages, whose files the caller closes even after an error.
-func receivePages(socket, token string, pages *pageFiles) error {
+func receivePages(socket, token string, pages *alloc.Pages) error {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: socket})
 	if err != nil {
 		return fmt.Errorf("its process has ended, or is in another network namespace: %w", err)
@@ -189,7 +189,7 @@ func (s *Service) OpenImport(ordinal cuda.Device, share string) (p cuda.DevicePt
 	if !strings.HasPrefix(socket, socketPrefix) {
 		return 0, fmt.Errorf("%w: that is not a share of gpumem's", alloc.ErrInvalid)
 	}
-	var pages pageFiles
+	var pages alloc.Pages
 	defer closeFiles(&pages)
 	if err := receivePages(socket, token, &pages); err != nil {
 		return 0, fmt.Errorf("gpumem: import a buffer: %w", err)

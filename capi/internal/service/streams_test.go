@@ -78,6 +78,7 @@ func TestRandomStreams(t *testing.T) {
 		p    cuda.DevicePtr
 		size int64
 		on   Stream
+		gone bool // on has been destroyed, so the write can no longer be waited for
 	}
 	for seed := range uint64(30) {
 		t.Run("", func(t *testing.T) {
@@ -95,7 +96,7 @@ func TestRandomStreams(t *testing.T) {
 					b.p = r.written(on, b.size, 0)
 				case action < 17 && b.p != 0:
 					r.ok(r.Use(b.p, on))
-					if b.on.Flags != ^StreamFlags(0) {
+					if !b.gone {
 						r.sync(b.on)
 						r.kernel(on, sim.Read(b.p, b.size))
 					}
@@ -105,9 +106,7 @@ func TestRandomStreams(t *testing.T) {
 					}
 					r.destroy(on)
 					for j := range live {
-						if live[j].on == on {
-							live[j].on.Flags = ^StreamFlags(0) // its write can no longer be waited for
-						}
+						live[j].gone = live[j].gone || live[j].on == on
 					}
 					streams[i] = fresh()
 				case action == 19:
@@ -115,5 +114,27 @@ func TestRandomStreams(t *testing.T) {
 				}
 			}
 		})
+	}
+}
+
+func TestUseOnAnotherDevice(t *testing.T) {
+	for _, retireFirst := range []bool{false, true} {
+		r := newRig(t)
+		far := r.stream(1, 0)
+		p := r.written(Stream{}, 32*mib, 0)
+		r.sync(Stream{})
+		r.ok(r.AddPeer(0, 1))
+		r.ok(r.SetLimit(0, 32*mib))
+		r.ok(r.Use(p, far))
+		r.kernel(far, sim.Read(p, 32*mib))
+		if retireFirst {
+			r.ok(r.RetireStream(far))
+			r.destroy(far)
+		}
+		r.ok(r.Free(p, 0))
+		r.written(Stream{}, 32*mib, 0)
+		if retries := r.stats().Retries; retries != 0 {
+			t.Errorf("the whole device was waited for %d times", retries)
+		}
 	}
 }

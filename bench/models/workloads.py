@@ -1,0 +1,147 @@
+"""Real models with random weights. Each function builds one, and returns a function that runs a pass of steps."""
+
+import random
+from collections.abc import Callable, Sequence
+
+import torch
+import torchvision
+import transformers
+from torch import Tensor
+
+# A pass returns one result for each of its steps.
+Pass = Callable[[], list[Tensor]]
+
+VOCABULARY = 64_000
+GRAPH_TOKENS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048)
+
+
+def tokens(batch: int, length: int, below: int = VOCABULARY) -> Tensor:
+    return torch.randint(below, (batch, length), device="cuda")
+
+
+def trainer(model: torch.nn.Module, loss_of: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
+    """Returns a function that trains for one step on inputs of a size."""
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
+
+    def step(size: int) -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(size)
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step
+
+
+def language_loss(model: torch.nn.Module, text: Tensor) -> Tensor:
+    return model(input_ids=text, labels=text, use_cache=False).loss
+
+
+def llama() -> torch.nn.Module:
+    """Returns a Llama of 0.5 billion parameters."""
+    config = transformers.LlamaConfig(
+        vocab_size=VOCABULARY, hidden_size=1536, intermediate_size=4096, num_hidden_layers=12, num_attention_heads=12, num_key_value_heads=4
+    )
+    with torch.device("cuda"):
+        return transformers.LlamaForCausalLM(config).bfloat16()
+
+
+def varied(count: int, low: int, high: int) -> list[int]:
+    return random.Random(high).sample(range(low, high + 1), count)
+
+
+def gpt2_train() -> Pass:
+    with torch.device("cuda"):
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=1024, n_layer=24, n_head=16))
+    step = trainer(model, lambda length: language_loss(model, tokens(4, length, 50_257)))
+    return lambda: [step(512) for _ in range(5)]
+
+
+def llama_finetune() -> Pass:
+    model = llama()
+    model.gradient_checkpointing_enable()
+    step = trainer(model, lambda length: language_loss(model, tokens(4, length)))
+    return lambda: [step(length) for length in varied(6, 200, 2048)]
+
+
+def llama_generate() -> Pass:
+    model = llama().eval()
+
+    def generate(batch: int, length: int) -> Tensor:
+        prompt = tokens(batch, length)
+        return model.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)
+
+    return lambda: [generate(*shape) for shape in zip(varied(4, 8, 48), varied(4, 100, 1500), strict=True)]
+
+
+def resnet_multiscale() -> Pass:
+    with torch.device("cuda"):
+        model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+
+    def loss_of(side: int) -> Tensor:
+        images = torch.randn(96, side, side, 3, device="cuda").permute(0, 3, 1, 2)
+        return torch.nn.functional.cross_entropy(model(images), tokens(96, 1, 1000)[:, 0])
+
+    step = trainer(model, loss_of)
+    return lambda: [step(32 * side) for side in varied(6, 4, 9)]
+
+
+def bert_streams() -> Pass:
+    config = transformers.BertConfig(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)
+    with torch.device("cuda"):
+        model = transformers.BertModel(config).bfloat16().eval()
+    streams = [torch.cuda.Stream() for _ in range(4)]
+    torch.cuda.synchronize()
+
+    @torch.no_grad()
+    def serve(number: int, batch: int, length: int) -> Tensor:
+        with torch.cuda.stream(streams[number % len(streams)]):
+            return model(tokens(batch, length, config.vocab_size)).pooler_output
+
+    return lambda: [serve(n, *shape) for n, shape in enumerate(zip(varied(16, 8, 96), varied(16, 64, 512), strict=True))]
+
+
+class Graphs:
+    """A server's start-up: a transformer and its softmax, captured into one pool for each count of tokens."""
+
+    def __init__(self, order: Sequence[int]) -> None:
+        on = {"device": "cuda", "dtype": torch.bfloat16}
+        layers = [torch.nn.TransformerEncoderLayer(2048, 16, 8192, batch_first=True, **on) for _ in range(8)]
+        self.model = torch.nn.Sequential(torch.nn.Embedding(VOCABULARY, 2048, **on), *layers, torch.nn.Linear(2048, VOCABULARY, **on))
+        self.model.eval().requires_grad_(False)
+        self.order, self.text = order, tokens(1, max(order))
+        self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self.graphs: list[tuple[torch.cuda.CUDAGraph, Tensor]] = []
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self.stream):
+            for count in order:
+                self.forward(count)
+
+    def forward(self, count: int) -> Tensor:
+        return self.model(self.text[:, :count]).float().softmax(-1).amax(-1)
+
+    def capture(self) -> None:
+        for count in self.order:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=self.pool, stream=self.stream):
+                self.graphs.append((graph, self.forward(count)))
+
+    def replay(self) -> list[Tensor]:
+        results = []
+        for graph, output in self.graphs:
+            graph.replay()
+            results.append(output.clone())
+        return results
+
+
+def graphs() -> Pass:
+    server = Graphs(GRAPH_TOKENS)
+    server.capture()
+    return server.replay
+
+
+ALL: dict[str, Callable[[], Pass]] = {
+    build.__name__.replace("_", "-"): build
+    for build in (gpt2_train, llama_finetune, llama_generate, resnet_multiscale, bert_streams, graphs)
+}

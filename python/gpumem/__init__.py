@@ -1,0 +1,74 @@
+"""Runs PyTorch and CuPy on gpumem, a CUDA memory allocator.
+
+Start a script with ``python -m gpumem train.py``, or call `install` before CUDA is first used.
+"""
+
+import os
+
+from . import _children, _imports
+from ._errors import Error
+
+__all__ = ["Error", "install", "memory", "save_snapshot", "set_limit", "trim"]
+
+# The rest is imported on use, since every child process imports this module as it starts.
+
+
+def _install_torch() -> None:
+    from . import _torch
+
+    _torch.install()
+
+
+def _install_cupy() -> None:
+    from . import _cupy
+
+    _cupy.install()
+
+
+def install() -> None:
+    """Makes gpumem the allocator of PyTorch and CuPy, here and in child processes.
+
+    A library that is not imported yet gets it when it is. Raises `Error` if PyTorch has
+    already started CUDA, or cannot be served. A second call does nothing.
+    """
+    _imports.after_import("torch", _install_torch)
+    _imports.after_import("cupy", _install_cupy)
+    _children.prepare(os.environ)
+
+
+def set_limit(size: int | None, device: int = 0) -> None:
+    """Bounds the bytes that PyTorch and CuPy reserve together on a device. None lifts the bound."""
+    from . import _library
+
+    if size is not None and not 0 < size < 2**63:
+        raise ValueError(f"a limit of {size} bytes")
+    _library.load().call("set_limit", device, size or 0)
+
+
+def memory(device: int = 0) -> dict[str, int]:
+    """Returns the bytes that are live and reserved on a device, their peaks, and the limit or 0."""
+    from . import _library
+
+    stats = _library.Stats()
+    _library.load().call("stats", device, stats)
+    return {
+        "live": stats.all.bytes.current,
+        "peak_live": stats.all.bytes.peak,
+        "reserved": stats.reserved,
+        "peak_reserved": stats.peak_reserved,
+        "limit": stats.limit,
+    }
+
+
+def trim(device: int = 0) -> None:
+    """Waits for the device, and gives idle memory back to the driver."""
+    from . import _library
+
+    _library.load().call("trim", device, None, 0)
+
+
+def save_snapshot(path: str | os.PathLike[str]) -> None:
+    """Writes where every byte is to a JSON file, for ``gpumem snapshot``."""
+    from . import _library
+
+    _library.load().call("snapshot_save", os.fsencode(path), _library.FORMAT_JSON)

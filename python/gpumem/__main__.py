@@ -1,0 +1,43 @@
+"""Usage: python -m gpumem [Python's options] SCRIPT | -m MODULE | -c CODE [arguments]
+
+Runs Python again with those arguments, and with gpumem as the allocator of PyTorch and CuPy.
+"""
+
+import os
+import sys
+
+from . import _children
+
+
+def _options(arguments: list[str]) -> str:
+    """Returns the letters of the options that are Python's and not the script's."""
+    letters = ""
+    remaining = iter(arguments)
+    for argument in remaining:
+        if not argument.startswith("-") or argument in ("-", "--"):
+            break
+        for position, letter in enumerate(argument[1:], start=2):
+            if letter in "cm":
+                return letters
+            if letter in "WX-":  # a value or a long name follows
+                if position == len(argument):
+                    next(remaining, None)
+                break
+            letters += letter
+    return letters
+
+
+def main() -> None:
+    """Replaces this process, so that the script runs exactly as it would alone."""
+    if sys.argv[1:] in ([], ["-h"], ["--help"]):
+        print(__doc__)
+        sys.exit(0 if sys.argv[1:] else 2)
+    before = sys.orig_argv[1 : 1 - len(sys.argv)]  # Python's options, and then "-m gpumem"
+    arguments = before[: -2 if before[-2:-1] == ["-m"] else -1] + sys.argv[1:]
+    if set(_options(arguments)) & set("EIS"):
+        sys.exit("gpumem: -E, -I and -S would keep it from loading; call gpumem.install() in the script instead")
+    _children.prepare(os.environ)
+    os.execv(sys.executable, [sys.executable, *arguments])
+
+
+main()

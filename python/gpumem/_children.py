@@ -1,0 +1,16 @@
+"""Passes gpumem on to the Python processes that this one starts."""
+
+import os
+import sys
+from collections.abc import MutableMapping
+
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+
+
+def prepare(environment: MutableMapping[str, str]) -> None:
+    """Makes Python run _boot/sitecustomize.py as it starts, if it is this installation of Python."""
+    others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", BOOT)]
+    environment["PYTHONPATH"] = os.pathsep.join([BOOT, *others])
+    environment["GPUMEM_PYTHON"] = sys.prefix
+    # NCCL would register the pages under a captured buffer, which others may later get.
+    environment.setdefault("NCCL_GRAPH_REGISTER", "0")

@@ -1,0 +1,5 @@
+"""The package's exception."""
+
+
+class Error(RuntimeError):
+    """A failure of gpumem, whose message names the cause."""

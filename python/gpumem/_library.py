@@ -1,0 +1,99 @@
+"""The parts of gpumem.h that Python calls."""
+
+import ctypes
+import functools
+import re
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+
+from ._errors import Error
+
+FOLDER = Path(__file__).parent / "lib"
+
+VERSION = 1
+ERROR_OUT_OF_MEMORY = 1
+STREAM_FLEETING = 2
+FORMAT_JSON = 0
+
+
+class Config(ctypes.Structure):
+    """gpumem_config"""
+
+    _fields_ = (("simulated_devices", c_int32), ("simulated_bytes", c_int64))
+
+
+class Stream(ctypes.Structure):
+    """gpumem_stream"""
+
+    _fields_ = (("handle", c_size_t), ("device", c_int32), ("flags", c_uint32))
+
+
+class _Counter(ctypes.Structure):
+    _fields_ = tuple((name, c_int64) for name in ("current", "peak", "added", "removed"))
+
+
+class _Tally(ctypes.Structure):
+    _fields_ = tuple((name, _Counter) for name in ("buffers", "bytes", "requested_bytes"))
+
+
+class Stats(ctypes.Structure):
+    """gpumem_stats"""
+
+    _fields_ = (
+        *((name, _Tally) for name in ("all", "small", "large")),
+        *((name, c_int64) for name in ("reserved", "peak_reserved", "pending", "held", "limit", "failures", "retries")),
+    )
+
+
+_PROTOTYPES = {
+    "last_error": ctypes.CFUNCTYPE(c_char_p),
+    "open": ctypes.CFUNCTYPE(c_int, POINTER(Config)),
+    "alloc": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, POINTER(c_void_p)),
+    "free_quickly": ctypes.CFUNCTYPE(None, c_void_p),
+    "stream_retire": ctypes.CFUNCTYPE(c_int, Stream),
+    "set_limit": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
+    "trim": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_uint64),
+    "stats": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(Stats)),
+    "snapshot_save": ctypes.CFUNCTYPE(c_int, c_char_p, c_int),
+}
+
+
+def path() -> Path:
+    """Returns where libgpumem.so is."""
+    library = FOLDER / "libgpumem.so"
+    if not library.exists():
+        raise Error(f"gpumem: {library} is missing; install the wheel, or run `make python` in the checkout")
+    return library
+
+
+class Library:
+    """The table of functions, opened."""
+
+    def __init__(self, config: Config | None = None) -> None:
+        get_api = ctypes.CDLL(str(path())).gpumem_get_api
+        get_api.restype = POINTER(c_void_p)
+        table = get_api(VERSION)
+        names = re.findall(r"\(\*(\w+)\)\(", (FOLDER / "gpumem.h").read_text())
+        self.functions: dict[str, Callable[..., int]] = {
+            name: prototype(table[1 + names.index(name)])  # the version comes first
+            for name, prototype in _PROTOTYPES.items()
+        }
+        self.call("open", config)
+
+    def last_error(self) -> str:
+        """Returns the message of this thread's latest failed call."""
+        message: object = self.functions["last_error"]()
+        assert isinstance(message, bytes)
+        return message.decode(errors="replace")
+
+    def call(self, name: str, *arguments: object) -> None:
+        """Calls a function, and raises `Error` if it fails."""
+        if self.functions[name](*arguments):
+            raise Error(self.last_error())
+
+
+@functools.cache
+def load() -> Library:
+    """Starts the library, which a forked child then cannot use."""
+    return Library()

@@ -1,0 +1,84 @@
+// libgpumem.so, and PyTorch's names for what it takes.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <string>
+
+#include "gpumem.h"
+
+namespace gpumem {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+inline std::string library_path;
+
+// Go's runtime does not survive a fork, so it starts only when CUDA does. Until then
+// a forked child can still use both.
+inline const gpumem_api& api() {
+  static const gpumem_api* table = [] {
+    void* library = dlopen(library_path.c_str(), RTLD_NOW);
+    TORCH_CHECK(library, "gpumem: ", dlerror());
+    auto* opened = reinterpret_cast<decltype(&gpumem_get_api)>(dlsym(library, "gpumem_get_api"))(GPUMEM_VERSION);
+    TORCH_CHECK(opened->open(nullptr) == GPUMEM_OK, opened->last_error());
+    return opened;
+  }();
+  return *table;
+}
+
+inline void check(gpumem_status status) { TORCH_CHECK(status == GPUMEM_OK, api().last_error()); }
+
+// For calls that destructors make, in a forked child too.
+inline void warn(gpumem_status status) {
+  if (status != GPUMEM_OK && status != GPUMEM_ERROR_FORKED) TORCH_WARN(api().last_error());
+}
+
+template <class Result>
+using Owned = std::unique_ptr<const Result, void (*)(const void*)>;
+
+// PyTorch never destroys its own streams. An external one has its handle as its id.
+inline gpumem_stream describe(CUDAStream stream) {
+  auto handle = reinterpret_cast<uintptr_t>(stream.stream());
+  bool external = handle != 0 && handle == static_cast<uintptr_t>(stream.id());
+  return {handle, stream.device_index(), external ? GPUMEM_STREAM_FLEETING : GPUMEM_STREAM_ANNOUNCED};
+}
+
+inline std::string pool_name(MempoolId_t id) { return c10::str("torch ", id.first, ",", id.second); }
+
+inline MempoolId_t pool_id(const char* name) {
+  MempoolId_t id;
+  return std::sscanf(name, "torch %llu,%llu", &id.first, &id.second) == 2 ? id : MempoolId_t{};
+}
+
+struct OpenPool {
+  gpumem_pool pool = 0;
+  int32_t opens = 0;
+};
+
+inline OpenPool find_pool(DeviceIndex device, MempoolId_t id) {
+  OpenPool found;
+  warn(api().pool_find(device, pool_name(id).c_str(), &found.pool, &found.opens));
+  return found;
+}
+
+inline gpumem_pool open_pool(DeviceIndex device, MempoolId_t id) {
+  gpumem_pool pool = 0;
+  check(api().pool_open(device, pool_name(id).c_str(), GPUMEM_POOL_GRAPH, &pool));
+  return pool;
+}
+
+inline std::vector<void*> live_buffers(gpumem_pool pool) {
+  const gpumem_addresses* list = nullptr;
+  check(api().pool_buffers(pool, &list));
+  Owned<gpumem_addresses> owner(list, api().release);
+  std::vector<void*> live;
+  for (size_t i = 0; i < list->count; i++) live.push_back(reinterpret_cast<void*>(list->items[i]));
+  return live;
+}
+
+}  // namespace gpumem

@@ -1,0 +1,27 @@
+"""The two steps in which the wheel differs from one of pure Python."""
+
+import subprocess
+from pathlib import Path
+
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_py import build_py
+
+
+class BuildWithLibrary(build_py):  # type: ignore[misc]
+    """Adds libgpumem.so, which takes Go, make and a C compiler."""
+
+    def run(self) -> None:
+        super().run()
+        packages = Path("python" if self.editable_mode else self.build_lib)
+        subprocess.run(["make", "lib", f"LIB={packages / 'gpumem' / 'lib'}"], check=True)
+
+
+class PlatformWheel(bdist_wheel):  # type: ignore[misc]
+    """Marks the wheel as for this platform and any Python, since ctypes loads the library."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.root_is_pure = False
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]

@@ -1,0 +1,93 @@
+import pytest
+
+
+def check(result, expected):
+    assert (result.returncode, result.stdout.strip().splitlines()[-1:]) == (0, [expected]), result.stdout + result.stderr
+
+
+@pytest.fixture
+def launch(python, tmp_path):
+    def run(code, *before):
+        (tmp_path / "script.py").write_text(code)
+        return python("-m", "gpumem", *before, "script.py")
+
+    return run
+
+
+def test_forks_before_and_after_cuda_starts(launch):
+    code = """
+import os, torch
+if os.fork() == 0:
+    os._exit(int(torch.ones(3, device="cuda").sum().item()))
+before = os.waitstatus_to_exitcode(os.wait()[1])
+
+tensors = [torch.ones(9, device="cuda") for _ in range(1000)]
+loader = torch.utils.data.DataLoader(
+    range(64), batch_size=8, num_workers=2, multiprocessing_context="fork", pin_memory=True, worker_init_fn=lambda _: tensors.clear()
+)
+print(before, sum(batch.cuda().sum().item() for _ in range(2) for batch in loader))
+"""
+    check(launch(code), "3 4032")
+
+
+def test_spawned_child_shares_tensors(launch):
+    code = """
+import torch, torch.multiprocessing as mp
+
+def child(inbox, outbox):
+    for _ in range(3):
+        x = inbox.get()
+        x += 1
+        torch.cuda.synchronize()
+        del x
+        outbox.put(torch.cuda.get_allocator_backend())
+
+if __name__ == "__main__":
+    context = mp.get_context("spawn")
+    inbox, outbox = context.Queue(), context.Queue()
+    process = context.Process(target=child, args=(inbox, outbox), daemon=True)
+    process.start()
+    holes = [torch.empty(8 << 20, device="cuda") for _ in range(16)][::2]  # so that the last tensor is stitched
+    seen = set()
+    for size in (5, 3 << 20, 40 << 20):
+        x = torch.ones(size, device="cuda")
+        inbox.put(x[1:])
+        seen.add((outbox.get(timeout=60), x[0].item(), x[1:].min().item(), x[1:].max().item()))
+    process.join()
+    print(seen)
+"""
+    check(launch(code), "{('gpumem', 1.0, 2.0, 2.0)}")
+
+
+def test_ddp_and_fsdp_under_torchrun(launch):
+    code = """
+import torch, torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+def train(wrap):
+    torch.manual_seed(0)
+    model = wrap(torch.nn.Sequential(*[torch.nn.Linear(1024, 1024) for _ in range(4)]).cuda())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(4):
+        optimizer.zero_grad()
+        loss = model(torch.randn(64, 1024, device="cuda")).square().mean()
+        loss.backward()
+        optimizer.step()
+    return loss.item()
+
+def shard(model):
+    for layer in model:
+        fully_shard(layer)
+    return fully_shard(model)
+
+torch.cuda.set_device(0)
+dist.init_process_group("nccl")
+losses = {train(wrap) for wrap in (lambda model: model, torch.nn.parallel.DistributedDataParallel, FullyShardedDataParallel, shard)}
+dist.destroy_process_group()
+print(torch.cuda.get_allocator_backend(), len(losses))
+"""
+    check(launch(code, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=1"), "gpumem 1")
+
+
+def test_late_install_is_refused(python):
+    assert "already started CUDA" in python("-c", "import torch, gpumem; torch.ones(1).cuda(); gpumem.install()").stderr
