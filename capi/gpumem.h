@@ -137,7 +137,7 @@ typedef struct gpumem_snapshot {
 
 typedef enum gpumem_format { GPUMEM_FORMAT_JSON, GPUMEM_FORMAT_TORCH } gpumem_format;
 
-/* Names a buffer to another process of the same user on this machine. */
+/* Names a buffer to another process on this machine. It is a secret. */
 typedef struct gpumem_share {
   char text[96];
 } gpumem_share;

@@ -26,22 +26,26 @@ const (
 
 func (q *Queue) waiting() bool { return q.State.Load() >= queueOne }
 
-// lock returns the state. C holds the lock only to store one address.
-func (q *Queue) lock() uint64 {
+// unlocked returns the state once C is not adding an address, which takes one store.
+func (q *Queue) unlocked() uint64 {
 	for {
-		if state := q.State.Load() &^ queueLocked; q.State.CompareAndSwap(state, state|queueLocked) {
+		if state := q.State.Load(); state&queueLocked == 0 {
 			return state
 		}
 		runtime.Gosched()
 	}
 }
 
-// drain frees what is queued. Meanwhile C finds the queue locked, and enters Go.
+// drain frees what is queued. C only appends, so it need not be locked out meanwhile.
 func (s *Service) drain() {
-	state := s.queue.lock()
-	defer s.queue.State.Store(state & queueOpen)
-	for _, p := range s.queue.Addresses[:state/queueOne] {
-		report(s.free(p, 0))
+	for done := uint64(0); ; {
+		state := s.queue.unlocked()
+		for ; done < state/queueOne; done++ {
+			report(s.free(s.queue.Addresses[done], 0))
+		}
+		if s.queue.State.CompareAndSwap(state, state&queueOpen) {
+			return
+		}
 	}
 }
 
@@ -53,8 +57,10 @@ func (s *Service) updateQueue() {
 	if open == (s.queue.State.Load()&queueOpen != 0) {
 		return
 	}
-	s.queue.State.Store(s.queue.lock() ^ queueOpen)
-	if !open {
-		s.drain()
+	for {
+		if state := s.queue.unlocked(); s.queue.State.CompareAndSwap(state, state^queueOpen) {
+			break
+		}
 	}
+	s.drain()
 }

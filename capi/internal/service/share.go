@@ -122,17 +122,11 @@ func (s *Service) sendPages(conn *net.UnixConn) (offer, error) {
 		return offer{}, err
 	}
 	pages, err := b.ExportPages()
-	defer closeFiles(&pages)
+	defer func() { report(pages.Close()) }()
 	for i := 0; i < len(pages.Files) && err == nil; i++ {
 		_, _, err = conn.WriteMsgUnix([]byte{pageByte}, unix.UnixRights(int(pages.Files[i].Fd())), nil)
 	}
 	return offer{Sizes: pages.Sizes, Offset: pages.Offset, Size: pages.Size}, err
-}
-
-func closeFiles(pages *alloc.Pages) {
-	for _, file := range pages.Files {
-		report(file.Close())
-	}
 }
 
 // receivePages fills in pages, whose files the caller closes even after an error.
@@ -190,7 +184,7 @@ func (s *Service) OpenImport(ordinal cuda.Device, share string) (p cuda.DevicePt
 		return 0, fmt.Errorf("%w: that is not a share of gpumem's", alloc.ErrInvalid)
 	}
 	var pages alloc.Pages
-	defer closeFiles(&pages)
+	defer func() { report(pages.Close()) }()
 	if err := receivePages(socket, token, &pages); err != nil {
 		return 0, fmt.Errorf("gpumem: import a buffer: %w", err)
 	}
