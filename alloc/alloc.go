@@ -18,6 +18,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -89,7 +90,7 @@ func (a *Allocator) AddPeer(peer cuda.Device) error {
 
 // Lookup returns the live buffer that contains an address.
 func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
-	b, err := a.heap().Lookup(p)
+	b, err := a.inner().Finder().Lookup(p)
 	return Buffer(b), err
 }
 
@@ -98,25 +99,25 @@ func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
 //
 // It cannot catch a stale pointer: if the buffer was freed and its address handed
 // out again, it frees the new buffer. [Buffer.Free] does catch that.
-func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.heap().FreeAddress(p) }
+func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.inner().Finder().Free(p) }
 
 // Trim gives idle memory back to the driver until at most keep bytes are
 // reserved, and returns how much it gave. Memory that unfinished work may still
 // touch stays. Trim waits for the device only if it frees a plain segment.
-func (a *Allocator) Trim(keep int64) (released int64, err error) { return a.heap().Trim(keep) }
+func (a *Allocator) Trim(keep int64) (released int64, err error) { return limits.Trim(a.heap(), keep) }
 
 // Reserve grows the cache until total bytes are reserved, so that a shortage
 // shows at start-up. With the same figure as the limit, the allocator never grows
 // again. [Allocator.Trim] undoes it.
-func (a *Allocator) Reserve(total int64) error { return a.heap().Reserve(total) }
+func (a *Allocator) Reserve(total int64) error { return limits.Reserve(a.heap(), total) }
 
 // SetLimit replaces the limit in bytes, and trims towards it. 0 means no limit.
-func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes) }
+func (a *Allocator) SetLimit(bytes int64) error { return limits.SetLimit(a.heap(), bytes) }
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
 // beyond them.
-func (a *Allocator) Available() (int64, error) { return a.heap().Available() }
+func (a *Allocator) Available() (int64, error) { return limits.Available(a.heap()) }
 
 // Stats returns the allocator's counters.
 func (a *Allocator) Stats() snapshot.Stats { return a.inner().Stats() }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -58,7 +59,7 @@ func (p *Pool) Share() (*Pool, error) {
 func (p *Pool) Close() error { return p.inner().Close() }
 
 // SetLimit replaces the pool's limit, which bounds its further growth. 0 means none.
-func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
+func (p *Pool) SetLimit(bytes int64) error { return limits.SetPoolLimit(p.inner(), bytes) }
 
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }

@@ -159,7 +159,7 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 		twoStreams:    func() { config.MaxStreams = 2 },
 		relief:        func() { config.OnOutOfMemory = m.relieve },
 		noPinnedCache: func() { config.PinnedCache = -1 },
-		integrated:    func() { device.Integrated, device.PageCache = true, capacity/8 },
+		integrated:    func() { device.Integrated, device.PageCache = true, capacity/4 },
 		wsl: func() {
 			device.NotReadyFrom, device.NoRDMA = []string{"MemCreate", "MemMap", "MemSetAccess"}[m.capacity%3], true
 		},

@@ -34,7 +34,7 @@ var plantedBugs = []plantedBug{
 	{"output-left-on-shared-pages", "internal/window/window.go", "if outputs.Has(unit) {", "if outputs.Has(unit) && unit > run.Start {"},
 	{"failed-mapping-not-rolled-back", "internal/pages/mapping.go", "r.unmapAll(mappings[:mapped])", "r.unmapAll(mappings[:max(mapped-1, 0)])"},
 	{"sleep-ignores-other-streams", "internal/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
-	{"free-by-address-ignores-captures", "internal/heap/lookup.go", "c.freesFast()", "c.afterFree == nil"},
+	{"free-by-address-ignores-captures", "internal/lookup/lookup.go", "c.FreesFast()", "c.Line != nil"},
 	{"hole-changes-class-without-its-past", "internal/place/place.go", "gain{part, h.Stamp}", "gain{part, 0}"},
 	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "past.Seal()"},
 	{"child-graphs-not-read", "internal/nodes/reader.go", "err = r.graph(child)", "_ = child"},

@@ -11,7 +11,9 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lookup"
 	"github.com/gpumem/gpumem/internal/pinned"
+	"github.com/gpumem/gpumem/internal/pressure"
 	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/internal/streams"
@@ -56,6 +58,7 @@ type Allocator struct {
 	graphs  *graph.Set
 	sleeper *sleep.Sleeper
 	imports *share.Imports
+	finder  *lookup.Finder
 
 	attachments map[any]Attachment // guarded by the heap's lock
 }
@@ -79,9 +82,11 @@ func assemble(config Config, device *streams.Device) *Allocator {
 	a := &Allocator{config: config, attachments: map[any]Attachment{}}
 	a.heap = heap.New(heap.Config{
 		Device: device, Limit: config.Limit, Headroom: config.Headroom, MaxStreams: config.MaxStreams,
-		Poison: config.Poison, OnOutOfMemory: config.OnOutOfMemory, Explain: a.explain,
+		Poison: config.Poison, Explain: a.explain,
+		UnderPressure: func(st *heap.State, d heap.Demand) error { return pressure.Relieve(st, d, config.OnOutOfMemory) },
 	})
 	a.heap.Owner = a
+	a.finder = lookup.New(a.heap)
 	a.host = pinned.New(a.heap, config.PinnedCache)
 	a.graphs = graph.NewSet(a.heap, a.host)
 	a.sleeper = sleep.New(a.graphs, a.host)
@@ -127,6 +132,9 @@ func OfPool(handle *heap.Handle) *Allocator {
 
 // Heap returns the device memory and the streams.
 func (a *Allocator) Heap() *heap.Heap { return a.heap }
+
+// Finder returns what finds buffers by their addresses.
+func (a *Allocator) Finder() *lookup.Finder { return a.finder }
 
 // Host returns the pinned memory.
 func (a *Allocator) Host() *pinned.Cache { return a.host }

@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -87,7 +88,7 @@ func TestAFootprintLastsAsLongAsItsMemory(t *testing.T) {
 		t.Errorf("with only its output left, the set has %+v", all)
 	}
 	r.ok(errors.Join(out.Free(), r.s.Sync(context.Background())))
-	must(r.heap.Trim(0))
+	must(limits.Trim(r.heap, 0))
 	if all := r.describe(); len(all) != 0 {
 		t.Errorf("at the end the set has %+v", all)
 	}

@@ -132,12 +132,12 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 	err = s.state.heap.Exclusive(func(st *State) error {
 		st.Misses++
 		c.slack.missed()
-		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), cache: c, Try: func(tight bool) (err error) {
+		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {
 			c.Exclusive(func() { b, err = st.attempt(c, request, tight) })
 			return err
 		}}
 		if part == nil {
-			d.borrower = s
+			d.Borrower = s
 		} else { // a capturing stream cannot be made to wait for work outside its capture
 			d.Context = part.Context()
 		}

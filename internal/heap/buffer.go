@@ -129,14 +129,14 @@ func (b Buffer) Done(s Stream) error {
 
 // Free frees the buffer in stream order.
 func (b Buffer) Free() error {
-	if c := b.cache; c != nil && b.ref&arena.View == 0 && c.freesFast() {
+	if c := b.cache; c != nil && b.ref&arena.View == 0 && c.FreesFast() {
 		return c.Free(b.ref)
 	}
 	return b.free()
 }
 
-// freesFast reports whether a free concerns the arena alone.
-func (c *Cache) freesFast() bool { return c.afterFree == nil && c.device.Alerts.Load() == 0 }
+// FreesFast reports whether a free concerns the arena alone.
+func (c *Cache) FreesFast() bool { return c.afterFree == nil && c.device.Alerts.Load() == 0 }
 
 func (b Buffer) free() error {
 	if b.cache == nil {

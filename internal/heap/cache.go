@@ -1,6 +1,7 @@
 package heap
 
 import (
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
@@ -178,4 +179,19 @@ func (c *Cache) TryLetGo(i blocks.Index) (done bool) {
 		c.afterFree()
 	}
 	return done
+}
+
+// Locate calls found, with the cache locked, if a live or parked block of arenas
+// contains p. The caller holds the lock that guards their index.
+func Locate(arenas *arena.Shared, p cuda.DevicePtr, found func(*Cache, blocks.Index)) {
+	s := arenas.Index.Find(p)
+	if s == nil || s.Owner.Arena == nil {
+		return
+	}
+	c := CacheOf(s.Owner.Arena)
+	c.Exclusive(func() {
+		if i := c.Locate(s, p); i != blocks.None {
+			found(c, i)
+		}
+	})
 }

@@ -5,8 +5,8 @@ package heap
 //
 //	sweep        its work has finished, so it goes back to the backing for anyone
 //	neighbours   the requester's stream runs after that work anyway
-//	borrow       the requester's stream is made to wait for that work, on the device
-//	awaitFreed   the host waits for that work, and then a sweep takes it
+//	Borrow       the requester's stream is made to wait for that work, on the device
+//	AwaitFreed   the host waits for that work, and then a sweep takes it
 //
 // Every miss uses the first two. The last two are for when memory is short, and wait
 // for as few streams as will do, since any stream may be stuck.
@@ -195,6 +195,13 @@ func (st *State) byAge(c *Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
 	}
 }
 
+// HolesByAge is byAge for all of c's holes. The caller holds c's lock, and lists no other
+// holes meanwhile.
+func (st *State) HolesByAge(c *Cache) iter.Seq[arena.Hole] {
+	st.holes = c.Holes(st.holes[:0], c.Grain)
+	return st.byAge(c, st.holes)
+}
+
 // givesTo reports whether other could take over c's holes as they are.
 func (c *Cache) givesTo(other *Cache) bool {
 	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != claimed && !c.Pool.Ordered && c.Account.Awake()
@@ -252,10 +259,10 @@ func (st *State) takeHoles(c, donor *Cache, size int64, wait func(streams.Fence)
 	return took
 }
 
-// eachBusy calls f for each piece of c's freed memory that unfinished work keeps from
+// EachBusy calls f for each piece of c's freed memory that unfinished work keeps from
 // leaving it, with the fences of that work. It leaves out what waits for a collective,
 // since that may be waiting for us on another rank. The caller holds c's lock.
-func (st *State) eachBusy(c *Cache, f func(bytes int64, work streams.Fences)) {
+func (st *State) EachBusy(c *Cache, f func(bytes int64, work streams.Fences)) {
 	var work streams.Fences
 	report := func(bytes int64, others streams.Fences, own streams.Fence) {
 		work = work[:0]
@@ -266,20 +273,19 @@ func (st *State) eachBusy(c *Cache, f func(bytes int64, work streams.Fences)) {
 			f(bytes, work)
 		}
 	}
-	st.holes = c.Holes(st.holes[:0], c.Grain)
-	for hole := range st.byAge(c, st.holes) {
+	for hole := range st.HolesByAge(c) {
 		report(hole.Size, nil, c.After(hole))
 	}
 	c.EachPending(report)
 }
 
-// borrow gives the borrower about need bytes of freed memory whose work is unfinished,
+// Borrow gives the borrower about need bytes of freed memory whose work is unfinished,
 // and has the device order the two uses.
-func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error) {
-	c := d.cache
+func (st *State) Borrow(d Demand, need int64, only *Pool) (took bool, err error) {
+	c := d.Cache
 	// The lease may have ended while the heap's lock was dropped, and must not end now:
 	// a wait on a released stream is in no epoch, and could break another holder's capture.
-	err = d.borrower.state.While(d.borrower.lease, func() (err error) {
+	err = d.Borrower.state.While(d.Borrower.lease, func() (err error) {
 		if !c.Line.Frozen() {
 			c.Exclusive(func() {
 				if err = c.serves(); err == nil { // a sweep may have removed it since the last try
@@ -311,8 +317,7 @@ func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, e
 		}
 		lenders = append(lenders, donor)
 		donor.Exclusive(func() {
-			st.holes = donor.Holes(st.holes[:0], max(c.Grain, donor.Grain))
-			for hole := range st.byAge(donor, st.holes) {
+			for hole := range st.HolesByAge(donor) {
 				if (!c.Whole || hole.Size >= size) && usable(donor.After(hole)) {
 					offers.Add(hole.Size, donor.After(hole))
 				}
@@ -349,10 +354,10 @@ type claim struct {
 	ended  chan struct{}
 }
 
-// awaitFreed waits on the host until some more freed memory can move, and reports whether
+// AwaitFreed waits on the host until some more freed memory can move, and reports whether
 // there was any to wait for. It is how pages get to a graph or a plain segment, since they
 // cannot be unmapped under running work. It ignores work that is beyond the horizon.
-func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(streams.Fence) bool) (waited bool, err error) {
+func (st *State) AwaitFreed(d Demand, need int64, only *Pool, beyond func(streams.Fence) bool) (waited bool, err error) {
 	var offers streams.Offers
 	earliest, bytesOn := map[*streams.Timeline]uint64{}, map[*streams.Timeline]int64{}
 	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
@@ -360,7 +365,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(stream
 	})
 	for _, c := range givers {
 		c.Exclusive(func() {
-			st.eachBusy(c, func(bytes int64, work streams.Fences) {
+			st.EachBusy(c, func(bytes int64, work streams.Fences) {
 				if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
 					return
 				}
@@ -383,7 +388,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(stream
 	slices.SortStableFunc(fences, func(x, y streams.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
 	claim := st.claim(givers, d.Size, offers.Choose(need))
 	defer st.endClaim(claim)
-	st.Unlocked(func() { err = fences.WaitAny(d.context()) })
+	st.Unlocked(func() { err = fences.WaitAny(d.Context) })
 	return true, err
 }
 
@@ -397,8 +402,7 @@ func (st *State) claim(givers []*Cache, size int64, chosen map[streams.OfferKey]
 		}
 		var holes []arena.Hole
 		donor.Exclusive(func() {
-			st.holes = donor.Holes(st.holes[:0], donor.Grain)
-			for hole := range st.byAge(donor, st.holes) {
+			for hole := range st.HolesByAge(donor) {
 				if key, _ := streams.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
 					if !donor.Whole {
 						hole.Span = donor.Portion(hole.Span, pages.RoundUp(size, donor.Grain), &donor.Arena)
@@ -436,9 +440,9 @@ func (st *State) endClaim(cl *claim) {
 	}
 }
 
-// awaitClaim lets a request that began to wait earlier go first, and reports whether there
+// AwaitClaim lets a request that began to wait earlier go first, and reports whether there
 // was one. That request's streams may be stuck, so in the end it loses its claim.
-func (st *State) awaitClaim(ctx context.Context) (waited bool, err error) {
+func (st *State) AwaitClaim(ctx context.Context) (waited bool, err error) {
 	const patience = time.Second
 	i := slices.IndexFunc(st.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
 	if i < 0 {

@@ -8,7 +8,7 @@
 //	allocate.go   a request, from its hit to its miss
 //	backing.go    the Backing interface; mapped.go and plain.go implement it
 //	donors.go     who gives memory to whom
-//	pressure.go   the steps taken when memory is short; reach.go says if they can help
+//	demand.go     any need for memory, and its failure
 //
 // The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
 // it, and it hears of captures only through the two hooks of [Captures].
@@ -40,8 +40,8 @@ type Config struct {
 	Limit, Headroom int64
 	MaxStreams      int
 	Poison          bool
-	// OnOutOfMemory is the user's hook, or nil.
-	OnOutOfMemory func(size int64)
+	// UnderPressure goes on with a demand that has run into a shortage.
+	UnderPressure func(*State, Demand) error
 	// Explain makes the error for a request that has failed for lack of memory.
 	Explain func(*State, Failure) error
 }
@@ -61,7 +61,6 @@ type Heap struct {
 	Sites history.Sites
 
 	config Config
-	hints  hints
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	// inDo counts the calls of Do, and closing is set while Close looks at them.
@@ -205,4 +204,15 @@ func (st *State) InUserCode(f func()) {
 	st.heap.mu.Unlock()
 	defer st.heap.mu.Lock()
 	f()
+}
+
+// DeviceUse returns the device's free bytes and those that others hold, or -1 for
+// both with an error.
+func (st *State) DeviceUse() (free, outside int64, err error) {
+	_, onDevice, err := st.Store.Room()
+	if err != nil {
+		return -1, -1, err
+	}
+	free = onDevice + st.Store.Headroom
+	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
 }

@@ -72,8 +72,8 @@ func (s homeSource) Put(batch ...*pages.Page)       { s.st.Store.Put(batch...) }
 func (s homeSource) NearlyFull(idle int64) bool     { return s.st.Store.NearlyFull(idle) }
 func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
 
-// idlePages returns the pages of the home range of which no cache owns any part.
-func (st *State) idlePages() []pages.Binding { return st.Home.Range.Bindings(st.Home.Range.Idle(nil)) }
+// IdlePages returns the pages of the home range of which no cache owns any part.
+func (st *State) IdlePages() []pages.Binding { return st.Home.Range.Bindings(st.Home.Range.Idle(nil)) }
 
 // Evict unmaps at least so many bytes of the home range's idle pages, or all of
 // them, from the top down. They become the store's spare pages.
@@ -81,7 +81,7 @@ func (st *State) Evict(bytes int64) {
 	if bytes <= 0 {
 		return
 	}
-	idle := st.idlePages()
+	idle := st.IdlePages()
 	first := len(idle)
 	for ; first > 0 && bytes > 0; first-- {
 		bytes -= idle[first-1].Page.Size
@@ -105,8 +105,8 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	st.Store.Put(pages.Pages(bindings)...)
 }
 
-// growHome adds size bytes of pages that no cache owns.
-func (st *State) growHome(size int64) error {
+// GrowHome adds size bytes of pages that no cache owns.
+func (st *State) GrowHome(size int64) error {
 	r := st.Home.Range
 	runs, err := r.Vacancies(pages.UnitsFor(size))
 	if err == nil {

@@ -55,7 +55,7 @@ func (s *Store) Room() (underLimit, onDevice int64, err error) {
 		underLimit = s.Limit - s.Reserved
 	}
 	err = s.Device.Do(func() (err error) {
-		onDevice, _, err = s.Device.Driver.MemGetInfo()
+		onDevice, _, err = cuda.FreeMemory(s.Device.Driver, s.Device.Integrated)
 		return err
 	})
 	return underLimit, onDevice - s.Headroom, err

@@ -13,6 +13,8 @@ type Properties struct {
 	Name  string
 	UUID  cuda.UUID
 	Total int64
+	// Integrated says that the device shares the host's memory.
+	Integrated bool
 	// Granularity is the smallest page, or 0 if the device has no virtual memory.
 	Granularity int64
 	// PageOptions are all that the device offers. A page cannot be given them later.
@@ -68,13 +70,15 @@ func (d *Device) describe() error {
 	if err == nil && actual != dev {
 		return fmt.Errorf("%w: the context is on device %d", fault.ErrInvalid, actual)
 	}
-	var errs [5]error
-	var virtual int
+	var errs [6]error
+	var virtual, integrated int
 	d.Name, errs[0] = driver.DeviceGetName(dev)
 	d.Total, errs[1] = driver.DeviceTotalMem(dev)
 	d.UUID, errs[2] = driver.DeviceGetUUID(dev)
 	d.LeastPriority, d.GreatestPriority, errs[3] = driver.CtxGetStreamPriorityRange()
 	virtual, errs[4] = driver.DeviceGetAttribute(cuda.AttrVirtualMemoryManagementSupported, dev)
+	integrated, errs[5] = driver.DeviceGetAttribute(cuda.AttrIntegrated, dev)
+	d.Integrated = integrated != 0
 	if err := errors.Join(err, errors.Join(errs[:]...)); err != nil || virtual == 0 {
 		return err
 	}

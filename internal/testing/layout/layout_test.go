@@ -31,7 +31,7 @@ var layers = [][]string{
 	{"internal/inspect", "internal/share"},
 	{"internal/graph"},
 	{"internal/sleep", "internal/ordered", "internal/holds"},
-	{"internal/pinned"},
+	{"internal/pinned", "internal/pressure", "internal/limits", "internal/lookup"},
 	{"internal/heap"},
 	{"internal/scope", "internal/nodes", "internal/launch"},
 	{"internal/lease", "internal/window"},

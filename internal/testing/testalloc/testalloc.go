@@ -10,7 +10,9 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
@@ -151,4 +153,36 @@ func AsBuffer[M alloc.Buffer | alloc.Pinned](m M) alloc.Buffer {
 		return alloc.Buffer(pinned.Buffer(host).Memory())
 	}
 	return any(m).(alloc.Buffer)
+}
+
+// Parts is a Fixture on a simulated device, for the tests of the allocator's own packages.
+type Parts struct {
+	*Fixture
+	Core *core.Allocator
+	Heap *heap.Heap
+	Sim  *sim.Driver
+}
+
+// OpenParts is Open on a new simulated device.
+func OpenParts(tb testing.TB, device sim.Config, config alloc.Config) Parts {
+	tb.Helper()
+	f := Open(tb, testdevice.Sim(tb, device), config)
+	parts := (*core.Allocator)(f.Allocator)
+	return Parts{f, parts, parts.Heap(), f.Device.Sim}
+}
+
+// Churn allocates on s, queues a kernel over the buffer, and frees it.
+func (f *Fixture) Churn(s alloc.Stream, size int64) {
+	f.tb.Helper()
+	b := f.Alloc(s, size)
+	f.Fill(s, b, 1)
+	f.Free(b)
+}
+
+// Equal fails the test, and goes on, unless got is want.
+func Equal[T comparable](tb testing.TB, what string, got, want T) {
+	tb.Helper()
+	if got != want {
+		tb.Errorf("%s: got %v, want %v", what, got, want)
+	}
 }

@@ -1,14 +1,17 @@
-package heap
+// Package limits has the calls by which a program bounds, reserves and gives back memory.
+// The bounds themselves are kept in package pages.
+package limits
 
 import (
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // withAmount is Exclusive for a call that takes an amount.
-func (h *Heap) withAmount(what string, amount int64, f func(*State) error) error {
+func withAmount(h *heap.Heap, what string, amount int64, f func(*heap.State) error) error {
 	if err := fault.NotNegative(what, amount); err != nil {
 		return err
 	}
@@ -16,16 +19,16 @@ func (h *Heap) withAmount(what string, amount int64, f func(*State) error) error
 }
 
 // Trim releases idle memory until at most keep bytes are reserved.
-func (h *Heap) Trim(keep int64) (released int64, err error) {
-	err = h.withAmount("the size to keep", keep, func(st *State) error {
+func Trim(h *heap.Heap, keep int64) (released int64, err error) {
+	err = withAmount(h, "the size to keep", keep, func(st *heap.State) error {
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep})
-		released = st.trim(keep)
+		released = trim(st, keep)
 		return h.Device.Failure()
 	})
 	return released, err
 }
 
-func (st *State) trim(keep int64) (released int64) {
+func trim(st *heap.State, keep int64) (released int64) {
 	before := st.Store.Reserved
 	st.Promised = min(st.Promised, keep)
 	st.SweepAll()
@@ -36,19 +39,19 @@ func (st *State) trim(keep int64) (released int64) {
 }
 
 // SetLimit changes the limit, and trims towards it.
-func (h *Heap) SetLimit(bytes int64) error {
-	return h.withAmount("the limit", bytes, func(st *State) error {
+func SetLimit(h *heap.Heap, bytes int64) error {
+	return withAmount(h, "the limit", bytes, func(st *heap.State) error {
 		st.Store.Limit = bytes
 		if bytes > 0 && st.Store.Reserved > bytes {
-			st.trim(bytes)
+			trim(st, bytes)
 		}
 		return h.Device.Failure()
 	})
 }
 
 // Reserve grows the cache until total bytes are reserved.
-func (h *Heap) Reserve(total int64) error {
-	return h.withAmount("the size to reserve", total, func(st *State) error {
+func Reserve(h *heap.Heap, total int64) error {
+	return withAmount(h, "the size to reserve", total, func(st *heap.State) error {
 		store := &st.Store
 		if total <= store.Limit { // which need not be whole units
 			total = min(total, store.Limit&^(pages.UnitSize-1))
@@ -57,13 +60,13 @@ func (h *Heap) Reserve(total int64) error {
 		if total <= store.Reserved {
 			return nil
 		}
-		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
+		return st.Satisfy(heap.Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
 			if total > h.Device.Total {
 				return pages.DeviceFull
 			}
 			// Spare pages are counted already, and will be used first.
 			for total > store.Reserved {
-				if err := st.growIdle(pages.RoundUp(total-store.Reserved+max(0, store.Spare(nil)), pages.UnitSize)); err != nil {
+				if err := growIdle(st, pages.RoundUp(total-store.Reserved+max(0, store.Spare(nil)), pages.UnitSize)); err != nil {
 					return err
 				}
 				store.KeepFloors()
@@ -73,12 +76,12 @@ func (h *Heap) Reserve(total int64) error {
 	})
 }
 
-func (st *State) growIdle(size int64) error {
+func growIdle(st *heap.State, size int64) error {
 	if err := st.Store.Admit(size, nil); err != nil {
 		return err
 	}
 	if st.Store.Paged {
-		return st.growHome(size)
+		return st.GrowHome(size)
 	}
 	span, err := st.Store.AllocPlain(min(size, place.PlainPiece), nil)
 	if err == nil {
@@ -88,8 +91,8 @@ func (st *State) growIdle(size int64) error {
 }
 
 // Available returns the size of the largest buffer that can be had now.
-func (h *Heap) Available() (bytes int64, err error) {
-	err = h.Exclusive(func(st *State) error {
+func Available(h *heap.Heap) (bytes int64, err error) {
+	err = h.Exclusive(func(st *heap.State) error {
 		st.SweepAll()
 		underLimit, onDevice, err := st.Store.Room()
 		if err != nil {
@@ -98,7 +101,7 @@ func (h *Heap) Available() (bytes int64, err error) {
 		// The driver needs some of what it calls free, for page tables.
 		onDevice -= 32<<20 + onDevice/4096
 		bytes = min(underLimit, onDevice) + st.Store.Spare(nil)
-		for _, b := range st.idlePages() {
+		for _, b := range st.IdlePages() {
 			bytes += b.Page.Size
 		}
 		bytes += st.IdlePlain.Bytes()
@@ -107,42 +110,31 @@ func (h *Heap) Available() (bytes int64, err error) {
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
 }
 
-// DeviceUse returns the device's free bytes and those that others hold, or -1 for
-// both with an error.
-func (st *State) DeviceUse() (free, outside int64, err error) {
-	_, onDevice, err := st.Store.Room()
-	if err != nil {
-		return -1, -1, err
-	}
-	free = onDevice + st.Store.Headroom
-	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
-}
-
-// SetLimit changes the most that the pool may hold from now on.
-func (p *Handle) SetLimit(bytes int64) error {
+// SetPoolLimit changes the most that the pool may hold from now on.
+func SetPoolLimit(p *heap.Handle, bytes int64) error {
 	if err := fault.NotNegative("the pool's limit", bytes); err != nil {
 		return err
 	}
-	return p.Exclusive(func(_ *State, pool *Pool) error {
+	return p.Exclusive(func(_ *heap.State, pool *heap.Pool) error {
 		pool.Account.Limit = bytes
 		return nil
 	})
 }
 
-// Reserve sets memory aside so that the pool can grow to total bytes.
-func (p *Handle) Reserve(total int64) error {
+// ReservePool sets memory aside so that the pool can grow to total bytes.
+func ReservePool(p *heap.Handle, total int64) error {
 	if err := fault.NotNegative("the size to reserve", total); err != nil {
 		return err
 	}
-	return p.Exclusive(func(st *State, pool *Pool) error {
+	return p.Exclusive(func(st *heap.State, pool *heap.Pool) error {
 		account := &pool.Account
-		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
-			switch {
-			case p.use.Released():
-				return errPoolClosed
+		return st.Satisfy(heap.Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
+			switch _, err := p.PoolIn(st.Heap()); {
+			case err != nil: // it was closed while the lock was dropped
+				return err
 			case !account.Awake():
 				return fault.ErrAsleep
-			case total > st.heap.Device.Total:
+			case total > st.Heap().Device.Total:
 				return pages.DeviceFull
 			}
 			st.Sweep()

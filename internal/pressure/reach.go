@@ -1,33 +1,34 @@
-package heap
+package pressure
 
 import (
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/streams"
 )
 
 // withinReach returns the most memory that a demand could get, from one pool or from
 // anywhere, unless the user gives something up. busy is the part of it that unfinished
 // work may still use. It errs on the side of too much.
-func (st *State) withinReach(d Demand, only *Pool) (all, busy int64) {
+func withinReach(st *heap.State, d heap.Demand, only *heap.Pool) (all, busy int64) {
 	if only != nil {
-		kept, busy := st.beyondReach(d, only)
+		kept, busy := beyondReach(st, d, only)
 		return only.Account.Limit - kept, busy
 	}
 	underLimit, onDevice, err := st.Store.Room()
 	if err != nil {
-		onDevice = st.heap.Device.Total
+		onDevice = st.Heap().Device.Total
 	}
 	all = st.Store.Reserved + min(underLimit, onDevice)
 	for _, p := range st.Pools {
-		kept, poolBusy := st.beyondReach(d, p)
+		kept, poolBusy := beyondReach(st, d, p)
 		if p != d.Pool {
 			kept += p.Account.Owed()
 		}
 		all, busy = all-kept, busy+poolBusy
 	}
-	if limit := d.Pool.Account.Limit; limit > 0 && d.cache != nil {
-		kept, _ := st.beyondReach(d, d.Pool)
+	if limit := d.Pool.Account.Limit; limit > 0 && d.Cache != nil {
+		kept, _ := beyondReach(st, d, d.Pool)
 		all = min(all, limit-kept)
 	}
 	return all, busy
@@ -35,23 +36,23 @@ func (st *State) withinReach(d Demand, only *Pool) (all, busy int64) {
 
 // beyondReach returns how much of a pool's memory a demand cannot get, and how much of
 // the rest is busy.
-func (st *State) beyondReach(d Demand, p *Pool) (kept, busy int64) {
+func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64) {
 	if p.Account.Suspended() {
 		return 0, 0
 	}
 	// Graphs' windows share pages, so their caches' sizes do not add up.
 	windows, closing := p.Account.Bytes, false
 	var outputs, hungriest int64
-	p.EachCache(func(c *Cache) {
-		own := c == d.cache || d.cache != nil && c.Graph != 0 && c.Graph == d.cache.Graph
+	p.EachCache(func(c *heap.Cache) {
+		own := c == d.Cache || d.Cache != nil && c.Graph != 0 && c.Graph == d.Cache.Graph
 		if !c.InGraph() {
-			st.eachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
+			st.EachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
 		}
 		switch {
 		case c.SharesPages:
 			closing = closing || !c.InGraph()
 			if own || !c.Capturing() {
-				outputs += c.privateBytes()
+				outputs += privateBytes(c)
 			}
 			if c.InGraph() && p != d.Pool {
 				hungriest = max(hungriest, c.Size)
@@ -59,7 +60,7 @@ func (st *State) beyondReach(d Demand, p *Pool) (kept, busy int64) {
 		case c.InGraph() && !own:
 			windows, kept = windows-c.Size, kept+c.Size
 		default:
-			windows, kept = windows-c.Size, kept+c.Size-st.obtainable(c, d)
+			windows, kept = windows-c.Size, kept+c.Size-obtainable(st, c, d)
 		}
 	})
 	if p != d.Pool && !closing {
@@ -69,7 +70,7 @@ func (st *State) beyondReach(d Demand, p *Pool) (kept, busy int64) {
 }
 
 // privateBytes returns the live bytes of a window's cache, less its transient outputs.
-func (c *Cache) privateBytes() (bytes int64) {
+func privateBytes(c *heap.Cache) (bytes int64) {
 	for i := range c.LiveBlocks() {
 		if c.Guard(i) == nil {
 			bytes += c.At(i).Size
@@ -80,8 +81,8 @@ func (c *Cache) privateBytes() (bytes int64) {
 
 // obtainable returns the most of a cache's memory that could come to serve a demand.
 // The caller holds the cache's lock.
-func (st *State) obtainable(c *Cache, d Demand) (bytes int64) {
-	sameStream := d.cache != nil && c.Line == d.cache.Line
+func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
+	sameStream := d.Cache != nil && c.Line == d.Cache.Line
 	offLimits := func(f streams.Fence) bool { return !(sameStream && f.Line == c.Line) && f.Collective() }
 	var pending, blocked int64
 	c.EachPending(func(size int64, others streams.Fences, own streams.Fence) {
@@ -91,8 +92,7 @@ func (st *State) obtainable(c *Cache, d Demand) (bytes int64) {
 			pending += size
 		}
 	})
-	st.holes = c.Holes(st.holes[:0], c.Grain)
-	for hole := range st.byAge(c, st.holes) {
+	for hole := range st.HolesByAge(c) {
 		if offLimits(c.After(hole)) {
 			blocked += hole.Size
 		} else {

@@ -1,0 +1,95 @@
+package heap
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A Demand is anything that needs device memory.
+type Demand struct {
+	// Size is the least memory that the job takes.
+	Size   int64
+	Pool   *Pool
+	Stream snapshot.StreamID
+	// Context, if set, ends a wait on the host.
+	Context context.Context
+	// Try does the job, or returns a [pages.Shortage] having changed nothing. If tight,
+	// it uses as little memory as it can.
+	Try func(tight bool) error
+
+	// Cache is set if it is an allocation, and Borrower if the cache's stream may be made to wait for memory.
+	Cache    *Cache
+	Borrower Stream
+}
+
+// Failure is a demand that could not be met, and the bound that it ran into.
+type Failure struct {
+	Requested int64
+	Pool      pools.ID
+	Shortage  pages.Shortage
+}
+
+// Satisfy tries a demand, with ever dearer means until it succeeds. It drops the
+// heap's lock at times.
+func (st *State) Satisfy(d Demand) error {
+	if d.Context == nil {
+		d.Context = context.Background()
+	}
+	err := st.Try(d, false)
+	if err == nil {
+		return nil
+	}
+	if _, short := errors.AsType[pages.Shortage](err); short {
+		err = st.heap.config.UnderPressure(st, d)
+	}
+	h := st.heap
+	shortage, short := errors.AsType[pages.Shortage](err)
+	if !short || h.Err() != nil {
+		return err
+	}
+	st.Failures++
+	st.FailedRequest.record(d)
+	if st.Log != nil {
+		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool, Site: h.Sites.Here(false)})
+	}
+	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage})
+}
+
+// Try tries a demand once, and releases the pages of a growth that failed halfway.
+func (st *State) Try(d Demand, tight bool) error {
+	reserved, peak := st.Store.Reserved, st.Store.Peak
+	err := d.Try(tight)
+	if st.Store.Peak > peak {
+		st.PeakRequest.record(d)
+	}
+	if err != nil {
+		st.Store.Trim(reserved)
+	}
+	st.Store.KeepFloors()
+	return err
+}
+
+// Request is a demand that snapshots tell of, with the calls that made it. Taking
+// them costs little beside a failure or a growth, so it needs no setting.
+type Request struct {
+	snapshot.Request
+	stack history.Stack
+}
+
+func (r *Request) record(d Demand) {
+	r.Request = snapshot.Request{Time: time.Now(), Size: d.Size, Pool: d.Pool.Account.Pool, Stream: d.Stream}
+	r.stack = history.Take(r.stack)
+}
+
+// Describe returns the request with its calls named.
+func (r *Request) Describe() snapshot.Request {
+	described := r.Request
+	described.Site.Frames = r.stack.Frames()
+	return described
+}

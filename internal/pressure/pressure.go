@@ -1,0 +1,157 @@
+// Package pressure takes the steps that may make room for a request when memory is short,
+// cheapest first:
+//
+//  1. It gives up at once if the request cannot fit, whatever finishes.
+//  2. It reshapes memory whose work has finished.
+//  3. It borrows freed memory, and makes the requesting stream wait on the device.
+//  4. It waits on the host for freed memory.
+//  5. It releases idle plain segments.
+//  6. It calls the user's hook, and starts again if that freed something.
+//
+// Whose memory a step takes is decided in the heap. All of it runs under the heap's lock,
+// which the waits drop.
+package pressure
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Relieve tries a demand until it succeeds or no step is left. hook is the user's, or nil.
+func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
+	hookHelps, waits := hook != nil, horizon{}
+	for {
+		if err := st.Heap().Err(); err != nil {
+			return err
+		}
+		err := st.Try(d, true)
+		shortage, short := errors.AsType[pages.Shortage](err)
+		if !short {
+			return err
+		}
+		switch progress, err := makeRoom(st, d, shortage, &waits); {
+		case err != nil:
+			return err
+		case progress:
+		case hookHelps:
+			before := committed(st)
+			st.InUserCode(func() { hook(d.Size) })
+			hookHelps, waits = committed(st) < before, horizon{}
+		default:
+			return shortage
+		}
+	}
+}
+
+// makeRoom takes the cheapest step that may help a demand, and reports whether there was one.
+func makeRoom(st *heap.State, d heap.Demand, shortage pages.Shortage, waits *horizon) (progress bool, err error) {
+	var only *heap.Pool // whose memory can help, or nil for anyone's
+	if shortage == pages.OverPoolLimit {
+		only = d.Pool
+	}
+	all, busy := withinReach(st, d, only)
+	if d.Size > all { // a hopeless request must neither stall nor empty the cache
+		return false, nil
+	}
+	need := d.Size - (all - busy) // of the memory that unfinished work may still use
+	if need <= 0 && reshapeIdle(st, only) {
+		return true, nil
+	}
+	if d.Borrower != (heap.Stream{}) {
+		if took, err := st.Borrow(d, need, only); took || err != nil {
+			return took, err
+		}
+	}
+	if reshapeIdle(st, only) {
+		return true, nil
+	}
+	if waited, err := st.AwaitClaim(d.Context); waited {
+		return true, err
+	}
+	for {
+		if waited, err := st.AwaitFreed(d, need, only, waits.beyond); waited {
+			return true, err
+		}
+		if !waits.advance() {
+			break
+		}
+	}
+	// This comes last, since cuMemFree waits for every stream.
+	return only == nil && st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0, nil
+}
+
+// A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a
+// demand that seems to fit and never does could otherwise wait for ever.
+type horizon struct {
+	epochs   map[*streams.Timeline]uint64 // each stream's open epoch when it was first asked about
+	hidWork  bool
+	advanced int
+}
+
+func (h *horizon) beyond(f streams.Fence) bool {
+	if h.epochs == nil {
+		h.epochs = map[*streams.Timeline]uint64{}
+	}
+	if _, ok := h.epochs[f.Line]; !ok {
+		h.epochs[f.Line] = f.Line.Epoch.Load()
+	}
+	beyond := f.Epoch > h.epochs[f.Line]
+	h.hidWork = h.hidWork || beyond
+	return beyond
+}
+
+// advance moves the horizon up to the present a few times, and reports whether it did.
+func (h *horizon) advance() bool {
+	const most = 8
+	if !h.hidWork || h.advanced == most {
+		return false
+	}
+	*h = horizon{advanced: h.advanced + 1}
+	return true
+}
+
+// committed measures what only the user can give up. It falls whenever they free a
+// buffer, close a graph, lower a reservation or put a pool to sleep.
+func committed(st *heap.State) (measure int64) {
+	for _, p := range st.Pools {
+		measure += int64(p.Counts()[pools.Graph])
+		if p.Account.Suspended() {
+			continue
+		}
+		if p.Kind == snapshot.GraphPool {
+			measure += p.Account.Bytes + p.Account.Owed()
+		}
+		p.EachCache(func(c *heap.Cache) {
+			_, held := c.Parked()
+			measure += c.Live + held
+		})
+	}
+	return measure
+}
+
+// reshapeIdle makes room out of idle memory that is in the wrong shape: pages in partly
+// backed slots, and the requester's own holes.
+func reshapeIdle(st *heap.State, only *heap.Pool) bool {
+	if only != nil {
+		before := only.Account.Bytes
+		st.SweepAll()
+		return only.Account.Bytes < before
+	}
+	before := st.Store.Reserved + ownedBytes(st)
+	st.SweepAll()
+	st.Evict(st.Store.Reserved)
+	st.Store.Trim(0)
+	return st.Store.Reserved+ownedBytes(st) < before
+}
+
+func ownedBytes(st *heap.State) (bytes int64) {
+	for _, p := range st.Pools {
+		bytes += p.Account.Bytes
+	}
+	return bytes
+}
