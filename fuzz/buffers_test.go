@@ -228,6 +228,10 @@ func (m *machine) relieve(int64) {
 func (m *machine) forget(b *buffer) {
 	b.freed, m.buffers[slices.Index(m.buffers[:], b)] = true, nil
 	m.stale.buffers = append(m.stale.buffers, b.Buffer)
+	// A graph that turns out to use the buffer follows its stream's work up to the free.
+	if m.stall != nil && len(m.open) > 0 && b.home != nil && b.home.ID() == m.stall.stream.ID() {
+		m.endStall(args{})
+	}
 	if b.ordered() { // the pool holds nothing of its own for a graph
 		b.content = content{}
 	}
