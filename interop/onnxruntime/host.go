@@ -18,8 +18,8 @@ import (
 // past the end, for which its own allocator leaves room too.
 const overrun = 256
 
-// Host serves the CPU provider from an allocator's pinned memory. On the simulated
-// device it shows a model's allocations with no GPU.
+// Host serves the CPU provider from an allocator's pinned memory. It works on the
+// simulated device too.
 type Host struct {
 	registration registration
 	allocator    *alloc.Allocator
