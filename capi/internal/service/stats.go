@@ -22,7 +22,8 @@ type Tally struct{ Buffers, Bytes, Requested Counter }
 
 // Stats is a gpumem_stats.
 type Stats struct {
-	All, Small, Large                            Tally
+	All                                          Tally
+	BySize                                       [2]Tally // small, and then large
 	Reserved, PeakReserved, Pending, Held, Limit int64
 	Failures, Retries                            int64
 }
@@ -31,31 +32,33 @@ type Stats struct {
 // bytes is only a bound once there are several streams.
 type counts Stats
 
-func (c *counts) talliesOf(size int64) [2]*Tally {
-	if size <= smallSize {
-		return [2]*Tally{&c.All, &c.Small}
-	}
-	return [2]*Tally{&c.All, &c.Large}
+// ofSize compiles to no branch, which mixed sizes would mispredict.
+func (c *counts) ofSize(size int64) *Tally { return &c.BySize[uint64(smallSize-size)>>63] }
+
+func (t *Tally) add(size, requested int64) {
+	t.Buffers.add(1)
+	t.Bytes.add(size)
+	t.Requested.add(requested)
+}
+
+func (t *Tally) remove(size, requested int64) {
+	t.Buffers.remove(1)
+	t.Bytes.remove(size)
+	t.Requested.remove(requested)
 }
 
 func (c *counts) add(size, requested int64) {
-	for _, t := range c.talliesOf(size) {
-		t.Buffers.add(1)
-		t.Bytes.add(size)
-		t.Requested.add(requested)
-	}
+	c.All.add(size, requested)
+	c.ofSize(size).add(size, requested)
 }
 
 func (c *counts) remove(size, requested int64) {
-	for _, t := range c.talliesOf(size) {
-		t.Buffers.remove(1)
-		t.Bytes.remove(size)
-		t.Requested.remove(requested)
-	}
+	c.All.remove(size, requested)
+	c.ofSize(size).remove(size, requested)
 }
 
 func (c *counts) each(f func(*Counter)) {
-	for _, t := range []*Tally{&c.All, &c.Small, &c.Large} {
+	for _, t := range []*Tally{&c.All, &c.BySize[0], &c.BySize[1]} {
 		f(&t.Buffers)
 		f(&t.Bytes)
 		f(&t.Requested)

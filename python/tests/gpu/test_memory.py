@@ -130,3 +130,8 @@ def test_pool_with_its_own_allocator_gets_that_memory(tmp_path):
     assert served.value == sum(segment["total_size"] for segment in pool.snapshot()) == 32 * MIB
     del x, pool
     assert served.value == 0
+
+
+def test_another_allocator_is_refused():
+    with pytest.raises(RuntimeError, match="change_current_allocator"):
+        torch.cuda.memory.change_current_allocator(torch.cuda.memory._CUDAAllocator(None))
