@@ -188,7 +188,7 @@ typedef struct gpumem_api {
   gpumem_status (*pool_find)(int32_t device, const char *name, gpumem_pool *pool, int32_t *opens);
   /* Bounds the pool's growth. 0 means no limit. */
   gpumem_status (*pool_set_limit)(gpumem_pool pool, int64_t bytes);
-  /* Lists the live buffers that were allocated by naming the pool. */
+  /* Lists the pool's live buffers, in order of address. */
   gpumem_status (*pool_buffers)(gpumem_pool pool, const gpumem_addresses **buffers);
 
   /* Call these just before cuStreamBeginCapture and just after cuStreamEndCapture.

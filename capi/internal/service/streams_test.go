@@ -5,6 +5,7 @@ package service
 import (
 	"errors"
 	"math/rand/v2"
+	"sync"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -136,5 +137,33 @@ func TestUseOnAnotherDevice(t *testing.T) {
 		if retries := r.stats().Retries; retries != 0 {
 			t.Errorf("the whole device was waited for %d times", retries)
 		}
+	}
+}
+
+func TestConcurrentCallers(t *testing.T) {
+	r := newRig(t)
+	r.ok(r.SetHistory(200))
+	pool := must(r.OpenPool(0, "pool", EagerPool))
+	var group sync.WaitGroup
+	for _, flags := range []StreamFlags{0, Announced, Fleeting, Fleeting} {
+		on := r.stream(0, flags)
+		group.Go(func() {
+			for i := range int64(200) {
+				p := must(r.Alloc(on, uint64(1+i*50_000), pool*ID(i%2), Tag(i)))
+				err := errors.Join(r.devices[0].Do(func() error { return r.sim.Enqueue(on.Handle, sim.Write(p, 1+i*50_000)) }), r.Use(p, Stream{}), r.Free(p, 0))
+				if i%50 == 0 {
+					must(r.View(0, nil))
+					err = errors.Join(err, r.Trim(0, nil, 0))
+				}
+				if err != nil {
+					t.Error(err)
+				}
+			}
+		})
+	}
+	group.Wait()
+	r.ok(r.Trim(0, nil, 0))
+	if got := r.stats(); got.All.Buffers.Removed != 800 || got.Reserved != 0 {
+		t.Errorf("%+v", got)
 	}
 }
