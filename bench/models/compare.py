@@ -1,6 +1,6 @@
 """Runs real models on gpumem and on PyTorch's three modes, and prints Markdown tables.
 
-Each allocator has a process, and they take turns to be timed. It needs an 80 GB GPU, transformers and torchvision.
+Each allocator has a process, and they take turns to be timed. It needs an 80 GB GPU, transformers, torchvision and CuPy.
 """
 
 import argparse

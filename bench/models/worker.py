@@ -13,6 +13,7 @@ import timeit
 import traceback
 from pathlib import Path
 
+import cupy
 import torch
 import workloads
 from gpumem import _build
@@ -74,6 +75,7 @@ class Worker:
             "From C++, 1 live block": self.pairs.pair_nanoseconds(1),
             "From C++, 1,000 live blocks": self.pairs.pair_nanoseconds(1000),
             "`torch.empty`": timeit.timeit(lambda: torch.empty(1024, device=device), number=count) * 1e9 / count,
+            "`cupy.empty`, against CuPy's pool": timeit.timeit(lambda: cupy.empty(1024), number=count) * 1e9 / count,
         }
 
     def graph_pool(self, order: str) -> Figures:

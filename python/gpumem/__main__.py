@@ -27,13 +27,21 @@ def _options(arguments: list[str]) -> str:
     return letters
 
 
+def _earlier_options() -> list[str]:
+    """Returns the options that came before "-m gpumem", which may be joined to them, as in "-um gpumem"."""
+    *options, last = sys.orig_argv[1 : 1 - len(sys.argv)]
+    if last == "gpumem":
+        last = options.pop() + last
+    last = last.removesuffix("mgpumem")
+    return options if last == "-" else [*options, last]
+
+
 def main() -> None:
     """Replaces this process, so that the script runs exactly as it would alone."""
     if sys.argv[1:] in ([], ["-h"], ["--help"]):
         print(__doc__)
         sys.exit(0 if sys.argv[1:] else 2)
-    before = sys.orig_argv[1 : 1 - len(sys.argv)]  # Python's options, and then "-m gpumem"
-    arguments = before[: -2 if before[-2:-1] == ["-m"] else -1] + sys.argv[1:]
+    arguments = _earlier_options() + sys.argv[1:]
     if set(_options(arguments)) & set("EIS"):
         sys.exit("gpumem: -E, -I and -S would keep it from loading; call gpumem.install() in the script instead")
     _children.prepare(os.environ)

@@ -9,7 +9,8 @@ BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 
 def prepare(environment: MutableMapping[str, str]) -> None:
     """Makes Python run _boot/sitecustomize.py as it starts, if it is this installation of Python."""
-    others = [entry for entry in environment.get("PYTHONPATH", "").split(os.pathsep) if entry not in ("", BOOT)]
+    path = environment.get("PYTHONPATH")
+    others = [entry for entry in path.split(os.pathsep) if entry != BOOT] if path else []
     environment["PYTHONPATH"] = os.pathsep.join([BOOT, *others])
     environment["GPUMEM_PYTHON"] = sys.prefix
     # NCCL would register the pages under a captured buffer, which others may later get.

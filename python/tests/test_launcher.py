@@ -11,10 +11,11 @@ def fake_torch(folder, version="2.11.0", cuda="'13.0'", started=False):
     return folder
 
 
-def test_script_runs_as_it_would_alone(python, tmp_path):
+@pytest.mark.parametrize("launcher", ["-O -m gpumem", "-Om gpumem", "-O -mgpumem", "-Omgpumem", "-m gpumem -O"])
+def test_script_runs_as_it_would_alone(python, tmp_path, launcher):
     script = tmp_path / "script.py"
     script.write_text("import sys\nprint(__name__, sys.argv, sys.path, sys.flags.optimize, 'torch' in sys.modules)\nsys.exit(3)")
-    alone, launched = python("-O", script, "-I", "x"), python("-O", "-m", "gpumem", script, "-I", "x")
+    alone, launched = python("-O", script, "-I", "x"), python(*launcher.split(), script, "-I", "x")
     assert (launched.returncode, launched.stdout, launched.stderr) == (3, alone.stdout, "")
 
 
