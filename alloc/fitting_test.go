@@ -219,6 +219,30 @@ func TestAvailableCanBeHadInEveryKindOfPool(t *testing.T) {
 	}
 }
 
+func TestGraphsThatStitchTakeFewAddresses(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s, pool := f.Lease(), f.graphPool()
+	for range 200 {
+		f.capture(s, pool, func() {
+			comb(func(n int64) alloc.Buffer { return f.touch(s, f.Alloc(s, n)) }, f.Free, 2, 32*MiB)
+		})
+	}
+	equal(t, "peak reserved", f.Stats().PeakReserved, 128*MiB)
+	atMost(t, "reserved addresses", f.sim.Usage().AddressBytes, 5*f.Snapshot().Device.Total)
+}
+
+// A job leaves its memory in pieces, and must fit again under the limit that it fitted.
+func TestJobFitsASecondTime(t *testing.T) {
+	eachCap(t, 320*MiB, alloc.Config{}, func(t *testing.T, f fixture) {
+		s := f.Lease()
+		for range 3 {
+			kept := append(f.allocMany(s, 7, 4*MiB), f.Alloc(s, 4*KiB), f.Alloc(s, 160*KiB), f.Alloc(s, 16*MiB))
+			kept = append(kept, f.scatter(s, 1, 16*MiB)...)
+			f.Free(append(kept, f.Alloc(s, 256*MiB))...)
+		}
+	})
+}
+
 func TestPagesAreFitForRDMAWhereTheDeviceAllows(t *testing.T) {
 	for _, allowed := range []bool{true, false} {
 		driver := &optionsDriver{Driver: sim.New(sim.Config{NoRDMA: !allowed})}

@@ -1,8 +1,10 @@
 package trace
 
 import (
+	"maps"
 	"math/rand/v2"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -16,6 +18,8 @@ import (
 var eagerRecordings = map[string]int64{
 	"gpt2-train": 905, "llama-finetune": 1233, "llama-generate": 281, "resnet-multiscale": 40, "bert-streams": 292,
 }
+
+var longRecordings = []string{"long-finetune", "long-prefill"}
 
 var graphRecordings = []string{"graphs-ascending", "graphs-descending"}
 
@@ -66,6 +70,16 @@ func TestWasteOnBothDevices(t *testing.T) {
 	})
 }
 
+// Most of a first pass is the driver's time for each page that is made or mapped.
+func TestFirstPassOfAVaryingWorkloadMapsFewPages(t *testing.T) {
+	longTest(t)
+	for name, most := range map[string]int64{"long-finetune": 4600, "long-prefill": 1500} {
+		if calls := replay(t, nil, recording(t, name), Options{Passes: 1}).Passes[0].MemoryCalls; calls > most {
+			t.Errorf("%s makes %d driver memory calls, want at most %d", name, calls, most)
+		}
+	}
+}
+
 func TestBusyWasteOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
@@ -80,7 +94,7 @@ func TestBusyWasteOnBothDevices(t *testing.T) {
 func TestTightLimitOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
-		for name := range eagerRecordings {
+		for _, name := range slices.Concat(slices.Collect(maps.Keys(eagerRecordings)), longRecordings) {
 			tr := recording(t, name)
 			config := tightLimit(tr)
 			if peak, _ := replay(t, d, tr, Options{Config: config, Passes: 3}).PeakReserved(); peak > config.Limit {
