@@ -53,7 +53,12 @@ func largestIn(room, parts int64) int64 {
 // NearlyFull reports whether less than a 32nd of all that the store can hold is left, if
 // so many bytes of it are idle.
 func (s *Store) NearlyFull(idle int64) bool {
-	if idle >= s.Device.Total/32 {
+	// It is asked for each new mapping, so it spares the driver call where it can.
+	roughRoom := s.Device.Total - s.Headroom - s.outside - s.Reserved
+	if s.Limit > 0 {
+		roughRoom = min(roughRoom, s.Limit-s.Reserved)
+	}
+	if idle+roughRoom >= s.Device.Total/8 {
 		return false
 	}
 	underLimit, onDevice, err := s.Room()

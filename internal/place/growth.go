@@ -15,7 +15,7 @@ type extension struct {
 
 // unitsToAdd returns the growth for a job that lacks so many bytes.
 func (j *Job) unitsToAdd(lack int64) int {
-	return pages.UnitsFor(pages.RoundUp(max(lack, 0), max(j.Step, unit)))
+	return pages.UnitsFor(pages.RoundUp(max(lack, 0), j.Step))
 }
 
 // extension returns the way with the least growth: new pages that lengthen a free
@@ -68,56 +68,5 @@ func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil
 	}
-	return r.Range.Back([]pages.Run{run}, r.sizer.largestPage(j), j.Source)
-}
-
-// A pageSizer chooses how large new pages may be.
-//
-// What is made for a huge buffer is soon cut up for others. While a program starts,
-// some of those stay for good, such as an optimizer's state, and the gaps between them
-// strand less in small pages. A program that has run for a while and then grows has met
-// a larger input, and will stitch these pages again for the next one, which is quicker
-// if they are large. So they start small, and double with each growth after a calm.
-type pageSizer struct {
-	doublings int
-	// The arena that grew last, and how many frees it had seen by then.
-	arena uint64
-	frees int64
-}
-
-const (
-	// firstPage is a unit more than a power of two, since sizes just above one are common.
-	firstPage = 18 << 20
-	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
-	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
-	// However often pages have doubled, they stay within midPage or one part in
-	// pagesInBuffer of their buffer, whichever is more.
-	midPage, pagesInBuffer = 24 << 20, 16
-
-	leastCalmFrees = 32
-)
-
-// afterCalm reports whether the arena has gone without growth for long enough to have
-// replaced every live buffer.
-func (s *pageSizer) afterCalm(a *arena.Arena) bool {
-	return a.Serial == s.arena && a.Frees-s.frees > a.Allocs-a.Frees+leastCalmFrees
-}
-
-// largestPage notes a growth, and returns the size of its largest page.
-func (s *pageSizer) largestPage(j *Job) int64 {
-	a := j.Arena
-	if s.afterCalm(a) && firstHugePage<<s.doublings < pages.MaxPageSize {
-		s.doublings++
-	}
-	s.arena, s.frees = a.Serial, a.Frees
-
-	largest := int64(firstPage)
-	if j.Size() >= hugeBuffer {
-		largest = firstHugePage
-	}
-	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
-	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
-		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
-	}
-	return largest
+	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j), j.Source)
 }

@@ -34,7 +34,7 @@ type Job struct {
 	Arena *arena.Arena
 	// Source gives new pages. If it is nil there is no growth.
 	Source pages.Source
-	// Step, if set, is the bytes to which growth is rounded up.
+	// Step, if set, is a power of two to which growth is rounded up, unless the job is tight.
 	Step int64
 	// Tight asks for as little memory as possible, even if that takes more driver calls.
 	Tight bool
@@ -67,7 +67,8 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 			return r.contiguous(j, fit, pages.Run{})
 		}
 	}
-	mayStitch := j.Class() == blocks.Large && (j.Size() > maxUnstitched || j.Tight)
+	j.Step = r.sizer.step(j)
+	mayStitch := j.Class() == blocks.Large && (j.Size() > max(maxUnstitched, j.Step/2) || j.Tight)
 	if mayStitch {
 		if m, offset := r.find(&r.free, j); m != nil {
 			return r.stitched(j, m, offset)

@@ -45,6 +45,21 @@ func TestPagesDoubleWithEachGrowthAfterACalm(t *testing.T) {
 	}
 }
 
+func TestBuffersThatCreepUpNeedFewMappings(t *testing.T) {
+	const caches, rounds = 24, 60
+	r := newRig(t)
+	live := r.alloc(slices.Repeat([]int64{mib}, caches)...)
+	for round := range int64(rounds) {
+		for i, old := range live {
+			live[i] = r.alloc((round + 2) * 700 * kib)[0]
+			r.release(old)
+		}
+	}
+	if waste := r.store.Peak - r.arena.PeakLive; r.Made > caches*rounds/5 || waste > r.arena.PeakLive/5 {
+		t.Errorf("%d buffers took %d mappings, and wasted %d MiB", caches*rounds, r.Made, waste/mib)
+	}
+}
+
 func TestWithNoSourceOnlyFreeMemoryServes(t *testing.T) {
 	r := newRig(t)
 	r.gaps(10*mib, 10*mib)

@@ -47,9 +47,12 @@ func (r *Region) plan(j *Job) (p plan) {
 		longestTail = max(longestTail, tail.size)
 	}
 
-	// The longest runs come first. They have the largest pages, and the short ones are
-	// left for requests that fit them as they are.
+	// The longest runs come first, since they have the largest pages. While buffers keep
+	// growing they come last, since only they may hold the next one with no mapping.
 	slices.SortStableFunc(whole, func(a, b pages.Run) int { return cmp.Compare(b.Len(), a.Len()) })
+	if r.sizer.creeps > freeCreeps {
+		slices.Reverse(whole)
+	}
 	lack := j.Size() - p.head.size
 	for _, run := range whole {
 		p.left += run.Size()
