@@ -1,6 +1,8 @@
 package alloc
 
 import (
+	"context"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pinned"
@@ -51,3 +53,31 @@ func (p Pinned) Free() error { return p.memory().Free() }
 
 // SetLabel is as [Buffer.SetLabel].
 func (p Pinned) SetLabel(label string) error { return p.memory().SetLabel(label) }
+
+// Registration is memory of your own while it is pinned.
+type Registration pinned.Registration
+
+// Pin page-locks memory that you already have, such as a mapped file or a Go slice, so
+// that the device can reach it with no staging copy. The memory must stay mapped until
+// [Registration.Unpin] or the allocator's Close has returned. Two pinned ranges cannot
+// share any aligned 256 bytes. On a device that would see the memory at another address,
+// as under Windows, the error is [ErrUnsupported].
+func (a *Allocator) Pin(memory []byte) (*Registration, error) {
+	r, err := a.inner().Host().Register(memory, false)
+	return (*Registration)(r), err
+}
+
+// PinReadOnly is Pin for memory that the device only reads, such as a file that is
+// mapped without write access. Package transfer refuses it as a destination.
+func (a *Allocator) PinReadOnly(memory []byte) (*Registration, error) {
+	r, err := a.inner().Host().Register(memory, true)
+	return (*Registration)(r), err
+}
+
+// Pinned returns all of the memory, as a view that is valid until Unpin.
+func (r *Registration) Pinned() Pinned { return Pinned((*pinned.Registration)(r).Buffer()) }
+
+// Unpin waits for the work that uses the memory, and then gives it back to you. ctx bounds
+// that wait, but the driver may then wait for every stream. While a graph uses the memory,
+// or any capture is open, the error is [ErrBusy].
+func (r *Registration) Unpin(ctx context.Context) error { return (*pinned.Registration)(r).Unpin(ctx) }

@@ -29,6 +29,14 @@ func PoolLimit(bytes int64) PoolOption {
 // pools always can.
 func Sleepable() PoolOption { return func(o *heap.PoolOptions) { o.Sleepable = true } }
 
+// ReadOnly is [Sleepable] for an eager pool of weights: a buffer that has been through one
+// sleep is not written again, unless you call [Pool.MarkChanged]. The pool keeps its host
+// copy while it is awake, so a later sleep copies only the buffers that are new or marked.
+// The copy goes at a sleep with [DiscardContents], and with the pool's last handle.
+func ReadOnly() PoolOption {
+	return func(o *heap.PoolOptions) { o.Sleepable, o.ReadOnly = true, true }
+}
+
 // PlainSegments gives the pool cuMemAlloc memory, whose pages never change, as
 // CUDA IPC and RDMA registration need. It wastes more and cannot sleep, and
 // graphs on it share no scratch.
@@ -81,6 +89,17 @@ const (
 // during a capture or a launch that uses the pool, the error is [ErrBusy].
 func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
 	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
+}
+
+// MarkChanged says that buffers of a [ReadOnly] pool have been written, or will be before its
+// next sleep, which then copies them again. A view marks its whole buffer, and no buffer at
+// all marks every one. Other pools copy everything anyway.
+func (p *Pool) MarkChanged(buffers ...Buffer) error {
+	changed := make([]heap.Buffer, len(buffers))
+	for i, b := range buffers {
+		changed[i] = heap.Buffer(b)
+	}
+	return core.OfPool(p.inner()).Sleeper().MarkChanged(p.inner(), changed)
 }
 
 // Wake puts pages under the same addresses again. If it fails, the whole pool is

@@ -13,6 +13,7 @@ const (
 	granularityMinimum   = 0 // CU_MEM_ALLOC_GRANULARITY_MINIMUM
 	ipcLazyPeerAccess    = 1 // CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
 	hostPortableMapped   = 3 // PORTABLE | DEVICEMAP, of CU_MEMHOSTALLOC_ and CU_MEMHOSTREGISTER_ alike
+	hostRegisterReadOnly = 8
 )
 
 // The parts of a CUgraphEdgeData, whose first byte is the earlier node's port.

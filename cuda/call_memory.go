@@ -121,6 +121,10 @@ func (d *driver) MemHostRegister(p unsafe.Pointer, size int64) error {
 	return call(d.cu.MemHostRegister, uintptr(p), uintptr(size), hostPortableMapped)
 }
 
+func (d *driver) MemHostRegisterReadOnly(p unsafe.Pointer, size int64) error {
+	return call(d.cu.MemHostRegister, uintptr(p), uintptr(size), hostPortableMapped|hostRegisterReadOnly)
+}
+
 func (d *driver) MemHostUnregister(p unsafe.Pointer) error {
 	return call(d.cu.MemHostUnregister, uintptr(p))
 }

@@ -54,6 +54,7 @@ var plainCalls = map[string]string{
 	"MemHostAlloc":                    "cuMemHostAlloc * 11 3",
 	"MemFreeHost":                     "cuMemFreeHost *",
 	"MemHostRegister":                 "cuMemHostRegister_v2 * 12 3",
+	"MemHostRegisterReadOnly":         "cuMemHostRegister_v2 * 12 11",
 	"MemHostUnregister":               "cuMemHostUnregister *",
 	"StreamCreateWithPriority":        "cuStreamCreateWithPriority = 11 12",
 	"StreamDestroy":                   "cuStreamDestroy_v2 11",

@@ -105,6 +105,9 @@ type HostMemory interface {
 	// MemFreeHost waits for the work of every stream.
 	MemFreeHost(p unsafe.Pointer) error
 	MemHostRegister(p unsafe.Pointer, size int64) error
+	// MemHostRegisterReadOnly pins memory that devices will only read, as a read-only
+	// mapping needs. A device that cannot do that fails with [ErrNotSupported].
+	MemHostRegisterReadOnly(p unsafe.Pointer, size int64) error
 	// MemHostUnregister waits for the work of every stream.
 	MemHostUnregister(p unsafe.Pointer) error
 }

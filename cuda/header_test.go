@@ -103,6 +103,7 @@ func TestHeaderAgreesOnValuesAndLayouts(t *testing.T) {
 
 		"CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP":       hostPortableMapped,
 		"CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP": hostPortableMapped,
+		"CU_MEMHOSTREGISTER_READ_ONLY":                               hostRegisterReadOnly,
 
 		"sizeof(CUuuid)":                                  unsafe.Sizeof(UUID{}),
 		"sizeof(CUipcMemHandle)":                          unsafe.Sizeof(IPCHandle{}),

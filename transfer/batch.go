@@ -18,6 +18,7 @@ type Group struct {
 	whole    bool
 	route    route
 	ready    bool
+	refusal  error // why dst cannot be written
 }
 
 // A route says which of a copy's sides are host memory, with a bit for each.
@@ -35,7 +36,7 @@ const (
 func Parts[D, S Memory](dst D, src S, spans []Span) Group {
 	to, dstOnHost := memoryOf(dst)
 	from, srcOnHost := memoryOf(src)
-	g := Group{dst: to, src: from, spans: spans}
+	g := Group{dst: to, src: from, spans: spans, refusal: writable(dst)}
 	if dstOnHost {
 		g.route |= toHost
 	}
@@ -105,6 +106,11 @@ func (m Method) queue(s alloc.Stream, groups ...Group) error {
 	capturing, err := s.Capturing()
 	if err != nil {
 		return err
+	}
+	for i := range groups {
+		if groups[i].refusal != nil {
+			return groups[i].refusal
+		}
 	}
 	p := newPlan(groups)
 	defer p.release()

@@ -43,6 +43,16 @@ func memoryOf[M Memory](m M) (_ heap.Buffer, onHost bool) {
 	return heap.Buffer(any(m).(alloc.Buffer)), false
 }
 
+var errReadOnly = fmt.Errorf("%w: the destination was pinned as read-only", alloc.ErrInvalid)
+
+// writable refuses memory that the device may only read.
+func writable[M Memory](m M) error {
+	if host, ok := any(m).(alloc.Pinned); ok && pinned.Buffer(host).ReadOnly() {
+		return errReadOnly
+	}
+	return nil
+}
+
 func sameSize(dst, src int64) error {
 	if dst != src {
 		return fmt.Errorf("%w: the destination has %d bytes and the source %d; slice the longer", alloc.ErrBounds, dst, src)

@@ -24,6 +24,9 @@ func Fill[M Memory, T any](s alloc.Stream, dst M, value T) (alloc.Event, error) 
 	if err := cmp.Or(typeErr, sizeErr); err != nil {
 		return alloc.Event{}, err
 	}
+	if err := writable(dst); err != nil {
+		return alloc.Event{}, err
+	}
 	target, _ := memoryOf(dst)
 	p, err := target.On(heap.Stream(s))
 	if err != nil {

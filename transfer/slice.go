@@ -22,6 +22,9 @@ func Upload[M Memory, T any](ctx context.Context, s alloc.Stream, dst M, src []T
 	r := relay{stream: s, slice: bytes, group: func(slot alloc.Pinned, at, size int64) Group {
 		return Parts(dst, slot, []Span{{Dst: at, Size: size}})
 	}}
+	if err := writable(dst); err != nil {
+		return alloc.Event{}, err
+	}
 	target, _ := memoryOf(dst)
 	return r.stage(ctx, alloc.Buffer(target), (*worker).upload)
 }

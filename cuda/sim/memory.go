@@ -33,6 +33,7 @@ type mapping struct {
 	opened    []moment                  // by device, when MemSetAccess let it in; virtual only
 	users     []*touch                  // the last access from each lane
 	advice    map[adviceKey]*spans[int] // managed only
+	readOnly  bool                      // registered only
 }
 
 func (d *Driver) addMapping(kind mappingKind, base, size int64, memory *physical) *mapping {
@@ -222,7 +223,16 @@ func (d *Driver) MemFreeHost(p unsafe.Pointer) error {
 
 // MemHostRegister implements [cuda.HostMemory].
 func (d *Driver) MemHostRegister(p unsafe.Pointer, size int64) error {
-	return doTo(d, "MemHostRegister", d.currentOutsideCapture, threadID(), func(*device) error {
+	return d.register("MemHostRegister", p, size, false)
+}
+
+// MemHostRegisterReadOnly implements [cuda.HostMemory]. Work that writes the memory is a bad access.
+func (d *Driver) MemHostRegisterReadOnly(p unsafe.Pointer, size int64) error {
+	return d.register("MemHostRegisterReadOnly", p, size, true)
+}
+
+func (d *Driver) register(method string, p unsafe.Pointer, size int64, readOnly bool) error {
+	return doTo(d, method, d.currentOutsideCapture, threadID(), func(*device) error {
 		if p == nil || size <= 0 || size > lowestAddress {
 			return cuda.ErrInvalidValue
 		}
@@ -230,6 +240,7 @@ func (d *Driver) MemHostRegister(p unsafe.Pointer, size int64) error {
 			return errAlreadyRegistered
 		}
 		d.pin(registered, unsafe.Slice((*byte)(p), size))
+		d.mappingAt(hostAddress(p), registered).readOnly = readOnly
 		d.usage.HostRegistrations++
 		return nil
 	})

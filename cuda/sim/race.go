@@ -144,7 +144,11 @@ func (d *Driver) translate(dst []piece, t *touch) ([]piece, bool) {
 	}
 	var few [4]span[*mapping]
 	for _, s := range d.mappings.cover(few[:0], start, end, nil) {
-		if why := d.refusal(s.value, t.by); why != "" {
+		why := d.refusal(s.value, t.by)
+		if why == "" && t.write && s.value.readOnly {
+			why = "is registered as read-only"
+		}
+		if why != "" {
 			d.report(ErrBadAccess, "%v: %#x %s", t, s.start, why)
 			return nil, false
 		}

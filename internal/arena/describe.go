@@ -105,9 +105,33 @@ func (a *Arena) qualify(out *snapshot.Block, b *blocks.Block) {
 	}
 }
 
+// A Life names one buffer, from its allocation until its memory is reused. The zero Life is none.
+type Life struct {
+	arena uint64
+	ref   Ref
+}
+
+// LifeOf returns the buffer that a live or parked block, or a piece of one, belongs to.
+func (a *Arena) LifeOf(i blocks.Index) Life {
+	if a.set.At(i).State == blocks.Piece {
+		i = blocks.Index(a.set.At(i).Note)
+	}
+	gen := a.set.At(i).Gen
+	if a.set.At(i).State == blocks.Parked { // its record has the next buffer's number already
+		gen--
+	}
+	return Life{a.Serial, makeRef(i, gen)}
+}
+
+// Content is the bytes of a buffer, or of one piece of it.
+type Content struct {
+	segments.Span
+	Life Life
+}
+
 // AppendContents appends the blocks of a segment whose bytes matter: those that are live
 // or held by a graph.
-func (a *Arena) AppendContents(spans []segments.Span, s *Segment) []segments.Span {
+func (a *Arena) AppendContents(contents []Content, s *Segment) []Content {
 	for i := a.set.At(s.Owner.Run.Head).Next; i != s.Owner.Run.Tail; i = a.set.At(i).Next {
 		b, out := a.set.At(i), snapshot.Block{State: snapshot.Live}
 		if b.State == blocks.Free {
@@ -115,8 +139,8 @@ func (a *Arena) AppendContents(spans []segments.Span, s *Segment) []segments.Spa
 		}
 		a.qualify(&out, b)
 		if out.State != snapshot.Pending {
-			spans = append(spans, segments.Span{Addr: b.Addr, Size: b.Size})
+			contents = append(contents, Content{segments.Span{Addr: b.Addr, Size: b.Size}, a.LifeOf(i)})
 		}
 	}
-	return spans
+	return contents
 }

@@ -124,6 +124,9 @@ func (a *Arena) Kept(i blocks.Index) bool {
 	return a.readers != nil || a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
 }
 
+// Held reports whether a graph or a capture holds a block.
+func (a *Arena) Held(i blocks.Index) bool { return a.set.At(i).Note != 0 && a.note(i).holds > 0 }
+
 // Hold keeps a live or parked block from reuse until Unhold.
 func (a *Arena) Hold(i blocks.Index) { a.addHolds(i, 1) }
 
@@ -199,6 +202,11 @@ func (a *Arena) release(i blocks.Index, n *note) {
 // other than that of live graphs.
 func (a *Arena) AllWork(fences *streams.Fences) {
 	fences.Add(a.Line.Now())
+	a.OtherWork(fences)
+}
+
+// OtherWork is AllWork without the arena's own stream.
+func (a *Arena) OtherWork(fences *streams.Fences) {
 	for _, n := range a.notes {
 		fences.Merge(n.fences)
 		for _, line := range n.uses {

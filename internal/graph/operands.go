@@ -146,9 +146,11 @@ func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
 		return c.keep(cache, i)
 	}
 	c.set.host.Inspect(func(arenas *arena.Shared, _ int64) {
-		for segment := range arenas.Segments() { // they are all of one cache
-			err = c.onLiveIn(heap.CacheOf(segment.Owner.Arena), keep)
-			break
+		seen := map[*arena.Arena]bool{}
+		for segment := range arenas.Segments() {
+			if a := segment.Owner.Arena; !seen[a] {
+				seen[a], err = true, cmp.Or(err, c.onLiveIn(heap.CacheOf(a), keep))
+			}
 		}
 	})
 	if reach == nodes.AllMemory {

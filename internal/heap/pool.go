@@ -19,6 +19,7 @@ type PoolOptions struct {
 	Limit            int64
 	Plain, Sleepable bool
 	Ordered          bool
+	ReadOnly         bool
 }
 
 // PoolOption sets an option.
@@ -35,6 +36,8 @@ type Pool struct {
 	// Ordered means that other code's graphs may use any of its memory, free or not, for
 	// as long as the pool is in use.
 	Ordered bool
+	// ReadOnly means that a buffer's bytes do not change once they have been through a sleep.
+	ReadOnly bool
 	// Backing, if set before the first allocation, replaces the usual one.
 	Backing Backing
 
@@ -72,6 +75,9 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 	if asked.Plain && asked.Sleepable {
 		return nil, fmt.Errorf("%w: a pool of plain segments cannot sleep, since they cannot keep their addresses", fault.ErrUnsupported)
 	}
+	if asked.ReadOnly && kind == snapshot.GraphPool {
+		return nil, fmt.Errorf("%w: a graph pool cannot be read-only, since each launch rewrites its outputs", fault.ErrUnsupported)
+	}
 	if err := fault.NotNegative("the pool's limit", defaults.Limit); err != nil {
 		return nil, err
 	}
@@ -86,7 +92,7 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
-		Ordered: options.Ordered, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
+		Ordered: options.Ordered, ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.Account.Limit = options.Limit
 	if first != nil {

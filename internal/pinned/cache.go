@@ -1,7 +1,8 @@
 // Package pinned is the cache of page-locked host memory.
 //
 // Pinning is slow and unpinning waits for the device, so memory is pinned a [Region]
-// at a time, cut into buffers by an arena, and kept up to a cap.
+// at a time, cut into buffers by an arena, and kept up to a cap. Memory that the user
+// already has is pinned as a [Registration].
 package pinned
 
 import (
@@ -41,13 +42,14 @@ type Cache struct {
 	mu         sync.Mutex // guards the fields below, and is never held across a driver call that waits
 	arenas     arena.Shared
 	regions    map[cuda.DevicePtr]Region
+	registered map[*Registration]struct{}
 	stackEvery int
 	inDriver   sync.WaitGroup // the calls that are pinning or unpinning
 }
 
 // New returns an empty cache that keeps at most keep bytes of idle memory.
 func New(h *heap.Heap, keep int64) *Cache {
-	p := &Cache{heap: h, keep: keep, regions: map[cuda.DevicePtr]Region{}}
+	p := &Cache{heap: h, keep: keep, regions: map[cuda.DevicePtr]Region{}, registered: map[*Registration]struct{}{}}
 	p.arenas.Index, p.arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
 	return p
 }
@@ -58,7 +60,7 @@ func (p *Cache) Alloc(n int64) (Buffer, error) {
 		return Buffer{}, err
 	}
 	request := arena.Request{N: n}
-	b := Buffer{p.reuse(request)}
+	b := Buffer{memory: p.reuse(request)}
 	if b.memory.Size() == 0 {
 		var err error
 		request.Missed = true
@@ -274,7 +276,11 @@ func (p *Cache) enforceCap() {
 // Bytes returns how much memory is pinned, and how much of that is live.
 func (p *Cache) Bytes() (reserved, live int64) {
 	u := p.survey(false)
-	return u.reserved, u.live
+	reserved, live = u.reserved, u.live
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size, live+c.Live })
+	return reserved, live
 }
 
 // Inspect runs f while the cache's segments and blocks stand still.
@@ -283,7 +289,9 @@ func (p *Cache) Inspect(f func(arenas *arena.Shared, reserved int64)) {
 	defer p.mu.Unlock()
 	var all []*arena.Arena
 	var reserved int64
-	p.each(func(c *heap.Cache) { all, reserved = append(all, &c.Arena), reserved+c.Size })
+	add := func(c *heap.Cache) { all, reserved = append(all, &c.Arena), reserved+c.Size }
+	p.each(add)
+	p.eachRegistered(add)
 	arena.Together(all, func() { f(&p.arenas, reserved) })
 }
 
@@ -312,12 +320,16 @@ func (p *Cache) AwaitCallers() {
 // Close unpins everything. All work must have finished.
 func (p *Cache) Close() {
 	p.mu.Lock()
-	regions := p.regions
-	p.regions = nil
+	regions, registered := p.regions, p.registered
 	p.each((*heap.Cache).Close)
+	p.eachRegistered((*heap.Cache).Close)
+	p.regions, p.registered = nil, nil
 	p.arenas.Index.Clear()
 	p.mu.Unlock()
 	for _, region := range regions {
 		p.unpin(region)
+	}
+	for r := range registered {
+		r.unregister()
 	}
 }

@@ -1,37 +1,114 @@
 package sleep
 
 import (
-	"errors"
+	"cmp"
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/segments"
 )
 
-// saved is the bytes of a sleeping pool's buffers, on the host.
-type saved struct {
-	buffer heap.Buffer     // pinned
-	spans  []segments.Span // side by side in the buffer
+// A hostCopy is the bytes of a pool's buffers, on the host. A read-only pool keeps it while
+// awake, and each sleep brings it up to date. It knows a buffer by its [arena.Life], so a
+// new one at the address of an old one is never taken for it.
+type hostCopy struct {
+	places map[arena.Content]place
+	// current are the buffers whose bytes here are those on the device.
+	current map[arena.Life]struct{}
+	chunks  map[*chunk]struct{}
+}
+
+// A chunk is the pinned buffer that one sleep took for the blocks that had no place yet.
+type chunk struct{ heap.Buffer }
+
+type place struct {
+	chunk *chunk
+	addr  cuda.DevicePtr
 }
 
 // contents returns the blocks whose bytes matter, in order of address.
-func contents(st *heap.State, p *heap.Pool) (spans []segments.Span) {
+func contents(st *heap.State, p *heap.Pool) (all []arena.Content) {
 	for seg := range st.Arenas.Segments() {
 		if a := seg.Owner.Arena; a.Account == &p.Account {
-			a.Exclusive(func() { spans = a.AppendContents(spans, seg) })
+			a.Exclusive(func() { all = a.AppendContents(all, seg) })
 		}
 	}
-	return spans
+	return all
 }
 
-func (s *Sleeper) save(st *heap.State, p *heap.Pool) (err error) {
-	spans := contents(st, p)
+// save brings the pool's host copy up to date. After a failure, what it had not copied is
+// still not current.
+func (s *Sleeper) save(st *heap.State, p *heap.Pool) error {
+	all := contents(st, p)
+	if s.saved[p] == nil {
+		s.saved[p] = &hostCopy{chunks: map[*chunk]struct{}{}}
+		p.OnLastHandle = func() { s.dropIfUnneeded(p) }
+	}
+	saved := s.saved[p]
+	saved.keepOnly(all)
+	if err := s.makePlaces(st, saved, all); err != nil {
+		return err
+	}
+	var stale []arena.Content
+	for _, c := range all {
+		if _, ok := saved.current[c.Life]; !ok {
+			stale = append(stale, c)
+		}
+	}
+	copies := copier{st: st}
+	if err := cmp.Or(copies.queue(saved.present(stale)), copies.finish()); err != nil {
+		return err
+	}
+	for _, c := range stale {
+		saved.current[c.Life] = struct{}{}
+	}
+	return nil
+}
+
+// keepOnly forgets the blocks that are gone. A chunk of which more than a quarter is gone
+// goes too, and its other blocks are copied again, so that host memory follows the pool's size.
+func (h *hostCopy) keepOnly(all []arena.Content) {
+	used := map[*chunk]int64{}
+	for _, c := range all {
+		used[h.places[c].chunk] += c.Size
+	}
+	for ch := range h.chunks {
+		if used[ch] < ch.Size()-ch.Size()/4 {
+			delete(h.chunks, ch)
+			ch.Discard()
+		}
+	}
+	places, current := make(map[arena.Content]place, len(all)), make(map[arena.Life]struct{}, len(all))
+	var unplaced []arena.Life
+	for _, c := range all {
+		if _, kept := h.chunks[h.places[c].chunk]; !kept {
+			unplaced = append(unplaced, c.Life)
+			continue
+		}
+		places[c] = h.places[c]
+		if _, ok := h.current[c.Life]; ok {
+			current[c.Life] = struct{}{}
+		}
+	}
+	for _, life := range unplaced { // a buffer can have several blocks
+		delete(current, life)
+	}
+	h.places, h.current = places, current
+}
+
+// makePlaces pins one chunk for the blocks that have no place. It drops the heap's lock.
+func (s *Sleeper) makePlaces(st *heap.State, saved *hostCopy, all []arena.Content) (err error) {
+	var unplaced []arena.Content
 	var size int64
-	for _, span := range spans {
-		size += span.Size
+	for _, c := range all {
+		if saved.places[c].chunk == nil {
+			unplaced, size = append(unplaced, c), size+c.Size
+		}
 	}
 	if size == 0 {
 		return nil
@@ -41,90 +118,95 @@ func (s *Sleeper) save(st *heap.State, p *heap.Pool) (err error) {
 	if err != nil {
 		return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", size, err)
 	}
-	_ = host.Memory().SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
-	s.saved[p] = &saved{host.Memory(), spans}
-	p.OnLastHandle = func() { s.dropSaved(p) }
-	return s.saved[p].copy(st, p, false)
+	ch := &chunk{host.Memory()}
+	_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
+	saved.chunks[ch] = struct{}{}
+	addr := ch.Addr()
+	for _, c := range unplaced {
+		saved.places[c], addr = place{ch, addr}, addr.Add(c.Size)
+	}
+	return nil
 }
 
-func (s *Sleeper) restore(st *heap.State, p *heap.Pool) error {
-	if s.saved[p] == nil {
+// present returns the transfers of those blocks that have a place. Not all have: in sleep, a
+// capture may come to hold a block that was freed before. A nil hostCopy has none.
+func (h *hostCopy) present(among []arena.Content) (ts transfers) {
+	if h == nil {
 		return nil
 	}
-	return s.saved[p].copy(st, p, true)
+	var last *chunk
+	for _, c := range among {
+		if at, ok := h.places[c]; ok {
+			ts, last = ts.add(transfer{c.Span, at.addr}, at.chunk == last), at.chunk
+		}
+	}
+	return ts
 }
 
-// dropSaved lets the saved bytes go, unless a wake may still need them.
-func (s *Sleeper) dropSaved(p *heap.Pool) {
-	needed := p.Account.InTransition() || p.Account.Suspended() && p.Counts()[pools.Handle] > 0
-	if old := s.saved[p]; old != nil && !needed {
+// MarkChanged makes the pool's next sleep copy some buffers, or all if none is given.
+func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error {
+	return handle.Exclusive(func(_ *heap.State, p *heap.Pool) error {
+		if !p.Account.Awake() {
+			return fault.ErrAsleep
+		}
+		var changed []arena.Life
+		for _, b := range buffers {
+			if h := b.Heap(); h != nil && h != p.Heap() {
+				return fault.ErrOtherAllocator
+			}
+			err := b.With(func(c *heap.Cache, i blocks.Index) error {
+				if c.Pool != p {
+					return fmt.Errorf("%w: the buffer is of another pool", fault.ErrInvalid)
+				}
+				changed = append(changed, c.LifeOf(i))
+				return nil
+			})
+			if err != nil {
+				return err
+			}
+		}
+		if saved := s.saved[p]; saved != nil {
+			if len(buffers) == 0 {
+				clear(saved.current)
+			}
+			for _, life := range changed {
+				delete(saved.current, life)
+			}
+		}
+		return nil
+	})
+}
+
+// dropIfUnneeded lets the host copy go, unless a wake may still need it or a sleep reuse it.
+func (s *Sleeper) dropIfUnneeded(p *heap.Pool) {
+	wanted := p.Counts()[pools.Handle] > 0 && (p.Account.Suspended() || p.ReadOnly)
+	if !wanted && !p.Account.InTransition() {
+		s.drop(p)
+	}
+}
+
+func (s *Sleeper) drop(p *heap.Pool) {
+	if saved := s.saved[p]; saved != nil {
 		delete(s.saved, p)
-		old.buffer.Discard()
+		for ch := range saved.chunks {
+			ch.Discard()
+		}
 	}
 }
 
 // Saved returns the bytes of host memory that hold a pool's contents.
-func (s *Sleeper) Saved(_ *heap.State, p *heap.Pool) int64 {
-	if s.saved[p] == nil {
-		return 0
+func (s *Sleeper) Saved(_ *heap.State, p *heap.Pool) (bytes int64) {
+	if saved := s.saved[p]; saved != nil {
+		for ch := range saved.chunks {
+			bytes += ch.Size()
+		}
 	}
-	return s.saved[p].buffer.Size()
+	return bytes
 }
 
 // Close drops all saved contents.
 func (s *Sleeper) Close(*heap.State) {
-	for _, old := range s.saved {
-		old.buffer.Discard()
+	for p := range s.saved {
+		s.drop(p)
 	}
-	clear(s.saved)
-}
-
-type transfer struct {
-	device segments.Span
-	host   cuda.DevicePtr
-}
-
-// transfers returns the saved spans that are among present, with neighbours joined.
-// The two lists differ since, in sleep, blocks are freed, and a capture may come to
-// hold a freed one.
-func (s *saved) transfers(present []segments.Span) (transfers []transfer) {
-	host := s.buffer.Addr()
-	for _, span := range s.spans {
-		for len(present) > 0 && present[0].Addr < span.Addr {
-			present = present[1:]
-		}
-		if len(present) > 0 && present[0] == span {
-			if n := len(transfers); n > 0 && transfers[n-1].device.End() == span.Addr {
-				transfers[n-1].device.Size += span.Size
-			} else {
-				transfers = append(transfers, transfer{span, host})
-			}
-		}
-		host = host.Add(span.Size)
-	}
-	return transfers
-}
-
-// copy copies the saved blocks that are still there, on a stream of its own.
-func (s *saved) copy(st *heap.State, p *heap.Pool, toDevice bool) (err error) {
-	d, transfers := st.Heap().Device, s.transfers(contents(st, p))
-	st.Unlocked(func() {
-		err = d.Do(func() error {
-			stream, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
-			if err != nil {
-				return err
-			}
-			for i := 0; i < len(transfers) && err == nil; i++ {
-				dst, src := transfers[i].host, transfers[i].device.Addr
-				if toDevice {
-					dst, src = src, dst
-				}
-				err = d.Driver.MemcpyAsync(dst, src, transfers[i].device.Size, stream)
-			}
-			d.Undo(func() error { return d.Driver.StreamSynchronize(stream) })
-			d.Undo(func() error { return d.Driver.StreamDestroy(stream) })
-			return errors.Join(err, d.Failure())
-		})
-	})
-	return err
 }

@@ -1,7 +1,9 @@
 package sleep
 
 import (
+	"cmp"
 	"context"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
@@ -55,20 +57,53 @@ func suspend(st *heap.State, layouts []layout, mapped int) {
 	}
 }
 
-// resume gives memory to all the pages of layouts and maps them, or to none.
-func resume(ctx context.Context, st *heap.State, p *heap.Pool, layouts []layout) error {
+// resume gives memory to all of the pool's pages, maps them and restores their contents,
+// or leaves them all suspended.
+func (s *Sleeper) resume(ctx context.Context, st *heap.State, p *heap.Pool) error {
+	layouts := s.layouts(st, p)
 	all, size := distinctPages(layouts)
 	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx, Try: func(bool) error {
 		st.Evict(size - st.Store.Spare(nil))
 		if err := st.Store.Resume(all, nil); err != nil {
 			return err
 		}
-		for i, l := range layouts {
-			if err := l.r.Bind(l.bindings); err != nil {
-				suspend(st, layouts, i)
-				return err
-			}
-		}
-		return nil
+		return fill(st, inBatches(layouts), s.saved[p].present(contents(st, p)))
 	}})
+}
+
+// inBatches cuts layouts short enough that the first is mapped at once, and long enough that
+// copying one takes longer than mapping the next.
+func inBatches(layouts []layout) (batches []layout) {
+	const pagesInBatch = 16
+	for _, l := range layouts {
+		for bindings := range slices.Chunk(l.bindings, pagesInBatch) {
+			batches = append(batches, layout{l.r, bindings})
+		}
+	}
+	return batches
+}
+
+// fill maps each batch while the contents of the earlier ones are on their way. Mapping
+// them all first would add a fifth to a wake.
+func fill(st *heap.State, batches []layout, saved transfers) (err error) {
+	mapped, copies := 0, copier{st: st, toDevice: true}
+	for ; mapped < len(batches) && err == nil; mapped++ {
+		l := batches[mapped]
+		if err = l.r.Bind(l.bindings); err != nil {
+			break
+		}
+		var units pages.Units
+		for _, b := range l.bindings {
+			units.Add(b.Run())
+		}
+		var ready transfers
+		for run := range units.Runs() {
+			ready = saved.appendWithin(ready, l.r.Span(run))
+		}
+		err = copies.queue(ready)
+	}
+	if err = cmp.Or(err, copies.finish()); err != nil {
+		suspend(st, batches, mapped)
+	}
+	return err
 }

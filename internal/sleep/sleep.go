@@ -32,12 +32,12 @@ type Graphs interface {
 type Sleeper struct {
 	graphs Graphs
 	host   *pinned.Cache
-	saved  map[*heap.Pool]*saved
+	saved  map[*heap.Pool]*hostCopy
 }
 
 // New returns a Sleeper that saves contents in host.
 func New(graphs Graphs, host *pinned.Cache) *Sleeper {
-	return &Sleeper{graphs, host, map[*heap.Pool]*saved{}}
+	return &Sleeper{graphs, host, map[*heap.Pool]*hostCopy{}}
 }
 
 // Sleep releases a pool's pages and keeps its addresses.
@@ -46,7 +46,7 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 		if err := cmp.Or(fault.RequireContext(ctx), canSleep(p)); err != nil {
 			return err
 		}
-		defer s.dropSaved(p)
+		defer s.dropIfUnneeded(p)
 		setState(p, pages.FallingAsleep)
 		err := s.awaitWork(ctx, st, p)
 		if err == nil && keepContents {
@@ -55,6 +55,9 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 		if err = cmp.Or(err, st.Heap().Err()); err != nil {
 			setState(p, pages.Awake)
 			return err
+		}
+		if !keepContents {
+			s.drop(p)
 		}
 		reserved, setAside := st.Store.Reserved, p.Account.Owed()
 		setState(p, pages.Asleep)
@@ -128,14 +131,9 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 		defer func() { // also if the out-of-memory hook panics
 			setState(p, outcome)
 			st.Store.KeepFloors()
-			s.dropSaved(p)
+			s.dropIfUnneeded(p)
 		}()
-		layouts := s.layouts(st, p)
-		if err := resume(ctx, st, p, layouts); err != nil {
-			return err
-		}
-		if err := s.restore(st, p); err != nil {
-			suspend(st, layouts, len(layouts))
+		if err := s.resume(ctx, st, p); err != nil {
 			return err
 		}
 		outcome = pages.Awake

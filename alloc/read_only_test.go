@@ -1,0 +1,137 @@
+package alloc_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+)
+
+// nap puts a pool to sleep and wakes it. It returns how many copies and pins the sleep made.
+func (f fixture) nap(t *testing.T, p *alloc.Pool) (copies, pins int) {
+	t.Helper()
+	count := func(sign int) {
+		if f.sim != nil {
+			copies, pins = copies+sign*f.sim.Calls("MemcpyAsync"), pins+sign*f.sim.Calls("MemHostAlloc", "MemHostRegister")
+		}
+	}
+	count(-1)
+	f.Must(p.Sleep(t.Context(), alloc.KeepContents))
+	count(1)
+	f.Must(p.Wake())
+	return copies, pins
+}
+
+func TestSecondSleepOfReadOnlyWeightsCopiesAndPinsNothing(t *testing.T) {
+	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
+		s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+		var layers []alloc.Buffer
+		for i, size := range []int64{300 * MiB, KiB, 70 * MiB} {
+			layers = append(layers, f.allocIn(weights, s, size))
+			f.Fill(s, layers[i], uint32(i))
+		}
+		f.nap(t, weights)
+		equal(t, "saved while awake", weights.Stats().Saved, 370*MiB+KiB)
+		equal(t, "the user's pinned bytes", f.Stats().PinnedLive, 0)
+		copies, pins := f.nap(t, weights)
+		equal(t, "copies and pins", [2]int{copies, pins}, [2]int{})
+		f.checkAndFree(s, layers...)
+		f.Must(weights.Close())
+		equal(t, "saved after the last handle", f.Stats().Saved, 0)
+	})
+}
+
+func TestReadOnlyPoolFollowsItsBuffers(t *testing.T) {
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
+	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+	base, adapter := f.allocIn(weights, s, 64*MiB), f.allocIn(weights, s, 4*MiB)
+	f.Fill(s, base, 0)
+	f.Fill(s, adapter, 7)
+	f.nap(t, weights)
+
+	old := f.On(s, adapter)
+	f.Free(adapter)
+	adapter = f.allocIn(weights, s, 4*MiB)
+	equal(t, "the new buffer's address", f.On(s, adapter), old)
+	f.Fill(s, adapter, 8)
+	copies, _ := f.nap(t, weights)
+	equal(t, "copies for a buffer in the place of another", copies, 1)
+	f.Check(s, adapter, 8)
+
+	f.Fill(s, adapter, 9)
+	view, err := adapter.Slice(KiB, KiB)
+	f.Must(errors.Join(err, weights.MarkChanged(view)))
+	copies, pins := f.nap(t, weights)
+	equal(t, "copies and pins for a marked buffer", [2]int{copies, pins}, [2]int{1, 0})
+	f.Check(s, adapter, 9)
+	f.Check(s, base, 0)
+
+	f.Must(weights.MarkChanged())
+	f.Fill(s, base, 5)
+	f.Fill(s, adapter, 6)
+	f.nap(t, weights)
+	f.Check(s, base, 5)
+
+	f.Free(base)
+	f.nap(t, weights)
+	equal(t, "saved once most is freed", weights.Stats().Saved, 4*MiB)
+	f.Check(s, adapter, 6)
+
+	f.Must(errors.Join(weights.Sleep(t.Context(), alloc.DiscardContents), weights.Wake()))
+	equal(t, "saved after a discard", weights.Stats().Saved, 0)
+	f.Fill(s, adapter, 0)
+	f.nap(t, weights)
+	f.checkAndFree(s, adapter)
+}
+
+// A freed block that a graph holds has the record and the generation of the next buffer there.
+func TestReadOnlyPoolTellsAHeldBlockFromItsSuccessor(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+	b := f.allocIn(weights, s, 2*MiB)
+	f.Fill(s, b, 7)
+	g := f.capture(s, f.graphPool(), func() { f.Check(s, b, 7) })
+	f.Free(b)
+	f.nap(t, weights)
+	f.Must(errors.Join(g.Launch(s), g.Close()))
+	f.Sync(s)
+	b = f.allocIn(weights, s, 2*MiB)
+	f.Fill(s, b, 0)
+	f.nap(t, weights)
+	f.checkAndFree(s, b)
+}
+
+func TestFailedSleepOfReadOnlyPoolLosesNoChange(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+	b := f.allocIn(weights, s, 2*MiB)
+	for seed := range uint32(2) {
+		f.Fill(s, b, seed+1)
+		f.Must(weights.MarkChanged(b))
+		f.sim.Fail(sim.Failure{Method: "MemcpyAsync"})
+		wantError(t, "a sleep whose copy fails", weights.Sleep(t.Context(), alloc.KeepContents), cuda.ErrUnknown)
+		f.nap(t, weights)
+		f.Check(s, b, seed+1)
+	}
+	f.Free(b)
+}
+
+func TestReadOnlyMisuse(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+	wantError(t, "a graph pool", errOf(capture.NewPool(f.Allocator, "", alloc.ReadOnly())), alloc.ErrUnsupported)
+	wantError(t, "plain segments", errOf(f.NewPool("", alloc.ReadOnly(), alloc.PlainSegments())), alloc.ErrUnsupported)
+	own, other := f.allocIn(weights, s, KiB), f.Alloc(s, KiB)
+	f.nap(t, weights)
+	wantError(t, "another pool's buffer", weights.MarkChanged(own, other), alloc.ErrInvalid)
+	copies, _ := f.nap(t, weights)
+	equal(t, "copies after that", copies, 0)
+	f.Free(own, other)
+	wantError(t, "a freed buffer", weights.MarkChanged(own), alloc.ErrFreed)
+	f.Must(weights.Sleep(t.Context(), alloc.KeepContents))
+	wantError(t, "in sleep", weights.MarkChanged(), alloc.ErrAsleep)
+	wantError(t, "a nil pool", (*alloc.Pool)(nil).MarkChanged(), alloc.ErrInvalid)
+}

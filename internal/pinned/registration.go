@@ -1,0 +1,190 @@
+package pinned
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A Registration is the user's own memory while it is pinned. It is the one buffer of an
+// arena of its own, so streams and graphs note their uses of it as of any other.
+type Registration struct {
+	owner *Cache
+	start *byte
+	// span is the memory, widened to whole granules as an arena needs.
+	span     segments.Span
+	unmoving runtime.Pinner // for memory of Go's heap
+	cache    *heap.Cache    // nil until the driver has pinned the memory; set under the owner's lock
+	whole    heap.Buffer
+	view     Buffer // what the user gave
+}
+
+// Register pins memory that stays the user's.
+func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
+	size := int64(len(memory))
+	if err := cmp.Or(p.heap.Err(), heap.CheckSize(size)); err != nil {
+		return nil, err
+	}
+	if size == 0 {
+		return nil, fmt.Errorf("%w: there is no memory to pin", fault.ErrInvalid)
+	}
+	if err := p.begin(); err != nil {
+		return nil, err
+	}
+	defer p.inDriver.Done()
+	r := &Registration{owner: p, start: &memory[0]}
+	r.unmoving.Pin(r.start)
+	addr := cuda.DevicePtr(uintptr(unsafe.Pointer(r.start)))
+	offset := int64(addr % blocks.Granule)
+	r.span = segments.Span{Addr: addr.Add(-offset), Size: pages.RoundUp(offset+size, blocks.Granule)}
+	err := p.enter(r)
+	if err == nil {
+		err = r.register(size, readOnly)
+	}
+	p.mu.Lock()
+	if err != nil {
+		delete(p.registered, r)
+		p.mu.Unlock()
+		r.unmoving.Unpin()
+		return nil, err
+	}
+	request := arena.Request{N: offset + size, Thorough: true, Missed: true}
+	r.cache = p.heap.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: blocks.Granule, Whole: true}, nil)
+	r.cache.Exclusive(func() {
+		r.cache.Watch(nil, p.stackEvery)
+		r.cache.Adopt(r.span, request.Class(), 0)
+		r.whole = r.cache.Hit(request)
+	})
+	p.mu.Unlock()
+	r.view, err = Buffer{r.whole, readOnly}.Slice(offset, size)
+	return r, err
+}
+
+// enter lists a registration, unless some of its memory is pinned already.
+func (p *Cache) enter(r *Registration) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	overlaps := func(other segments.Span) bool { return other.Addr < r.span.End() && r.span.Addr < other.End() }
+	taken := false
+	for other := range p.registered {
+		taken = taken || overlaps(other.span)
+	}
+	for addr, region := range p.regions {
+		taken = taken || overlaps(segments.Span{Addr: addr, Size: region.Size()})
+	}
+	if taken {
+		return fmt.Errorf("%w: the memory is pinned already, or shares an aligned %d bytes with some that is", fault.ErrInvalid, blocks.Granule)
+	}
+	p.registered[r] = struct{}{}
+	return nil
+}
+
+func (r *Registration) register(size int64, readOnly bool) error {
+	d := r.owner.heap.Device
+	err := d.Do(func() error {
+		sameAddress, err := d.Driver.DeviceGetAttribute(cuda.AttrCanUseHostPointerForRegisteredMem, d.Ordinal)
+		switch {
+		case err != nil:
+			return err
+		case sameAddress == 0:
+			return fmt.Errorf("the device would see it at another address: %w", cuda.ErrNotSupported)
+		case readOnly:
+			return d.Driver.MemHostRegisterReadOnly(unsafe.Pointer(r.start), size)
+		}
+		return d.Driver.MemHostRegister(unsafe.Pointer(r.start), size)
+	})
+	switch {
+	case err == nil:
+		return nil
+	case errors.Is(err, cuda.ErrOutOfMemory):
+		return fmt.Errorf("%w: cannot pin %d bytes of host memory: %w", fault.ErrOutOfMemory, size, err)
+	case errors.Is(err, cuda.ErrNotSupported):
+		return fmt.Errorf("%w: cannot pin this memory; copy it into a buffer from AllocPinned: %w", fault.ErrUnsupported, err)
+	case errors.Is(err, cuda.ErrInvalidValue) && !readOnly:
+		return fmt.Errorf("%w: cannot pin this memory; a read-only mapping needs PinReadOnly: %w", fault.ErrInvalid, err)
+	}
+	return fmt.Errorf("gpumem: pin %d bytes: %w", size, err)
+}
+
+func (r *Registration) unregister() {
+	d := r.owner.heap.Device
+	d.Undo(func() error { return d.Driver.MemHostUnregister(unsafe.Pointer(r.start)) })
+	r.unmoving.Unpin()
+}
+
+// eachRegistered calls f under the lock of each registration's arena. The caller holds mu.
+func (p *Cache) eachRegistered(f func(*heap.Cache)) {
+	for r := range p.registered {
+		if c := r.cache; c != nil {
+			c.Exclusive(func() { f(c) })
+		}
+	}
+}
+
+// Buffer returns a view of the memory, or the empty buffer if r is nil or zero.
+func (r *Registration) Buffer() Buffer {
+	if r == nil {
+		return Buffer{}
+	}
+	return r.view
+}
+
+// Unpin waits for the work that uses the memory, and unpins it.
+func (r *Registration) Unpin(ctx context.Context) error {
+	if err := cmp.Or(fault.Require("the registration", r != nil && r.owner != nil), fault.RequireContext(ctx)); err != nil {
+		return err
+	}
+	p := r.owner
+	if err := p.begin(); err != nil {
+		return err
+	}
+	defer p.inDriver.Done()
+	work, err := r.users(false)
+	if err == nil {
+		err = work.Wait(ctx)
+	}
+	if err == nil {
+		_, err = r.users(true) // the driver waits for any that came meanwhile
+	}
+	if err != nil {
+		return err
+	}
+	r.unregister()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.registered, r)
+	return p.heap.Device.Failure()
+}
+
+// users returns fences after the work that uses the memory. If last, it refuses later uses.
+func (r *Registration) users(last bool) (work streams.Fences, err error) {
+	p := r.owner
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err = r.whole.With(func(c *heap.Cache, i blocks.Index) error {
+		if c.Held(i) || p.heap.Device.Capturing() { // we have yet to read an open capture's nodes
+			return fmt.Errorf("%w: a graph uses the memory, or a capture is open", fault.ErrBusy)
+		}
+		c.OtherWork(&work)
+		if last {
+			c.Close()
+			p.arenas.Index.Delete(p.arenas.Index.Find(r.span.Addr))
+		}
+		return nil
+	})
+	work.Sort()
+	return work, err
+}
