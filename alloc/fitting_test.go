@@ -124,7 +124,7 @@ func TestCombWastesNothingWithNoLimit(t *testing.T) {
 
 func TestCombOverTheMemoryOfAHugeBuffer(t *testing.T) {
 	const huge, size = 11104 * MiB, 17 * MiB
-	eachCap(t, 16*GiB, alloc.Config{}, func(t *testing.T, f fixture) {
+	eachCap(t, 16*GiB, alloc.Config{}, func(_ *testing.T, f fixture) {
 		s := f.Lease()
 		f.Free(f.Alloc(s, huge))
 		kept := f.scatter(s, 200, size)
@@ -233,7 +233,7 @@ func TestGraphsThatStitchTakeFewAddresses(t *testing.T) {
 
 // A job leaves its memory in pieces, and must fit again under the limit that it fitted.
 func TestJobFitsASecondTime(t *testing.T) {
-	eachCap(t, 320*MiB, alloc.Config{}, func(t *testing.T, f fixture) {
+	eachCap(t, 320*MiB, alloc.Config{}, func(_ *testing.T, f fixture) {
 		s := f.Lease()
 		for range 3 {
 			kept := append(f.allocMany(s, 7, 4*MiB), f.Alloc(s, 4*KiB), f.Alloc(s, 160*KiB), f.Alloc(s, 16*MiB))

@@ -25,7 +25,7 @@ func PoolLimit(bytes int64) PoolOption {
 	return func(o *heap.PoolOptions) { o.Limit = bytes }
 }
 
-// Sleepable lets an eager pool sleep, for which it owns whole 16 MiB pages. Graph
+// Sleepable lets an eager pool sleep, for which it owns whole pages. Graph
 // pools always can.
 func Sleepable() PoolOption { return func(o *heap.PoolOptions) { o.Sleepable = true } }
 
