@@ -17,7 +17,7 @@ func TestSnapshotAfterCloseCouldNotWait(t *testing.T) {
 	b, err := s.Alloc(MiB)
 	wantError(t, "allocate", err, nil)
 	wantError(t, "free", b.Free(), nil)
-	d.Fail(sim.Failure{Method: "EventSynchronize", Persist: true})
+	d.Fail(sim.Failure{Method: "EventQuery", Persist: true})
 	d.Fail(sim.Failure{Method: "StreamSynchronize", Persist: true})
 	wantError(t, "close", a.Close(), cuda.ErrUnknown)
 	snap := a.Snapshot()

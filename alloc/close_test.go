@@ -176,8 +176,9 @@ func TestCloseLeavesNoGoroutine(t *testing.T) {
 }
 
 func TestCloseDuringAnotherGoroutinesSync(t *testing.T) {
-	f := openSim(t, sim.Config{}, alloc.Config{})
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
 	s := f.Lease()
+	f.churn(s, KiB)
 	var closer errgroup.Group
 	f.sim.SetHook(func(method string) {
 		if method == "EventSynchronize" {

@@ -10,8 +10,9 @@ import (
 
 // In a pipelined server, some goroutine is always waiting for the stream.
 func TestEventsAreReusedWhileSomeoneWaits(t *testing.T) {
-	f := openSim(t, sim.Config{}, alloc.Config{})
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
 	s := f.Lease()
+	f.churn(s, KiB)
 	first := f.record(s)
 	resume := f.pauseIn("EventSynchronize", func() error { return first.Wait(context.Background()) })
 	for range 500 {

@@ -106,7 +106,7 @@ func TestContextEndsAWaitForMemory(t *testing.T) {
 	f.Must(f.CloseContext(t.Context()))
 }
 
-func TestWaitsThatTimeOutShareOneThread(t *testing.T) {
+func TestWaitsThatTimeOutLeaveNothingBehind(t *testing.T) {
 	f := openSim(t, sim.Config{}, alloc.Config{})
 	s, resume := f.freedBehindAHold(MiB)
 	before := runtime.NumGoroutine()

@@ -1,7 +1,5 @@
 package cuda
 
-import "time"
-
 func (d *driver) StreamCreateWithPriority(flags StreamFlags, priority int) (Stream, error) {
 	return get[Stream](d.cu.StreamCreateWithPriority, uintptr(flags), uintptr(priority))
 }
@@ -49,7 +47,3 @@ func (d *driver) StreamWaitValue32(s Stream, p DevicePtr, value uint32) error {
 func (d *driver) StreamGetID(s Stream) (uint64, error) {
 	return ask[uint64](d.cu.StreamGetId, uintptr(s))
 }
-
-// SpinTime is long enough for a model's decoding step. A thread that sleeps wakes about
-// 0.1 ms late, which after this time is under 1% of the wait.
-func (*driver) SpinTime() time.Duration { return 20 * time.Millisecond }

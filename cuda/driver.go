@@ -8,6 +8,7 @@
 package cuda
 
 import (
+	"context"
 	"time"
 	"unsafe"
 )
@@ -152,9 +153,14 @@ type Events interface {
 	// EventQuery reports unfinished work as false, not as an error.
 	EventQuery(e Event) (done bool, err error)
 	EventSynchronize(e Event) error
-	// SpinTime is no CUDA call. It says how long to poll an event before sleeping on it
-	// with [EventBlockingSync], which wakes late.
-	SpinTime() time.Duration
+	// Pause is no CUDA call, and needs no context. It passes the time between two queries
+	// of an event that has been awaited for so long. It returns by the time that the event
+	// is done or ctx ends, or shortly after, and may return sooner.
+	//
+	// Unlike EventSynchronize, a loop of the two can be cancelled and burns no core for long.
+	// Events with [EventBlockingSync] would do that too, but the host can queue only a few
+	// of them ahead of the device before it blocks.
+	Pause(ctx context.Context, e Event, waited time.Duration) error
 }
 
 // Graphs captures, reads and launches graphs. Methods that take dst append to

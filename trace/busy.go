@@ -1,7 +1,9 @@
 package trace
 
 import (
+	"context"
 	"sync"
+	"time"
 
 	"github.com/gpumem/gpumem/cuda"
 )
@@ -73,12 +75,12 @@ func (d *busyDriver) StreamWaitEvent(s cuda.Stream, e cuda.Event) error {
 	return d.Driver.StreamWaitEvent(s, e)
 }
 
-// EventSynchronize is how the allocator itself waits, when memory is short.
-func (d *busyDriver) EventSynchronize(e cuda.Event) error {
+// Pause is how the allocator itself waits, when memory is short.
+func (d *busyDriver) Pause(ctx context.Context, e cuda.Event, waited time.Duration) error {
 	d.mu.Lock()
 	d.events[e].reach()
 	d.mu.Unlock()
-	return d.Driver.EventSynchronize(e)
+	return d.Driver.Pause(ctx, e, waited)
 }
 
 func (d *busyDriver) EventQuery(e cuda.Event) (bool, error) {

@@ -170,6 +170,16 @@ func (d *Driver) newHandle() uintptr {
 // do makes one driver call: it runs the hook, counts the call, and then runs
 // body under the lock, unless the call is to fail.
 func (d *Driver) do(method string, body func() error) error {
+	return d.doAnywhere(method, func() error {
+		if d.config.NeedsContext && !survivesFault(method) && d.threads[threadID()].device == nil {
+			return cuda.ErrInvalidContext
+		}
+		return body()
+	})
+}
+
+// doAnywhere is do for a call that never needs a context.
+func (d *Driver) doAnywhere(method string, body func() error) error {
 	if hook := d.hook.Load(); hook != nil && *hook != nil {
 		(*hook)(method)
 	}
@@ -179,9 +189,6 @@ func (d *Driver) do(method string, body func() error) error {
 	d.total++
 	if err := d.failure(method); err != nil {
 		return err
-	}
-	if d.config.NeedsContext && !survivesFault(method) && d.threads[threadID()].device == nil {
-		return cuda.ErrInvalidContext
 	}
 	return body()
 }

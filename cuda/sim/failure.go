@@ -35,8 +35,8 @@ func (d *Driver) Fail(f Failure) {
 
 // mustBeMethod keeps a misspelt name from making a test that cannot fail.
 func mustBeMethod(name string) {
-	if name == "MemCreateWithOptions" {
-		panic("sim: MemCreateWithOptions goes by the name MemCreate")
+	if other := map[string]string{"MemCreateWithOptions": "MemCreate", "Pause": "EventSynchronize"}[name]; other != "" {
+		panic(fmt.Sprintf("sim: %s goes by the name %s", name, other))
 	}
 	if _, ok := reflect.TypeFor[cuda.Driver]().MethodByName(name); !ok {
 		panic(fmt.Sprintf("sim: cuda.Driver has no method %q", name))

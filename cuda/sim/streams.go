@@ -1,6 +1,7 @@
 package sim
 
 import (
+	"context"
 	"slices"
 	"time"
 
@@ -183,9 +184,6 @@ func (d *Driver) StreamGetID(handle cuda.Stream) (uint64, error) {
 	})
 }
 
-// SpinTime implements [cuda.Events]. A simulated wait wakes at once.
-func (*Driver) SpinTime() time.Duration { return 0 }
-
 // streamPoint returns what a query or synchronize of a stream asks about.
 func (d *Driver) streamPoint(handle cuda.Stream) (point, error) {
 	s, err := d.stream(handle)
@@ -301,4 +299,22 @@ func (d *Driver) EventQuery(handle cuda.Event) (bool, error) {
 // EventSynchronize implements [cuda.Events].
 func (d *Driver) EventSynchronize(handle cuda.Event) error {
 	return doTo(d, "EventSynchronize", d.eventPoint, handle, d.wait)
+}
+
+// Pause implements [cuda.Events]. It blocks as EventSynchronize does, and goes by that name
+// in counts, hooks and failures.
+func (d *Driver) Pause(ctx context.Context, handle cuda.Event, _ time.Duration) error {
+	defer context.AfterFunc(ctx, func() {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.progress.Broadcast()
+	})()
+	return d.doAnywhere("EventSynchronize", func() error {
+		p, err := d.eventPoint(handle)
+		for err == nil && ctx.Err() == nil && !d.reach(p.position, true) {
+			d.progress.Wait()
+			err = d.sticky
+		}
+		return err
+	})
 }

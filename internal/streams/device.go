@@ -136,7 +136,7 @@ func (d *Device) record(s cuda.Stream) (event cuda.Event, err error) {
 	}
 	d.mu.Unlock()
 	if event == 0 {
-		if event, err = d.Driver.EventCreate(cuda.EventDisableTiming | cuda.EventBlockingSync); err != nil {
+		if event, err = d.Driver.EventCreate(cuda.EventDisableTiming); err != nil {
 			return 0, err
 		}
 	}

@@ -99,20 +99,12 @@ func (f Fence) outside(use func(mark) error) error {
 		return nil
 	}
 	t := f.Line
-	return t.locked(func() error {
-		m, err := t.cover(f.Epoch)
-		if m.event == 0 {
-			return err
-		}
-		t.lent = append(t.lent, m.event)
-		t.mu.Unlock()
-		err = use(m)
-		t.mu.Lock()
-		i := slices.Index(t.lent, m.event)
-		t.lent = slices.Delete(t.lent, i, i+1)
-		t.left.Broadcast()
+	m, err := t.borrowMark(f.Epoch)
+	if m.event == 0 {
 		return err
-	})
+	}
+	defer t.returnMark(m)
+	return use(m)
 }
 
 // Fences holds at most one fence for each timeline.

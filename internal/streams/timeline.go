@@ -41,12 +41,11 @@ type Timeline struct {
 	waits    waits
 	lane     *lane // set if this is a stream's part in a capture
 
-	mu       sync.Mutex // guards the fields below; only Device.mu nests inside
-	frozen   bool
-	marks    []mark       // the sealed epochs that are lent or not known to have finished, oldest first
-	lent     []cuda.Event // one for each call that uses a mark's event outside the lock
-	left     sync.Cond    // signalled when lent shrinks
-	sleepers []*sleeper
+	mu     sync.Mutex // guards the fields below; only Device.mu nests inside
+	frozen bool
+	marks  []mark       // the sealed epochs that are lent or not known to have finished, oldest first
+	lent   []cuda.Event // one for each call that uses a mark's event outside the lock
+	left   sync.Cond    // signalled when lent shrinks
 }
 
 type mark struct {
@@ -233,4 +232,30 @@ func (t *Timeline) Abandon(over bool) {
 	if t.lane != nil {
 		clear(t.lane.ancestors)
 	}
+}
+
+// borrowMark is cover for a caller without the lock, who must then call returnMark.
+func (t *Timeline) borrowMark(epoch uint64) (m mark, err error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if n := len(t.marks); n > 0 && t.marks[n-1].epoch >= epoch { // it needs no driver call
+		m, err = t.cover(epoch)
+	} else {
+		err = t.device.Do(func() (err error) {
+			m, err = t.cover(epoch)
+			return err
+		})
+	}
+	if m.event != 0 {
+		t.lent = append(t.lent, m.event)
+	}
+	return m, err
+}
+
+func (t *Timeline) returnMark(m mark) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	i := slices.Index(t.lent, m.event)
+	t.lent = slices.Delete(t.lent, i, i+1)
+	t.left.Broadcast()
 }

@@ -2,95 +2,25 @@ package streams
 
 import (
 	"context"
-	"runtime"
 	"slices"
+	"sync"
 	"time"
 )
 
-// A host wait first polls, since a thread that sleeps in the driver wakes late. Then it
-// sleeps, so that a long wait burns no core. The driver's own wait cannot be cancelled, so
-// where that matters another goroutine, a sleeper, makes the call.
-
 // Wait blocks until the fence has passed or ctx ends.
 func (f Fence) Wait(ctx context.Context) error {
-	if f.Passed() {
-		return nil
-	}
-	if done, err := f.spin(ctx); done || err != nil {
-		return err
-	}
-	if ctx.Done() == nil {
-		return f.block()
-	}
-	for !f.Passed() {
+	for start := time.Now(); ; {
+		if done, err := f.Poll(); done || err != nil {
+			return err
+		}
 		if err := context.Cause(ctx); err != nil {
 			return err
 		}
-		s := f.sleeper()
-		select {
-		case <-ctx.Done():
-		case <-s.woke:
-			if s.err != nil {
-				return s.err
-			}
+		d := f.Line.device
+		if err := f.outside(func(m mark) error { return d.observe(d.Driver.Pause(ctx, m.event, time.Since(start))) }); err != nil {
+			return err
 		}
 	}
-	return nil
-}
-
-func (f Fence) spin(ctx context.Context) (done bool, err error) {
-	limit := f.Line.device.Driver.SpinTime()
-	if limit == 0 && ctx.Err() == nil {
-		return false, nil
-	}
-	const pollsBetweenYields = 32
-	for start, polls := time.Now(), 1; ; polls++ {
-		if done, err = f.Poll(); done || err != nil || ctx.Err() != nil || time.Since(start) > limit {
-			return done, err
-		}
-		if polls%pollsBetweenYields == 0 {
-			runtime.Gosched()
-		}
-	}
-}
-
-func (f Fence) block() error {
-	t := f.Line
-	if err := f.outside(func(m mark) error { return t.device.Driver.EventSynchronize(m.event) }); err != nil {
-		return err
-	}
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	t.finish(f.Epoch)
-	return nil
-}
-
-// A sleeper is a goroutine that waits in the driver for an epoch.
-type sleeper struct {
-	epoch uint64
-	woke  chan struct{}
-	err   error // set before woke is closed
-}
-
-// sleeper returns one for the fence or for an earlier one. Sharing them means that waits
-// which time out, again and again, on a stuck stream tie up one thread and not one each.
-func (f Fence) sleeper() *sleeper {
-	t := f.Line
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	if i := slices.IndexFunc(t.sleepers, func(s *sleeper) bool { return s.epoch <= f.Epoch }); i >= 0 {
-		return t.sleepers[i]
-	}
-	s := &sleeper{epoch: f.Epoch, woke: make(chan struct{})}
-	t.sleepers = append(t.sleepers, s)
-	go func() {
-		s.err = f.block()
-		t.mu.Lock()
-		t.sleepers = slices.DeleteFunc(t.sleepers, func(other *sleeper) bool { return other == s })
-		t.mu.Unlock()
-		close(s.woke)
-	}()
-	return s
 }
 
 // Wait waits for every fence.
@@ -111,12 +41,15 @@ func (fs Fences) WaitAny(ctx context.Context) error {
 		return fs[0].Wait(ctx)
 	}
 	ctx, cancel := context.WithCancel(ctx)
+	var waiters sync.WaitGroup
+	defer waiters.Wait()
 	defer cancel()
 	outcomes, waiting := make(chan error, mostThreads), 0
 	for start := time.Now(); ; {
 		spent := time.Since(start)
 		for ; waiting == 0 || spent > patience && waiting < min(len(fs), mostThreads); waiting++ {
-			go func(f Fence) { outcomes <- f.Wait(ctx) }(fs[waiting])
+			f := fs[waiting]
+			waiters.Go(func() { outcomes <- f.Wait(ctx) })
 		}
 		var poll <-chan time.Time
 		if waiting < len(fs) {
