@@ -36,7 +36,7 @@ var plantedBugs = []plantedBug{
 	{"sleep-ignores-other-streams", "internal/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
 	{"free-by-address-ignores-captures", "internal/lookup/lookup.go", "c.FreesFast()", "c.Line != nil"},
 	{"hole-changes-class-without-its-past", "internal/place/place.go", "gain{part, h.Stamp}", "gain{part, 0}"},
-	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "context.Background().Err()"},
+	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "func() error { _ = past; return context.Background().Err() }()"},
 	{"child-graphs-not-read", "internal/nodes/reader.go", "err = r.graph(child)", "_ = child"},
 	{"young-buffer-never-held", "internal/holds/ledger.go", "l.young, l.frontier = nil, now", "l.frontier = now"},
 	{"named-buffer-let-go-in-the-capture", "internal/graph/operands.go", " || c.reader.Names(d.Span)", ""},
