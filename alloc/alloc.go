@@ -116,7 +116,7 @@ func (a *Allocator) SetLimit(bytes int64) error { return limits.SetLimit(a.heap(
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
-// beyond them.
+// beyond them, less what [Allocator.Budget] has set aside.
 func (a *Allocator) Available() (int64, error) { return limits.Available(a.heap()) }
 
 // Stats returns the allocator's counters.

@@ -119,6 +119,26 @@ func TestAllocAligned(t *testing.T) {
 	t.Run("plain", func(t *testing.T) { test(t, openSim(t, sim.Config{NoVirtualMemory: true}, alloc.Config{})) })
 }
 
+func TestAllocAlignedInAPool(t *testing.T) {
+	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
+		s := f.Lease()
+		pool, err := f.NewPool("aligned")
+		f.Must(err)
+		for align := int64(1); align <= 2*MiB; align *= 2 {
+			b, err := pool.AllocAligned(s, 300, align)
+			f.Must(err)
+			defer f.Free(b)
+			equal(t, fmt.Sprint("the address modulo ", align), int64(f.On(s, b))%align, 0)
+		}
+		equal(t, "the pool's live bytes", pool.Stats().Live, 22*300)
+		wantError(t, "alignment 3", errOf(pool.AllocAligned(s, 1, 3)), alloc.ErrInvalid)
+		wantError(t, "no stream", errOf(pool.AllocAligned(alloc.Stream{}, 1, 4)), alloc.ErrReleased)
+		wantError(t, "no pool", errOf((*alloc.Pool)(nil).AllocAligned(s, 1, 4)), alloc.ErrInvalid)
+		f.Must(pool.Close())
+		wantError(t, "a closed pool", errOf(pool.AllocAligned(s, 1, 4)), alloc.ErrClosed)
+	})
+}
+
 func TestAlignedBufferCanFillTheCap(t *testing.T) {
 	eachCap(t, 64*MiB, alloc.Config{}, func(_ *testing.T, f fixture) {
 		b, err := f.Lease().AllocAligned(64*MiB, 4*KiB)

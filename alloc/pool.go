@@ -57,6 +57,12 @@ func (p *Pool) Alloc(s Stream, size int64) (Buffer, error) {
 	return Buffer(b), err
 }
 
+// AllocAligned is Alloc at a multiple of align, a power of two up to 2 MiB.
+func (p *Pool) AllocAligned(s Stream, size, align int64) (Buffer, error) {
+	b, err := p.inner().AllocAligned(heap.Stream(s), size, align)
+	return Buffer(b), err
+}
+
 // Share returns another handle, which is closed separately.
 func (p *Pool) Share() (*Pool, error) {
 	other, err := p.inner().Share()

@@ -93,7 +93,7 @@ func (s *Segment) unit(addr uint64) (start, end uint64) {
 	switch s.Kind {
 	case Mapped:
 		size = uint64(cmp.Or(s.PageSize, 16<<20))
-	case Window:
+	case Window, Elastic:
 		size = uint64(cmp.Or(s.PageSize, 2<<20))
 	default:
 		return s.Addr, s.Addr + uint64(s.Size)

@@ -103,6 +103,9 @@ const (
 	Spare
 	// Pinned segments are host memory.
 	Pinned
+	// Elastic segments are the runs of an elastic buffer that have pages. PageBase is the
+	// buffer's address, and each 2 MiB is a block.
+	Elastic
 )
 
 // Segment is a run of addresses with one pool and one stream.

@@ -63,6 +63,8 @@ type Traits struct {
 	// SharesPages means that other segments map the same pages, so the pool pays for
 	// the pages and not for these addresses.
 	SharesPages bool
+	// Sparse, if set, is the range of an elastic buffer: see sparse.go.
+	Sparse *pages.Range
 }
 
 // Arena is one set of blocks, and the segments that they lie in.

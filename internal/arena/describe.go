@@ -139,7 +139,7 @@ func (a *Arena) AppendContents(contents []Content, s *Segment) []Content {
 		}
 		a.qualify(&out, b)
 		if out.State != snapshot.Pending {
-			contents = append(contents, Content{segments.Span{Addr: b.Addr, Size: b.Size}, a.LifeOf(i)})
+			contents = a.appendContent(contents, i)
 		}
 	}
 	return contents

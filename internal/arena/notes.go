@@ -216,4 +216,9 @@ func (a *Arena) OtherWork(fences *streams.Fences) {
 }
 
 // Parked returns the freed bytes that wait for other streams, and for graphs.
-func (a *Arena) Parked() (pending, held int64) { return a.pendingBytes, a.heldBytes }
+func (a *Arena) Parked() (pending, held int64) {
+	if a.Sparse != nil {
+		return a.sparseParked()
+	}
+	return a.pendingBytes, a.heldBytes
+}

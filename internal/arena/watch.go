@@ -35,7 +35,7 @@ func (a *Arena) SetReaders(r Readers) { a.readers, a.watched = r, a.watched || r
 func (a *Arena) Watch(log *history.Log, stackEvery int) {
 	a.events.Attach(log)
 	a.stackEvery, a.untilStack = stackEvery, stackEvery
-	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil
+	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil || a.Sparse != nil
 }
 
 func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
@@ -47,6 +47,10 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
 		// A fixed stride would see only one site of a loop whose length divides it.
 		a.untilStack = 1 + int(a.stride.Uint64()%(2*uint64(a.stackEvery)-1))
 		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !missed))
+	}
+	if a.Sparse != nil {
+		a.sawSparse(snapshot.Alloc, b)
+		return
 	}
 	if !a.events.On() {
 		return
@@ -69,7 +73,9 @@ func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
 			a.note(i).fences.Add(fence)
 		}
 	}
-	if a.events.On() {
+	if a.Sparse != nil {
+		a.sawSparse(snapshot.Free, b)
+	} else if a.events.On() {
 		a.log(snapshot.Free, b)
 	}
 }

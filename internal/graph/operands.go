@@ -183,6 +183,10 @@ func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 // checkNCCL refuses a graph in which NCCL may have registered pages that can change. NCCL
 // passes most addresses through device memory, so any pool that the graph needs counts.
 func (c *Capture) checkNCCL() error {
+	if c.nccl != "" && c.ledger.HoldsElastic() {
+		return fmt.Errorf("%w: the graph has NCCL's kernel %.60q and uses an elastic buffer, whose pages can change after NCCL has registered them; "+
+			"set %s=0 on every rank before the process starts", fault.ErrUnsupported, c.nccl, nodes.GraphRegister)
+	}
 	i := slices.IndexFunc(c.needs, func(p *heap.Pool) bool { return p.Sleepable && !p.Plain })
 	if c.nccl == "" || i < 0 {
 		return nil

@@ -1,6 +1,7 @@
 package heap
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
@@ -46,10 +47,29 @@ func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 
 // AllocAligned is Alloc at a multiple of align.
 func (s Stream) AllocAligned(n, align int64) (Buffer, error) {
-	if align <= 0 || align > pages.UnitSize || align&(align-1) != 0 {
-		return Buffer{}, fmt.Errorf("%w: alignment %d is not a power of two up to 2 MiB", fault.ErrInvalid, align)
+	if err := checkAlignment(align); err != nil {
+		return Buffer{}, err
 	}
 	return s.Allocate(nil, n, align)
+}
+
+// AllocAligned is Alloc at a multiple of align.
+func (p *Handle) AllocAligned(s Stream, n, align int64) (Buffer, error) {
+	if err := cmp.Or(checkAlignment(align), s.Check()); err != nil {
+		return Buffer{}, err
+	}
+	pool, err := p.PoolIn(s.state.heap)
+	if err != nil {
+		return Buffer{}, err
+	}
+	return s.Allocate(pool, n, align)
+}
+
+func checkAlignment(align int64) error {
+	if align <= 0 || align > pages.UnitSize || align&(align-1) != 0 {
+		return fmt.Errorf("%w: alignment %d is not a power of two up to 2 MiB", fault.ErrInvalid, align)
+	}
+	return nil
 }
 
 // CheckSize refuses a size that no buffer can have.

@@ -45,7 +45,12 @@ func (st *State) AwaitCallers() {
 // makes without the lock.
 func (st *State) Empty() (releases []func() error) {
 	for _, p := range st.Pools {
-		p.EachCache((*Cache).Close)
+		p.EachCache(func(c *Cache) {
+			if sparse, ok := c.backing.(Sparse); ok {
+				sparse.Close()
+			}
+			c.Close()
+		})
 	}
 	for _, annex := range st.Annexes {
 		annex.Close()

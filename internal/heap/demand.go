@@ -23,6 +23,9 @@ type Demand struct {
 	// it uses as little memory as it can.
 	Try func(tight bool) error
 
+	// Elastic means that it must leave what a budget keeps for other work.
+	Elastic bool
+
 	// Cache is set if it is an allocation, and Borrower if the cache's stream may be made to wait for memory.
 	Cache    *Cache
 	Borrower Stream

@@ -174,7 +174,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		c.slack.gaveWhileBusy = true
 	}
 	// Later sweeps must see whether a cache that gave while busy falls quiet.
-	return !busy && !c.HasPending() && (c.phase != eager || !c.slack.gaveWhileBusy)
+	return !busy && !c.HasPending() && !c.isLeaving() && (c.phase != eager || !c.slack.gaveWhileBusy)
 }
 
 // byAge yields holes of c, with those that look busy split into their older and newer parts.
@@ -269,9 +269,12 @@ func (st *State) EachBusy(c *Cache, f func(bytes int64, work streams.Fences)) {
 		work.Merge(others)
 		work.Merge(c.busyUntil)
 		work.Add(own)
-		if len(work) > 0 && !slices.ContainsFunc(work, streams.Fence.Collective) {
+		if bytes > 0 && len(work) > 0 && !slices.ContainsFunc(work, streams.Fence.Collective) {
 			f(bytes, work)
 		}
+	}
+	if sparse, ok := c.backing.(Sparse); ok {
+		report = sparseReport(c, sparse, report)
 	}
 	for hole := range st.HolesByAge(c) {
 		report(hole.Size, nil, c.After(hole))

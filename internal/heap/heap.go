@@ -96,6 +96,11 @@ type State struct {
 	Default *Pool
 	// GraphPools counts the bytes of all graph pools together.
 	GraphPools pages.Account
+	// Ordinary counts the bytes of all pools together, but for elastic buffers. WorkingSet is
+	// how far a budget expects that to grow, and Budgeting is set while one is being made.
+	Ordinary   pages.Account
+	WorkingSet int64
+	Budgeting  bool
 	// Past counts the calls of the pools that are gone.
 	Past             arena.Counters
 	Misses, Failures int64
@@ -134,6 +139,7 @@ func New(config Config) *Heap {
 	st.Space = pages.NewSpace(d, 5*d.Total)
 	st.Home.Range = pages.NewRange(d, st.Space, d.Total+d.Total/4, d.Access)
 	st.Home.Addresses, st.Home.Index = st.Space, st.Arenas.Index
+	st.GraphPools.Group = &st.Ordinary
 	st.Default = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }

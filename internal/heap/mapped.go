@@ -105,12 +105,12 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	st.Store.Put(pages.Pages(bindings)...)
 }
 
-// GrowHome adds size bytes of pages that no cache owns.
-func (st *State) GrowHome(size int64) error {
+// GrowHome adds size bytes of pages, none above largest, that no cache owns.
+func (st *State) GrowHome(size, largest int64) error {
 	r := st.Home.Range
 	runs, err := r.Vacancies(pages.UnitsFor(size))
 	if err == nil {
-		_, err = r.Back(runs, pages.UsualPageSize, homeSource{st: st})
+		_, err = r.Back(runs, largest, homeSource{st: st})
 	}
 	return err
 }

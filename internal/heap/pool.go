@@ -94,7 +94,7 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
 		Ordered: options.Ordered, ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
-	p.Account.Limit = options.Limit
+	p.Account.Limit, p.Account.Group = options.Limit, &st.Ordinary
 	if first != nil {
 		p.Account.Pool = first.ID()
 	}

@@ -5,6 +5,8 @@
 package holds
 
 import (
+	"slices"
+
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/nodes"
@@ -68,6 +70,14 @@ func (l *Ledger) Hold(b Block) bool {
 	l.add(b, true)
 	l.held = append(l.held, b)
 	return true
+}
+
+// Holds reports whether it holds a block firmly.
+func (l *Ledger) Holds(b Block) bool { return l.firm[b] }
+
+// HoldsElastic reports whether it holds an elastic buffer firmly.
+func (l *Ledger) HoldsElastic() bool {
+	return slices.ContainsFunc(l.held, func(b Block) bool { return b.Cache.Sparse != nil })
 }
 
 // Len returns the number of firm holds.

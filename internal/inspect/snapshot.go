@@ -96,13 +96,16 @@ func (v View) describeGraphs(s *snapshot.Snapshot, graphs []graph.Description) m
 // ones. All are in order of address.
 func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
 	all := make([]snapshot.Segment, 0, count+len(unowned))
-	listers := map[*arena.Arena]*arena.Lister{}
+	listers, sparse := map[*arena.Arena]*arena.Lister{}, map[uint64]*pages.Range{}
 	for seg := range owned {
 		a, out := seg.Owner.Arena, describeSegment(seg, windows)
 		if listers[a] == nil {
 			listers[a] = a.Lister()
 		}
 		out.Blocks = listers[a].Add(seg)
+		if a.Sparse != nil {
+			sparse[out.Addr] = a.Sparse
+		}
 		for len(unowned) > 0 && unowned[0].Addr < out.Addr {
 			all, unowned = append(all, unowned[0]), unowned[1:]
 		}
@@ -115,7 +118,7 @@ func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapsho
 			lister.Fill(snapshot.Idle)
 		}
 	}
-	return append(all, unowned...)
+	return splitSparse(append(all, unowned...), sparse)
 }
 
 func describeSegment(seg *arena.Segment, windows map[snapshot.GraphID]windowShare) snapshot.Segment {
@@ -124,7 +127,7 @@ func describeSegment(seg *arena.Segment, windows map[snapshot.GraphID]windowShar
 		Addr: uint64(seg.Addr), Size: seg.Size, Reserved: seg.Size, Pool: seg.Pool, Stream: c.Stream(),
 		Graph: c.Graph, Kind: c.Kind, Small: seg.Owner.Class == blocks.Small,
 	}
-	if c.SharesPages {
+	if c.SharesPages && c.Sparse == nil {
 		w := windows[c.Graph]
 		out.Reserved = int64(w.counted.Count(w.Range.Run(seg.Span))) * pages.UnitSize
 	} else if c.Account.Suspended() {

@@ -47,7 +47,7 @@ func (v View) tally(p *heap.Pool) snapshot.Tally {
 		own := tallyOf(c.Counters)
 		own.Pending, own.Held = c.Parked()
 		if c.Graph == 0 && !suspended {
-			own.Cached = c.Size - c.Live - own.Pending - own.Held
+			own.Cached = c.Memory() - c.Live - own.Pending - own.Held
 		}
 		add(&t, own)
 	})

@@ -81,7 +81,7 @@ func growIdle(st *heap.State, size int64) error {
 		return err
 	}
 	if st.Store.Paged {
-		return st.GrowHome(size)
+		return st.GrowHome(size, pages.UsualPageSize)
 	}
 	span, err := st.Store.AllocPlain(min(size, place.PlainPiece), nil)
 	if err == nil {
@@ -94,20 +94,30 @@ func growIdle(st *heap.State, size int64) error {
 func Available(h *heap.Heap) (bytes int64, err error) {
 	err = h.Exclusive(func(st *heap.State) error {
 		st.SweepAll()
-		underLimit, onDevice, err := st.Store.Room()
-		if err != nil {
-			return err
-		}
-		// The driver needs some of what it calls free, for page tables.
-		onDevice -= 32<<20 + onDevice/4096
-		bytes = min(underLimit, onDevice) + st.Store.Spare(nil)
-		for _, b := range st.IdlePages() {
-			bytes += b.Page.Size
-		}
-		bytes += st.IdlePlain.Bytes()
-		return nil
+		bytes, err = obtainable(st)
+		bytes -= st.KeptForWork()
+		return err
 	})
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
+}
+
+// obtainable returns the memory that no pool holds and that anyone can have, in whole units.
+func obtainable(st *heap.State) (int64, error) {
+	underLimit, onDevice, err := st.Store.Room()
+	if err != nil {
+		return 0, err
+	}
+	// The driver needs some of what it calls free, for page tables.
+	onDevice -= 32<<20 + onDevice/4096
+	return max(0, min(underLimit, onDevice)+st.Store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
+}
+
+// idleBytes returns the size of the pages and plain segments that no cache owns.
+func idleBytes(st *heap.State) (bytes int64) {
+	for _, b := range st.IdlePages() {
+		bytes += b.Page.Size
+	}
+	return bytes + st.IdlePlain.Bytes()
 }
 
 // SetPoolLimit changes the most that the pool may hold from now on.

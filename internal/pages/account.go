@@ -84,11 +84,16 @@ func (a *Account) Admit(size int64) error {
 
 // Add changes what the pool holds.
 func (a *Account) Add(delta int64) {
-	a.Bytes += delta
-	a.Peak = max(a.Peak, a.Bytes)
+	a.AddAlone(delta)
 	if a.Group != nil {
 		a.Group.Add(delta)
 	}
+}
+
+// AddAlone is Add for bytes that the pool's group does not count.
+func (a *Account) AddAlone(delta int64) {
+	a.Bytes += delta
+	a.Peak = max(a.Peak, a.Bytes)
 }
 
 // Owed returns the bytes that the pool reserved ahead and is not using.

@@ -27,7 +27,10 @@ func withinReach(st *heap.State, d heap.Demand, only *heap.Pool) (all, busy int6
 		}
 		all, busy = all-kept, busy+poolBusy
 	}
-	if limit := d.Pool.Account.Limit; limit > 0 && d.Cache != nil {
+	if d.Elastic {
+		all -= st.KeptForWork()
+	}
+	if limit := d.Pool.Account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {
 		kept, _ := beyondReach(st, d, d.Pool)
 		all = min(all, limit-kept)
 	}
@@ -49,6 +52,9 @@ func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64)
 			st.EachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
 		}
 		switch {
+		case c.Sparse != nil:
+			_, held := c.Parked()
+			windows, kept = windows-c.Memory(), kept+c.Live+held
 		case c.SharesPages:
 			closing = closing || !c.InGraph()
 			if own || !c.Capturing() {

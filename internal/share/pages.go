@@ -58,6 +58,8 @@ func checkExportable(device *streams.Device, c *heap.Cache) error {
 		reason = "a plain segment has no pages to share: use Export"
 	case !device.PageOptions.Exportable:
 		reason = "this device cannot share pages by file descriptor: use PlainSegments and Export"
+	case c.Sparse != nil:
+		reason = "an elastic buffer's pages come and go, so they cannot be shared"
 	case c.Graph != 0:
 		reason = "a graph's own memory cannot be shared: allocate the buffer before the capture"
 	case c.Pool.Sleepable:

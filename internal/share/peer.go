@@ -39,6 +39,11 @@ func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports
 				err = g.Range.Grant(peer)
 			}
 		}
+		for _, a := range st.AllArenas() {
+			if err == nil && a.Sparse != nil {
+				err = a.Sparse.Grant(peer)
+			}
+		}
 		for m := range imports.open {
 			if err == nil && m.mapped > 0 {
 				err = device.Driver.MemSetAccess(m.Base, m.mapped, []cuda.Device{peer})

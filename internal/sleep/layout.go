@@ -16,18 +16,23 @@ type layout struct {
 	bindings []pages.Binding
 }
 
-// layouts returns where the pool's pages are: in the home range, and in its graphs'
-// windows.
+// layouts returns where the pool's pages are: in the home range, in its graphs' windows,
+// and under its elastic buffers.
 func (s *Sleeper) layouts(st *heap.State, p *heap.Pool) []layout {
 	home := st.Home.Range
 	var units pages.Units
+	others := s.graphs.Windows(st, p)
 	for seg := range st.Arenas.Segments() {
-		if a := seg.Owner.Arena; a.Account == &p.Account && heap.CacheOf(a).Graph == 0 {
+		switch a := seg.Owner.Arena; {
+		case a.Account != &p.Account:
+		case a.Sparse != nil:
+			others = append(others, a.Sparse)
+		case heap.CacheOf(a).Graph == 0:
 			units.Add(home.Run(seg.Span))
 		}
 	}
 	layouts := []layout{{home, home.Bindings(units)}}
-	for _, r := range s.graphs.Windows(st, p) {
+	for _, r := range others {
 		layouts = append(layouts, layout{r, r.Bindings(r.Backed)})
 	}
 	return layouts

@@ -29,7 +29,7 @@ var layers = [][]string{
 	{"alloc"},
 	{"internal/core"},
 	{"internal/inspect", "internal/share"},
-	{"internal/graph"},
+	{"internal/graph", "internal/elastic"},
 	{"internal/sleep", "internal/ordered", "internal/holds"},
 	{"internal/pinned", "internal/pressure", "internal/limits", "internal/lookup"},
 	{"internal/heap"},

@@ -1,0 +1,209 @@
+package elastic
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// backing is the addresses of one elastic buffer, and the pages under them. The driver
+// unmaps only whole pages, so each page is one unit. A unit is in one of three states:
+//
+//	bare ──Back──→ owned ──GiveBack──→ leaving ──its work finishes──→ bare
+//	                 ↑──────Back──────────┘
+type backing struct {
+	st        *heap.State
+	pool      *heap.Pool
+	graphs    Graphs
+	addresses *pages.Range
+	all       pages.Run
+
+	// departures are in the order of their calls. Each waits for all that the one before does.
+	departures  []*departure
+	departureOf map[int]*departure // for each unit that is leaving
+}
+
+// A departure is the units of one GiveBack, and the work that may still touch them.
+type departure struct {
+	runs  []pages.Run
+	units int // how many of those have not been backed again
+	work  streams.Fences
+}
+
+func newBacking(st *heap.State, p *heap.Pool, graphs Graphs, units int) (*backing, error) {
+	device := st.Heap().Device
+	b := &backing{
+		st: st, pool: p, graphs: graphs, addresses: pages.NewRange(device, st.Space, 0, device.Access),
+		all: pages.Run{End: units}, departureOf: map[int]*departure{},
+	}
+	return b, b.addresses.Extend(units)
+}
+
+// Traits implements [heap.Backing].
+func (b *backing) Traits(*heap.Pool) arena.Traits {
+	return arena.Traits{Kind: snapshot.Elastic, Grain: pages.UnitSize, SharesPages: true, Sparse: b.addresses}
+}
+
+// Place implements [heap.Backing]. It is called once.
+func (b *backing) Place(_ *heap.State, c *heap.Cache, request arena.Request, _ heap.Effort) (arena.Ref, error) {
+	c.Adopt(b.addresses.Span(b.all), blocks.Large, 0)
+	return c.Serve(request), nil
+}
+
+// Release implements [heap.Backing]. The only span that can leave is the whole buffer.
+func (b *backing) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
+	if len(spans) > 0 {
+		b.Close()
+	} else {
+		b.unmapFinished()
+	}
+}
+
+// Close implements [heap.Sparse].
+func (b *backing) Close() {
+	b.unmap(b.addresses.Backed)
+	b.addresses.Close()
+	b.addresses.Owned, b.departures, b.departureOf = nil, nil, nil
+}
+
+// EachLeaving implements [heap.Sparse].
+func (b *backing) EachLeaving(f func(bytes int64, work streams.Fences)) {
+	for _, d := range b.departures {
+		if d.units > 0 {
+			f(int64(d.units)*pages.UnitSize, d.work)
+		}
+	}
+}
+
+// Take implements [pages.Source], from the allocator's common memory.
+func (b *backing) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	st, account, total := b.st, &b.pool.Account, pages.Sum(lengths)
+	if err := account.Admit(total); err != nil {
+		return nil, err
+	}
+	if short := total - st.Store.Spare(account); short > 0 {
+		// Idle pages that a budget keeps for other work stay mapped.
+		idle := int64(st.Home.Range.Backed.Len()-st.Home.Range.Owned.Len()) * pages.UnitSize
+		st.Evict(min(short, idle-st.KeptForWork()))
+	}
+	batch, err := st.Store.Take(lengths, largest, account)
+	if err == nil {
+		account.AddAlone(total)
+	}
+	return batch, err
+}
+
+// Put implements [pages.Source].
+func (b *backing) Put(batch ...*pages.Page) {
+	b.pool.Account.AddAlone(-int64(len(batch)) * pages.UnitSize)
+	b.st.Store.Put(batch...)
+}
+
+// gaps returns the parts of a run that are not in a set.
+func gaps(set pages.Units, within pages.Run) (runs []pages.Run) {
+	at := within.Start
+	for run := range set.RunsIn(within) {
+		if run.Start > at {
+			runs = append(runs, pages.Run{Start: at, End: run.Start})
+		}
+		at = run.End
+	}
+	if at < within.End {
+		runs = append(runs, pages.Run{Start: at, End: within.End})
+	}
+	return runs
+}
+
+// missing returns the bytes of a run that are bare.
+func (b *backing) missing(run pages.Run) int64 {
+	if run.Len() == 0 {
+		return 0
+	}
+	return int64(run.Len()-b.addresses.Backed.Count(run)) * pages.UnitSize
+}
+
+// mapMissing gives a page to each bare unit of a run, or to none.
+func (b *backing) mapMissing(run pages.Run) error {
+	_, err := b.addresses.Back(gaps(b.addresses.Backed, run), pages.UnitSize, b)
+	return err
+}
+
+func (b *backing) unmap(units pages.Units) {
+	bindings := b.addresses.Bindings(units)
+	b.addresses.Unbind(bindings)
+	b.Put(pages.Pages(bindings)...)
+}
+
+// eachUnit calls f for the units of runs.
+func eachUnit(runs []pages.Run, f func(unit int)) {
+	for _, run := range runs {
+		for unit := run.Start; unit < run.End; unit++ {
+			f(unit)
+		}
+	}
+}
+
+// leave makes units that were owned wait for some work.
+func (b *backing) leave(runs []pages.Run, work streams.Fences) {
+	work.Sort()
+	for _, fence := range work {
+		_ = fence.Seal() // or later work would keep the memory too; whoever polls it tries again
+	}
+	d := &departure{runs: runs, work: work}
+	eachUnit(runs, func(unit int) { b.departureOf[unit], d.units = d, d.units+1 })
+	if len(b.departures) > 2*len(b.departureOf) { // a range that comes and goes behind a stuck stream
+		b.departures = slices.DeleteFunc(b.departures, func(old *departure) bool { return old.units == 0 })
+	}
+	b.departures = append(b.departures, d)
+}
+
+// workIn returns what the leaving units of a run wait for.
+func (b *backing) workIn(run pages.Run) (work streams.Fences) {
+	eachUnit(gaps(b.addresses.Owned, run), func(unit int) {
+		if d := b.departureOf[unit]; d != nil {
+			work.Merge(d.work)
+		}
+	})
+	return work
+}
+
+// cancelLeaving keeps the pages of a run's leaving units.
+func (b *backing) cancelLeaving(run pages.Run) {
+	eachUnit(gaps(b.addresses.Owned, run), func(unit int) {
+		if d := b.departureOf[unit]; d != nil {
+			d.units--
+			delete(b.departureOf, unit)
+		}
+	})
+}
+
+// unmapFinished unmaps the leaving units whose work has finished.
+func (b *backing) unmapFinished() {
+	if b.pool.Account.InTransition() { // its sleep or wake has a list of the pages
+		return
+	}
+	var finished pages.Units
+	busy := func(f streams.Fence) bool { return !f.Finished() }
+	for len(b.departures) > 0 {
+		d := b.departures[0]
+		if d.units > 0 && slices.ContainsFunc(d.work, busy) {
+			break
+		}
+		eachUnit(d.runs, func(unit int) {
+			if b.departureOf[unit] == d {
+				delete(b.departureOf, unit)
+				finished.Add(pages.Run{Start: unit, End: unit + 1})
+			}
+		})
+		b.departures[0], b.departures = nil, b.departures[1:]
+	}
+	if len(finished) > 0 {
+		b.unmap(finished)
+	}
+}

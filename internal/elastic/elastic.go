@@ -1,0 +1,240 @@
+// Package elastic has buffers whose address and size are fixed, and whose memory comes
+// and goes a unit at a time.
+//
+// An elastic buffer is an ordinary [heap.Buffer] that covers a whole range of addresses,
+// alone in its cache. Uses on streams, graphs' holds, lookups and the free therefore work
+// as for any other. What differs is the cache's backing, in backing.go, which maps and
+// unmaps the pages under it. The heap's lock guards everything here.
+package elastic
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/limits"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Graphs is what elastic buffers need to know of an allocator's graphs.
+type Graphs interface {
+	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
+	LaunchesOver(*heap.State, holds.Block) streams.Fences
+}
+
+// Buffer is an elastic buffer.
+type Buffer struct {
+	whole   heap.Buffer
+	backing *backing
+}
+
+var errZero = fmt.Errorf("%w: the elastic buffer is zero", fault.ErrInvalid)
+
+// Alloc returns a buffer of at least size bytes with no memory, in the default pool.
+func Alloc(graphs Graphs, s heap.Stream, size int64) (Buffer, error) {
+	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return st.Default, nil })
+}
+
+// AllocIn is Alloc in a named pool.
+func AllocIn(graphs Graphs, handle *heap.Handle, s heap.Stream, size int64) (Buffer, error) {
+	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return handle.PoolIn(st.Heap()) })
+}
+
+func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*heap.Pool, error)) (e Buffer, err error) {
+	if err := cmp.Or(s.Running("make an elastic buffer"), heap.CheckSize(size)); err != nil {
+		return Buffer{}, err
+	}
+	if size == 0 {
+		return Buffer{}, fmt.Errorf("%w: an elastic buffer of 0 bytes could never grow", fault.ErrInvalid)
+	}
+	err = s.Heap().Exclusive(func(st *heap.State) error {
+		p, err := choose(st)
+		if err == nil {
+			err = canServe(p)
+		}
+		if err != nil {
+			return err
+		}
+		b, err := newBacking(st, p, graphs, pages.UnitsFor(size))
+		if errors.Is(err, pages.ErrNoAddresses) {
+			return fmt.Errorf("%w: an elastic buffer of %d bytes: %w", fault.ErrOutOfMemory, size, err)
+		}
+		if err != nil {
+			return err
+		}
+		e.backing = b
+		e.whole, err = st.AllocSparse(s, p, b, b.all.Size())
+		return err
+	})
+	if err != nil {
+		return Buffer{}, err
+	}
+	return e, nil
+}
+
+func canServe(p *heap.Pool) error {
+	switch {
+	case p.Plain || p.Backing != nil:
+		return fmt.Errorf("%w: an elastic buffer needs a pool of mapped pages, on a device with virtual memory", fault.ErrUnsupported)
+	case p.ReadOnly: // its host copy would take a range that was backed anew for the old one
+		return fmt.Errorf("%w: a read-only pool cannot have an elastic buffer", fault.ErrUnsupported)
+	case !p.Account.Awake():
+		return fault.ErrAsleep
+	}
+	return nil
+}
+
+// Of returns the elastic buffer that a live buffer is.
+func Of(whole heap.Buffer) (e Buffer, err error) {
+	err = whole.With(func(c *heap.Cache, i blocks.Index) error {
+		e.whole = c.Buffer(i)
+		e.backing, _ = c.Source().(*backing)
+		return nil
+	})
+	if err == nil && e.backing == nil {
+		err = fmt.Errorf("%w: the buffer is not elastic", fault.ErrInvalid)
+	}
+	if err != nil {
+		return Buffer{}, err
+	}
+	return e, nil
+}
+
+// Whole returns all of the buffer's addresses.
+func (e Buffer) Whole() heap.Buffer { return e.whole }
+
+// Backed returns the bytes that are backed, which is 0 once the buffer is freed.
+func (e Buffer) Backed() (bytes int64) {
+	_ = e.whole.With(func(c *heap.Cache, _ blocks.Index) error {
+		bytes = c.Live
+		return nil
+	})
+	return bytes
+}
+
+// run returns the units of a range of bytes.
+func (e Buffer) run(offset, size int64) (pages.Run, error) {
+	if e.backing == nil {
+		return pages.Run{}, errZero
+	}
+	if _, err := e.whole.Slice(offset, size); err != nil {
+		return pages.Run{}, err
+	}
+	if (offset|size)%pages.UnitSize != 0 {
+		return pages.Run{}, fmt.Errorf("%w: offset %d and size %d must be multiples of 2 MiB", fault.ErrInvalid, offset, size)
+	}
+	return pages.Run{Start: int(offset / pages.UnitSize), End: int((offset + size) / pages.UnitSize)}, nil
+}
+
+// Grow backs the first size bytes.
+func (e Buffer) Grow(s heap.Stream, size int64) error {
+	if size > 0 && size <= e.whole.Size() { // otherwise the error shows the size as it was given
+		size = pages.RoundUp(size, pages.UnitSize)
+	}
+	return e.Back(s, 0, size)
+}
+
+// Back gives memory to a range, for the later work of s.
+func (e Buffer) Back(s heap.Stream, offset, size int64) error {
+	run, err := e.run(offset, size)
+	if err = cmp.Or(err, s.Running("back an elastic buffer")); err != nil {
+		return err
+	}
+	if _, err := e.whole.On(s); err != nil {
+		return err
+	}
+	b := e.backing
+	return s.Heap().Exclusive(func(st *heap.State) error {
+		return st.Satisfy(heap.Demand{Size: b.missing(run), Pool: b.pool, Stream: s.ID(), Elastic: true, Try: func(tight bool) error {
+			return e.tryBack(st, s.Entry().Line, run, tight)
+		}})
+	})
+}
+
+func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, tight bool) error {
+	b := e.backing
+	if err := e.whole.Check(); err != nil { // the heap's lock may have been dropped, as for the next check
+		return err
+	}
+	if !b.pool.Account.Awake() {
+		return fault.ErrAsleep
+	}
+	if tight {
+		st.SweepAll()
+	} else if b.missing(run) > max(0, st.Store.Spare(&b.pool.Account)) {
+		st.Sweep()
+	}
+	// A free takes no heap's lock, so one may have come before that sweep, and closed the range.
+	if err := cmp.Or(e.whole.Check(), limits.SpareWork(st, b.missing(run))); err != nil {
+		return err
+	}
+	for _, fence := range b.workIn(run) {
+		if fence.Precedes(line) {
+			continue
+		}
+		if err := fence.OrderIfRunning(line); err != nil {
+			return err
+		}
+	}
+	// The cache's lock is not held meanwhile, so that a free or a use need not wait for the driver.
+	if err := b.mapMissing(run); err != nil {
+		return err
+	}
+	return e.whole.With(func(c *heap.Cache, i blocks.Index) error { // if it was freed just now, the new pages go with the rest
+		b.cancelLeaving(run)
+		for _, fresh := range gaps(b.addresses.Owned, run) {
+			c.Occupy(i, fresh)
+			poison(st.Heap(), line, b.addresses, fresh)
+		}
+		return nil
+	})
+}
+
+// poison fills newly backed units, if that is asked for. They are backed whether or not
+// the fill can be queued.
+func poison(h *heap.Heap, line *streams.Timeline, addresses *pages.Range, run pages.Run) {
+	if span := addresses.Span(run); h.Poisons() {
+		_ = line.Enqueue(func() error { return h.Device.Driver.MemsetD8Async(span.Addr, heap.Poison, span.Size, line.Raw) })
+	}
+}
+
+// GiveBack takes the memory from a range, once the work queued so far has finished.
+func (e Buffer) GiveBack(offset, size int64) error {
+	run, err := e.run(offset, size)
+	if err != nil {
+		return err
+	}
+	b, h := e.backing, e.whole.Heap()
+	return h.Exclusive(func(st *heap.State) error {
+		var block holds.Block
+		var work streams.Fences
+		var leaving []pages.Run
+		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
+			block = holds.Block{Cache: c, Index: i}
+			for owned := range b.addresses.Owned.RunsIn(run) {
+				leaving = append(leaving, owned)
+			}
+			for _, owned := range leaving {
+				c.Vacate(i, owned)
+			}
+			c.AllWork(&work)
+			c.List() // so that sweeps come back for what cannot go yet
+			return nil
+		})
+		if err != nil || len(leaving) == 0 {
+			return err
+		}
+		work.Merge(b.graphs.LaunchesOver(st, block))
+		if b.pool.Readers != nil {
+			work.Merge(b.pool.Readers.Work())
+		}
+		b.leave(leaving, work)
+		b.unmapFinished()
+		return h.Device.Failure()
+	})
+}

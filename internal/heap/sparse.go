@@ -1,0 +1,49 @@
+package heap
+
+import (
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Sparse is the backing of an elastic buffer, whose traits have a Sparse range. Sweeps
+// call its Release even with no spans, so that it can unmap what was given back.
+type Sparse interface {
+	Backing
+	// EachLeaving calls f for the memory that was given back and is still mapped, with the
+	// work that it waits for.
+	EachLeaving(f func(bytes int64, work streams.Fences))
+	// Close gives up all memory and addresses. All work must have finished.
+	Close()
+}
+
+// AllocSparse returns a buffer of size bytes in a cache of its own, which goes with it.
+func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b Buffer, err error) {
+	c := st.addCache(p, backing, s.state.Line, func(*State, *Cache) {})
+	c.Exclusive(func() { b, err = st.place(c, arena.Request{N: size, Missed: true, Thorough: true}, Effort{}) })
+	st.Retire(c, nil)
+	if err == nil {
+		s.state.scopes.Add(s.lease, b)
+	}
+	return b, err
+}
+
+// Source returns where the cache's memory comes from.
+func (c *Cache) Source() Backing { return c.backing }
+
+// isLeaving reports whether the cache has memory that was given back and is still mapped.
+func (c *Cache) isLeaving() bool {
+	return c.Sparse != nil && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
+}
+
+// sparseReport reports the memory that is leaving a sparse cache. It returns how to report
+// the cache's one block, whose size is that of its addresses.
+func sparseReport(c *Cache, sparse Sparse, report func(int64, streams.Fences, streams.Fence)) func(int64, streams.Fences, streams.Fence) {
+	sparse.EachLeaving(func(bytes int64, work streams.Fences) { report(bytes, work, streams.Fence{}) })
+	return func(_ int64, others streams.Fences, own streams.Fence) {
+		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)
+	}
+}
+
+// KeptForWork returns how much more memory ordinary buffers and graphs are expected to take.
+func (st *State) KeptForWork() int64 { return max(0, st.WorkingSet-st.Ordinary.Bytes) }

@@ -1,0 +1,130 @@
+package limits
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+)
+
+// A budget divides memory between elastic buffers and everything else. The working set is
+// the most that everything else held during a warm-up. What it does not hold now is kept
+// for it: Available leaves that out, and no elastic buffer can take it.
+
+// Budget runs warmUp, makes its peak the working set, and returns the memory that is left
+// for elastic buffers, with what they have now.
+func Budget(ctx context.Context, h *heap.Heap, warmUp func() error) (bytes int64, err error) {
+	if err := cmp.Or(fault.RequireContext(ctx), fault.Require("the function", warmUp != nil)); err != nil {
+		return 0, err
+	}
+	err = h.Exclusive(func(st *heap.State) error {
+		if st.Budgeting {
+			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
+		}
+		st.Budgeting = true
+		defer func() { st.Budgeting = false }()
+		err := settle(ctx, st)
+		if err != nil {
+			return err
+		}
+		st.Ordinary.Peak = st.Ordinary.Bytes
+		st.InUserCode(func() { err = warmUp() })
+		if err != nil {
+			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
+		}
+		if err := settle(ctx, st); err != nil {
+			return err
+		}
+		bytes, err = setAside(st, st.Ordinary.Peak+allowance(st.Ordinary.Peak-st.Ordinary.Bytes))
+		return err
+	})
+	return bytes, err
+}
+
+// allowance returns what to add to the memory that a warm-up took and gave back. Other sizes,
+// or another order, leave other scraps at the ends of buffers.
+func allowance(transient int64) int64 {
+	const parts, least = 128, 4 * pages.UnitSize
+	if transient == 0 {
+		return 0
+	}
+	return pages.RoundUp(least+transient/parts, pages.UnitSize)
+}
+
+// settle waits for every stream's work, and takes the caches' idle memory from them.
+func settle(ctx context.Context, st *heap.State) (err error) {
+	h := st.Heap()
+	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
+		return err
+	}
+	fences := append(h.Leases.Fences(), h.Device.Retired()...)
+	st.Unlocked(func() { err = fences.Wait(ctx) })
+	if err = cmp.Or(err, h.Err()); err == nil {
+		st.SweepAll()
+	}
+	return err
+}
+
+// setAside changes the working set, and reserves it.
+func setAside(st *heap.State, workingSet int64) (left int64, err error) {
+	// A warm-up has room to spare, and so gets large pages, which would strand memory later.
+	promised := min(st.Promised, st.Store.Reserved)
+	st.Evict(st.Store.Reserved)
+	st.Store.Trim(0)
+	free, err := obtainable(st)
+	if err != nil {
+		return 0, err
+	}
+	kept := min(max(0, workingSet-st.Ordinary.Bytes), free)
+	if size := max(kept, promised-st.Store.Reserved); size > 0 && st.Store.Paged {
+		if err := st.GrowHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
+			return 0, shortageAsError(err)
+		}
+	}
+	st.WorkingSet = workingSet
+	return free - kept + elasticBytes(st), nil
+}
+
+func shortageAsError(err error) error {
+	if _, short := errors.AsType[pages.Shortage](err); short {
+		return fmt.Errorf("%w: set the warm-up's memory aside: %w", fault.ErrOutOfMemory, err)
+	}
+	return err
+}
+
+// elasticBytes returns the memory of the elastic buffers that are awake.
+func elasticBytes(st *heap.State) (bytes int64) {
+	for _, p := range st.Pools {
+		p.EachCache(func(c *heap.Cache) {
+			if c.Sparse != nil && !p.Account.Suspended() {
+				bytes += c.Live
+			}
+		})
+	}
+	return bytes
+}
+
+// SpareWork returns a [pages.Shortage] if taking size bytes would leave too little for the
+// working set.
+func SpareWork(st *heap.State, size int64) error {
+	kept := st.KeptForWork()
+	if kept == 0 || size == 0 {
+		return nil
+	}
+	underLimit, onDevice, err := st.Store.Room()
+	if err != nil {
+		return err
+	}
+	short := size + kept - min(underLimit, onDevice) - st.Store.Spare(nil)
+	switch {
+	case short <= 0 || short <= idleBytes(st):
+		return nil
+	case underLimit <= onDevice:
+		return pages.OverLimit
+	}
+	return pages.DeviceFull
+}
