@@ -66,7 +66,10 @@ type OutOfMemoryError struct {
 	// DeviceFree is what the driver calls free, and Outside what other code and
 	// other processes hold. Both are -1 if the driver would not say.
 	DeviceFree, Outside int64
-	Stats               snapshot.Stats
+	// Stranded is the part of Stats.Cached that shares a page or a plain segment with
+	// memory in use, and so can serve only requests that fit there.
+	Stranded int64
+	Stats    snapshot.Stats
 }
 
 func (a *Allocator) outOfMemory(failure core.Failure, report func(*snapshot.Snapshot)) error {
@@ -85,8 +88,11 @@ const mostListed = 8
 func (e *OutOfMemoryError) Error() string {
 	var b strings.Builder
 	s := e.Stats
-	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s, pending on other streams %s, held by graphs %s, graphs' scratch %s",
-		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(s.Pending), mebibytes(s.Held), mebibytes(s.Scratch))
+	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s (%s of it stranded beside live buffers), pending on other streams %s, held by graphs %s, graphs' scratch %s",
+		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(e.Stranded), mebibytes(s.Pending), mebibytes(s.Held), mebibytes(s.Scratch))
+	if s.Saved > 0 {
+		fmt.Fprintf(&b, "; sleeping pools keep %s on the host", mebibytes(s.Saved))
+	}
 	if s.Limit > 0 {
 		fmt.Fprintf(&b, "; limit %s", mebibytes(s.Limit))
 	}

@@ -216,3 +216,23 @@ func TestFailedDeviceAnswersAtOnceAndCloses(t *testing.T) {
 	noHostWait(t, func() { _ = a.Close() }, func() { wantError(t, "waiting for a lease", <-waiter, cuda.ErrIllegalAddress) })
 	wantError(t, "closing", a.Close(), cuda.ErrIllegalAddress)
 }
+
+func TestOutOfMemoryAccountsForEveryByte(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 256 * MiB})
+	s := f.Lease()
+	f.capture(s, f.graphPool(), func() { f.churn(s, 64*MiB) })
+	combed := f.allocMany(s, 128, MiB)
+	for i := 0; i < len(combed); i += 2 {
+		f.Free(combed[i]) // half of each page
+	}
+	f.churn(s, 32*MiB)
+	oom := f.outOfMemory(s.Alloc(160 * MiB))
+	got := oom.Stats
+	equal(t, "the sum", got.Live+got.Cached+got.Pending+got.Held+got.Scratch, got.Reserved)
+	equal(t, "stranded, against a snapshot's", oom.Stranded, f.Snapshot().All().Usage().Stranded)
+	equal(t, "stranded, in the snapshot's failure", f.Snapshot().Failure.Usage.Stranded, oom.Stranded)
+	wantInMessage(t, oom, "64MiB of it stranded", "graphs' scratch 64MiB")
+	for i := 1; i < len(combed); i += 2 {
+		f.Free(combed[i])
+	}
+}

@@ -47,6 +47,7 @@ type Failure struct {
 	Pool                pools.ID
 	Reason              string
 	DeviceFree, Outside int64
+	Stranded            int64
 	Stats               snapshot.Stats
 }
 

@@ -64,7 +64,7 @@ func (a *Allocator) Outside() (bytes int64, err error) {
 func (a *Allocator) explain(st *heap.State, f heap.Failure) (err error) {
 	failure := Failure{Requested: f.Requested, Pool: f.Pool, Reason: f.Shortage.Error(), Stats: a.view(st).Stats()}
 	failure.DeviceFree, failure.Outside, _ = st.DeviceUse()
-	a.view(st).KeepFailure(f, failure.Stats, failure.DeviceFree, failure.Outside)
+	failure.Stranded = a.view(st).KeepFailure(f, failure.Stats, failure.DeviceFree, failure.Outside)
 	st.InUserCode(func() { err = a.config.Explain(failure) })
 	return err
 }

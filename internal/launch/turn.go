@@ -43,8 +43,8 @@ type wait struct {
 
 // waits are the launches that are waiting. A cycle can span allocators, so there is one list.
 var waits struct {
-	sync.Mutex // a leaf
-	all        []*wait
+	mu  sync.Mutex // a leaf
+	all []*wait
 }
 
 var (
@@ -104,8 +104,8 @@ func (t *Turn) Eager(stream *streams.Timeline, work func() error) error {
 }
 
 func (t *Turn) setHolder(c caller) {
-	waits.Lock()
-	defer waits.Unlock()
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
 	t.holder = c
 }
 
@@ -116,8 +116,8 @@ func (t *Turn) inside(c caller) bool {
 
 // begin lists the wait, unless it would close a cycle.
 func (w *wait) begin() bool {
-	waits.Lock()
-	defer waits.Unlock()
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
 	needed := []*Turn{w.turn}
 	for i := 0; i < len(needed); i++ {
 		if needed[i].inside(w.caller) {
@@ -134,8 +134,8 @@ func (w *wait) begin() bool {
 }
 
 func (w *wait) end() {
-	waits.Lock()
-	defer waits.Unlock()
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
 	waits.all = slices.DeleteFunc(waits.all, func(other *wait) bool { return other == w })
 }
 

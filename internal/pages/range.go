@@ -1,6 +1,8 @@
 package pages
 
 import (
+	"slices"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
@@ -56,6 +58,11 @@ func (r *Range) Base() cuda.DevicePtr {
 		return 0
 	}
 	return r.extents[0].Addr
+}
+
+// Contains reports whether an address is in the range.
+func (r *Range) Contains(p cuda.DevicePtr) bool {
+	return slices.ContainsFunc(r.extents, func(e extent) bool { return e.Contains(p) })
 }
 
 // FirstExtent returns the addresses that were reserved first, which are usually all.

@@ -16,8 +16,8 @@ const (
 	root   = "../../.."
 )
 
-// layers is the table of docs/design.md, with the helper packages added and its row
-// of place, stitch and arena put in order. A package imports only from the rows below
+// layers is the table of docs/design.md, with the helper packages added and some
+// rows put in order. A package imports only from the rows below
 // its own. An entry also covers the packages under it that have none of their own,
 // and those may import each other.
 var layers = [][]string{
