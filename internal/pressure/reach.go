@@ -89,7 +89,7 @@ func privateBytes(c *heap.Cache) (bytes int64) {
 // The caller holds the cache's lock.
 func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
 	sameStream := d.Cache != nil && c.Line == d.Cache.Line
-	offLimits := func(f streams.Fence) bool { return !(sameStream && f.Line == c.Line) && f.Collective() }
+	offLimits := func(f streams.Fence) bool { return (!sameStream || f.Line != c.Line) && f.Collective() }
 	var pending, blocked int64
 	c.EachPending(func(size int64, others streams.Fences, own streams.Fence) {
 		if offLimits(own) || slices.ContainsFunc(others, offLimits) {
