@@ -11,7 +11,7 @@ import (
 var publicValues = []any{
 	alloc.Buffer{}, alloc.Pinned{}, alloc.Stream{}, alloc.Event{}, new(alloc.Allocator), new(alloc.Pool), new(alloc.Scope),
 	new(alloc.Registration), alloc.Elastic{},
-	new(capture.Pool), new(capture.Scope), new(capture.Graph), new(capture.Foreign),
+	new(capture.Pool), new(capture.Scope), new(capture.Graph), new(capture.Foreign), new(capture.Lent),
 }
 
 // Go converts freely between types with one underlying type, which would let device

@@ -22,7 +22,7 @@ var (
 	actions      = names[Action]{"action", []string{
 		"alloc", "piece", "free", "use", "reserve", "release", "out_of_memory",
 		"begin_capture", "end_capture", "launch", "destroy_graph", "close_pool", "trim", "sync", "wait", "done",
-		"sleep", "wake",
+		"sleep", "wake", "begin_lend", "end_lend", "lasting",
 	}}
 )
 

@@ -252,6 +252,14 @@ const (
 	Sleep
 	// Wake sets Pool.
 	Wake
+	// BeginLend sets Pool and Stream: until EndLend, the stream's buffers in that pool
+	// lie on the scratch of its graphs.
+	BeginLend
+	// EndLend sets the same. Of those buffers, only transient outputs are still live.
+	EndLend
+	// Lasting sets Addr, Pool and Stream: the buffer that lent work has just allocated
+	// is not on the scratch.
+	Lasting
 )
 
 // Event is one step in an allocator's history.

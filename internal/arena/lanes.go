@@ -8,8 +8,8 @@ import (
 // An arena that outlives its captures moves between its stream's timeline and that
 // stream's lane in each capture.
 
-// SwitchLine moves the arena to another timeline of the same stream. Whatever has been
-// queued there so far may have used any block. The caller holds the heap's lock too.
+// SwitchLine moves the arena to a timeline that follows all of its work so far. Whatever
+// has been queued there may have used any block. The caller holds the heap's lock too.
 func (a *Arena) SwitchLine(line *streams.Timeline) {
 	if !a.Line.IsLane() {
 		a.beforeLane = streams.Fence{Line: a.Line}
@@ -21,6 +21,11 @@ func (a *Arena) SwitchLine(line *streams.Timeline) {
 	records, now := a.set.Records(), a.epoch.Load()
 	for i := range records {
 		records[i].Stamp = now
+	}
+	for _, n := range a.notes {
+		if n.alias != nil { // its free will be in an epoch of the new line
+			n.alias.line = line
+		}
 	}
 }
 

@@ -76,10 +76,8 @@ func (g *Graph) Launch(s heap.Stream) error {
 }
 
 func (g *Graph) checkLaunchable() error {
-	if g.set.closing.Load() { // the allocator's Close decides under the heap's lock
-		if err := g.set.heap.Exclusive(func(*heap.State) error { return nil }); err != nil {
-			return err
-		}
+	if err := g.set.checkOpen(); err != nil {
+		return err
 	}
 	if g.closed.Load() {
 		return errClosed
@@ -134,13 +132,7 @@ func admit(sources []*launch.Member, line *streams.Timeline) (err error) {
 }
 
 func (g *Graph) launched(stream *lease.Stream) {
-	fence := stream.Line.Now()
-	// Otherwise the event is recorded only if another stream needs it. Should
-	// recording fail now, that stream tries again.
-	if stream.Line.Collectives || stream.Line.MayBeCapturing() {
-		_ = fence.Seal()
-	}
-	g.member.Queued(fence)
+	g.member.QueuedOn(stream.Line)
 	g.count.Inc()
 	g.log(snapshot.Launch, stream)
 }

@@ -33,6 +33,8 @@ func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	switch source, transient := cache.Guard(i).(*launch.Member); {
 	case cache.Graph == c.id || c.shares(cache):
 		return nil
+	case cache.Lent:
+		return fmt.Errorf("%w: no graph can use a buffer of lent work; allocate it with AllocLasting", fault.ErrTransient)
 	case cache.Capturing():
 		return fmt.Errorf("%w: the buffer is of another open capture", fault.ErrOutsideCapture)
 	case !transient:

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/lend"
 	"github.com/gpumem/gpumem/internal/nodes"
 	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/window"
@@ -27,6 +28,7 @@ type common struct {
 	order launch.Order
 	// captured is set once a capture into the pool has begun.
 	captured atomic.Bool
+	lender   *lend.Lender // made by the first Lend; guarded by the turn
 	// These are guarded by the heap's lock.
 	supply  window.Supply
 	scratch *window.Shared

@@ -118,7 +118,7 @@ func (s *Set) Windows(_ *heap.State, p *heap.Pool) (ranges []*pages.Range) {
 // Description is a graph as a snapshot needs it.
 type Description struct {
 	snapshot.Graph
-	// Closed means that only its memory is left.
+	// Closed means that it is memory with no graph: that of a closed one, or of lent work.
 	Closed bool
 	// Range is that of its window, or nil.
 	Range *pages.Range
@@ -134,7 +134,8 @@ func (s *Set) DescribePool(_ *heap.State, p *heap.Pool) []Description { return s
 
 func (s *Set) describe(footprints []*footprint) (all []Description) {
 	for _, f := range footprints {
-		d := Description{Closed: f.stage == nil, Graph: snapshot.Graph{
+		_, lent := f.stage.(lentStage)
+		d := Description{Closed: f.stage == nil || lent, Graph: snapshot.Graph{
 			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
 		s.locked(func() { d.Holds = f.ledger.Len() })
@@ -160,6 +161,14 @@ func (s *Set) BeginClose(*heap.State) error {
 		}
 	}
 	return nil
+}
+
+// checkOpen fails if the allocator has closed. The caller has made its stage busy already.
+func (s *Set) checkOpen() error {
+	if !s.closing.Load() {
+		return nil
+	}
+	return s.heap.Exclusive(func(*heap.State) error { return nil }) // Close decides under the lock
 }
 
 // CancelClose lets launches go on.

@@ -92,9 +92,16 @@ func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
 	}
 	h := s.state.heap
 	request := arena.Request{N: n, Align: align}
-	b, err := s.serve(pool, part, request, false)
+	var loan Loan
+	if open := s.state.loan.Load(); open != nil && pool == nil && part == nil {
+		loan = *open
+	}
+	b, err := s.serve(pool, part, loan, request, false)
 	if errors.Is(err, pages.ErrNoAddresses) { // a plain segment brings its own
-		b, err = s.serve(pool, part, request, true)
+		b, err = s.serve(pool, part, loan, request, true)
+	}
+	if err == nil && loan != nil {
+		err = loan.Allocated(b)
 	}
 	if err != nil {
 		return Buffer{}, err
@@ -112,13 +119,15 @@ func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
 	return b, nil
 }
 
-func (s Stream) serve(pool *Pool, part Part, request arena.Request, plain bool) (b Buffer, err error) {
+func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, plain bool) (b Buffer, err error) {
 	c := s.state.cache
 	switch {
 	case pool != nil:
 		c, err = s.state.cacheOf(pool, plain)
 	case part != nil:
 		c, err = part.Cache(plain)
+	case loan != nil:
+		c = loan.Cache(plain)
 	case plain:
 		c, err = s.state.cacheOf(c.Pool, plain)
 	}

@@ -22,7 +22,10 @@ type Cache struct {
 	// Pool pays for the cache's memory.
 	Pool *Pool
 	// Graph is the graph whose capture the cache served, or 0.
-	Graph   snapshot.GraphID
+	Graph snapshot.GraphID
+	// Lent means that it serves eager work that takes turns with the pool's launches.
+	// Graph is then the number of no graph.
+	Lent    bool
 	backing Backing
 	family  family
 
@@ -86,6 +89,13 @@ func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backin
 	return c
 }
 
+// NewLentCache returns a cache for a graph pool's lent work. It goes with the pool.
+func (st *State) NewLentCache(p *Pool, id snapshot.GraphID, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+	c := st.NewCaptureCache(p, id, backing, line, onRemove)
+	c.Lent, c.phase = true, eager
+	return c
+}
+
 // EndCapture hands a capture's cache, and the buffers left in it, to a running stream.
 func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
 	c.Exclusive(func() {
@@ -118,7 +128,9 @@ func (c *Cache) InGraph() bool {
 // serves returns an error unless the cache takes requests. The caller holds its lock.
 func (c *Cache) serves() error {
 	switch {
-	case c.Graph != 0 && c.phase != capturing:
+	case c.Lent && c.phase != eager:
+		return errPoolClosed
+	case c.Graph != 0 && !c.Lent && c.phase != capturing:
 		return fault.ErrOutsideCapture
 	case c.phase == removed:
 		return fault.ErrClosed

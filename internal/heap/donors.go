@@ -142,8 +142,11 @@ func (st *State) leaveFamily(c *Cache) {
 // until its next free. The caller holds its lock.
 func (st *State) collect(c *Cache, all bool) (spent bool) {
 	c.slack.spared = c.phase == eager && !all && !c.Line.Retired() && c.slack.spares(c)
+	// Nobody else can use a lent window's pages unless they are unmapped, which only a
+	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
+	lentWindow := c.Lent && c.SharesPages && c.phase == eager
 	switch {
-	case c.phase == capturing:
+	case c.phase == capturing || lentWindow && !all:
 		return false
 	case c.InGraph() || c.phase == claimed || c.phase == removed:
 		return true
@@ -174,7 +177,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		c.slack.gaveWhileBusy = true
 	}
 	// Later sweeps must see whether a cache that gave while busy falls quiet.
-	return !busy && !c.HasPending() && !c.isLeaving() && (c.phase != eager || !c.slack.gaveWhileBusy)
+	return !lentWindow && !busy && !c.HasPending() && !c.isLeaving() && (c.phase != eager || !c.slack.gaveWhileBusy)
 }
 
 // byAge yields holes of c, with those that look busy split into their older and newer parts.
@@ -400,7 +403,7 @@ func (st *State) claim(givers []*Cache, size int64, chosen map[streams.OfferKey]
 	cl := &claim{ended: make(chan struct{})}
 	st.claims = append(st.claims, cl)
 	for _, donor := range givers {
-		if donor.phase != eager || !donor.Account.Awake() { // nobody can use those again
+		if donor.phase != eager || donor.Lent || !donor.Account.Awake() { // no other stream can use those
 			continue
 		}
 		var holes []arena.Hole

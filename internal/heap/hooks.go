@@ -32,6 +32,34 @@ type Part interface {
 	Context() context.Context
 }
 
+// A Loan serves a running stream's allocations in place of the default pool.
+type Loan interface {
+	// Cache returns the cache to allocate from.
+	Cache(plain bool) *Cache
+	// Allocated is told of each new buffer. If it fails, it has freed the buffer.
+	Allocated(Buffer) error
+}
+
+// BeginLoan sends the stream's allocations to a loan, and keeps its lease from ending.
+func (s Stream) BeginLoan(loan *Loan) error {
+	return s.state.While(s.lease, func() error {
+		if !s.state.loan.CompareAndSwap(nil, loan) {
+			return lease.ErrLent
+		}
+		s.state.SetLent(true)
+		return nil
+	})
+}
+
+// EndLoan undoes BeginLoan.
+func (s Stream) EndLoan() {
+	_ = s.state.While(s.lease, func() error { // the lease cannot have ended
+		s.state.loan.Store(nil)
+		s.state.SetLent(false)
+		return nil
+	})
+}
+
 // route returns the stream's part in a capture, or nil.
 func (s *streamState) route() (Part, error) {
 	if !s.Line.MayBeCapturing() {

@@ -26,6 +26,7 @@ type streamState struct {
 	lease.Stream
 	heap   *Heap
 	scopes scope.Stack[Buffer]
+	loan   atomic.Pointer[Loan]
 	recent [64]atomic.Pointer[Cache] // of named pools, by pool ID
 	caches map[cacheKey]*Cache       // guarded by the heap's lock
 }

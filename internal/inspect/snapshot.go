@@ -112,7 +112,7 @@ func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapsho
 		all = append(all, out)
 	}
 	for a, lister := range listers {
-		if heap.CacheOf(a).InGraph() {
+		if c := heap.CacheOf(a); c.InGraph() || c.Lent && c.SharesPages {
 			lister.Fill(snapshot.Scratch)
 		} else {
 			lister.Fill(snapshot.Idle)

@@ -30,7 +30,7 @@ type Member struct {
 	validAt uint64        // its outputs are valid while the order's count is this
 }
 
-var errStale = fmt.Errorf("%w: another graph of its pool has been launched since; launch its own graph again first", fault.ErrTransient)
+var errStale = fmt.Errorf("%w: its pool has had another launch or lent work since; launch its own graph again first", fault.ErrTransient)
 
 // Join is called when the graph's capture ends. Earlier launches did not overwrite its
 // outputs, so their addresses can be taken before its first.
@@ -82,6 +82,20 @@ func (m *Member) Queued(fence streams.Fence) {
 	defer m.Order.mu.Unlock()
 	m.Order.latest, m.last = fence, fence
 }
+
+// QueuedOn is Queued for all of line's work so far.
+func (m *Member) QueuedOn(line *streams.Timeline) {
+	fence := line.Now()
+	// Otherwise the event is recorded only if another stream needs it. Should
+	// recording fail now, that stream tries again.
+	if line.Collectives || line.MayBeCapturing() {
+		_ = fence.Seal()
+	}
+	m.Queued(fence)
+}
+
+// Follow makes the next launch wait for more work. The caller has the pool's turn.
+func (o *Order) Follow(work streams.Fences) { o.read.Merge(work) }
 
 // Last returns the fence after the graph's launches.
 func (m *Member) Last() streams.Fence {

@@ -103,6 +103,13 @@ func (t *Turn) Eager(stream *streams.Timeline, work func() error) error {
 	return work()
 }
 
+// Lend is Eager for work that is the whole of a turn. Finding a goroutine's number takes longer
+// than all else in that, so here only the stream shows that a launch is a part of the work.
+func (t *Turn) Lend(stream *streams.Timeline, work func() error) error {
+	t.setHolder(caller{stream: stream})
+	return t.Eager(stream, work)
+}
+
 func (t *Turn) setHolder(c caller) {
 	waits.mu.Lock()
 	defer waits.mu.Unlock()

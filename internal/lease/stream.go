@@ -35,6 +35,7 @@ type Stream struct {
 	foreign  Foreign      // if it is adopted
 	captures atomic.Int32 // those that involve the stream, and so forbid its release
 	ending   sync.Mutex   // held while a lease ends, or is kept from ending
+	lent     bool         // guarded by ending
 }
 
 // Begin starts the next lease of a stream that the table has just handed out.
@@ -66,6 +67,15 @@ func (s *Stream) slowIf(condition bool) {
 // CountCapture adds delta to the captures that involve the stream.
 func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
 
+// ErrLent is the error for a call that must wait until a stream's lent work has returned.
+var ErrLent = fmt.Errorf("%w: the stream is running lent work", fault.ErrBusy)
+
+// SetLent says whether the stream is running lent work. The caller is inside While.
+func (s *Stream) SetLent(lent bool) {
+	s.lent = lent
+	s.slowIf(lent)
+}
+
 // While runs f and keeps lease n from ending meanwhile. It fails if n has ended.
 func (s *Stream) While(n Number, f func() error) error {
 	s.ending.Lock()
@@ -80,6 +90,9 @@ func (s *Stream) While(n Number, f func() error) error {
 // caller must Remove.
 func (s *Stream) End(n Number) (surplus *Stream, err error) {
 	err = s.While(n, func() error {
+		if s.lent {
+			return ErrLent
+		}
 		if s.captures.Load() > 0 {
 			return fmt.Errorf("%w: release a stream", fault.ErrCapturing)
 		}

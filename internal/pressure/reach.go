@@ -57,7 +57,7 @@ func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64)
 			windows, kept = windows-c.Memory(), kept+c.Live+held
 		case c.SharesPages:
 			closing = closing || !c.InGraph()
-			if own || !c.Capturing() {
+			if own || !c.Capturing() && !c.Lent {
 				outputs += privateBytes(c)
 			}
 			if c.InGraph() && p != d.Pool {

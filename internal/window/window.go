@@ -125,6 +125,25 @@ func (w *Window) giveUnused() {
 // launches finished.
 func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle(nil))) }
 
+// Loosen suits a new window to eager work, which needs no address to last. The window is
+// never settled.
+func (w *Window) Loosen() { w.Addresses, w.Permanent = w.space, false }
+
+// DropUnshared gives up the pages with no owned unit, and whose work has thus finished,
+// that no other window maps. To unmap the others would free nothing.
+func (w *Window) DropUnshared() {
+	var leaving pages.Units
+	for _, b := range w.Range.Bindings(w.Range.Idle(nil)) {
+		if w.claims.shares[b.Page].windows == 1 {
+			leaving.Add(b.Run())
+		}
+	}
+	if leaving.Len() > 0 {
+		w.Forget(leaving)
+		w.drop(w.Range.Bindings(leaving))
+	}
+}
+
 // Close gives up all pages and addresses. All work must have finished.
 func (w *Window) Close() {
 	w.Mappings.Close()

@@ -1,0 +1,81 @@
+package graph
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/lend"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// lentStage gives a pool's lent work a footprint, so that sleep, Close and snapshots find it.
+type lentStage struct{ *lend.Lender }
+
+func (s lentStage) busy() bool             { return s.Busy() }
+func (lentStage) discard() error           { return nil }
+func (lentStage) describe(*snapshot.Graph) {}
+
+// Launches implements [holds.Launcher]. The lender's caches know of all its work.
+func (lentStage) Launches() streams.Fences { return nil }
+
+// Lend runs work as if it were one of the pool's launches on s.
+func (p *Pool) Lend(s heap.Stream, work func(*lend.Loan) error) error {
+	if err := s.Running("lend a pool's memory"); err != nil {
+		return err
+	}
+	pool, err := p.Handle().PoolIn(s.Heap())
+	if err != nil {
+		return err
+	}
+	if pool.Ordered {
+		return errOrdered
+	}
+	c, line := p.common, s.Entry().Line
+	if err := c.turn.Take(line); err != nil {
+		return fmt.Errorf("gpumem: lend pool %q: %w", pool.Name, err)
+	}
+	defer c.turn.Give()
+	if c.lender == nil {
+		if err := p.handle.Exclusive(func(st *heap.State, _ *heap.Pool) error { return c.addLender(st, line) }); err != nil {
+			return err
+		}
+	}
+	return c.lender.Run(s, c.set.checkOpen, work)
+}
+
+func (c *common) addLender(st *heap.State, line *streams.Timeline) error {
+	if !c.pool.Account.Awake() {
+		return fault.ErrAsleep
+	}
+	f, set := &footprint{common: c, needs: []*heap.Pool{c.pool}}, c.set
+	var shared heap.Backing
+	if !c.pool.Plain {
+		w, err := window.Open(c.scratch, st.Space, st.Arenas.Index)
+		if err == nil {
+			f.window, shared = w, lend.Backing(w, windowBacking{w})
+		} else if !errors.Is(err, pages.ErrNoAddresses) {
+			return err
+		}
+	}
+	set.lastID++
+	f.id = set.lastID
+	f.name.Store(c.pool.Name)
+	add := func(backing heap.Backing) *heap.Cache {
+		cache := st.NewLentCache(c.pool, f.id, backing, line, f.removeCache)
+		f.caches = append(f.caches, cache)
+		return cache
+	}
+	plain := add(heap.Plain{})
+	usual := plain
+	if shared != nil {
+		usual = add(shared)
+	}
+	c.lender = lend.NewLender(c.turn, &c.order, usual, plain)
+	f.stage, set.all[f.id], set.byPool[c.pool] = lentStage{c.lender}, f, append(set.byPool[c.pool], f)
+	return nil
+}
