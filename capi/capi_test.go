@@ -38,6 +38,7 @@ func TestCProgram(t *testing.T) {
 	if testing.Short() {
 		t.Skip("builds the shared library")
 	}
+	source(t, "testdata/elastic.h")
 	dir := t.TempDir()
 	program, saved := filepath.Join(dir, "program"), filepath.Join(dir, "saved.pickle")
 	run(t, "make", "-C", "..", "lib", "LIB="+dir)

@@ -17,6 +17,8 @@ extern "C" {
 /* Later versions only add to the end of the table, and add statuses and flags. */
 #define GPUMEM_VERSION 1
 
+#define GPUMEM_ELASTIC_UNIT (INT64_C(2) << 20)
+
 typedef enum gpumem_status {
   GPUMEM_OK = 0,
   GPUMEM_ERROR_OUT_OF_MEMORY = 1,
@@ -235,6 +237,18 @@ typedef struct gpumem_api {
   gpumem_status (*snapshot)(int32_t device, const char *pool, const gpumem_snapshot **snapshot);
   /* Writes every device in use to a file that the gpumem command reads. */
   gpumem_status (*snapshot_save)(const char *path, gpumem_format format);
+
+  /* An elastic buffer has a fixed address and size, and memory only where it is backed.
+   * Its size is rounded up to GPUMEM_ELASTIC_UNIT, and offsets and the other sizes must be
+   * multiples of that. Give its address to use, lookup and free as any other. Streams may
+   * be neither fleeting nor capturing. Of stats, only the whole allocator's bytes count it. */
+  gpumem_status (*elastic_alloc)(gpumem_stream stream, int64_t size, gpumem_pool pool, void **address);
+  /* Gives memory to all of a range or to none of it, for the later work of stream. Any other
+   * stream must first wait for an event of that one. */
+  gpumem_status (*elastic_back)(void *address, gpumem_stream stream, int64_t offset, int64_t size);
+  /* Frees a range's memory after the work queued so far on the streams given to elastic_alloc,
+   * elastic_back and use, without waiting. Call use for a stream that launches a graph over it. */
+  gpumem_status (*elastic_give_back)(void *address, int64_t offset, int64_t size);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

@@ -25,7 +25,7 @@ var statuses = []struct {
 	causes []error
 }{
 	{C.GPUMEM_ERROR_OUT_OF_MEMORY, []error{alloc.ErrOutOfMemory}},
-	{C.GPUMEM_ERROR_INVALID, []error{alloc.ErrInvalid, alloc.ErrOtherAllocator}},
+	{C.GPUMEM_ERROR_INVALID, []error{alloc.ErrInvalid, alloc.ErrOtherAllocator, alloc.ErrBounds}},
 	{C.GPUMEM_ERROR_UNKNOWN_ADDRESS, []error{alloc.ErrUnknownAddress, alloc.ErrFreed}},
 	{C.GPUMEM_ERROR_CLOSED, []error{alloc.ErrClosed, alloc.ErrReleased}},
 	{C.GPUMEM_ERROR_CAPTURE, []error{alloc.ErrCapturing, alloc.ErrOutsideCapture, alloc.ErrForeignCapture}},

@@ -137,6 +137,19 @@ static gpumem_status snapshot_save(const char *path, gpumem_format format) {
   return GO_WITH(path, gpumemSnapshotSave((char *)path, format));
 }
 
+static gpumem_status elastic_alloc(gpumem_stream stream, int64_t size, gpumem_pool pool, void **address) {
+  uintptr_t result = 0;
+  gpumem_status status = GO_WITH(address, gpumemElasticAlloc(stream, size, pool, &result));
+  if (address) *address = (void *)result;
+  return status;
+}
+static gpumem_status elastic_back(void *address, gpumem_stream stream, int64_t offset, int64_t size) {
+  return GO(gpumemElasticBack((uintptr_t)address, stream, offset, size));
+}
+static gpumem_status elastic_give_back(void *address, int64_t offset, int64_t size) {
+  return GO(gpumemElasticGiveBack((uintptr_t)address, offset, size));
+}
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -150,6 +163,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       share, import_open, import_close,
       set_limit, available, trim,
       stats, reset_peaks, reset_totals, set_history, snapshot, snapshot_save,
+      elastic_alloc, elastic_back, elastic_give_back,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

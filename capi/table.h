@@ -1,4 +1,5 @@
 /* What table.c and the Go files share. It is no part of the interface. */
+#pragma once
 #include <stdlib.h>
 
 #include "gpumem.h"

@@ -200,6 +200,8 @@ static void forks(void) {
   OK(free(p, 0));
 }
 
+#include "elastic.h"
+
 int main(int count, char **arguments) {
   CHECK(count == 2 && !gpumem_get_api(GPUMEM_VERSION + 1));
   api = gpumem_get_api(GPUMEM_VERSION);
@@ -214,6 +216,7 @@ int main(int count, char **arguments) {
   streams();
   pools();
   history(arguments[1]);
+  elastic();
   threads();
   forks();
   alloc(legacy, 1, 0);

@@ -31,6 +31,7 @@ type buffer struct {
 type rare struct {
 	standIns    []*standIn // of the streams that use it and that its allocator cannot see
 	multiStream bool
+	elastic     bool
 	// afterWait is set if it may be in use on a stream that has no stand-in either.
 	afterWait bool
 	token     string // by which other processes ask for it
@@ -197,7 +198,9 @@ func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
 		return errNoBuffer(p)
 	}
 	delete(s.buffers, p)
-	b.device.counts.remove(b.Size(), b.requested)
+	if !b.isElastic() {
+		b.device.counts.remove(b.Size(), b.requested)
+	}
 	if b.pool != nil {
 		delete(b.pool.live, p)
 		b.pool.forgetIfDone()
