@@ -22,6 +22,9 @@ type buffer struct {
 	graph  *graph // set if it is that graph's scratch or output
 	born   int    // the step
 
+	elastic alloc.Elastic // the same, if it is elastic
+	backed  []bool        // which of its units are
+
 	content   content
 	past      accesses
 	transient bool

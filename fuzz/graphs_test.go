@@ -85,6 +85,9 @@ func (m *machine) launch(a args) {
 		}
 		return
 	}
+	if slices.ContainsFunc(g.uses, func(u *graphUse) bool { return u.bare() }) {
+		return
+	}
 	var allowed []error // a graph also keeps some buffers that it does not use
 	if slices.ContainsFunc(m.pools, func(p *pool) bool { return p.asleep }) {
 		allowed = append(allowed, alloc.ErrAsleep)

@@ -62,6 +62,10 @@ var idioms = []string{
 	// A pool sleeps while other streams and graphs may be using it.
 	"pool P sleepable; alloc-in A S X P; ?sync S; check A T; ?free A; sleep P ?; ?trim 0; wake P; check A S",
 	"pool Q sleepable; alloc-in A S X Q; graph-pool P; capture G T P ?; check A T ?; end G; launch G T; sleep Q ?; wake Q; launch G T",
+	// An elastic buffer's memory is given back under streams, graphs and a sleep, and then wanted.
+	"alloc-elastic A S X; ?sync S; fill A T; ?done A T; give-back A ?; ?trim 0; ?alloc B ? Y; back A ? all; check A ?",
+	"graph-pool P; alloc-elastic A S X; capture G S P ?; fill A S ?; end G; launch G T; ?destroy G; give-back A ?; ?trim 0; back A S all; launch G ?",
+	"pool Q sleepable; alloc-elastic-in A S 4M Q; fill A T; ?give-back A last; sleep Q ?; ?give-back A last; ?trim 0; wake Q; back A T all; check A S",
 	// A stream goes away with work queued.
 	"alloc A S X; check A T; release T; ?adopt T ?; lease T ?; free A; alloc A T X",
 	"pin A ?; alloc B S X; copy B A S ?; free A; pin A ?; check B S",

@@ -18,6 +18,8 @@ func (b *buffer) mayUse(s *stream) (bool, error) {
 		return false, alloc.ErrOutsideCapture
 	case b.asleep():
 		return false, alloc.ErrAsleep
+	case b.bare():
+		return false, nil
 	case !b.transient || b.inCapture():
 		return true, nil
 	case s.graph == nil && b.graph.overwritten():

@@ -164,6 +164,11 @@ func init() {
 	add("snapshot", 1, (*machine).snapshot, ways("", "history", "stacks", "quiet"))
 	add("misuse", 2, (*machine).misuse, count(8))
 	add("fail", 4, (*machine).fail, count(24), ways("once", "once", "once", "once", "once", "once", "no-memory", "no-memory", "always", "sticky"), ways("", "", "any-call"))
+	add("alloc-elastic", 3, (*machine).allocElastic, newBuffer, running, sizes)
+	add("alloc-elastic-in", 2, (*machine).allocElasticIn, newBuffer, running, sizes, eagerPool)
+	add("back", 7, (*machine).back, anElastic, running, extents)
+	add("give-back", 5, (*machine).giveBack, anElastic, extents)
+	add("budget", 1, (*machine).budget, running, sizes)
 	add("heal", 1, (*machine).heal)
 	add("close", 1, (*machine).closeEarly, ways("", "bounded"))
 }

@@ -124,7 +124,7 @@ func (m *machine) promisedInStall() bool {
 		m.refused("closing with a stuck stream", m.a.CloseContext(ctx), context.DeadlineExceeded, alloc.ErrBusy)
 		return false
 	// These take memory in amounts that the model does not know.
-	case "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
+	case "alloc-elastic", "alloc-elastic-in", "back", "budget", "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
 		return false
 	// These wait for streams that may have used the memory, or for all.
 	case "sleep", "reseat", "trim-pinned":

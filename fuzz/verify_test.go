@@ -47,7 +47,7 @@ func (m *machine) same(what string, got, want int64) {
 func (m *machine) live(p *pool) (bytes, buffers int64) {
 	for _, b := range m.buffers {
 		if b != nil && b.pool == p {
-			bytes, buffers = bytes+b.Size(), buffers+1
+			bytes, buffers = bytes+b.memory(), buffers+1
 		}
 	}
 	return bytes, buffers
@@ -150,7 +150,7 @@ func (m *machine) drain() {
 
 func (m *machine) closeAllocator() {
 	m.beginStep()
-	wantLeak := slices.ContainsFunc(m.buffers[:], func(b *buffer) bool { return b != nil })
+	wantLeak := slices.ContainsFunc(m.buffers[:], func(b *buffer) bool { return b != nil && b.memory() > 0 })
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	if !m.closeBounded {
