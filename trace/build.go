@@ -37,7 +37,8 @@ type builder struct {
 	closedAt, destroyedAt map[uint32]int
 	// firstCapture holds the index of the op of each pool's first capture.
 	firstCapture map[uint32]int
-	open         int // the index of the open capture's op, or -1
+	graphPools   []uint32 // by graph
+	open         int      // the index of the op of the open capture or lent work, or -1
 }
 
 type liveBuffer struct {
@@ -71,7 +72,7 @@ func (b *builder) add(number int, l line) error {
 
 func (b *builder) finish() (*Trace, error) {
 	if b.open >= 0 {
-		return nil, &LineError{Line: b.openLine(), Err: errors.New("this capture has no end: is the file cut short?")}
+		return nil, &LineError{Line: b.openLine(), Err: fmt.Errorf("this %s has no end: is the file cut short?", b.openWhat())}
 	}
 	t := b.trace // a copy, which lets the builder's maps go
 	t.streams, t.pools = b.streams.names, b.pools.names
@@ -85,9 +86,21 @@ func (b *builder) finish() (*Trace, error) {
 
 func (b *builder) openLine() int { return int(b.trace.lines[b.open]) }
 
-func (b *builder) capturing(stream uint16) bool {
+func (b *builder) lending() bool { return b.open >= 0 && b.trace.ops[b.open].kind == opLend }
+
+func (b *builder) openWhat() string {
+	if b.lending() {
+		return "lent work"
+	}
+	return "capture"
+}
+
+// inGraphPool reports whether a stream's allocations come from a graph pool.
+func (b *builder) inGraphPool(stream uint16) bool {
 	return b.open >= 0 && b.trace.ops[b.open].stream == stream
 }
+
+func (b *builder) capturing(stream uint16) bool { return b.inGraphPool(stream) && !b.lending() }
 
 func (b *builder) resolve(number int, l line) (o op, err error) {
 	if l.size > maxLive {
@@ -106,14 +119,14 @@ func (b *builder) resolve(number int, l line) (o op, err error) {
 		err = b.wait(l.object, &o)
 	case opFree, opUse, opDone:
 		err = b.touch(l.object, &o)
-	case opCapture, opAnnounce, opClose:
+	case opCapture, opAnnounce, opLend, opClose:
 		err = b.pool(number, l.object, &o)
 	case opEnd:
 		err = b.end()
 	case opLaunch, opDestroy:
 		err = b.graph(number, l.object, &o)
 	}
-	if (l.kind == opSync && b.open >= 0) || ((l.kind == opSyncStream || l.kind == opLaunch) && b.capturing(o.stream)) {
+	if (l.kind == opSync && b.open >= 0 && !b.lending()) || ((l.kind == opSyncStream || l.kind == opLaunch) && b.capturing(o.stream)) {
 		err = b.breaksCapture(l.kind)
 	}
 	return o, err
@@ -176,7 +189,7 @@ func (b *builder) alloc(number int, id uint64, o *op) error {
 		o.object = uint32(b.trace.slots)
 		b.trace.slots++
 	}
-	buffer := liveBuffer{size: o.size, line: uint32(number), slot: o.object, stream: o.stream, captured: b.capturing(o.stream)}
+	buffer := liveBuffer{size: o.size, line: uint32(number), slot: o.object, stream: o.stream, captured: b.inGraphPool(o.stream)}
 	b.buffers[id] = buffer
 	b.count(buffer, buffer.size)
 	return nil
@@ -206,7 +219,7 @@ func (b *builder) touch(id uint64, o *op) error {
 	return nil
 }
 
-// pool resolves a capture of either kind, or a close.
+// pool resolves a capture of either kind, lent work or a close.
 func (b *builder) pool(number int, name uint64, o *op) error {
 	o.object = uint32(b.pools.index(name))
 	first, captured := b.firstCapture[o.object]
@@ -218,11 +231,11 @@ func (b *builder) pool(number int, name uint64, o *op) error {
 	case o.kind == opClose:
 		b.closedAt[o.object] = number
 	case b.open >= 0:
-		return fmt.Errorf("the capture that began on line %d has not ended", b.openLine())
-	case b.trace.graphs == maxGraphs:
+		return fmt.Errorf("the %s that began on line %d has not ended", b.openWhat(), b.openLine())
+	case b.trace.graphs == maxGraphs && o.kind != opLend:
 		return tooLarge(maxGraphs, "captures")
-	case captured && b.trace.ops[first].kind != o.kind:
-		return fmt.Errorf("pool %d has had %s since line %d, and a pool takes only one of capture and announce", name, forms[b.trace.ops[first].kind].word, b.trace.lines[first])
+	case captured && (b.trace.ops[first].kind == opAnnounce) != (o.kind == opAnnounce):
+		return fmt.Errorf("pool %d has had %s since line %d, and a pool takes only one of capture and announce, and lend goes with capture", name, forms[b.trace.ops[first].kind].word, b.trace.lines[first])
 	default:
 		b.open = len(b.trace.ops)
 		if !captured {
@@ -236,8 +249,11 @@ func (b *builder) end() error {
 	if b.open < 0 {
 		return errors.New("there is no capture to end")
 	}
+	if !b.lending() {
+		b.graphPools = append(b.graphPools, b.trace.ops[b.open].object)
+		b.trace.graphs++
+	}
 	b.trace.ops[b.open].size, b.open = int64(len(b.trace.ops)), -1
-	b.trace.graphs++
 	return nil
 }
 
@@ -249,6 +265,9 @@ func (b *builder) graph(number int, name uint64, o *op) error {
 	o.object = uint32(name)
 	if at, destroyed := b.destroyedAt[o.object]; destroyed {
 		return fmt.Errorf("graph %d was destroyed on line %d", name, at)
+	}
+	if o.kind == opLaunch && b.lending() && b.graphPools[name] == b.trace.ops[b.open].object {
+		return fmt.Errorf("graph %d cannot be launched in the work that its pool was lent to on line %d", name, b.openLine())
 	}
 	if o.kind == opDestroy {
 		b.destroyedAt[o.object] = number

@@ -2,6 +2,7 @@ package trace
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -15,8 +16,8 @@ type graph interface {
 	Close() error
 }
 
-// capture runs a capture of either kind, up to its end.
-func (p *player) capture(o op) (err error) {
+// openPool makes the pool of a capture or of lent work, unless it is open.
+func (p *player) openPool(o op) (err error) {
 	if p.pools[o.object] == nil {
 		var options []alloc.PoolOption
 		if o.kind == opAnnounce {
@@ -26,6 +27,44 @@ func (p *player) capture(o op) (err error) {
 			return err
 		}
 		p.poolIndexes[p.pools[o.object].ID()] = int(o.object)
+	}
+	return nil
+}
+
+// lend runs lent work up to its end. The buffers that it leaves live are transient outputs.
+func (p *player) lend(o op) error {
+	if err := p.openPool(o); err != nil {
+		return err
+	}
+	return p.pools[o.object].Lend(p.streams[o.stream], func(l *capture.Lent) error {
+		p.next++
+		work := p.trace.ops[p.next:o.size]
+		if err := p.play(int(o.size)); err != nil {
+			return err
+		}
+		var seen map[uint32]bool // slots are reused, so only the last buffer in each counts
+		for _, made := range slices.Backward(work) {
+			if made.kind != opAlloc || p.buffers[made.object].Size() == 0 || seen[made.object] {
+				continue
+			}
+			if seen == nil {
+				seen = map[uint32]bool{}
+			}
+			seen[made.object] = true
+			if b := p.buffers[made.object]; made.stream == o.stream {
+				if err := errors.Join(l.Transient(b), p.verifier.transient(made.object, b)); err != nil {
+					return err
+				}
+			}
+		}
+		return nil
+	})
+}
+
+// capture runs a capture of either kind, up to its end.
+func (p *player) capture(o op) (err error) {
+	if err := p.openPool(o); err != nil {
+		return err
 	}
 	body := func(c *capture.Scope) error {
 		if p.atPeak != nil {

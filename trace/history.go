@@ -34,7 +34,7 @@ func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 		return nil, Original{}, ErrNoHistory
 	}
 	c := &converter{
-		snap: s, live: map[uint64]*pastBuffer{}, graphs: map[uint64]*pastCapture{}, captured: map[pools.ID]bool{},
+		snap: s, live: map[uint64]*pastBuffer{}, graphs: map[uint64]*pastCapture{}, captured: map[pools.ID]bool{}, lent: map[pools.ID]*pastCapture{},
 		inferred: map[pools.ID][]*pastCapture{}, grown: map[pools.ID]int64{}, sites: map[uint64]snapshot.SiteID{},
 	}
 	for i, e := range s.History {
@@ -79,6 +79,7 @@ type converter struct {
 	live     map[uint64]*pastBuffer     // by address
 	graphs   map[uint64]*pastCapture    // by GraphID
 	open     []*pastCapture
+	lent     map[pools.ID]*pastCapture
 	captured map[pools.ID]bool
 	// inferred holds the captures whose graphs no event destroys, and grown what
 	// each pool has reserved since the history began.
@@ -92,6 +93,7 @@ type pastBuffer struct {
 	// unsized is set while the allocation at this index of earlier lacks its size.
 	unsized bool
 	earlier int
+	step    int // the index of its allocation in steps, if it is there
 }
 
 type pastCapture struct {
@@ -99,8 +101,10 @@ type pastCapture struct {
 	stream snapshot.StreamID
 	// inferred is set if the history has no event for its beginning.
 	inferred, ended bool
-	// last is the index of its last step.
-	last int
+	// lent is set if it is no capture but lent work, which has no graph.
+	lent bool
+	// first and last are the indexes of its first and last steps.
+	first, last int
 	// graph is its number, once it is scheduled.
 	graph uint64
 }
@@ -145,18 +149,26 @@ func (c *converter) event(e snapshot.Event) {
 		c.touch(opUse, c.buffer(e.Addr, 0, e.Stream), e.Stream)
 	case snapshot.Done:
 		// A capture's forks become one stream, whose use has not ended.
-		if b := c.buffer(e.Addr, 0, e.Stream); b.capture == nil || b.capture.ended {
+		if b := c.buffer(e.Addr, 0, e.Stream); b.capture == nil || b.capture.ended || b.capture.lent {
 			c.touch(opDone, b, e.Stream)
 		}
 	case snapshot.Wait:
 		c.add(line{kind: opWait, stream: uint64(e.Stream), object: e.Addr})
 	case snapshot.BeginCapture:
-		c.graphs[e.Addr] = c.begin(e, false)
+		c.graphs[e.Addr] = c.begin(e, opCapture, false)
 	case snapshot.EndCapture:
 		if c.graphs[e.Addr] == nil {
 			c.graphs[e.Addr] = c.openIn(e)
 		}
 		c.end(c.graphs[e.Addr])
+	case snapshot.BeginLend:
+		c.lent[e.Pool] = c.begin(e, opLend, false)
+	case snapshot.EndLend:
+		c.endLend(e)
+	case snapshot.Lasting: // it lies outside the scratch, so it comes from the default pool
+		if b := c.live[e.Addr]; b != nil && b.capture != nil && b.capture.lent {
+			b.capture, c.steps[b.step].capture, c.steps[b.step].inside = nil, nil, false
+		}
 	case snapshot.Launch:
 		c.onGraph(opLaunch, e)
 	case snapshot.DestroyGraph:
@@ -190,11 +202,11 @@ func (c *converter) alloc(e snapshot.Event) {
 		c.end(c.open[i])
 	}
 	if pool, _ := c.snap.FindPool(e.Pool); in == nil && pool.Kind == snapshot.GraphPool {
-		in = c.begin(e, true)
+		in = c.begin(e, opCapture, true)
 		c.inferred[e.Pool] = append(c.inferred[e.Pool], in)
 	}
 	l := line{kind: opAlloc, object: c.buffers, size: uint64(e.Size), stream: uint64(e.Stream)}
-	c.live[e.Addr] = c.noteSite(&pastBuffer{id: l.object, capture: in}, e.Site)
+	c.live[e.Addr] = c.noteSite(&pastBuffer{id: l.object, capture: in, step: len(c.steps)}, e.Site)
 	c.buffers++
 	if in != nil {
 		c.addInside(in, l)
@@ -233,10 +245,13 @@ func (c *converter) buffer(addr uint64, size int64, stream snapshot.StreamID) *p
 
 func (c *converter) touch(k kind, b *pastBuffer, stream snapshot.StreamID) {
 	l := line{kind: k, object: b.id, stream: uint64(stream)}
-	if in := b.capture; in != nil && !in.ended {
-		c.addInside(in, l)
-	} else {
+	switch in := b.capture; {
+	case in == nil || in.ended:
 		c.add(l)
+	case in.lent: // unlike a capture, it keeps its other streams
+		c.addStep(step{line: l, capture: in, inside: true})
+	default:
+		c.addInside(in, l)
 	}
 }
 
@@ -244,18 +259,32 @@ func (c *converter) touch(k kind, b *pastBuffer, stream snapshot.StreamID) {
 // one, else one that the stream may have been forked from.
 func (c *converter) openIn(e snapshot.Event) (found *pastCapture) {
 	for _, open := range c.open {
-		if open.pool == e.Pool && (found == nil || open.stream == e.Stream) {
+		if open.pool == e.Pool && (found == nil && !open.lent || open.stream == e.Stream) {
 			found = open
 		}
 	}
 	return found
 }
 
-func (c *converter) begin(e snapshot.Event, inferred bool) *pastCapture {
-	in := &pastCapture{pool: e.Pool, stream: e.Stream, inferred: inferred}
+func (c *converter) begin(e snapshot.Event, k kind, inferred bool) *pastCapture {
+	in := &pastCapture{pool: e.Pool, stream: e.Stream, inferred: inferred, lent: k == opLend, first: len(c.steps)}
 	c.open, c.captured[e.Pool] = append(c.open, in), true
-	c.addInside(in, line{kind: opCapture, object: uint64(e.Pool)})
+	c.addInside(in, line{kind: k, object: uint64(e.Pool)})
 	return in
+}
+
+// endLend ends lent work. If that began before the history, it has been taken for a capture.
+func (c *converter) endLend(e snapshot.Event) {
+	in := c.lent[e.Pool]
+	if in == nil {
+		if in = c.openIn(e); in == nil || !in.inferred {
+			return
+		}
+		in.inferred, in.lent, c.steps[in.first].kind = false, true, opLend
+		c.inferred[e.Pool] = slices.DeleteFunc(c.inferred[e.Pool], func(other *pastCapture) bool { return other == in })
+	}
+	c.end(in)
+	delete(c.lent, e.Pool)
 }
 
 // end ends a capture here or, if it was inferred, at its last step.

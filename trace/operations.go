@@ -6,7 +6,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 )
 
-// do runs the operation at next. A capture leaves next at its end.
+// do runs the operation at next. A capture or lent work leaves next at its end.
 func (p *player) do(o op) (err error) {
 	switch o.kind {
 	case opAlloc:
@@ -28,6 +28,8 @@ func (p *player) do(o op) (err error) {
 		err = follow(p.streams[o.stream], p.streams[o.object])
 	case opCapture, opAnnounce:
 		err = p.capture(o)
+	case opLend:
+		err = p.lend(o)
 	case opLaunch:
 		err = p.verifier.launch(p.graphs[o.object], p.streams[o.stream])
 	case opDestroy:

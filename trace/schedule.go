@@ -41,7 +41,7 @@ func schedule(from *converter) (*Trace, error) {
 		switch {
 		case !st.inside:
 			s.outside(st)
-		case st.kind == opCapture:
+		case st.kind == opCapture || st.kind == opLend:
 			s.finishCapture()
 			s.open, st.capture.graph = st.capture, uint64(s.builder.trace.graphs)
 			s.advanceCapture()
@@ -60,7 +60,7 @@ func schedule(from *converter) (*Trace, error) {
 }
 
 func (s *scheduler) outside(st step) {
-	if s.open != nil && st.kind == opWait && st.object == uint64(s.open.stream) {
+	if s.open != nil && !s.open.lent && st.kind == opWait && st.object == uint64(s.open.stream) {
 		return // it would join the capture
 	}
 	if s.open != nil && st.stream == uint64(s.open.stream) {
@@ -68,7 +68,9 @@ func (s *scheduler) outside(st step) {
 		case opAlloc: // from an eager pool, which on this stream a trace cannot say
 			st.stream = uint64(snapshot.NoStream)
 		case opLaunch, opSyncStream:
-			s.finishCapture()
+			if !s.open.lent {
+				s.finishCapture()
+			}
 		}
 	}
 	if st.capture != nil {
@@ -105,7 +107,7 @@ func (s *scheduler) add(l line) {
 		switch l.kind {
 		case opAlloc:
 			site = s.from.sites[l.object]
-		case opCapture, opClose:
+		case opCapture, opLend, opClose:
 			l.object = s.poolNumber(l.object)
 		}
 		if l.kind.hasStream() {

@@ -32,7 +32,7 @@ func (t *Trace) Captures() int { return t.graphs }
 // PeakLive returns the most bytes that are allocated at once.
 func (t *Trace) PeakLive() int64 { return t.peakLive }
 
-// GraphPeakLive is PeakLive for the buffers that captures allocate.
+// GraphPeakLive is PeakLive for the buffers that captures and lent work allocate.
 func (t *Trace) GraphPeakLive() int64 { return t.graphPeakLive }
 
 type kind uint8
@@ -54,12 +54,13 @@ const (
 	opWait
 	opDone
 	opAnnounce
+	opLend
 )
 
 // op is an operation whose names are dense indexes, so that a replay looks
 // nothing up.
 type op struct {
-	// size is a number of bytes or, for a capture, the index of its end.
+	// size is a number of bytes or, for a capture or lent work, the index of its end.
 	size int64
 	// object is a buffer's slot, a pool, a graph or the stream that is waited for.
 	// A freed buffer's slot is reused.
@@ -107,11 +108,12 @@ var forms = [...]struct {
 	opWait:       {"wait", []string{argStream, argOther}},
 	opDone:       {"done", []string{argID, argStream}},
 	opAnnounce:   {"announce", []string{argPool, argStream}},
+	opLend:       {"lend", []string{argPool, argStream}},
 }
 
 // version returns the first version of the format that has the operation.
 func (k kind) version() int {
-	if k == opWait || k == opDone || k == opAnnounce {
+	if k == opWait || k == opDone || k == opAnnounce || k == opLend {
 		return 2
 	}
 	return 1

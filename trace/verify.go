@@ -49,6 +49,8 @@ type mark struct {
 	line     uint32
 	stream   uint16
 	captured bool
+	// transient is set for an output of lent work, which the next launch may rightly overwrite.
+	transient bool
 }
 
 func (v *verifier) load() error {
@@ -117,7 +119,7 @@ func (v *verifier) allocated(o op, b alloc.Buffer, line uint32) error {
 	if err != nil {
 		return err
 	}
-	v.marks[o.object] = mark{line, o.stream, captured}
+	v.marks[o.object] = mark{line: line, stream: o.stream, captured: captured}
 	return v.onWords(o.stream, b, func(raw cuda.Stream, p cuda.DevicePtr, words int64) error {
 		return v.driver.MemsetD32Async(p, line, words, raw)
 	})
@@ -132,16 +134,25 @@ func (v *verifier) check(stream uint16, b alloc.Buffer, m mark) error {
 }
 
 func (v *verifier) freeing(slot uint32, b alloc.Buffer) error {
-	if v == nil {
+	if v == nil || v.marks[slot].transient {
 		return nil
 	}
 	return v.check(v.marks[slot].stream, b, v.marks[slot])
 }
 
+// transient checks an output at the end of its lent work, since its free may come too late.
+func (v *verifier) transient(slot uint32, b alloc.Buffer) error {
+	err := v.freeing(slot, b)
+	if v != nil {
+		v.marks[slot].transient = true
+	}
+	return err
+}
+
 // used checks b on another stream, after the work that marked it. It leaves
 // out captures, which that wait would fork, and outputs, which launches rewrite.
 func (v *verifier) used(o op, b alloc.Buffer) error {
-	if v == nil || v.marks[o.object].captured {
+	if v == nil || v.marks[o.object].captured || v.marks[o.object].transient {
 		return nil
 	}
 	m := v.marks[o.object]
