@@ -45,7 +45,7 @@ func setsUpThread(method string) bool {
 }
 
 func takesMemory(method string) bool {
-	return slices.Contains([]string{"MemCreate", "MemAlloc", "MemHostAlloc", "MemHostRegister", "MemHostRegisterReadOnly", "MemAddressReserve"}, method)
+	return slices.Contains([]string{"MemCreate", "MemAlloc", "MemAllocManaged", "MemHostAlloc", "MemHostRegister", "MemHostRegisterReadOnly", "MemAddressReserve"}, method)
 }
 
 func (m *machine) beforeCall(method string) {

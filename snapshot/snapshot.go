@@ -106,6 +106,8 @@ const (
 	// Elastic segments are the runs of an elastic buffer that have pages. PageBase is the
 	// buffer's address, and each 2 MiB is a block.
 	Elastic
+	// Managed segments are like plain ones, but move between the device and the host.
+	Managed
 )
 
 // Segment is a run of addresses with one pool and one stream.

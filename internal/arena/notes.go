@@ -205,13 +205,26 @@ func (a *Arena) AllWork(fences *streams.Fences) {
 	a.OtherWork(fences)
 }
 
+// WorkOn adds fences after the queued work that may touch a live block, other than that of
+// live graphs.
+func (a *Arena) WorkOn(i blocks.Index, fences *streams.Fences) {
+	fences.Add(a.Line.Now())
+	if a.set.At(i).Note != 0 {
+		a.note(i).addWork(fences)
+	}
+}
+
+func (n *note) addWork(fences *streams.Fences) {
+	fences.Merge(n.fences)
+	for _, line := range n.uses {
+		fences.Add(line.Now())
+	}
+}
+
 // OtherWork is AllWork without the arena's own stream.
 func (a *Arena) OtherWork(fences *streams.Fences) {
-	for _, n := range a.notes {
-		fences.Merge(n.fences)
-		for _, line := range n.uses {
-			fences.Add(line.Now())
-		}
+	for i := range a.notes {
+		a.notes[i].addWork(fences)
 	}
 }
 

@@ -3,6 +3,7 @@ package heap
 import (
 	"cmp"
 	"fmt"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
@@ -25,6 +26,13 @@ func (b Buffer) Size() int64 { return b.size }
 
 // Addr returns the address with no check and no note of a use.
 func (b Buffer) Addr() cuda.DevicePtr { return b.addr }
+
+// HostView returns the memory of a pinned or managed buffer, with no check that it is live.
+func (b Buffer) HostView() []byte {
+	// The memory never moves, so its address may be kept as a number.
+	addr := uintptr(b.addr)
+	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), b.size)
+}
 
 // Record returns the index of the buffer's record in its cache.
 func (b Buffer) Record() blocks.Index { return b.ref.Index() }

@@ -63,13 +63,13 @@ func (st *State) Empty() (releases []func() error) {
 			st.IdlePlain = append(st.IdlePlain, s.Span)
 		}
 	}
-	for _, span := range st.IdlePlain {
+	for _, span := range append(st.IdlePlain, st.IdleManaged...) {
 		releases = append(releases, func() error { return st.heap.Device.Driver.MemFree(span.Addr) })
 	}
 	st.Store.Close()
 	st.Arenas.Index.Clear()
 	clear(st.Pools)
-	st.IdlePlain, st.listed = nil, nil
+	st.IdlePlain, st.IdleManaged, st.listed = nil, nil, nil
 	clear(st.families)
 	return releases
 }

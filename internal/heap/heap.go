@@ -87,8 +87,8 @@ type State struct {
 	Annexes []*place.Region
 	// Arenas has the btree of all segments.
 	Arenas arena.Shared
-	// IdlePlain are the plain segments that no cache owns.
-	IdlePlain place.IdlePlain
+	// IdlePlain are the plain segments that no cache owns, and IdleManaged the managed ones.
+	IdlePlain, IdleManaged place.IdlePlain
 	// Promised is what the user has reserved ahead, and not trimmed since.
 	Promised int64
 	// Pools are those that are in use or still hold memory.

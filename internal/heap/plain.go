@@ -22,10 +22,23 @@ func (Plain) Traits(*Pool) arena.Traits {
 
 // Place implements [Backing].
 func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+	return st.PlaceWhole(c, request, effort, WholeSource{Idle: &st.IdlePlain, Alloc: st.Store.AllocPlain})
+}
+
+// A WholeSource is where segments of one kind come from, each a driver allocation.
+type WholeSource struct {
+	Idle  *place.IdlePlain
+	Alloc func(size int64, payer *pages.Account) (segments.Span, error)
+	// Prepare, if set, is called before a cache gets a segment.
+	Prepare func(segments.Span) error
+}
+
+// PlaceWhole is [Backing.Place] for a backing of whole segments.
+func (st *State) PlaceWhole(c *Cache, request arena.Request, effort Effort, source WholeSource) (arena.Ref, error) {
 	if ref := c.Serve(request); ref != 0 {
 		return ref, nil
 	}
-	span, ok := st.IdlePlain.Take(request, &st.Store, c.Account)
+	span, ok := source.Idle.Take(request, &st.Store, c.Account)
 	if !ok {
 		if !effort.Grow {
 			return 0, place.ErrMustGrow
@@ -34,13 +47,19 @@ func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (a
 		err := c.Account.Admit(size)
 		if err == nil {
 			st.Evict(size - st.Store.Spare(c.Account))
-			span, err = st.Store.AllocPlain(size, c.Account)
+			span, err = source.Alloc(size, c.Account)
 		}
 		if err != nil {
 			return 0, err
 		}
 		if c.phase == eager {
 			st.noteOutgrown(c, size)
+		}
+	}
+	if source.Prepare != nil {
+		if err := source.Prepare(span); err != nil {
+			*source.Idle = append(*source.Idle, span)
+			return 0, err
 		}
 	}
 	c.Adopt(span, request.Class(), 0)
@@ -56,7 +75,7 @@ func (Plain) Release(st *State, _ *Cache, spans []segments.Span) {
 // requests keep growing, such segments would pile up until the device is full, so it sets
 // a bound on them.
 func (st *State) noteOutgrown(c *Cache, size int64) {
-	idle := st.IdlePlain.Bytes()
+	idle := st.idleWhole()
 	for _, hole := range c.Holes(nil, c.Grain) {
 		idle += hole.Size
 	}
@@ -64,6 +83,8 @@ func (st *State) noteOutgrown(c *Cache, size int64) {
 		st.heap.plainToKeep.Store(keep)
 	}
 }
+
+func (st *State) idleWhole() int64 { return st.IdlePlain.Bytes() + st.IdleManaged.Bytes() }
 
 // shedOutgrown brings the idle plain segments within their bound, if one is set. cuMemFree
 // waits for every stream, so it does so only at a moment when all are idle.
@@ -74,19 +95,24 @@ func (st *State) shedOutgrown() {
 		return
 	}
 	st.SweepAll()
-	st.FreeIdlePlain(st.Store.Reserved-st.IdlePlain.Bytes()+h.plainToKeep.Swap(0), st.Promised)
+	st.FreeIdlePlain(st.Store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.Promised)
 }
 
-// FreeIdlePlain frees unowned plain segments until at most keep bytes are
+// FreeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
 func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
-	for len(st.IdlePlain) > 0 && st.Store.Reserved > keep {
-		span, ok := st.IdlePlain.TakeSmallest(st.Store.Reserved - floor)
-		if !ok {
-			break
+	for _, idle := range [...]*place.IdlePlain{&st.IdleManaged, &st.IdlePlain} {
+		for len(*idle) > 0 && st.Store.Reserved > keep {
+			span, ok := idle.TakeSmallest(st.Store.Reserved - floor)
+			if !ok {
+				break
+			}
+			st.Store.FreePlain(span, st.Unlocked)
+			if idle == &st.IdleManaged {
+				st.Store.Managed -= span.Size
+			}
+			released += span.Size
 		}
-		st.Store.FreePlain(span, st.Unlocked)
-		released += span.Size
 	}
 	return released
 }

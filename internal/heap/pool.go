@@ -20,6 +20,12 @@ type PoolOptions struct {
 	Plain, Sleepable bool
 	Ordered          bool
 	ReadOnly         bool
+	// Managed, if set, is the backing of a pool of managed memory.
+	Managed interface {
+		Backing
+		// Check fails unless the device can have such a pool.
+		Check(*streams.Device) error
+	}
 }
 
 // PoolOption sets an option.
@@ -72,6 +78,14 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 		apply(&asked)
 		apply(&defaults)
 	}
+	if asked.Managed != nil {
+		if asked.Plain || asked.Sleepable || asked.Ordered || kind == snapshot.GraphPool {
+			return nil, fmt.Errorf("%w: a managed pool cannot be plain, sleep or serve graphs", fault.ErrUnsupported)
+		}
+		if err := cmp.Or(h.Err(), asked.Managed.Check(h.Device)); err != nil {
+			return nil, err
+		}
+	}
 	if asked.Plain && asked.Sleepable {
 		return nil, fmt.Errorf("%w: a pool of plain segments cannot sleep, since they cannot keep their addresses", fault.ErrUnsupported)
 	}
@@ -95,6 +109,9 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		Ordered: options.Ordered, ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.Account.Limit, p.Account.Group = options.Limit, &st.Ordinary
+	if options.Managed != nil {
+		p.Plain, p.Backing = true, options.Managed
+	}
 	if first != nil {
 		p.Account.Pool = first.ID()
 	}
@@ -107,11 +124,12 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 
 // backing returns where the pool's eager caches get their memory.
 func (p *Pool) backing(plain bool) Backing {
+	// A backing of whole segments needs no other to fall back on.
+	if p.Backing != nil && (!plain && !p.Plain || p.Backing.Traits(p).Whole) {
+		return p.Backing
+	}
 	if plain || p.Plain {
 		return Plain{}
-	}
-	if p.Backing != nil {
-		return p.Backing
 	}
 	return mapped{}
 }

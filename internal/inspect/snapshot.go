@@ -162,6 +162,9 @@ func (v View) unowned(of []*heap.Pool, windows map[snapshot.GraphID]windowShare)
 		for _, span := range v.IdlePlain {
 			add(span, snapshot.Plain, pools.Default)
 		}
+		for _, span := range v.IdleManaged {
+			add(span, snapshot.Managed, pools.Default)
+		}
 		if spare := v.Store.Spare(nil); spare > 0 {
 			add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)
 		}

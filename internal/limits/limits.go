@@ -117,7 +117,7 @@ func idleBytes(st *heap.State) (bytes int64) {
 	for _, b := range st.IdlePages() {
 		bytes += b.Page.Size
 	}
-	return bytes + st.IdlePlain.Bytes()
+	return bytes + st.IdlePlain.Bytes() + st.IdleManaged.Bytes()
 }
 
 // SetPoolLimit changes the most that the pool may hold from now on.

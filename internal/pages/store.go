@@ -1,6 +1,7 @@
 package pages
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -29,6 +30,8 @@ type Store struct {
 	Limit, Headroom int64
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
+	// Managed is the part of Reserved that is managed memory.
+	Managed int64
 	// RoomScale, if set, makes pages as large as if there were so many times the room. It
 	// lets the fuzzer meet pages of every size on a tiny device.
 	RoomScale int64
@@ -38,6 +41,7 @@ type Store struct {
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
 	outside    int64      // roughly what others hold of the device, as of the last growth
+	others     int64      // the same as of the last call of Room, for when managed memory hides it
 	floors     []*Account // the accounts that have reserved ahead
 }
 
@@ -54,10 +58,18 @@ func (s *Store) Room() (underLimit, onDevice int64, err error) {
 	if s.Limit > 0 {
 		underLimit = s.Limit - s.Reserved
 	}
+	var total int64
 	err = s.Device.Do(func() (err error) {
-		onDevice, _, err = cuda.FreeMemory(s.Device.Driver, s.Device.Integrated)
+		onDevice, total, err = cuda.FreeMemory(s.Device.Driver, s.Device.Integrated)
 		return err
 	})
+	if err == nil {
+		// The driver calls managed memory free until it has moved to the device, and does not
+		// say how much has. So others are taken to hold what they did, as far as that can be.
+		least := total - onDevice - s.Reserved
+		s.others = min(max(s.others, least), least+s.Managed)
+		onDevice = total - s.Reserved - s.others
+	}
 	return underLimit, onDevice - s.Headroom, err
 }
 
@@ -181,7 +193,7 @@ func (s *Store) Trim(keep int64) {
 // Close releases the spare pages and forgets the rest, which the caller frees.
 func (s *Store) Close() {
 	s.dropSpare(s.spareBytes)
-	s.Reserved, s.floors = 0, nil
+	s.Reserved, s.Managed, s.floors = 0, 0, nil
 }
 
 func (s *Store) create(size int64) (*Page, error) {
@@ -245,6 +257,27 @@ func (s *Store) AllocPlain(size int64, payer *Account) (segments.Span, error) {
 		span.Addr, err = s.Device.Driver.MemAlloc(size)
 		return err
 	})
+	return span, err
+}
+
+// AllocManaged is AllocPlain for managed memory. The driver would grant more than the device
+// has, which can hang it, so this never does. The caller lowers Managed when it frees the memory.
+func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) {
+	if err := s.Admit(size, payer); err != nil {
+		return segments.Span{}, err
+	}
+	s.dropSpare(min(size, s.Spare(payer)))
+	if _, onDevice, err := s.Room(); err != nil || size > onDevice {
+		return segments.Span{}, cmp.Or(err, error(DeviceFull))
+	}
+	span := segments.Span{Size: size}
+	err := s.acquire("allocate managed memory", size, func() (err error) {
+		span.Addr, err = s.Device.Driver.MemAllocManaged(size)
+		return err
+	})
+	if err == nil {
+		s.Managed += size
+	}
 	return span, err
 }
 

@@ -1,8 +1,6 @@
 package pinned
 
 import (
-	"unsafe"
-
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
@@ -26,8 +24,4 @@ func (b Buffer) Slice(offset, size int64) (Buffer, error) {
 }
 
 // Bytes returns the memory, with no check that it is still live.
-func (b Buffer) Bytes() []byte {
-	// The memory is outside Go's heap, so its address may be kept as a number.
-	addr := uintptr(b.memory.Addr())
-	return unsafe.Slice(*(**byte)(unsafe.Pointer(&addr)), b.memory.Size())
-}
+func (b Buffer) Bytes() []byte { return b.memory.HostView() }

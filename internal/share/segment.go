@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // withBuffer runs f on the record of a live buffer, under the heap's lock and its cache's.
@@ -25,7 +26,7 @@ func withBuffer(b heap.Buffer, f func(*heap.State, *heap.Cache, blocks.Index) er
 func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err error) {
 	var past streams.Fence
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
-		if !c.Whole || c.Graph != 0 {
+		if c.Kind != snapshot.Plain || c.Graph != 0 {
 			return fmt.Errorf("%w: only buffers of a plain eager pool can be shared by IPC; use ExportPages for others", fault.ErrUnsupported)
 		}
 		base, device := st.Arenas.Index.Find(c.At(i).Addr).Addr, b.Heap().Device

@@ -150,7 +150,7 @@ func (d *deviceWriter) segment(seg *snapshot.Segment) {
 		d.Key("requested_size").Int(requested)
 		d.Key("stream").Int(int64(seg.Stream))
 		d.Key("segment_type").String(segmentType)
-		d.Key("is_expandable").Bool(seg.Kind != snapshot.Plain)
+		d.Key("is_expandable").Bool(seg.Kind != snapshot.Plain && seg.Kind != snapshot.Managed)
 		d.pool("segment_pool_id", seg.Pool)
 		d.site(0)
 		d.Key("blocks").List(len(seg.Blocks), func(i int) { d.block(seg.Blocks[i]) })

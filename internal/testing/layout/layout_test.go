@@ -30,7 +30,7 @@ var layers = [][]string{
 	{"internal/core"},
 	{"internal/inspect", "internal/share"},
 	{"internal/graph", "internal/elastic"},
-	{"internal/sleep", "internal/ordered", "internal/holds", "internal/lend"},
+	{"internal/sleep", "internal/ordered", "internal/holds", "internal/lend", "internal/managed"},
 	{"internal/pinned", "internal/pressure", "internal/limits", "internal/lookup"},
 	{"internal/heap"},
 	{"internal/scope", "internal/nodes", "internal/launch"},

@@ -1,0 +1,109 @@
+// Package managed is the memory of managed pools, which the host and the device both use at
+// one address, and which the driver moves to whichever touches it.
+//
+// It comes in whole segments, as plain memory does. Advice applies to pages, which buffers
+// share and reuse, so it belongs to a pool and is given whenever a segment joins one.
+package managed
+
+import (
+	"fmt"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Advice is a set of hints, which package alloc documents.
+type Advice uint8
+
+// The hints.
+const (
+	ReadMostly Advice = 1 << iota
+	PreferDevice
+	PreferHost
+	AccessedByDevice
+	AccessedByHost
+	allAdvice = 1<<iota - 1
+)
+
+// Backing is managed memory with some advice. Pools with the same advice have equal
+// backings, and so hand segments straight to each other.
+type Backing struct{ Advice Advice }
+
+// Check fails unless the advice makes sense and the device has managed memory.
+func (b Backing) Check(d *streams.Device) error {
+	if both := PreferDevice | PreferHost; b.Advice&both == both || b.Advice&^allAdvice != 0 {
+		return fmt.Errorf("%w: the advice %#x is unknown, or prefers both the host and the device", fault.ErrInvalid, b.Advice)
+	}
+	supported, err := has(d, cuda.AttrManagedMemory)
+	if err == nil && !supported {
+		err = fmt.Errorf("%w: the device has no managed memory", fault.ErrUnsupported)
+	}
+	return err
+}
+
+func has(d *streams.Device, attribute cuda.Attribute) (bool, error) {
+	var value int
+	err := d.Do(func() (err error) {
+		value, err = d.Driver.DeviceGetAttribute(attribute, d.Ordinal)
+		return err
+	})
+	return value != 0, err
+}
+
+// Traits implements [heap.Backing].
+func (Backing) Traits(*heap.Pool) arena.Traits {
+	return arena.Traits{Kind: snapshot.Managed, Grain: pages.UnitSize, Whole: true}
+}
+
+// Place implements [heap.Backing].
+func (b Backing) Place(st *heap.State, c *heap.Cache, request arena.Request, effort heap.Effort) (arena.Ref, error) {
+	return st.PlaceWhole(c, request, effort, heap.WholeSource{
+		Idle: &st.IdleManaged, Alloc: st.Store.AllocManaged,
+		Prepare: func(span segments.Span) error { return b.advise(st.Heap().Device, span) },
+	})
+}
+
+// Release implements [heap.Backing].
+func (Backing) Release(st *heap.State, _ *heap.Cache, spans []segments.Span) {
+	st.IdleManaged = append(st.IdleManaged, spans...)
+}
+
+// advise gives a segment the backing's advice, in place of any that it had.
+func (b Backing) advise(d *streams.Device, span segments.Span) error {
+	// Other devices get all managed memory at each launch, and refuse advice about themselves.
+	if onDemand, err := has(d, cuda.AttrConcurrentManagedAccess); !onDemand {
+		return err
+	}
+	preferred := d.Ordinal
+	if b.Advice&PreferHost != 0 {
+		preferred = cuda.DeviceCPU
+	}
+	hints := [...]struct {
+		asked      Advice
+		set, unset cuda.Advice
+		place      cuda.Device
+	}{
+		{ReadMostly, cuda.AdviseReadMostly, cuda.AdviseUnsetReadMostly, d.Ordinal},
+		{PreferDevice | PreferHost, cuda.AdvisePreferredLocation, cuda.AdviseUnsetPreferredLocation, preferred},
+		{AccessedByDevice, cuda.AdviseAccessedBy, cuda.AdviseUnsetAccessedBy, d.Ordinal},
+		{AccessedByHost, cuda.AdviseAccessedBy, cuda.AdviseUnsetAccessedBy, cuda.DeviceCPU},
+	}
+	return d.Do(func() error {
+		for _, hint := range hints {
+			advice := hint.unset
+			if b.Advice&hint.asked != 0 {
+				advice = hint.set
+			}
+			if err := d.Driver.MemAdvise(span.Addr, span.Size, advice, hint.place); err != nil {
+				return fmt.Errorf("advise on managed memory: %w", err)
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,59 @@
+package managed
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// with is [heap.Buffer.With] for a buffer that must be managed.
+func with(b heap.Buffer, f func(*heap.Cache, blocks.Index)) error {
+	return b.With(func(c *heap.Cache, i blocks.Index) error {
+		if c.Kind != snapshot.Managed {
+			return fmt.Errorf("%w: the buffer is not of a managed pool", fault.ErrInvalid)
+		}
+		f(c, i)
+		return nil
+	})
+}
+
+// Prefetch queues a move of b's pages to the host or the device.
+func Prefetch(b heap.Buffer, s heap.Stream, toHost bool) error {
+	if err := cmp.Or(s.Running("prefetch"), with(b, func(*heap.Cache, blocks.Index) {})); err != nil {
+		return err
+	}
+	addr, err := b.On(s)
+	if err != nil || b.Size() == 0 {
+		return err
+	}
+	d := s.Heap().Device
+	if onDemand, err := has(d, cuda.AttrConcurrentManagedAccess); !onDemand {
+		return err
+	}
+	place := d.Ordinal
+	if toHost {
+		place = cuda.DeviceCPU
+	}
+	return s.Do(func(raw cuda.Stream) error { return d.Driver.MemPrefetchAsync(addr, b.Size(), place, raw) })
+}
+
+// HostBytes waits for the streams that use b, and returns its memory.
+func HostBytes(ctx context.Context, b heap.Buffer) ([]byte, error) {
+	var work streams.Fences
+	err := cmp.Or(fault.RequireContext(ctx), with(b, func(c *heap.Cache, i blocks.Index) { c.WorkOn(i, &work) }))
+	if err == nil {
+		work.Sort()
+		err = work.Wait(ctx)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return b.HostView(), nil
+}
