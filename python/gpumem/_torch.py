@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import os
 import re
 from pathlib import Path
@@ -61,6 +62,22 @@ def _mend_snapshots_by_pool() -> None:
     torch._C._cuda_memorySnapshot = snapshot
 
 
+def _collect_before_pool_errors() -> None:
+    """If a pool has a tensor that torch.compile does not expect, it collects garbage and looks again, in a snapshot.
+
+    That would not show a stitched tensor at its own address, so collect and ask again first.
+    """
+    original = torch._C._cuda_checkPoolLiveAllocations
+
+    def check(*arguments: object) -> bool:
+        if original(*arguments):
+            return True
+        gc.collect()
+        return bool(original(*arguments))
+
+    torch._C._cuda_checkPoolLiveAllocations = check
+
+
 def _refuse_another_allocator(allocator: object) -> None:
     raise Error("gpumem is PyTorch's allocator, so change_current_allocator is not supported; use a MemPool")
 
@@ -76,4 +93,5 @@ def install() -> None:
         raise Error(_TOO_LATE)
     _watch_captures(backend)
     _mend_snapshots_by_pool()
+    _collect_before_pool_errors()
     torch._C._cuda_changeCurrentAllocator = _refuse_another_allocator

@@ -27,7 +27,7 @@ gpumem_status free_observed(void* buffer) {
   if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
   gpumem_buffer found;
   bool profiled = c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK;
-  if (history.on()) history.set_stack(buffer, nullptr);
+  history.forget(buffer);
   gpumem_status status = api().free(buffer, history.tag_if_on());
   if (profiled) report_to_profiler(buffer, found, -1);
   return status;
@@ -40,6 +40,7 @@ void deleter(void* buffer) {
   if (observed()) {
     warn(free_observed(buffer));
   } else {
+    history.forget(buffer);
     api().free_quickly(buffer);
   }
 }
@@ -238,7 +239,7 @@ class Backend final : public caching::CUDAAllocator {
     caching::CheckpointDelta delta;
     delta.ptrs_freed = live_buffers(saved.pool);
     check(api().checkpoint_restore(saved.id));
-    for (void* buffer : delta.ptrs_freed) history.set_stack(buffer, nullptr);
+    for (void* buffer : delta.ptrs_freed) history.forget(buffer);
     for (void* buffer : live_buffers(saved.pool)) delta.dataptrs_allocd.push_back(own(buffer, device));
     return delta;
   }

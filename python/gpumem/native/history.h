@@ -33,7 +33,6 @@ class History {
       calls_.clear();
       annotations_.clear();
     }
-    if (!on) live_.clear();
     gather_ = on ? gather : nullptr;
     when_ = when;
     length_ = length;
@@ -64,6 +63,12 @@ class History {
     } else {
       live_.erase(buffer);
     }
+    any_live_ = !live_.empty();
+  }
+
+  // A buffer keeps its stack after the history has ended, until it is freed.
+  void forget(const void* buffer) {
+    if (any_live_.load(std::memory_order_relaxed)) set_stack(buffer, nullptr);
   }
 
   Stack stack_of(const void* buffer) {
@@ -101,7 +106,7 @@ class History {
       block.requested_size = b->requested_bytes;
       block.allocated = b->state == GPUMEM_LIVE;
       block.active = b->state != GPUMEM_IDLE;
-      if (block.allocated && on()) block.context_when_allocated = stack_of(reinterpret_cast<void*>(b->buffer));
+      if (block.allocated && any_live_) block.context_when_allocated = stack_of(reinterpret_cast<void*>(b->buffer));
       to.allocated_size += block.allocated ? block.size : 0;
       to.active_size += block.active ? block.size : 0;
       to.requested_size += block.requested_size;
@@ -135,7 +140,7 @@ class History {
     std::string compile_context, user_metadata;
   };
 
-  std::atomic<bool> on_ = false;
+  std::atomic<bool> on_ = false, any_live_ = false;
   std::atomic<caching::CreateContextFn> gather_ = nullptr;
   std::atomic<caching::RecordContext> when_ = caching::RecordContext::NEVER;
 

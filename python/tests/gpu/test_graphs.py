@@ -96,6 +96,15 @@ def test_capture_with_a_fork_and_a_mem_pool():
     assert total.item() == 5 * MIB
 
 
+def test_pool_check_ignores_garbage():
+    graph, outputs = captured(lambda: [torch.ones(1, device="cuda") for _ in range(2)])
+    kept = outputs.pop()
+    outputs.append(outputs)
+    del outputs
+    assert torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), {kept.data_ptr()})
+    assert not torch._C._cuda_checkPoolLiveAllocations(0, graph.pool(), set())
+
+
 def network():
     torch.manual_seed(0)
     return torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.ReLU(), torch.nn.Linear(4096, 8)).cuda()

@@ -95,6 +95,20 @@ def test_history_has_pythons_stacks(tmp_path):
     assert sum(segment["total_size"] for segment in snapshot["segments"]) == torch.cuda.memory_reserved()
 
 
+def test_stack_outlasts_the_history_but_not_its_tensor():
+    def frames_at(address):
+        return [b["frames"] for segment in torch.cuda.memory_snapshot() for b in segment["blocks"] if b["address"] == address]
+
+    torch.cuda.memory._record_memory_history(stacks="python")
+    x = empty(MIB)
+    torch.cuda.memory._record_memory_history(None)
+    address = x.data_ptr()
+    assert frames_at(address)[0][0]["name"] == "empty"
+    del x
+    x = empty(MIB)
+    assert (x.data_ptr(), frames_at(address)) == (address, [[]])
+
+
 def test_2000_pools_can_be_sized():
     pools = [torch.cuda.MemPool() for _ in range(2000)]
     kept = []
