@@ -39,6 +39,7 @@ func TestCProgram(t *testing.T) {
 		t.Skip("builds the shared library")
 	}
 	source(t, "testdata/elastic.h")
+	source(t, "testdata/serving.h")
 	dir := t.TempDir()
 	program, saved := filepath.Join(dir, "program"), filepath.Join(dir, "saved.pickle")
 	run(t, "make", "-C", "..", "lib", "LIB="+dir)

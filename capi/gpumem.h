@@ -32,7 +32,9 @@ typedef enum gpumem_status {
   GPUMEM_ERROR_DRIVER = 9,  /* a CUDA call failed */
   GPUMEM_ERROR_FORKED = 10, /* the process is a forked child of the one that loaded gpumem */
   GPUMEM_ERROR_LEAKED = 11, /* close found buffers that were never freed */
-  GPUMEM_ERROR_OTHER = 12
+  GPUMEM_ERROR_OTHER = 12,
+  GPUMEM_ERROR_ASLEEP = 13,   /* wake the pool first */
+  GPUMEM_ERROR_TRANSIENT = 14 /* a transient output has been overwritten, or a graph would use one */
 } gpumem_status;
 
 typedef struct gpumem_config {
@@ -73,8 +75,22 @@ typedef enum gpumem_pool_kind {
   GPUMEM_POOL_PLAIN = 1,
   /* For captures. A freed block is reused by the pool's later allocations on its
    * stream, so the caller must order the launches of the pool's graphs. */
-  GPUMEM_POOL_GRAPH = 2
+  GPUMEM_POOL_GRAPH = 2,
+  /* An eager pool that can sleep. */
+  GPUMEM_POOL_SLEEPABLE = 3,
+  /* The same for weights. It keeps its host copy while awake, so a later sleep copies
+   * only the buffers that are new or were given to pool_mark_changed. */
+  GPUMEM_POOL_READ_ONLY = 4,
+  /* For graph_record and lend. gpumem orders the launches, and so the graphs and the
+   * lent work all share one scratch. It can sleep. Fleeting streams, and those of
+   * other devices, cannot use it. */
+  GPUMEM_POOL_SCRATCH = 5
 } gpumem_pool_kind;
+
+/* Work for graph_record or lend, which call it once, on the calling thread. If it fails
+ * they free what it allocated from the pool, and return its status. It must return:
+ * no exception or longjmp may leave it. */
+typedef gpumem_status (*gpumem_work)(void *context);
 
 typedef struct gpumem_buffer {
   int64_t size; /* rounded up to a multiple of 512 */
@@ -249,6 +265,33 @@ typedef struct gpumem_api {
   /* Frees a range's memory after the work queued so far on the streams given to elastic_alloc,
    * elastic_back and use, without waiting. Call use for a stream that launches a graph over it. */
   gpumem_status (*elastic_give_back)(void *address, int64_t offset, int64_t size);
+
+  /* Waits for the work that uses the pool, gives its memory back and keeps its addresses.
+   * Unless keep_contents is 0, the bytes are saved on the host. Until pool_wake its
+   * buffers may be freed, but no work may touch them. You must have waited for the
+   * launches of graphs that gpumem did not record. */
+  gpumem_status (*pool_sleep)(gpumem_pool pool, int32_t keep_contents);
+  /* If it fails, the whole pool is still asleep. */
+  gpumem_status (*pool_wake)(gpumem_pool pool);
+  /* Makes a read-only pool's next sleep copy the buffer that starts at address or, if
+   * that is NULL, every one. */
+  gpumem_status (*pool_mark_changed)(gpumem_pool pool, const void *address);
+
+  /* Captures what work queues on stream, into a scratch pool. Meanwhile alloc there with
+   * pool 0 gives scratch or, if work leaves it live, an output of the graph. With this
+   * pool it gives a lasting buffer, which overlaps no scratch. */
+  gpumem_status (*graph_record)(gpumem_stream stream, gpumem_pool pool, gpumem_work work, void *context, gpumem_graph *graph);
+  /* Queues a recorded graph after its pool's earlier launches and lent work. */
+  gpumem_status (*graph_launch)(gpumem_graph graph, gpumem_stream stream);
+  /* Destroys a recorded graph without waiting, as its pool's last close does. */
+  gpumem_status (*graph_close)(gpumem_graph graph);
+  /* Runs work eagerly, as if it were one of the pool's launches. Meanwhile alloc on stream
+   * with pool 0 gives scratch, which is freed when work returns. With this pool it gives a
+   * lasting buffer. */
+  gpumem_status (*lend)(gpumem_stream stream, gpumem_pool pool, gpumem_work work, void *context);
+  /* In work, makes a buffer an output that stays on the scratch, and is valid until the pool's
+   * next launch or lend. Call use before each read of it, on any stream, and free it as ever. */
+  gpumem_status (*transient)(const void *address);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

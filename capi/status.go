@@ -31,6 +31,8 @@ var statuses = []struct {
 	{C.GPUMEM_ERROR_CAPTURE, []error{alloc.ErrCapturing, alloc.ErrOutsideCapture, alloc.ErrForeignCapture}},
 	{C.GPUMEM_ERROR_BUSY, []error{alloc.ErrBusy}},
 	{C.GPUMEM_ERROR_UNSUPPORTED, []error{alloc.ErrUnsupported}},
+	{C.GPUMEM_ERROR_ASLEEP, []error{alloc.ErrAsleep}},
+	{C.GPUMEM_ERROR_TRANSIENT, []error{alloc.ErrTransient}},
 	{C.GPUMEM_ERROR_NO_DRIVER, []error{cuda.ErrNoDriver}},
 	{C.GPUMEM_ERROR_LEAKED, []error{ErrLeaked}},
 }

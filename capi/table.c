@@ -150,6 +150,22 @@ static gpumem_status elastic_give_back(void *address, int64_t offset, int64_t si
   return GO(gpumemElasticGiveBack((uintptr_t)address, offset, size));
 }
 
+static gpumem_status pool_sleep(gpumem_pool pool, int32_t keep_contents) { return GO(gpumemPoolSleep(pool, keep_contents)); }
+static gpumem_status pool_wake(gpumem_pool pool) { return GO(gpumemPoolWake(pool)); }
+static gpumem_status pool_mark_changed(gpumem_pool pool, const void *address) {
+  return GO(gpumemPoolMarkChanged(pool, (uintptr_t)address));
+}
+
+static gpumem_status graph_record(gpumem_stream stream, gpumem_pool pool, gpumem_work work, void *context, gpumem_graph *graph) {
+  return GO_WITH(work && graph, gpumemGraphRecord(stream, pool, work, (uintptr_t)context, graph));
+}
+static gpumem_status graph_launch(gpumem_graph graph, gpumem_stream stream) { return GO(gpumemGraphLaunch(graph, stream)); }
+static gpumem_status graph_close(gpumem_graph graph) { return GO(gpumemGraphClose(graph)); }
+static gpumem_status lend(gpumem_stream stream, gpumem_pool pool, gpumem_work work, void *context) {
+  return GO_WITH(work, gpumemLend(stream, pool, work, (uintptr_t)context));
+}
+static gpumem_status transient(const void *address) { return GO(gpumemTransient((uintptr_t)address)); }
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -164,6 +180,8 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       set_limit, available, trim,
       stats, reset_peaks, reset_totals, set_history, snapshot, snapshot_save,
       elastic_alloc, elastic_back, elastic_give_back,
+      pool_sleep, pool_wake, pool_mark_changed,
+      graph_record, graph_launch, graph_close, lend, transient,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

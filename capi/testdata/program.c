@@ -201,6 +201,7 @@ static void forks(void) {
 }
 
 #include "elastic.h"
+#include "serving.h"
 
 int main(int count, char **arguments) {
   CHECK(count == 2 && !gpumem_get_api(GPUMEM_VERSION + 1));
@@ -217,6 +218,8 @@ int main(int count, char **arguments) {
   pools();
   history(arguments[1]);
   elastic();
+  sleeping();
+  lending();
   threads();
   forks();
   alloc(legacy, 1, 0);

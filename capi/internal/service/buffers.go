@@ -49,6 +49,7 @@ type request struct {
 	buffer
 	lease   alloc.Stream
 	standIn *standIn // set if lease is that stand-in's
+	work    *work    // set if the buffer is a part of that
 	retried bool
 }
 
@@ -97,6 +98,9 @@ func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err erro
 		r.standIn.buffers++
 	default:
 		r.lease = st.lease
+		if len(d.works) > 0 {
+			r.work = d.workFor(r.lease, r.pool)
+		}
 		if on.Flags&Fleeting != 0 && r.pool != nil && !r.pool.captured {
 			r.makeRare().afterWait = true
 		}
@@ -107,9 +111,14 @@ func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err erro
 // serve may wait for the device, so it runs without mu.
 func (r *request) serve() (p cuda.DevicePtr, err error) {
 	size := (r.requested + sizeStep - 1) &^ (sizeStep - 1)
-	if r.pool != nil {
+	switch {
+	case r.pool != nil && r.work != nil:
+		r.Buffer, err = r.work.AllocLasting(size)
+	case r.pool != nil && r.pool.kind == ScratchPool:
+		err = fmt.Errorf("%w: pool %q serves only the work of graph_record and lend, on their stream", alloc.ErrInvalid, r.pool.name)
+	case r.pool != nil:
 		r.Buffer, err = r.pool.Alloc(r.lease, size)
-	} else {
+	default:
 		r.Buffer, err = r.lease.Alloc(size)
 	}
 	if err != nil {
@@ -158,6 +167,9 @@ func (s *Service) finish(r *request, p cuda.DevicePtr, tag Tag, failure error) (
 		}
 		return 0, failure
 	}
+	if r.work != nil {
+		r.work.add(p, &r.buffer)
+	}
 	if r.pool == nil && len(d.captures) > 0 {
 		r.pool = d.capturePool(r.lease)
 	}
@@ -198,6 +210,9 @@ func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
 		return errNoBuffer(p)
 	}
 	delete(s.buffers, p)
+	for _, w := range b.device.works {
+		delete(w.buffers, p)
+	}
 	if !b.isElastic() {
 		b.device.counts.remove(b.Size(), b.requested)
 	}
@@ -256,6 +271,8 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 			return err
 		case st != nil:
 			_, err = b.On(st.lease)
+		case b.pool != nil && b.pool.kind == ScratchPool: // the next launch could not wait for it
+			return errUnseenByLaunches
 		default:
 			err = s.useThroughStandIn(&b, on)
 		}

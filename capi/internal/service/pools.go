@@ -3,6 +3,7 @@
 package service
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -23,6 +24,9 @@ const (
 	EagerPool PoolKind = iota
 	PlainPool
 	GraphPool
+	SleepablePool
+	ReadOnlyPool
+	ScratchPool
 )
 
 // A poolHandle is an [alloc.Pool] or a [capture.Pool].
@@ -31,6 +35,8 @@ type poolHandle interface {
 	Alloc(alloc.Stream, int64) (alloc.Buffer, error)
 	SetLimit(int64) error
 	Stats() snapshot.PoolStats
+	Sleep(context.Context, alloc.Contents) error
+	Wake() error
 	Close() error
 }
 
@@ -79,6 +85,12 @@ func (d *device) newHandle(name string, kind PoolKind) (poolHandle, error) {
 		return d.NewPool(name, alloc.PlainSegments())
 	case GraphPool:
 		return capture.NewPool(d.Allocator, name, capture.CallerOrdered())
+	case SleepablePool:
+		return d.NewPool(name, alloc.Sleepable())
+	case ReadOnlyPool:
+		return d.NewPool(name, alloc.ReadOnly())
+	case ScratchPool:
+		return capture.NewPool(d.Allocator, name)
 	}
 	return nil, fmt.Errorf("%w: there is no kind of pool %d", alloc.ErrInvalid, kind)
 }
@@ -157,6 +169,7 @@ func (s *Service) retirePool(p *pool) error {
 		for g := range p.graphs {
 			err = errors.Join(err, s.closeGraph(g))
 		}
+		err = errors.Join(err, s.closeRecordedOf(p))
 		p.done = true
 		p.forgetIfDone()
 		return errors.Join(err, p.Close())
@@ -186,7 +199,7 @@ func (p *pool) addresses() []cuda.DevicePtr { return slices.Sorted(maps.Keys(p.l
 
 func (p *pool) forGraphs() (*capture.Pool, error) {
 	handle, ok := p.poolHandle.(*capture.Pool)
-	if !ok {
+	if !ok || p.kind != GraphPool {
 		return nil, fmt.Errorf("%w: pool %q is not a graph pool", alloc.ErrInvalid, p.name)
 	}
 	return handle, nil

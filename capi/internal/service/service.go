@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 	"sync"
 
 	"go.uber.org/atomic"
@@ -40,6 +41,7 @@ type Service struct {
 	parked      map[cuda.DevicePtr]*parkedBuffer
 	pools       map[ID]*pool // the open ones
 	graphs      map[ID]*graph
+	recorded    map[ID]recordedGraph
 	checkpoints map[ID]*checkpoint
 	imports     map[cuda.DevicePtr]imported
 	exports     *exporter
@@ -64,6 +66,7 @@ type device struct {
 	standIns map[streamKey]*standIn
 	pools    map[string][]*pool // those that are open or have buffers, oldest first
 	captures []*graph
+	works    []*work // those in progress
 	// afterWait is what must not happen until the whole device has been waited for.
 	afterWait   []func() error
 	toUnmap     []*alloc.Import // by settle, once it has dropped mu
@@ -76,7 +79,7 @@ func newService(devices int, queue *Queue) *Service {
 	return &Service{
 		queue: queue, devices: make([]*device, devices),
 		buffers: map[cuda.DevicePtr]buffer{}, parked: map[cuda.DevicePtr]*parkedBuffer{}, imports: map[cuda.DevicePtr]imported{},
-		pools: map[ID]*pool{}, graphs: map[ID]*graph{}, checkpoints: map[ID]*checkpoint{},
+		pools: map[ID]*pool{}, graphs: map[ID]*graph{}, recorded: map[ID]recordedGraph{}, checkpoints: map[ID]*checkpoint{},
 	}
 }
 
@@ -216,6 +219,9 @@ func (s *Service) Close() (closed bool, err error) {
 	err = s.locked(func() error {
 		if s.captures > 0 {
 			return fmt.Errorf("%w: a capture is open", alloc.ErrBusy)
+		}
+		if slices.ContainsFunc(s.devicesInUse(), func(d *device) bool { return len(d.works) > 0 }) {
+			return fmt.Errorf("%w: lent work is running", alloc.ErrBusy)
 		}
 		s.closed, devices = true, s.devicesInUse()
 		s.updateQueue()

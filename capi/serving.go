@@ -1,0 +1,86 @@
+//go:build linux
+
+package capi
+
+// #include "table.h"
+//
+// static inline gpumem_status run_work(gpumem_work work, uintptr_t context) { return work((void *)context); }
+import "C"
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/cuda"
+)
+
+//export gpumemPoolSleep
+func gpumemPoolSleep(pool C.gpumem_pool, keepContents C.int32_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.Sleep(service.ID(pool), alloc.Contents(keepContents != 0)) })
+}
+
+//export gpumemPoolWake
+func gpumemPoolWake(pool C.gpumem_pool) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.Wake(service.ID(pool)) })
+}
+
+//export gpumemPoolMarkChanged
+func gpumemPoolMarkChanged(pool C.gpumem_pool, address C.uintptr_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.MarkChanged(service.ID(pool), cuda.DevicePtr(address)) })
+}
+
+var errWorkFailed = errors.New("the caller's work failed")
+
+// callWith is call for a function that runs C's work. If that fails, its status and the
+// thread's message are passed on as they are.
+func callWith(work C.gpumem_work, context C.uintptr_t, f func(*service.Service, func() error) error) C.gpumem_status {
+	ofWork := C.gpumem_status(C.GPUMEM_OK)
+	status := call(func(s *service.Service) error {
+		err := f(s, func() error {
+			if ofWork = C.run_work(work, context); ofWork != C.GPUMEM_OK {
+				return errWorkFailed
+			}
+			return nil
+		})
+		if errors.Is(err, errWorkFailed) {
+			return nil
+		}
+		return err
+	})
+	if status != C.GPUMEM_OK {
+		return status
+	}
+	return ofWork
+}
+
+//export gpumemGraphRecord
+func gpumemGraphRecord(stream C.gpumem_stream, pool C.gpumem_pool, work C.gpumem_work, context C.uintptr_t, graph *C.gpumem_graph) C.gpumem_status {
+	return callWith(work, context, func(s *service.Service, run func() error) error {
+		id, err := s.Record(streamOf(stream), service.ID(pool), run)
+		*graph = C.gpumem_graph(id)
+		return err
+	})
+}
+
+//export gpumemGraphLaunch
+func gpumemGraphLaunch(graph C.gpumem_graph, stream C.gpumem_stream) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.Launch(service.ID(graph), streamOf(stream)) })
+}
+
+//export gpumemGraphClose
+func gpumemGraphClose(graph C.gpumem_graph) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.CloseRecorded(service.ID(graph)) })
+}
+
+//export gpumemLend
+func gpumemLend(stream C.gpumem_stream, pool C.gpumem_pool, work C.gpumem_work, context C.uintptr_t) C.gpumem_status {
+	return callWith(work, context, func(s *service.Service, run func() error) error {
+		return s.LendPool(streamOf(stream), service.ID(pool), run)
+	})
+}
+
+//export gpumemTransient
+func gpumemTransient(address C.uintptr_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.MarkTransient(cuda.DevicePtr(address)) })
+}
