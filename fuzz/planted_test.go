@@ -36,6 +36,8 @@ var plantedBugs = []plantedBug{
 	{"sleep-ignores-other-streams", "internal/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
 	{"free-by-address-ignores-captures", "internal/lookup/lookup.go", "c.FreesFast()", "c.Line != nil"},
 	{"hole-changes-class-without-its-past", "internal/place/place.go", "gain{part, h.Stamp}", "gain{part, 0}"},
+	{"busy-pages-exchanged", "internal/place/exchange.go", "units.Remove(run)", ""},
+	{"mapping-keeps-leaving-pages", "internal/place/mappings.go", "s.trimStart(m, leaving)", ""},
 	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "func() error { _ = past; return context.Background().Err() }()"},
 	{"child-graphs-not-read", "internal/nodes/reader.go", "err = r.graph(child)", "_ = child"},
 	{"young-buffer-never-held", "internal/holds/ledger.go", "l.young, l.frontier = nil, now", "l.frontier = now"},
@@ -67,6 +69,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	// A script's device is too small to pass the bound on kept mappings.
 	"busy-mapping-evicted":    {"alloc", "TestMappingsInUseOutlastTheBound"},
 	"mapping-idle-once-freed": {"alloc", "TestMappingsInUseOutlastTheBound"},
+	// Scripts seldom evict the start of a mapping and then grow across its edge.
+	"mapping-keeps-leaving-pages": {"internal/place", "TestForgetKeepsWhatLiesBetweenLeavingPages"},
 	// A script cannot act between two driver calls of one step.
 	"event-kept-from-a-sudden-capture": {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 }

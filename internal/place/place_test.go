@@ -127,6 +127,7 @@ func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 	r.disown()
 	r.Evict(r.Range.Bindings(r.Range.Idle(nil)))
 	equal(r, "the driver's mappings, with two at the alias", r.device.Sim.Usage().Mappings, len(r.pageSizes(0))+2)
+	equal(r, "addresses left in the mapping", r.mappings[0].Size, 36*mib)
 	equal(r, "the index finds the buffer", r.arena.Locate(r.Index.Find(r.addr(middle)), r.addr(middle)), middle.Index())
 	r.checkBacking(middle)
 
