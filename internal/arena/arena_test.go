@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -151,16 +152,16 @@ func TestStitchedBufferClaimsItsPiecesAndTheirPast(t *testing.T) {
 	r.wantHoles("while it is live")
 	r.write(r.line(), ref)
 	r.sim.Finish()
-	equal(r, "idle while its buffer is live", alias.Idle(), false)
+	equal(r, "idle while its buffer is live", alias.Idle(streams.Poller{}), false)
 
 	r.must(r.Free(ref))
 	r.sim.Finish()
 	r.must(r.sim.Enqueue(r.Line.Raw))
 	r.Drain()
 	r.wantHoles("after its free", r.span(0, 1), r.span(2, 3))
-	equal(r, "idle with work queued", alias.Idle(), false)
+	equal(r, "idle with work queued", alias.Idle(streams.Poller{}), false)
 	r.sim.Finish()
-	equal(r, "idle", alias.Idle(), true)
+	equal(r, "idle", alias.Idle(streams.Poller{}), true)
 }
 
 func TestWatchedArenaLogsItsCalls(t *testing.T) {

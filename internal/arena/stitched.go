@@ -22,9 +22,9 @@ type Alias struct {
 const inUse = math.MaxUint64
 
 // Idle reports whether the last buffer at the alias is gone and its work finished.
-func (al *Alias) Idle() bool {
+func (al *Alias) Idle(poller streams.Poller) bool {
 	epoch := al.freedAt.Load()
-	return epoch != inUse && streams.Fence{Line: al.line, Epoch: epoch}.Finished()
+	return epoch != inUse && !poller.Busy(streams.Fence{Line: al.line, Epoch: epoch})
 }
 
 // Stitch serves a request at an offset in an alias by claiming the memory behind

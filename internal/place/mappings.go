@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -80,10 +81,11 @@ func (m *mapping) freeUpTo(free *freeMap, offset int64) bool {
 // makeRoom drops the least recently used idle mappings until one of n units is
 // within the bounds, and reports whether it is.
 func (s *Mappings) makeRoom(n int) bool {
+	poller := streams.Poller{}
 	for !s.Permanent && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
 		var oldest *mapping
 		for _, m := range s.mappings {
-			if (oldest == nil || m.lastUsed < oldest.lastUsed) && m.Idle() {
+			if (oldest == nil || m.lastUsed < oldest.lastUsed) && m.Idle(poller) {
 				oldest = m
 			}
 		}

@@ -137,6 +137,23 @@ func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 	equal(r, "mappings once a page at the seam has left", r.Len(), 0)
 }
 
+func TestBusyMappingsAreKeptWithFewQuestionsToTheDriver(t *testing.T) {
+	r := newRig(t)
+	r.gaps(slices.Repeat([]int64{6 * mib}, 2*maxMappings)...)
+	for _, ref := range r.alloc(slices.Repeat([]int64{12 * mib}, maxMappings)...) {
+		r.must(r.device.Sim.Enqueue(r.arena.Line.Raw, sim.Write(r.addr(ref), 12*mib)))
+		r.release(ref)
+	}
+	before := r.device.Sim.Calls("EventQuery", "StreamQuery")
+	equal(r, "there is room for one more", r.makeRoom(1), false)
+	if asked := r.device.Sim.Calls("EventQuery", "StreamQuery") - before; asked > 2 {
+		t.Errorf("it asked %d times about one stream", asked)
+	}
+	r.device.Sim.Finish()
+	equal(r, "there is room once the work has finished", r.makeRoom(1), true)
+	equal(r, "mappings", r.Len(), maxMappings-1)
+}
+
 func TestArenaThatOwnsPagesTakesThemWhole(t *testing.T) {
 	r := newRig(t)
 	r.release(r.alloc(16*mib, 16*mib)...)
