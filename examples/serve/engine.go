@@ -6,7 +6,6 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/transfer"
 )
 
@@ -17,30 +16,38 @@ type engine struct {
 	model   *model
 	weights map[*matrix]alloc.Buffer
 	kernels kernels
-	budget  capture.Budget // of one lane's graphs
 	idle    chan *lane
 	undo    []func() error
+
+	sleepers []sleeper
+	asleep   bool // some of them may be
 }
 
-// loadEngine uploads the weights and captures the graphs. Another engine can go
-// on serving meanwhile.
-func loadEngine(ctx context.Context, a *alloc.Allocator, c config, version int) (*engine, error) {
-	s, err := a.Stream(ctx)
-	if err != nil {
-		return nil, err
+// A sleeper is a pool, and what its sleep keeps.
+type sleeper struct {
+	pool interface {
+		Sleep(context.Context, alloc.Contents) error
+		WakeContext(context.Context) error
 	}
+	contents alloc.Contents
+}
+
+// loadEngine uploads the weights, captures the graphs and warms up. Another engine can go
+// on serving meanwhile.
+func (srv *server) loadEngine(ctx context.Context, version int) (*engine, error) {
 	e := &engine{
-		config: c, version: version, model: randomModel(c.shape, version),
-		weights: map[*matrix]alloc.Buffer{}, idle: make(chan *lane, c.lanes),
+		config: srv.config, version: version, model: randomModel(srv.shape, srv.number, version),
+		weights: map[*matrix]alloc.Buffer{}, idle: make(chan *lane, srv.lanes),
 	}
 	// Requests run on other streams, so the uploads must have finished first.
-	if err := errors.Join(e.load(ctx, s), s.Sync(ctx), s.Release()); err != nil {
-		return nil, errors.Join(fmt.Errorf("loading version %d: %w", version, err), e.close())
+	err := srv.withStream(ctx, func(s alloc.Stream) error { return errors.Join(e.load(ctx, s, srv.kv), s.Sync(ctx)) })
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("loading version %d of model %d: %w", version, srv.number, err), e.close())
 	}
 	return e, nil
 }
 
-func (e *engine) load(ctx context.Context, s alloc.Stream) error {
+func (e *engine) load(ctx context.Context, s alloc.Stream, kv *kvStore) error {
 	a := s.Allocator()
 	if err := e.uploadWeights(ctx, s); err != nil {
 		return err
@@ -49,26 +56,26 @@ func (e *engine) load(ctx context.Context, s alloc.Stream) error {
 	if err := a.Do(func() error { return e.kernels.load(a.Driver()) }); err != nil {
 		return err
 	}
-	lanes := make([]*lane, e.lanes)
-	for i := range lanes {
-		lanes[i] = &lane{engine: e}
-		if err := lanes[i].open(s); err != nil {
+	for range e.lanes {
+		l := &lane{engine: e}
+		if err := l.open(ctx, s); err != nil {
 			return err
 		}
-		e.idle <- lanes[i]
+		if err := l.warmUp(s, kv); err != nil {
+			return err
+		}
+		e.idle <- l
 	}
-	if e.eager {
-		return nil
-	}
-	return e.captureGraphs(ctx, s, lanes)
+	return nil
 }
 
 func (e *engine) uploadWeights(ctx context.Context, s alloc.Stream) error {
-	pool, err := s.Allocator().NewPool("weights")
+	pool, err := s.Allocator().NewPool("weights", alloc.ReadOnly()) // so only its first sleep copies them
 	if err != nil {
 		return err
 	}
 	e.onClose(pool.Close)
+	e.sleepers = append(e.sleepers, sleeper{pool, alloc.KeepContents})
 	for _, m := range e.model.multiplied() {
 		b, err := pool.Alloc(s, int64(len(m.values))*floatSize)
 		if err != nil {
@@ -83,36 +90,23 @@ func (e *engine) uploadWeights(ctx context.Context, s alloc.Stream) error {
 	return nil
 }
 
-// captureGraphs gives each lane a pool that is sized beforehand, so that sessions
-// which grow meanwhile cannot take the memory that the captures need.
-func (e *engine) captureGraphs(ctx context.Context, s alloc.Stream, lanes []*lane) (err error) {
-	e.budget, err = capture.Measure(s.Allocator(), func(pool *capture.Pool) error {
-		_, err := lanes[0].capture(ctx, s, pool)
-		return err
-	})
-	if err != nil {
-		return err
+// sleep gives up the memory of the weights and the graphs. No request may be running.
+func (e *engine) sleep(ctx context.Context) (err error) {
+	e.asleep = true
+	for _, each := range e.sleepers {
+		err = errors.Join(err, each.pool.Sleep(ctx, each.contents))
 	}
-	pools := make([]*capture.Pool, len(lanes))
-	for i := range pools {
-		if pools[i], err = capture.NewPool(s.Allocator(), "graphs"); err != nil {
-			return err
-		}
-		e.onClose(pools[i].Close)
-		if err := pools[i].Reserve(e.budget.Pool); err != nil {
+	return err
+}
+
+// wake undoes sleep, with no new capture. After a failure, a second call goes on from there.
+func (e *engine) wake(ctx context.Context) error {
+	for _, each := range e.sleepers {
+		if err := each.pool.WakeContext(ctx); err != nil {
 			return err
 		}
 	}
-	for i, l := range lanes {
-		l.graphs, err = l.capture(ctx, s, pools[i])
-		for _, g := range l.graphs {
-			e.onClose(g.Close)
-		}
-		// Finished graphs may need less than their captures did, so end the reservation.
-		if err := errors.Join(err, pools[i].Reserve(0)); err != nil {
-			return err
-		}
-	}
+	e.asleep = false
 	return nil
 }
 

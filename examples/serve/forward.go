@@ -15,7 +15,7 @@ type scratch interface {
 	free(s alloc.Stream, raw cuda.Stream, p cuda.DevicePtr) error
 }
 
-// cachedScratch draws on the graph's pool during a capture, and else on the stream's cache.
+// cachedScratch draws on the graph's pool during a capture or lent work, and else on the stream's cache.
 type cachedScratch struct{}
 
 func (cachedScratch) alloc(s alloc.Stream, _ cuda.Stream, size int64) (cuda.DevicePtr, error) {
@@ -33,7 +33,8 @@ func (cachedScratch) free(s alloc.Stream, _ cuda.Stream, p cuda.DevicePtr) error
 // forward queues the model over the first rows of the lane's input. The same code
 // serves eagerly and in a capture.
 func (l *lane) forward(s alloc.Stream, rows int) error {
-	if _, err := transfer.Copy(s, l.input, l.hostInput); err != nil {
+	inputBytes, logitBytes := l.ioBytes(rows)
+	if _, err := transfer.Batch(s, transfer.Parts(l.input, l.hostInput, []transfer.Span{{Size: inputBytes}})); err != nil {
 		return err
 	}
 	err := s.Do(func(raw cuda.Stream) error {
@@ -44,7 +45,7 @@ func (l *lane) forward(s alloc.Stream, rows int) error {
 	if err != nil {
 		return err
 	}
-	_, err = transfer.Copy(s, l.hostLogits, l.logits)
+	_, err = transfer.Batch(s, transfer.Parts(l.hostLogits, l.logits, []transfer.Span{{Size: logitBytes}}))
 	return err
 }
 

@@ -1,11 +1,14 @@
 package main
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net/http"
+	"strconv"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
@@ -15,34 +18,49 @@ import (
 	"github.com/gpumem/gpumem/report"
 )
 
-func (srv *server) handler() http.Handler {
+func (f *fleet) handler() http.Handler {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.NewCollector("serve", srv.allocator.Stats))
+	registry.MustRegister(metrics.NewCollector("serve", f.allocator.Stats))
 
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
-	mux.Handle("GET /debug/gpumem/", report.Handler(srv.allocator.Snapshot))
-	mux.Handle("POST /sessions/{id}", jsonHandler(func(r *http.Request) (any, error) {
+	mux.Handle("GET /debug/gpumem/", report.Handler(f.allocator.Snapshot))
+	mux.Handle("POST /sessions/{id}", f.jsonHandler(func(srv *server, r *http.Request) (any, error) {
 		text, err := io.ReadAll(io.LimitReader(r.Body, maxTokens+1))
 		if err != nil {
 			return nil, err
 		}
 		return srv.extend(r.Context(), r.PathValue("id"), text)
 	}))
-	mux.Handle("DELETE /sessions/{id}", jsonHandler(func(r *http.Request) (any, error) {
+	mux.Handle("DELETE /sessions/{id}", f.jsonHandler(func(srv *server, r *http.Request) (any, error) {
 		return struct{}{}, srv.forget(r.PathValue("id"))
 	}))
-	mux.Handle("POST /reload", jsonHandler(func(r *http.Request) (any, error) {
+	mux.Handle("POST /reload", f.jsonHandler(func(srv *server, r *http.Request) (any, error) {
 		version, err := srv.reload(r.Context())
 		return map[string]int{"version": version}, err
 	}))
 	return http.NewCrossOriginProtection().Handler(mux)
 }
 
+var errNoModel = errors.New("there is no such model")
+
+// jsonHandler serves the model that the query names, or the first.
+func (f *fleet) jsonHandler(serve func(*server, *http.Request) (any, error)) jsonHandler {
+	return func(r *http.Request) (any, error) {
+		number, err := strconv.Atoi(cmp.Or(r.URL.Query().Get("model"), "0"))
+		if err != nil || number < 0 || number >= len(f.servers) {
+			return nil, fmt.Errorf("%w: they are numbered from 0 to %d", errNoModel, len(f.servers)-1)
+		}
+		return serve(f.servers[number], r)
+	}
+}
+
 type jsonHandler func(*http.Request) (any, error)
 
 func (h jsonHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch result, err := h(r); {
+	case errors.Is(err, errNoModel):
+		http.Error(w, err.Error(), http.StatusNotFound)
 	case errors.Is(err, errLength):
 		http.Error(w, err.Error(), http.StatusBadRequest)
 	case errors.Is(err, errFull), errors.Is(err, alloc.ErrOutOfMemory):

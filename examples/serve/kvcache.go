@@ -12,34 +12,60 @@ import (
 type kvCache struct {
 	version int // of the weights that made it
 	tokens  int
-	pages   []alloc.Buffer
+	pages   []page
 	host    alloc.Pinned
-	saved   alloc.Event // host is complete after it
+	// settled is after the queued work that touches either. Steps need no event, since the
+	// host waits for them.
+	settled alloc.Event
 }
 
 // offload moves the pages to the host without waiting.
-func (c *kvCache) offload(s alloc.Stream) error {
-	pageBytes := c.pages[0].Size()
-	host, err := s.Allocator().AllocPinned(int64(len(c.pages)) * pageBytes)
+func (c *kvCache) offload(s alloc.Stream, store *kvStore) error {
+	host, err := s.Allocator().AllocPinned(int64(len(c.pages)) * store.pageBytes)
 	if err != nil {
 		return err
 	}
 	copies := make([]transfer.Group, len(c.pages))
 	for i, page := range c.pages {
-		copies[i] = transfer.Parts(host, page, []transfer.Span{{Dst: int64(i) * pageBytes, Size: pageBytes}})
+		copies[i] = transfer.Parts(host, page.Buffer, []transfer.Span{{Dst: int64(i) * store.pageBytes, Size: store.pageBytes}})
 	}
-	if c.saved, err = transfer.Batch(s, copies...); err != nil {
+	if err := c.inOrder(s, func() error { return batch(s, copies) }); err != nil {
 		return errors.Join(err, host.Free())
 	}
 	c.host = host
-	return c.freePages() // they are not reused until the copies have finished
+	return c.freePages(store)
+}
+
+func batch(s alloc.Stream, copies []transfer.Group) error {
+	_, err := transfer.Batch(s, copies...)
+	return err
+}
+
+// inOrder queues work on s after the cache's earlier work.
+func (c *kvCache) inOrder(s alloc.Stream, work func() error) error {
+	if err := s.Wait(c.settled); err != nil {
+		return err
+	}
+	failure := work()
+	settled, err := s.Record() // work that fails may have queued a part
+	if err == nil {
+		c.settled = settled
+	}
+	return errors.Join(failure, err)
 }
 
 // makeRoom puts the cache on the device, with pages for so many tokens.
-// If it fails, drop the cache.
-func (c *kvCache) makeRoom(s alloc.Stream, pool *alloc.Pool, pageBytes int64, tokens int) error {
+// If it fails, call it again or drop the cache.
+func (c *kvCache) makeRoom(s alloc.Stream, store *kvStore, tokens int) error {
+	if len(c.pages)*pageTokens >= tokens && c.host.Size() == 0 {
+		return nil
+	}
+	return c.inOrder(s, func() error { return c.fillPages(s, store, tokens) })
+}
+
+func (c *kvCache) fillPages(s alloc.Stream, store *kvStore, tokens int) error {
 	for len(c.pages)*pageTokens < tokens {
-		page, err := pool.Alloc(s, pageBytes)
+		page, err := store.take(s)
 		if err != nil {
 			return err
 		}
@@ -48,28 +74,25 @@ func (c *kvCache) makeRoom(s alloc.Stream, pool *alloc.Pool, pageBytes int64, to
 	if c.host.Size() == 0 {
 		return nil
 	}
-	if err := s.Wait(c.saved); err != nil {
+	copies := make([]transfer.Group, c.host.Size()/store.pageBytes)
+	for i := range copies {
+		copies[i] = transfer.Parts(c.pages[i].Buffer, c.host, []transfer.Span{{Src: int64(i) * store.pageBytes, Size: store.pageBytes}})
+	}
+	if err := batch(s, copies); err != nil {
 		return err
 	}
-	copies := make([]transfer.Group, c.host.Size()/pageBytes)
-	for i := range copies {
-		copies[i] = transfer.Parts(c.pages[i], c.host, []transfer.Span{{Src: int64(i) * pageBytes, Size: pageBytes}})
-	}
-	_, err := transfer.Batch(s, copies...)
-	return errors.Join(err, c.freeHost())
+	return c.freeHost()
 }
 
-func (c *kvCache) drop() error {
+func (c *kvCache) drop(store *kvStore) error {
 	c.tokens = 0
-	return errors.Join(c.freePages(), c.freeHost())
+	return errors.Join(c.freePages(store), c.freeHost())
 }
 
-func (c *kvCache) freePages() (err error) {
-	for _, page := range c.pages {
-		err = errors.Join(err, page.Free())
-	}
+func (c *kvCache) freePages(store *kvStore) error {
+	pages := c.pages
 	c.pages = nil
-	return err
+	return store.put(pages, c.settled)
 }
 
 func (c *kvCache) freeHost() error {

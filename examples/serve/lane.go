@@ -31,7 +31,8 @@ type step struct {
 
 // lane runs one step at a time. A graph has fixed addresses and the launches from
 // one pool are ordered on the device, so steps overlap only if each has buffers and
-// a pool of its own. Within a lane, the graphs of all batch sizes share their scratch.
+// a pool of its own. Within a lane, the graphs of all batch sizes share their scratch
+// with each other and with longer prompts, which run eagerly.
 type lane struct {
 	*engine
 	blas      blas
@@ -39,12 +40,18 @@ type lane struct {
 	// input is a step followed by a row of embeddings for each token.
 	input, logits         alloc.Buffer
 	hostInput, hostLogits alloc.Pinned
+	pool                  *capture.Pool
 	graphs                []*capture.Graph // by batchSizes
 }
 
-func (l *lane) open(s alloc.Stream) error {
+// ioBytes returns the sizes of the input and of the logits for so many rows.
+func (l *lane) ioBytes(rows int) (input, logits int64) {
+	return stepBytes + int64(rows*l.width*floatSize), int64(rows * vocabulary * floatSize)
+}
+
+func (l *lane) open(ctx context.Context, s alloc.Stream) error {
 	a := s.Allocator()
-	inputBytes, logitBytes := stepBytes+int64(maxBatch*l.width*floatSize), int64(maxBatch*vocabulary*floatSize)
+	inputBytes, logitBytes := l.ioBytes(maxTokens)
 	var errs [5]error
 	l.workspace, errs[0] = s.Alloc(workspaceBytes)
 	l.input, errs[1] = s.Alloc(inputBytes)
@@ -57,39 +64,60 @@ func (l *lane) open(s alloc.Stream) error {
 	if err := errors.Join(errs[:]...); err != nil {
 		return err
 	}
-	return a.Do(func() (err error) {
+	err := a.Do(func() (err error) {
 		if l.blas, err = l.openBLAS(); err == nil {
 			l.onClose(func() error { return a.Do(l.blas.Close) })
 		}
 		return err
 	})
+	if err != nil || l.eager {
+		return err
+	}
+	return l.capture(ctx, s)
 }
 
-// capture returns a graph for each batch size or, with an error, those made so far.
-func (l *lane) capture(ctx context.Context, s alloc.Stream, pool *capture.Pool) (graphs []*capture.Graph, err error) {
+// capture makes a graph for each batch size.
+func (l *lane) capture(ctx context.Context, s alloc.Stream) (err error) {
+	if l.pool, err = capture.NewPool(s.Allocator(), "graphs"); err != nil {
+		return err
+	}
+	l.onClose(l.pool.Close)
+	l.sleepers = append(l.sleepers, sleeper{l.pool, alloc.DiscardContents})
 	for _, rows := range batchSizes {
-		g, err := capture.Run(ctx, s, pool, func(c *capture.Scope) error {
+		g, err := capture.Run(ctx, s, l.pool, func(c *capture.Scope) error {
 			return errors.Join(c.SetName(fmt.Sprintf("batch of %d", rows)), l.forward(s, rows))
 		})
 		if err != nil {
-			return graphs, err
+			return err
 		}
-		graphs = append(graphs, g)
+		l.onClose(g.Close)
+		l.graphs = append(l.graphs, g)
 	}
-	return graphs, nil
+	return nil
 }
 
-// run appends up to maxBatch tokens to a cache that has room for them, and returns
-// the logits after the last.
+// warmUp runs the longest prompt, so that the budget sees the most that the lane needs.
+func (l *lane) warmUp(s alloc.Stream, kv *kvStore) error {
+	var cache kvCache
+	err := cache.makeRoom(s, kv, maxTokens)
+	if err == nil {
+		_, err = l.run(s, &cache, make([]byte, maxTokens))
+	}
+	return errors.Join(err, cache.drop(kv))
+}
+
+// run appends tokens to a cache that has room for them, and returns the logits after the last.
 func (l *lane) run(s alloc.Stream, cache *kvCache, tokens []byte) ([]float32, error) {
 	if err := l.fillInput(s, cache, tokens); err != nil {
 		return nil, err
 	}
 	var err error
-	if l.eager {
+	switch i, _ := slices.BinarySearch(batchSizes, len(tokens)); {
+	case l.eager:
 		err = l.forward(s, len(tokens))
-	} else {
-		i, _ := slices.BinarySearch(batchSizes, len(tokens))
+	case i == len(batchSizes): // a prompt borrows the graphs' scratch, since none of them runs meanwhile
+		err = l.pool.Lend(s, func(*capture.Lent) error { return l.forward(s, len(tokens)) })
+	default:
 		err = l.graphs[i].Launch(s)
 	}
 	// The wait is not cancellable, since the next step rewrites the pinned buffers.
@@ -101,7 +129,7 @@ func (l *lane) run(s alloc.Stream, cache *kvCache, tokens []byte) ([]float32, er
 	if err != nil {
 		return nil, err
 	}
-	logits := matrix{maxBatch, vocabulary, output}
+	logits := matrix{maxTokens, vocabulary, output}
 	return slices.Clone(logits.row(len(tokens) - 1)), nil
 }
 
@@ -118,10 +146,10 @@ func (l *lane) fillInput(s alloc.Stream, cache *kvCache, tokens []byte) error {
 			return err
 		}
 	}
-	rows := matrix{maxBatch, l.width, cast[float32](input[stepBytes:])}
+	rows := matrix{maxTokens, l.width, cast[float32](input[stepBytes:])}
 	for i, token := range tokens {
 		copy(rows.row(i), l.model.embedding.row(int(token)))
 	}
-	clear(rows.values[len(tokens)*l.width:])
+	clear(rows.values[len(tokens)*l.width : max(len(tokens), maxBatch)*l.width])
 	return nil
 }

@@ -1,18 +1,22 @@
 // Command serve is a small inference server on gpumem. It predicts the next byte
-// of each session's text, with a transformer whose weights are random.
+// of each session's text, with transformers whose weights are random. Two models share
+// one limit, and memory moves to whichever has the load.
 //
 //	go run ./examples/serve       # needs a GPU, and libcublas on the loader's path
 //	go run ./examples/serve -sim  # needs neither
 //
 //	curl -d 'hello' localhost:8080/sessions/a      # append text; get the prediction
+//	curl -d 'hi' localhost:8080/sessions/a?model=1 # each model has its own sessions
 //	curl -X DELETE localhost:8080/sessions/a
 //	curl -X POST localhost:8080/reload             # new weights, while serving
 //	curl localhost:8080/metrics                    # the report is at /debug/gpumem/
 //
 // To see how it uses gpumem, read:
 //
-//   - engine.go for weights in a named pool, and graph pools sized beforehand;
-//   - lane.go and forward.go for capturing and launching a graph for each batch size;
+//   - fleet.go for the budget, and for who gives up memory when it is short;
+//   - kvstore.go for a KV cache in an elastic buffer;
+//   - engine.go for read-only weights, and for putting a model to sleep;
+//   - lane.go and forward.go for a graph for each batch size, and prompts in lent scratch;
 //   - server.go for a leased stream for each request, and the reload;
 //   - kvcache.go for moving an idle session's pages to the host in one batch.
 package main
@@ -40,7 +44,7 @@ import (
 
 func defaultConfig() config {
 	return config{
-		shape: shape{width: 256, layers: 4}, lanes: 8, resident: 64, maxSessions: 1024,
+		shape: shape{width: 256, layers: 4}, models: 2, lanes: 8, resident: 64, maxSessions: 1024,
 		scratch: cachedScratch{}, openBLAS: func() (blas, error) { return cublas.Open() },
 	}
 }
@@ -60,6 +64,8 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	flags := flag.NewFlagSet("serve", flag.ExitOnError)
 	port := flags.Int("port", 8080, "the port on the loopback interface, or 0 for any")
 	simulated := flags.Bool("sim", false, "use the simulated device")
+	limit := flags.Int64("limit", 0, "the MiB that the models share, or 0 for the whole device")
+	flags.IntVar(&c.models, "models", c.models, "the number of models")
 	flags.IntVar(&c.width, "width", c.width, "the model's channels")
 	flags.IntVar(&c.layers, "layers", c.layers, "the model's layers")
 	flags.IntVar(&c.lanes, "lanes", c.lanes, "the requests on the device at once")
@@ -69,7 +75,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 
-	memory := alloc.Config{Stacks: alloc.SampledStacks}
+	memory := alloc.Config{Limit: *limit << 20, Stacks: alloc.SampledStacks}
 	if *simulated {
 		device := sim.New(sim.Config{})
 		memory.Driver, c.openBLAS = device, simulate(device)
@@ -81,18 +87,18 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, a.Close()) }() // reports any leak
-	srv, err := newServer(ctx, a, c)
+	models, err := newFleet(ctx, a, c)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, srv.close()) }()
+	defer func() { err = errors.Join(err, models.close()) }()
 
 	listener, err := net.Listen("tcp", net.JoinHostPort("127.0.0.1", strconv.Itoa(*port)))
 	if err != nil {
 		return err
 	}
-	_, _ = fmt.Fprintf(out, "listening on http://%s\n", listener.Addr())
-	web := &http.Server{Handler: srv.handler(), ReadTimeout: 10 * time.Second}
+	_, _ = fmt.Fprintf(out, "listening on http://%s with %d MiB for KV caches\n", listener.Addr(), models.budget>>20)
+	web := &http.Server{Handler: models.handler(), ReadTimeout: 10 * time.Second}
 	failed := make(chan error, 1)
 	go func() { failed <- web.Serve(listener) }()
 	select {

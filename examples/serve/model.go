@@ -39,8 +39,8 @@ type model struct {
 }
 
 // randomModel stands in for reading a checkpoint.
-func randomModel(sh shape, version int) *model {
-	random := rand.New(rand.NewPCG(uint64(version), 0))
+func randomModel(sh shape, number, version int) *model {
+	random := rand.New(rand.NewPCG(uint64(version), uint64(number)))
 	draw := func(rows, columns int, deviation float64) *matrix {
 		m := &matrix{rows, columns, make([]float32, rows*columns)}
 		for i := range m.values {

@@ -97,7 +97,7 @@ func BenchmarkRequests(b *testing.B) {
 	} {
 		b.Run(variant.name, func(b *testing.B) {
 			c := defaultConfig()
-			c.scratch, c.eager = variant.scratch, variant.eager
+			c.models, c.scratch, c.eager = 1, variant.scratch, variant.eager
 			f := start(b, alloc.Config{Driver: device.Driver}, c)
 			f.must(f.allocator.SetStacks(alloc.NoStacks))
 			checked := f.session("checked")

@@ -11,6 +11,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -54,12 +55,13 @@ type conversation struct {
 	client
 	shape
 	id      string
+	model   int
 	version int
 	cpu     *reference
 }
 
 func (c *conversation) say(text []byte) error {
-	reply, err := c.call(http.MethodPost, "/sessions/"+c.id, text)
+	reply, err := c.call(http.MethodPost, fmt.Sprintf("/sessions/%s?model=%d", c.id, c.model), text)
 	if err != nil {
 		return err
 	}
@@ -71,17 +73,18 @@ func (c *conversation) say(text []byte) error {
 		if c.cpu != nil {
 			text = append(c.cpu.text, text...)
 		}
-		c.version, c.cpu = got.Version, newReference(randomModel(c.shape, got.Version))
+		c.version, c.cpu = got.Version, newReference(randomModel(c.shape, c.model, got.Version))
 	}
 	c.cpu.feed(text)
 	return c.cpu.check(got)
 }
 
-// fixture is a server that must leave no leak or, on the simulated device, race.
+// fixture is the first server of a fleet that must leave no leak or, on the simulated device, race.
 type fixture struct {
 	*server
 	client
-	tb testing.TB
+	allocator *alloc.Allocator
+	tb        testing.TB
 }
 
 func start(tb testing.TB, memory alloc.Config, c config) *fixture {
@@ -90,29 +93,31 @@ func start(tb testing.TB, memory alloc.Config, c config) *fixture {
 	if d.Sim != nil {
 		c.openBLAS = simulate(d.Sim)
 	}
-	srv, err := newServer(tb.Context(), d.Allocator, c)
+	models, err := newFleet(tb.Context(), d.Allocator, c)
 	if err != nil {
 		tb.Fatal(err)
 	}
-	web := httptest.NewServer(srv.handler())
+	web := httptest.NewServer(models.handler())
 	web.Client().Transport.(*http.Transport).MaxIdleConnsPerHost = 256
-	f := &fixture{srv, client{web.Client(), web.URL}, tb}
+	f := &fixture{models.servers[0], client{web.Client(), web.URL}, d.Allocator, tb}
 	tb.Cleanup(func() {
 		web.Close()
-		f.must(srv.close())
+		f.must(models.close())
 	})
 	return f
 }
 
 // eachDevice runs a test with a small model on the simulated device, and with the
-// default width on a GPU.
+// default width on a GPU, unless adjust sets another.
 func eachDevice(t *testing.T, adjust func(*config), test func(*testing.T, *fixture)) {
 	c := defaultConfig()
-	c.layers, c.lanes = 2, 3
+	c.models, c.layers, c.lanes = 1, 2, 3
 	adjust(&c)
 	t.Run("sim", func(t *testing.T) {
 		c := c
-		c.width = 12
+		if c.width == defaultConfig().width {
+			c.width = 12
+		}
 		test(t, start(t, alloc.Config{}, c))
 	})
 	t.Run("gpu", func(t *testing.T) { test(t, start(t, alloc.Config{Driver: testdevice.GPU(t).Driver}, c)) })
@@ -159,22 +164,37 @@ func TestEveryBatchSizeMatchesTheCPU(t *testing.T) {
 	}
 }
 
-func TestGraphsOfALaneShareScratchWithinTheBudget(t *testing.T) {
+func TestALanesGraphsAndPromptsShareScratch(t *testing.T) {
 	eachDevice(t, func(*config) {}, func(t *testing.T, f *fixture) {
-		graphPools := 0
-		for _, p := range f.allocator.Stats().Pools {
+		eager := f.allocator.Stats().Pools[0].Allocs
+		f.must(f.session("a").say(randomText(1, maxTokens)))
+		stats, graphPools := f.allocator.Stats(), 0
+		if made := stats.Pools[0].Allocs - eager; made != 0 {
+			t.Errorf("the prompt made %d buffers outside its lane's pool", made)
+		}
+		for _, p := range stats.Pools {
 			if p.Name != "graphs" {
 				continue
 			}
-			// The smallest page holds any graph's scratch, so all of them need just that.
-			if graphPools++; p.Graphs != len(batchSizes) || p.Reserved != 2<<20 || p.PeakReserved > f.engine.budget.Pool {
-				t.Errorf("a lane's pool has %d graphs in %d bytes, after a peak of %d on a budget of %d", p.Graphs, p.Reserved, p.PeakReserved, f.engine.budget.Pool)
+			// One unit holds any graph's scratch, and a prompt needs at most one more, for its large buffers.
+			if graphPools++; p.Graphs != len(batchSizes) || p.Reserved > 2*alloc.ElasticUnit {
+				t.Errorf("a lane's pool has %d graphs in %d bytes", p.Graphs, p.Reserved)
 			}
 		}
 		if graphPools != f.lanes {
 			t.Errorf("%d graph pools for %d lanes", graphPools, f.lanes)
 		}
 	})
+}
+
+// kvBytes returns the size of the pages that sessions have on the device.
+func (srv *server) kvBytes() (bytes int64) {
+	for _, slot := range slices.Concat(srv.kv.slabs...) {
+		if slot.taken {
+			bytes += srv.pageBytes()
+		}
+	}
+	return bytes
 }
 
 func TestIdleSessionsMoveToTheHostAndBack(t *testing.T) {
@@ -191,14 +211,14 @@ func TestIdleSessionsMoveToTheHostAndBack(t *testing.T) {
 		}
 		// The latest session is there as well as the resident one.
 		each := pages * f.pageBytes()
-		if device, host := f.kv.Stats().Live, f.allocator.Stats().PinnedLive-pinned; device != 2*each || host != (sessions-2)*each {
+		if device, host := f.kvBytes(), f.allocator.Stats().PinnedLive-pinned; device != 2*each || host != (sessions-2)*each {
 			t.Errorf("%d bytes on the device and %d on the host, with %d a session", device, host, each)
 		}
 		for _, c := range all {
 			_, err := f.call(http.MethodDelete, "/sessions/"+c.id, nil)
 			f.must(err)
 		}
-		if left := f.kv.Stats().Live + f.allocator.Stats().PinnedLive - pinned; left != 0 {
+		if left := f.kv.pool.Stats().Live + f.allocator.Stats().PinnedLive - pinned; left != 0 {
 			t.Errorf("%d bytes outlive their sessions", left)
 		}
 	})
@@ -272,9 +292,12 @@ func TestRefusalsLoseNothing(t *testing.T) {
 		f.wantStatus(c.say(make([]byte, maxTokens-4)), http.StatusBadRequest, "at most 256")
 		f.wantStatus(f.session("b").say([]byte("x")), http.StatusServiceUnavailable, "too many sessions")
 
+		_, err := f.call(http.MethodPost, "/reload?model=1", nil)
+		f.wantStatus(err, http.StatusNotFound, "from 0 to 0")
+
 		live := f.allocator.Stats().Live
 		f.must(f.allocator.SetLimit(f.allocator.Stats().Reserved))
-		_, err := f.call(http.MethodPost, "/reload", nil)
+		_, err = f.call(http.MethodPost, "/reload", nil)
 		f.wantStatus(err, http.StatusServiceUnavailable, "out of memory")
 		if after := f.allocator.Stats().Live; after != live {
 			t.Errorf("a failed reload took live bytes from %d to %d", live, after)
@@ -296,11 +319,11 @@ func TestCommand(t *testing.T) {
 		exited <- errors.Join(err, stdout.CloseWithError(err))
 	}()
 	line, err := bufio.NewReader(output).ReadString('\n')
-	url := strings.TrimSpace(strings.TrimPrefix(line, "listening on "))
+	url, _, _ := strings.Cut(strings.TrimPrefix(line, "listening on "), " ")
 	if err != nil || !strings.HasPrefix(url, "http://127.0.0.1:") {
 		t.Fatalf("it printed %q: %v", line, err)
 	}
-	c := conversation{client: client{new(http.Client), url}, shape: shape{8, 1}, id: "a"}
+	c := conversation{client: client{new(http.Client), url}, shape: shape{8, 1}, id: "a", model: 1}
 	if err := c.say([]byte("hello")); err != nil {
 		t.Error(err)
 	}
