@@ -59,6 +59,7 @@ func useEverything(a *alloc.Allocator) (err error) {
 		g      *capture.Graph
 		b, out alloc.Buffer
 		pinned alloc.Pinned
+		cache  alloc.Elastic
 	)
 	for _, call := range []func(){
 		func() { s, err = a.Stream(ctx) },
@@ -66,6 +67,13 @@ func useEverything(a *alloc.Allocator) (err error) {
 		func() { b, err = eager.Alloc(s, 4*kiB) },
 		func() { pinned, err = a.AllocPinned(4 * kiB) },
 		func() { _, err = pinned.On(s) },
+		func() {
+			if cache, err = eager.AllocElastic(s, 8*miB); err == nil {
+				err = errors.Join(cache.Grow(s, 4*miB), cache.GiveBack(0, 4*miB), cache.Free())
+			} else if errors.Is(err, alloc.ErrUnsupported) {
+				err = nil
+			}
+		},
 		func() { graphs, err = capture.NewPool(a, "graphs") },
 		func() {
 			g, err = capture.Run(ctx, s, graphs, func(c *capture.Scope) (err error) {

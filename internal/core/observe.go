@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/inspect"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -63,6 +64,9 @@ func (a *Allocator) Outside() (bytes int64, err error) {
 
 func (a *Allocator) explain(st *heap.State, f heap.Failure) (err error) {
 	failure := Failure{Requested: f.Requested, Pool: f.Pool, Reason: f.Shortage.Error(), Stats: a.view(st).Stats()}
+	if kept := st.KeptForWork(); f.Elastic && kept > 0 && f.Shortage != pages.OverPoolLimit {
+		failure.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
+	}
 	failure.DeviceFree, failure.Outside, _ = st.DeviceUse()
 	failure.Stranded = a.view(st).KeepFailure(f, failure.Stats, failure.DeviceFree, failure.Outside)
 	st.InUserCode(func() { err = a.config.Explain(failure) })

@@ -206,6 +206,21 @@ func TestAGraphOutlivesThePagesThatItWasCapturedOver(t *testing.T) {
 	})
 }
 
+func TestLentWorkCanBackAndUseABuffer(t *testing.T) {
+	r := simRig(t, alloc.Config{})
+	other, pool := r.Lease(), r.graphPool()
+	resume := r.Hold(other)
+	r.Must(pool.Lend(other, func(*capture.Lent) error {
+		r.Must(r.e.Grow(other, unit))
+		r.Fill(other, r.view(r.e, 0, 1), 1)
+		return r.e.GiveBack(0, unit)
+	}))
+	r.wantMemory("while the work waits", 0, 1)
+	resume()
+	r.trim()
+	r.wantMemory("after it", 0, 0)
+}
+
 func TestTheSimulatorCatchesATouchOfABareRange(t *testing.T) {
 	r := simRig(t, alloc.Config{})
 	r.Must(errors.Join(r.e.Grow(r.s, 3*unit), r.e.GiveBack(unit, unit)))
@@ -356,6 +371,8 @@ func TestMisuse(t *testing.T) {
 	r.Must(err)
 	readOnly, err := r.NewPool("weights", alloc.ReadOnly())
 	r.Must(err)
+	managed, err := r.NewPool("managed", alloc.Managed())
+	r.Must(err)
 	freed, released, ordinary := r.elastic(r.s.AllocElastic(1)), r.Lease(), r.Alloc(r.s, 1)
 	defer r.Free(ordinary)
 	r.Must(errors.Join(freed.Free(), released.Release()))
@@ -375,8 +392,11 @@ func TestMisuse(t *testing.T) {
 		alloc.ErrFreed:          {freed.Grow(r.s, 1), freed.GiveBack(0, unit), freed.Free()},
 		alloc.ErrReleased:       {r.e.Grow(released, 1), r.e.Grow(alloc.Stream{}, 1), errorOf(alloc.Stream{}.AllocElastic(1))},
 		alloc.ErrOtherAllocator: {r.e.Grow(stranger.s, 1), errorOf(plain.AllocElastic(stranger.s, 1))},
-		alloc.ErrUnsupported:    {errorOf(plain.AllocElastic(r.s, 1)), errorOf(readOnly.AllocElastic(r.s, 1)), errorOf(r.e.Buffer().ExportPages()), errorOf(r.e.Buffer().Export())},
-		alloc.ErrCapturing:      inCapture[:],
+		alloc.ErrUnsupported: {
+			errorOf(plain.AllocElastic(r.s, 1)), errorOf(readOnly.AllocElastic(r.s, 1)), errorOf(managed.AllocElastic(r.s, 1)),
+			errorOf(r.e.Buffer().ExportPages()), errorOf(r.e.Buffer().Export()),
+		},
+		alloc.ErrCapturing: inCapture[:],
 	} {
 		for i, err := range errs {
 			if !errors.Is(err, want) {

@@ -12,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
@@ -42,28 +43,34 @@ func timed(f func()) time.Duration {
 	return time.Since(start)
 }
 
-// BenchmarkBack takes turns between Back and the driver's own calls for the same pages. Both
-// make new pages, while a kernel is stuck on the stream.
+// BenchmarkBack compares Back with the driver's own calls, for pages like the allocator's
+// (exportable and fit for RDMA) and for pages with no options. All make new pages, in an order
+// that rotates, while a kernel is stuck on the stream.
 func BenchmarkBack(b *testing.B) {
 	for _, size := range []int64{unit, 32 * mib, 512 * mib} {
 		b.Run(fmt.Sprintf("%dMiB", size/mib), func(b *testing.B) {
 			r := newRig(b, testdevice.GPU(b), alloc.Config{})
-			var ours, bare, givingBack []time.Duration
-			r.Must(r.e.Back(r.s, gib-unit, unit)) // both sides keep a neighbour, and with it their page tables
-			side := newBareRange(r)
-			for b.Loop() {
+			r.Must(r.e.Back(r.s, gib-unit, unit)) // every side keeps a neighbour, and with it its page tables
+			same, simplest := newBareRange(r, (*core.Allocator)(r.Allocator).Heap().Device.PageOptions), newBareRange(r, cuda.MemOptions{})
+			sides := [...]func(){func() { r.Must(r.e.Grow(r.s, size)) }, func() { same.back(0, size) }, func() { simplest.back(0, size) }}
+			var times [len(sides)][]time.Duration
+			var givingBack []time.Duration
+			for round := 0; b.Loop(); round++ {
 				resume := r.Hold(r.s)
-				ours = append(ours, timed(func() { r.Must(r.e.Grow(r.s, size)) }))
+				for turn := range sides {
+					i := (round + turn) % len(sides)
+					times[i] = append(times[i], timed(sides[i]))
+				}
 				givingBack = append(givingBack, timed(func() { r.Must(r.e.GiveBack(0, size)) }))
-				bare = append(bare, timed(func() { side.back(0, size) }))
 				resume()
 				r.Sync(r.s)
 				r.trim()
-				side.release(0, size)
+				same.release(0, size)
+				simplest.release(0, size)
 			}
-			b.ReportMetric(median(ours), "Back-µs")
-			b.ReportMetric(median(bare), "bare-µs")
-			b.ReportMetric(median(ours)/median(bare), "ratio")
+			b.ReportMetric(median(times[0]), "Back-µs")
+			b.ReportMetric(median(times[1]), "bare-µs")
+			b.ReportMetric(median(times[2]), "bare-no-options-µs")
 			b.ReportMetric(median(givingBack), "GiveBack-µs")
 		})
 	}
@@ -72,12 +79,13 @@ func BenchmarkBack(b *testing.B) {
 // A bareRange is 1 GiB of addresses that the driver's calls back directly.
 type bareRange struct {
 	rig
+	options cuda.MemOptions
 	base    cuda.DevicePtr
 	handles [gib / unit]cuda.MemHandle
 }
 
-func newBareRange(r rig) *bareRange {
-	b := &bareRange{rig: r}
+func newBareRange(r rig, options cuda.MemOptions) *bareRange {
+	b := &bareRange{rig: r, options: options}
 	r.Must(r.Do(func() (err error) {
 		b.base, err = r.Driver().MemAddressReserve(gib, unit)
 		return err
@@ -94,7 +102,7 @@ func (b *bareRange) back(offset, size int64) {
 	d := b.Driver()
 	b.Must(b.Do(func() (err error) {
 		for at := offset; at < offset+size; at += unit {
-			b.handles[at/unit], err = d.MemCreateWithOptions(unit, 0, cuda.MemOptions{})
+			b.handles[at/unit], err = d.MemCreateWithOptions(unit, 0, b.options)
 			b.Must(err)
 			b.Must(d.MemMap(b.base.Add(at), unit, b.handles[at/unit]))
 		}
@@ -163,6 +171,8 @@ type engine struct {
 	rig
 	streams    [2]alloc.Stream
 	width      int64
+	pool       *capture.Pool
+	lends      bool // the prefills take turns, in the graphs' scratch
 	graphs     []*capture.Graph
 	live, peak int64 // the bytes of the prefills' buffers
 }
@@ -209,10 +219,20 @@ func (e *engine) layer(streams []alloc.Stream, tokens ...int64) error {
 	return nil
 }
 
+func (e *engine) prefill(tokens ...int64) (err error) {
+	if !e.lends {
+		return e.layer(e.streams[:], tokens...)
+	}
+	for i, s := range e.streams {
+		err = errors.Join(err, e.pool.Lend(s, func(*capture.Lent) error { return e.layer([]alloc.Stream{s}, tokens[i]) }))
+	}
+	return err
+}
+
 func (e *engine) warmUp(cache alloc.Elastic) error {
-	pool := e.graphPool()
+	e.pool = e.graphPool()
 	for batch := int64(1); batch <= 256; batch *= 2 {
-		g, err := capture.Run(e.tb.Context(), e.s, pool, func(*capture.Scope) error {
+		g, err := capture.Run(e.tb.Context(), e.s, e.pool, func(*capture.Scope) error {
 			e.touch(e.s, e.view(cache, 0, 1))
 			return e.layer([]alloc.Stream{e.s}, batch)
 		})
@@ -221,13 +241,13 @@ func (e *engine) warmUp(cache alloc.Elastic) error {
 		}
 		e.graphs = append(e.graphs, g)
 	}
-	return errors.Join(cache.Grow(e.s, unit), e.graphs[0].Launch(e.s), e.layer(e.streams[:], mostTokens, mostTokens))
+	return errors.Join(cache.Grow(e.s, unit), e.graphs[0].Launch(e.s), e.prefill(mostTokens, mostTokens))
 }
 
 // serveOnABudget sizes a cache by the budget, fills it, and serves requests. It returns how many
 // failed, and the share of the memory that held no buffer or scratch even at the busiest moment.
-func serveOnABudget(r rig, width int64, requests int) (failures int, unused float64) {
-	e := &engine{rig: r, streams: [2]alloc.Stream{r.s, r.Lease()}, width: width}
+func serveOnABudget(r rig, width int64, requests int, lends bool) (failures int, unused float64) {
+	e := &engine{rig: r, streams: [2]alloc.Stream{r.s, r.Lease()}, width: width, lends: lends}
 	random := rand.New(rand.NewPCG(uint64(width), 3))
 	for range 40 {
 		weights := r.Alloc(r.s, 1+random.Int64N(width*width*4))
@@ -242,7 +262,7 @@ func serveOnABudget(r rig, width int64, requests int) (failures int, unused floa
 		return [...]int64{1 + random.Int64N(300), 1 + random.Int64N(mostTokens), mostTokens - random.Int64N(1<<random.IntN(9))}[random.IntN(3)]
 	}
 	for range requests / 2 {
-		if err := e.layer(e.streams[:], tokens(), tokens()); errors.Is(err, alloc.ErrOutOfMemory) {
+		if err := e.prefill(tokens(), tokens()); errors.Is(err, alloc.ErrOutOfMemory) {
 			failures++
 		} else {
 			r.Must(err)
@@ -258,7 +278,11 @@ func serveOnABudget(r rig, width int64, requests int) (failures int, unused floa
 	if limit == 0 {
 		limit = stats.Reserved + r.Snapshot().Device.Free
 	}
-	return failures, float64(limit-stats.Live-stats.Scratch-e.peak) / float64(limit)
+	busiest := stats.Scratch + e.peak
+	if lends {
+		busiest = e.peak
+	}
+	return failures, float64(limit-stats.Live-busiest) / float64(limit)
 }
 
 func TestABudgetLeavesNoFailureAndLittleUnused(t *testing.T) {
@@ -266,13 +290,15 @@ func TestABudgetLeavesNoFailureAndLittleUnused(t *testing.T) {
 		device       sim.Config
 		limit, width int64
 		requests     int
+		lends        bool
 	}{
-		"a limit":               {sim.Config{Memory: 80 * gib}, 12 * gib, 2560, 10_000},
-		"work that lags behind": {sim.Config{Memory: 80 * gib, Lazy: true}, 6 * gib, 1000, 1000},
-		"the whole device":      {sim.Config{Memory: 40 * gib}, 0, 5120, 1000},
+		"a limit":               {sim.Config{Memory: 80 * gib}, 12 * gib, 2560, 10_000, false},
+		"work that lags behind": {sim.Config{Memory: 80 * gib, Lazy: true}, 6 * gib, 1000, 1000, false},
+		"the whole device":      {sim.Config{Memory: 40 * gib}, 0, 5120, 1000, false},
+		"lent scratch":          {sim.Config{Memory: 80 * gib, Lazy: true}, 8 * gib, 3000, 2000, true},
 	} {
 		t.Run(name, func(t *testing.T) {
-			failures, unused := serveOnABudget(newRig(t, testdevice.Sim(t, c.device), alloc.Config{Limit: c.limit}), c.width, c.requests)
+			failures, unused := serveOnABudget(newRig(t, testdevice.Sim(t, c.device), alloc.Config{Limit: c.limit}), c.width, c.requests, c.lends)
 			if t.Logf("%.2f%% unused", 100*unused); failures > 0 || unused >= 0.01 {
 				t.Errorf("%d requests failed, with %.2f%% of the memory unused", failures, 100*unused)
 			}
@@ -281,10 +307,10 @@ func TestABudgetLeavesNoFailureAndLittleUnused(t *testing.T) {
 }
 
 func BenchmarkBudget(b *testing.B) {
-	for name, limit := range map[string]int64{"16GiB": 16 * gib, "device": 0} {
+	for name, limit := range map[string]int64{"16GiB": 16 * gib, "16GiB-lent": 16 * gib, "device": 0} {
 		b.Run(name, func(b *testing.B) {
 			once(b)
-			failures, unused := serveOnABudget(newRig(b, testdevice.GPU(b), alloc.Config{Limit: limit}), 4096, 10_000)
+			failures, unused := serveOnABudget(newRig(b, testdevice.GPU(b), alloc.Config{Limit: limit}), 4096, 10_000, name == "16GiB-lent")
 			b.ReportMetric(float64(failures), "failures")
 			b.ReportMetric(100*unused, "%unused")
 		})

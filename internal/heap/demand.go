@@ -36,6 +36,8 @@ type Failure struct {
 	Requested int64
 	Pool      pools.ID
 	Shortage  pages.Shortage
+	// Elastic is as in the demand.
+	Elastic bool
 }
 
 // Satisfy tries a demand, with ever dearer means until it succeeds. It drops the
@@ -61,7 +63,7 @@ func (st *State) Satisfy(d Demand) error {
 	if st.Log != nil {
 		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool, Site: h.Sites.Here(false)})
 	}
-	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage})
+	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage, Elastic: d.Elastic})
 }
 
 // Try tries a demand once, and releases the pages of a growth that failed halfway.

@@ -39,7 +39,9 @@ func Budget(ctx context.Context, h *heap.Heap, warmUp func() error) (bytes int64
 		if err := settle(ctx, st); err != nil {
 			return err
 		}
-		bytes, err = setAside(st, st.Ordinary.Peak+allowance(st.Ordinary.Peak-st.Ordinary.Bytes))
+		// Lent work allocates in the graphs' memory, which stays.
+		transient := st.Ordinary.Peak - st.Ordinary.Bytes + st.GraphPools.Bytes
+		bytes, err = setAside(st, st.Ordinary.Peak+allowance(transient))
 		return err
 	})
 	return bytes, err

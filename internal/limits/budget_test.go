@@ -3,6 +3,7 @@ package limits_test
 import (
 	"context"
 	"errors"
+	"strings"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -55,7 +56,9 @@ func TestABudgetKeepsAStepsMemoryFromTheCache(t *testing.T) {
 	srv.Churn(srv.s, 200*mib) // loading is no part of the working set
 	testalloc.Equal(t, "the budget", srv.budget(t), kvBytes)
 	testalloc.Equal(t, "available", srv.available(), kvBytes-4*mib)
-	testalloc.WantError(t, "growing past the budget", srv.kv.Grow(srv.s, kvBytes+1), alloc.ErrOutOfMemory)
+	if err := srv.kv.Grow(srv.s, kvBytes+1); !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "74MiB that the budget keeps") {
+		t.Errorf("growing past the budget: got error %v", err)
+	}
 	srv.Must(srv.kv.Grow(srv.s, kvBytes))
 	before := srv.Sim.Calls("MemCreate", "MemMap")
 	srv.Churn(srv.s, 64*mib)
