@@ -240,3 +240,31 @@ func TestDoneChecksItsBufferAndStream(t *testing.T) {
 	f.Free(b)
 	wantError(t, "a freed buffer", b.Done(other), alloc.ErrFreed)
 }
+
+func TestTryAllocServesOnlyPlainHits(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	refused := func(when string, size int64) {
+		calls := f.sim.Calls()
+		b, p, ok := s.TryAlloc(size)
+		if ok || p != 0 || b != (alloc.Buffer{}) || f.sim.Calls() != calls {
+			t.Errorf("%s: got %d bytes at %#x, after %d driver calls", when, b.Size(), p, f.sim.Calls()-calls)
+		}
+	}
+	refused("with an empty cache", MiB)
+	f.churn(s, MiB)
+	refused("no bytes", 0)
+	refused("a negative size", -1)
+	f.capture(s, f.graphPool(), func() { refused("in a capture", MiB) })
+	f.Must(s.Scope(func(*alloc.Scope) error {
+		refused("in a scope", MiB)
+		return nil
+	}))
+	f.churn(s, MiB)
+	b, p, ok := s.TryAlloc(MiB)
+	equal(t, "served", ok, true)
+	equal(t, "the address", p, f.On(s, b))
+	f.Free(b)
+	f.Must(s.Release())
+	refused("after the release", MiB)
+}

@@ -81,6 +81,14 @@ func (s Stream) Alloc(size int64) (Buffer, error) {
 	return Buffer(b), err
 }
 
+// TryAlloc is Alloc and [Buffer.On] together, if that takes only a cached block. It makes no
+// driver call and never waits for the device, so an adapter can call it under a lock of its
+// own. If ok is false, call Alloc, which also reports any error.
+func (s Stream) TryAlloc(size int64) (_ Buffer, _ cuda.DevicePtr, ok bool) {
+	b := heap.Stream(s).TryAlloc(size)
+	return Buffer(b), b.Addr(), b.Size() > 0
+}
+
 // AllocAligned is Alloc at a multiple of align, a power of two up to 2 MiB.
 func (s Stream) AllocAligned(size, align int64) (Buffer, error) {
 	b, err := heap.Stream(s).AllocAligned(size, align)

@@ -23,6 +23,16 @@ func (s Stream) Alloc(n int64) (Buffer, error) {
 	return s.Allocate(nil, n, 0)
 }
 
+// TryAlloc is Alloc's fast path alone. It returns the zero Buffer where that does not serve.
+func (s Stream) TryAlloc(n int64) Buffer {
+	if s.fast() && uint64(n-1) < blocks.MaxSize {
+		if ref, addr := s.state.cache.Alloc(n); ref != 0 {
+			return Buffer{s.state.cache, ref, addr, n}
+		}
+	}
+	return Buffer{}
+}
+
 // Alloc allocates from the pool on a running or capturing stream.
 func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 	if p.zero() {

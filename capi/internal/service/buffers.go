@@ -55,6 +55,11 @@ type request struct {
 
 // Alloc returns the address of a new buffer.
 func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePtr, error) {
+	if from == 0 && size-1 < maxSize {
+		if p := s.hit(on, int64(size), tag); p != 0 {
+			return p, nil
+		}
+	}
 	var r request
 	if err := s.prepare(&r, on, size, from); err != nil || size == 0 {
 		return 0, err
@@ -65,6 +70,27 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 	}
 	return s.finish(&r, p, tag, err)
 }
+
+// hit serves the usual request in one turn of mu: from the default pool, on the device's
+// latest stream, with a cached block. Otherwise it returns 0.
+func (s *Service) hit(on Stream, size int64, tag Tag) cuda.DevicePtr {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.catchUp() != nil || uint(on.Device) >= uint(len(s.devices)) || s.devices[on.Device] == nil {
+		return 0
+	}
+	d := s.devices[on.Device]
+	if !d.isRecent(on) || len(d.works) > 0 {
+		return 0
+	}
+	cached, p, ok := d.recent.lease.TryAlloc(roundSize(size))
+	if ok {
+		s.add(p, &buffer{Buffer: cached, requested: size, device: d}, tag)
+	}
+	return p
+}
+
+func roundSize(size int64) int64 { return (size + sizeStep - 1) &^ (sizeStep - 1) }
 
 func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err error) {
 	s.mu.Lock()
@@ -110,7 +136,7 @@ func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err erro
 
 // serve may wait for the device, so it runs without mu.
 func (r *request) serve() (p cuda.DevicePtr, err error) {
-	size := (r.requested + sizeStep - 1) &^ (sizeStep - 1)
+	size := roundSize(r.requested)
 	switch {
 	case r.pool != nil && r.work != nil:
 		r.Buffer, err = r.work.AllocLasting(size)

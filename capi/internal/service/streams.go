@@ -41,12 +41,16 @@ type stream struct {
 	forCapture bool
 }
 
+func (d *device) isRecent(on Stream) bool {
+	return d.recent != nil && d.recent.raw == on.raw() && on.Flags <= Announced
+}
+
 // reach returns the allocator's stream, or nil if it takes a stand-in.
 func (d *device) reach(on Stream) (*stream, error) {
-	raw := on.raw()
-	if st := d.recent; st != nil && st.raw == raw && on.Flags <= Announced {
-		return st, nil
+	if d.isRecent(on) {
+		return d.recent, nil
 	}
+	raw := on.raw()
 	switch {
 	case on.Flags > Announced|Fleeting:
 		return nil, fmt.Errorf("%w: unknown stream flags %#x", alloc.ErrInvalid, on.Flags)
