@@ -310,8 +310,8 @@ func (d *Driver) Pause(ctx context.Context, handle cuda.Event, _ time.Duration) 
 		d.progress.Broadcast()
 	})()
 	return d.doAnywhere("EventSynchronize", func() error {
-		p, err := d.eventPoint(handle)
-		for err == nil && ctx.Err() == nil && !d.reach(p.position, true) {
+		e, err := d.event(handle) // being no CUDA call, it breaks no capture
+		for err == nil && ctx.Err() == nil && !d.reach(e.point.position, true) {
 			d.progress.Wait()
 			err = d.sticky
 		}
