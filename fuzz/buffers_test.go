@@ -27,6 +27,7 @@ type buffer struct {
 
 	content   content
 	past      accesses
+	saved     *content // what it held at its pool's last sleep, if it has been through one
 	transient bool
 	freed     bool
 }
@@ -39,12 +40,13 @@ type content struct {
 
 func (b *buffer) inCapture() bool { return b.graph != nil && b.graph.open }
 func (b *buffer) ordered() bool   { return b.pool != nil && b.pool.ordered }
+func (b *buffer) managed() bool   { return b.pool != nil && b.pool.managed }
 func (b *buffer) asleep() bool    { return b.pool != nil && b.pool.asleep }
 
 // span is how much of the buffer kernels touch. On the simulated device only
-// pinned memory costs time by the byte.
+// pinned and managed memory cost time by the byte.
 func (b *buffer) span() int64 {
-	if b.pool == nil {
+	if b.pool == nil || b.managed() {
 		return min(b.Size(), kiB) &^ 3
 	}
 	return b.Size() &^ 3
@@ -97,6 +99,9 @@ func (m *machine) checkNotHeld(b *buffer) {
 
 // admitOn is admit for a call that lets the stream choose the pool.
 func (m *machine) admitOn(slot int, got alloc.Buffer, err error, size int64, s *stream) *buffer {
+	if l := m.loan; l != nil && l.origin == s {
+		return l.adopt(m.admit(slot, got, err, size, s, l.pool))
+	}
 	if s.graph == nil {
 		return m.admit(slot, got, err, size, s, m.pools[0])
 	}

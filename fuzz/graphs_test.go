@@ -24,6 +24,7 @@ type graph struct {
 	validAt     int  // the count of its pool's launches at its own last, or at its capture's end
 	kept        *keptPool
 	split, nccl bool
+	lent        bool // it stands for lent work
 
 	// These describe the capture.
 	open    bool

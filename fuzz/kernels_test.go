@@ -26,7 +26,7 @@ func (b *buffer) mayUse(s *stream) (bool, error) {
 		return false, alloc.ErrTransient
 	case s.graph == nil:
 		return b.pool.latest == b.graph, nil
-	case s.graph.pool == b.pool || s.graph.foreign != nil:
+	case b.graph.lent || s.graph.pool == b.pool || s.graph.foreign != nil:
 		return false, alloc.ErrTransient
 	}
 	return true, nil

@@ -39,6 +39,7 @@ type machine struct {
 	graphs       [graphSlots]*graph
 	events       [eventSlots]*event
 	open         []*graph // the open captures, innermost last
+	loan         *loan    // set during lent work
 	pools        []*pool  // all that were made, the default one first
 	launching    *stream  // that of the latest launch
 	stale        stale
@@ -192,11 +193,11 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 
 func (m *machine) parts() *core.Allocator { return (*core.Allocator)(m.a) }
 
-// runSteps runs steps until the script ends or, in a capture, until that does.
+// runSteps runs steps until the script ends or, in a capture or lent work, until that does.
 func (m *machine) runSteps(g *graph) {
 	for m.next < len(m.steps) && (g == nil || !g.ending) {
 		st := m.steps[m.next]
-		if m.next++; !m.resolve(&st) {
+		if m.next++; !m.resolve(&st) || m.loan != nil && !slices.Contains(lentSteps, st.op.name) {
 			continue
 		}
 		if len(st.op.operands) > 0 && st.op.operands[0].fresh && m.buffers[st.args[0]] != nil {

@@ -89,6 +89,11 @@ var (
 	newGraph      = slots("g", graphSlots, func(m *machine, i int) bool { return m.graphs[i] == nil && len(m.open) < 2 })
 	aGraph        = slots("g", graphSlots, func(m *machine, i int) bool { return m.graphs[i] != nil && !m.graphs[i].open })
 	innermost     = slots("g", graphSlots, func(m *machine, i int) bool { return len(m.open) > 0 && m.graphs[i] == m.open[len(m.open)-1] })
+	lending       = slots("s", streamSlots, func(m *machine, i int) bool { return m.loan != nil && m.streams[i] == m.loan.origin })
+	lentBuffer    = slots("b", bufferSlots, func(m *machine, i int) bool {
+		return m.buffers[i] != nil && m.loan != nil && m.buffers[i].graph == &m.loan.graph
+	})
+	managedBuffer = slots("b", bufferSlots, func(m *machine, i int) bool { return m.buffers[i] != nil && m.buffers[i].managed() })
 	anyEvent      = slots("e", eventSlots, nil)
 	anEvent       = slots("e", eventSlots, func(m *machine, i int) bool { return m.events[i] != nil })
 	reach         = ways("", "", "", "view", "unnoted", "child")
@@ -133,7 +138,7 @@ func init() {
 	add("resume", 1, (*machine).endStall)
 	add("intrude", 2, (*machine).intrude, capturable, running, aBuffer, sizes)
 
-	add("pool", 3, (*machine).newEagerPool, newPool, ways("", "sleepable", "sleepable", "plain", "limited"))
+	add("pool", 3, (*machine).newEagerPool, newPool, ways("", "sleepable", "sleepable", "plain", "limited", "read-only", "read-only", "managed"))
 	add("graph-pool", 3, (*machine).newGraphPool, newPool, ways("", "", "", "", "plain", "limited", "ordered", "ordered", "ordered-plain", "ordered-sleepable"))
 	add("share", 1, (*machine).share, newPool, aPool)
 	add("close-pool", 2, (*machine).closePool, aPool)
@@ -156,6 +161,14 @@ func init() {
 	add("lasting", 2, (*machine).lasting, newBuffer, innermost, sizes)
 	add("launch", 18, (*machine).launch, aGraph, running)
 	add("destroy", 4, (*machine).destroy, aGraph)
+
+	add("lend", 5, (*machine).lend, running, graphPool)
+	add("end-lend", 14, (*machine).endLend, lending, ways("", "", "", "", "", "error", "panic"))
+	add("lent-transient", 8, (*machine).lentTransient, lentBuffer)
+	add("lent-lasting", 3, (*machine).lentLasting, newBuffer, lending, sizes)
+	add("prefetch", 2, (*machine).prefetch, managedBuffer, running, ways("", "host"))
+	add("host-read", 2, (*machine).hostRead, managedBuffer, running)
+	add("pin-own", 2, (*machine).pinOwn, aBuffer, running, ways("", "read-only"))
 
 	add("trim", 5, (*machine).trim, totals)
 	add("trim-pinned", 1, (*machine).trimPinned)

@@ -12,12 +12,13 @@ import (
 )
 
 type pool struct {
-	id       pools.ID
-	buffers  []*buffer // all that it ever had
-	asleep   bool
-	latest   *graph // whose transient outputs are valid
-	launches int    // those of our graphs that succeeded
-	plain    bool
+	id                pools.ID
+	buffers           []*buffer // all that it ever had
+	asleep            bool
+	latest            *graph // whose transient outputs are valid
+	launches          int    // those of our graphs that succeeded
+	plain             bool
+	readOnly, managed bool
 	// size is what it had reserved when it fell asleep.
 	size int64
 
@@ -48,12 +49,14 @@ var poolOptions = map[string][]alloc.PoolOption{
 	"sleepable": {alloc.Sleepable()}, "plain": {alloc.PlainSegments()}, "limited": {alloc.PoolLimit(40 * miB)},
 	"ordered": {capture.CallerOrdered()}, "ordered-plain": {capture.CallerOrdered(), alloc.PlainSegments()},
 	"ordered-sleepable": {capture.CallerOrdered(), alloc.Sleepable()},
+	"read-only":         {alloc.ReadOnly()}, "managed": {alloc.Managed(alloc.PreferDevice)},
 }
 
 func (m *machine) newEagerPool(a args) {
 	p, err := m.a.NewPool("eager", poolOptions[m.way()]...)
-	m.must(err)
-	m.handles[a[0]] = &handle{eitherPool: p, eager: p, pool: m.addPool(p.ID())}
+	if m.ok(err) { // a managed one asks the driver
+		m.handles[a[0]] = &handle{eitherPool: p, eager: p, pool: m.addPool(p.ID())}
+	}
 }
 
 func (m *machine) newGraphPool(a args) {
@@ -66,9 +69,14 @@ func (m *machine) addPool(id pools.ID) *pool {
 	if last := m.pools[len(m.pools)-1]; id <= last.id {
 		m.failf("pool %v was made after pool %v", id, last.id)
 	}
-	m.pools = append(m.pools, &pool{id: id, plain: strings.HasSuffix(m.way(), "plain"), ordered: strings.HasPrefix(m.way(), "ordered")})
+	way := m.way()
+	m.pools = append(m.pools, &pool{
+		id: id, plain: inWholeSegments(way), ordered: strings.HasPrefix(way, "ordered"), readOnly: way == "read-only", managed: way == "managed",
+	})
 	return m.pools[len(m.pools)-1]
 }
+
+func inWholeSegments(way string) bool { return strings.HasSuffix(way, "plain") || way == "managed" }
 
 func (m *machine) eagerHandle(p *pool) *alloc.Pool {
 	for _, h := range m.handles {
@@ -117,6 +125,9 @@ func (m *machine) sleep(a args) {
 	h := m.handles[a[0]]
 	stats := h.Stats()
 	keep := m.way() == "keep" && (stats.Live+stats.Held <= mostKept || m.dev.Sim == nil)
+	if h.pool.readOnly && !h.pool.asleep {
+		m.markChanges(h)
+	}
 	err := h.Sleep(context.Background(), alloc.Contents(keep))
 	switch {
 	case h.pool.asleep:
@@ -130,6 +141,23 @@ func (m *machine) sleep(a args) {
 			if !keep || b.transient {
 				b.content = content{}
 			}
+			b.saved = nil
+			if keep {
+				b.saved = new(b.content)
+			}
+		}
+	}
+}
+
+// markChanges tells a read-only pool of just those buffers that it must be told of.
+func (m *machine) markChanges(h *handle) {
+	for _, b := range h.pool.buffers {
+		switch {
+		case b.saved == nil || *b.saved == b.content:
+		case b.freed: // a graph has written it
+			m.must(h.eager.MarkChanged())
+		default:
+			m.must(h.eager.MarkChanged(b.Buffer))
 		}
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"context"
 	"math"
 	"slices"
-	"strings"
 	"time"
 
 	"go.uber.org/atomic"
@@ -117,17 +116,17 @@ func (m *machine) promisedInStall() bool {
 	case "wake":
 		return m.unlimited(m.handles[a[0]].pool) && m.enoughElsewhere(m.handles[a[0]].pool.size, nil, true)
 	case "pool", "graph-pool":
-		return !strings.HasSuffix(m.way(), "plain")
+		return !inWholeSegments(m.way())
 	case "close":
 		ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)
 		defer cancel()
 		m.refused("closing with a stuck stream", m.a.CloseContext(ctx), context.DeadlineExceeded, alloc.ErrBusy)
 		return false
 	// These take memory in amounts that the model does not know.
-	case "alloc-elastic", "alloc-elastic-in", "back", "budget", "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
+	case "alloc-elastic", "alloc-elastic-in", "back", "budget", "lend", "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
 		return false
 	// These wait for streams that may have used the memory, or for all.
-	case "sleep", "reseat", "trim-pinned":
+	case "sleep", "reseat", "trim-pinned", "pin-own":
 		return false
 	}
 	return !slices.Contains([]string{"stall", "fail", "transient"}, m.step.op.name)

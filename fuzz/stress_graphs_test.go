@@ -87,3 +87,23 @@ func (w *worker) launchNested() error {
 	}
 	return errors.Join(g.Launch(w.s), g.Close())
 }
+
+// lend runs eager work on the shared pool's scratch, part of it on another stream.
+func (w *worker) lend() (err error) {
+	side := &worker{crowd: w.crowd, Rand: w.Rand}
+	if side.s, err = w.Stream(context.Background()); err != nil {
+		return err
+	}
+	return errors.Join(w.graphs.Load().Lend(w.s, func(*capture.Lent) error {
+		for _, user := range []*worker{w, side} {
+			scratch, err := w.s.Alloc(w.size())
+			if err == nil {
+				err = user.fillAndCheck(scratch)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}), side.s.Release())
+}

@@ -28,7 +28,7 @@ func (m *machine) verify() {
 	m.reserved = stats.Reserved
 	m.footings = append(m.footings, footing{stats.Tally, stats.Misses, stats.Stitches, len(m.done)})
 	if m.dev.Sim != nil {
-		if used := m.dev.Sim.Usage().PhysicalBytes; used > stats.Reserved || !m.has(wsl) { // where a spare page takes no memory
+		if used := m.dev.Sim.Usage().PhysicalBytes + m.dev.Sim.Usage().ManagedBytes; used > stats.Reserved || !m.has(wsl) { // where a spare page takes no memory
 			m.same("reserved bytes against the device's", stats.Reserved, used)
 		}
 		m.verifyDevice()
