@@ -45,11 +45,11 @@ var (
 	// unannounced.
 	ErrForeignCapture = fault.ErrForeignCapture
 	// ErrTransient is a transient output used by another graph of its pool, or after
-	// such a graph's launch.
+	// such a graph's launch or lent work. It is also a buffer of lent work in any graph.
 	ErrTransient = fault.ErrTransient
 	// ErrAsleep is a use of a sleeping pool's memory.
 	ErrAsleep = fault.ErrAsleep
-	// ErrBusy is a call that must wait until a capture, launch or lease has ended.
+	// ErrBusy is a call that must wait until a capture, launch, lease or lent work has ended.
 	ErrBusy = fault.ErrBusy
 	// ErrUnsupported is a call that this device or this kind of pool cannot serve.
 	ErrUnsupported = fault.ErrUnsupported

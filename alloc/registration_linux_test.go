@@ -5,8 +5,10 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 	"time"
+	"weak"
 
 	"golang.org/x/sys/unix"
 
@@ -95,4 +97,17 @@ func TestPinMisuse(t *testing.T) {
 
 	other := openSim(t, sim.Config{}, alloc.Config{})
 	wantError(t, "where the address would differ", errOf(other.Pin(memory)), alloc.ErrUnsupported)
+}
+
+func TestPinnedSliceOutlivesADroppedAllocator(t *testing.T) {
+	a, err := alloc.Open(alloc.Config{Driver: sim.New(registering)})
+	memory := make([]byte, MiB)
+	if err := errors.Join(err, errOf(a.Pin(memory))); err != nil {
+		t.Fatal(err)
+	}
+	remembered := weak.Make(&memory[0])
+	for range 3 {
+		runtime.GC()
+	}
+	equal(t, "the slice is still there", remembered.Value() != nil, true)
 }

@@ -37,7 +37,7 @@ var tallyFields = []field[snapshot.Tally]{
 	{"pending_bytes", "Freed memory that another stream may still use.", func(t *snapshot.Tally) int64 { return t.Pending }},
 	{"held_bytes", "Freed memory that a graph uses.", func(t *snapshot.Tally) int64 { return t.Held }},
 	{"scratch_bytes", "The working memory of graphs.", func(t *snapshot.Tally) int64 { return t.Scratch }},
-	{"saved_bytes", "Pinned host memory that holds the contents of sleeping pools.", func(t *snapshot.Tally) int64 { return t.Saved }},
+	{"saved_bytes", "Pinned host memory that holds the contents of sleeping and read-only pools.", func(t *snapshot.Tally) int64 { return t.Saved }},
 	{"cached_bytes", "Reserved memory that is idle.", func(t *snapshot.Tally) int64 { return t.Cached }},
 	{"allocations_total", "Buffers allocated.", func(t *snapshot.Tally) int64 { return t.Allocs }},
 	{"frees_total", "Buffers freed.", func(t *snapshot.Tally) int64 { return t.Frees }},

@@ -17,7 +17,7 @@ type Tally struct {
 	Scratch int64
 	// Cached is reserved memory that is none of these.
 	Cached int64
-	// Saved is the pinned host memory that holds the contents of sleeping pools.
+	// Saved is the pinned host memory that holds the contents of sleeping and read-only pools.
 	Saved int64
 	// Allocs and Frees count buffers.
 	Allocs, Frees int64

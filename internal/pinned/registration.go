@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync"
 	"unsafe"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -26,11 +27,15 @@ type Registration struct {
 	start *byte
 	// span is the memory, widened to whole granules as an arena needs.
 	span     segments.Span
-	unmoving runtime.Pinner // for memory of Go's heap
-	cache    *heap.Cache    // nil until the driver has pinned the memory; set under the owner's lock
+	unmoving *runtime.Pinner // for memory of Go's heap
+	cache    *heap.Cache     // nil until the driver has pinned the memory; set under the owner's lock
 	whole    heap.Buffer
 	view     Buffer // what the user gave
 }
+
+// pinners keeps Go's memory alive while the driver has it, even if its allocator is dropped
+// with no Close. The runtime would panic at a Pinner that is collected in use.
+var pinners sync.Map
 
 // Register pins memory that stays the user's.
 func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
@@ -45,8 +50,9 @@ func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
 		return nil, err
 	}
 	defer p.inDriver.Done()
-	r := &Registration{owner: p, start: &memory[0]}
+	r := &Registration{owner: p, start: &memory[0], unmoving: new(runtime.Pinner)}
 	r.unmoving.Pin(r.start)
+	pinners.Store(r.unmoving, nil)
 	addr := cuda.DevicePtr(uintptr(unsafe.Pointer(r.start)))
 	offset := int64(addr % blocks.Granule)
 	r.span = segments.Span{Addr: addr.Add(-offset), Size: pages.RoundUp(offset+size, blocks.Granule)}
@@ -58,7 +64,7 @@ func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
 	if err != nil {
 		delete(p.registered, r)
 		p.mu.Unlock()
-		r.unmoving.Unpin()
+		r.letGo()
 		return nil, err
 	}
 	request := arena.Request{N: offset + size, Thorough: true, Missed: true}
@@ -122,7 +128,12 @@ func (r *Registration) register(size int64, readOnly bool) error {
 func (r *Registration) unregister() {
 	d := r.owner.heap.Device
 	d.Undo(func() error { return d.Driver.MemHostUnregister(unsafe.Pointer(r.start)) })
+	r.letGo()
+}
+
+func (r *Registration) letGo() {
 	r.unmoving.Unpin()
+	pinners.Delete(r.unmoving)
 }
 
 // eachRegistered calls f under the lock of each registration's arena. The caller holds mu.
