@@ -60,10 +60,10 @@ func TestCloseRefusesWhileDoRuns(t *testing.T) {
 }
 
 func TestStreamDestroyedBeforeItsReleaseLeaksNothing(t *testing.T) {
-	f := openSim(t, sim.Config{Lazy: true, UniqueStreamHandles: true}, alloc.Config{})
+	f := openSim(t, sim.Config{Memory: 64 * MiB, Lazy: true, UniqueStreamHandles: true}, alloc.Config{})
 	raw, destroy := f.foreignStream()
 	s := f.adopt(raw)
-	f.churn(s, 64*MiB)
+	f.churn(s, 64*MiB) // the device is full
 	destroy()
 	if s.Release() == nil {
 		t.Error("released a stream that is gone")

@@ -128,15 +128,15 @@ func (a *Allocator) awaitWork(lines streams.Fences) error {
 	return nil
 }
 
-// awaitEveryStream waits even for streams that have no handle any more. cuMemFree does that
-// and, unlike cuCtxSynchronize, breaks no capture.
+// awaitEveryStream waits even for streams that have no handle any more. cuMemFreeHost does that
+// and, unlike cuCtxSynchronize, breaks no capture. Host memory can be had on a full device too.
 func awaitEveryStream(d cuda.Driver) error {
-	p, err := d.MemAlloc(pages.UnitSize)
+	p, err := d.MemHostAlloc(pages.UnitSize)
 	if err != nil {
 		return err
 	}
-	if d.MemFree(p) == nil {
+	if d.MemFreeHost(p) == nil {
 		return nil
 	}
-	return d.MemFree(p) // a second try, as every release gets
+	return d.MemFreeHost(p) // a second try, as every release gets
 }
