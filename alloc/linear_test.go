@@ -60,3 +60,26 @@ func TestCallsStayLinear(t *testing.T) {
 		})
 	}
 }
+
+func TestBorrowingFromPendingFreesStaysLinear(t *testing.T) {
+	const pending = 1600
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: pending * 128 * KiB})
+	s, user := f.Lease(), f.Lease()
+	for range 2 * pending {
+		f.Free(f.touch(user, f.Alloc(s, 128*KiB)))
+	}
+	// Each of these misses looks at every pending block.
+	atMost(t, "misses", f.Stats().Misses, pending/8)
+}
+
+func TestManyBusyHolesComeBackWhenTheirWorkEnds(t *testing.T) {
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
+	s, other := f.Lease(), f.Lease()
+	kept := f.scatter(other, 200, 4*MiB)
+	kept = append(kept, f.Alloc(s, 64*MiB), f.Alloc(s, 64*MiB))
+	f.Sync(other)
+	reserved := f.Stats().Reserved
+	kept = append(kept, f.allocMany(s, 100, 4*MiB)...)
+	equal(t, "reserved", f.Stats().Reserved, reserved)
+	f.Free(kept...)
+}

@@ -2,11 +2,13 @@ package capture_test
 
 import (
 	"context"
+	"runtime"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
 func (r *rig) orderedPool(options ...alloc.PoolOption) *capture.Pool {
@@ -307,5 +309,38 @@ func TestOrderedPoolMisuse(t *testing.T) {
 		})
 		r.close(pool)
 		r.wantError("AllocAt after Close", errorOf(pool.AllocAt(place)), alloc.ErrClosed)
+	})
+}
+
+func TestBorrowingJoinsNoCapture(t *testing.T) {
+	each(t, paged, func(r *rig) {
+		pool, other := r.orderedPool(alloc.PoolLimit(64*MiB)), r.Lease()
+		b := r.allocIn(pool, other, 64*MiB)
+		r.announced(r.s, pool, func() {
+			r.Fill(r.s, b, 1)
+			r.Free(b)
+			_, err := pool.Alloc(other, 64*MiB)
+			testalloc.WantError(r.tb, "allocating what only the capture has freed", err, alloc.ErrOutOfMemory)
+			capturing, err := other.Capturing()
+			r.Must(err)
+			testalloc.Equal(r.tb, "the other stream is capturing", capturing, false)
+		})
+	})
+}
+
+func TestManyOrderedPoolsTakeLittleHostMemory(t *testing.T) {
+	each(t, onSim, func(r *rig) {
+		large := r.Alloc(r.s, 64<<30)
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		const pools = 100
+		for range pools {
+			r.Free(r.allocIn(r.orderedPool(), r.s, KiB))
+		}
+		runtime.ReadMemStats(&after)
+		if each := (after.TotalAlloc - before.TotalAlloc) / pools; each > 64*KiB {
+			r.tb.Errorf("a pool takes %d KiB of the host's memory", each/KiB)
+		}
+		r.Free(large)
 	})
 }

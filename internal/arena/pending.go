@@ -109,11 +109,15 @@ func (a *Arena) EachPending(f func(size int64, others streams.Fences, own stream
 
 // Hasten releases the oldest pending blocks that chosen accepts, up to about size bytes,
 // by making the arena's stream wait for their fences. Only the stream's holder may call it.
+//
+// Choosing takes a look at every pending block, so of a long list it releases a fixed share.
 func (a *Arena) Hasten(size int64, chosen func(streams.Fences) bool) (released int64, err error) {
+	const share = 32
 	a.waitlists = slices.DeleteFunc(a.waitlists, func(list *waitlist) bool {
+		least := len(list.waiters) / share
 		list.waiters = slices.DeleteFunc(list.waiters, func(w waiter) bool {
 			n := a.note(w.block)
-			if released >= size || err != nil || n.holds > 0 || !chosen(n.fences) {
+			if released >= size && len(a.moved) >= least || err != nil || n.holds > 0 || !chosen(n.fences) {
 				return false
 			}
 			if err = n.fences.Order(a.Line); err != nil {

@@ -172,6 +172,9 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		st.Misses++
 		c.slack.missed()
 		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {
+			if tight && part != nil { // other streams may have freed memory while it waited
+				part.ReadNodes()
+			}
 			c.Exclusive(func() { b, err = st.attempt(c, request, tight) })
 			return err
 		}}
@@ -204,7 +207,7 @@ func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, e
 		return b, nil
 	}
 	st.sweep(c, tight)
-	for donor := range st.neighbours(c) {
+	for donor := range st.neighbours(c, tight) {
 		for took := true; took; {
 			if b, err := st.place(c, request, Effort{Tight: tight}); !errors.Is(err, place.ErrMustGrow) {
 				return b, err

@@ -33,8 +33,10 @@ type Cache struct {
 
 	// These are guarded by the heap's lock.
 	busyUntil streams.Fences // a retired cache keeps all its memory until these pass
-	onRemove  func(*State, *Cache)
-	slack     slackPolicy
+	// nextLook is the first work to end under its holes, if too many are busy to list at every miss.
+	nextLook streams.Fence
+	onRemove func(*State, *Cache)
+	slack    slackPolicy
 }
 
 // A phase is where a cache is in its life:

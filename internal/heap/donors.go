@@ -152,7 +152,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		return true
 	case c.Account.InTransition() && !c.Whole:
 		return false
-	case c.slack.spared || slices.ContainsFunc(c.busyUntil, st.poller.Busy):
+	case c.slack.spared || slices.ContainsFunc(c.busyUntil, st.poller.Busy) || !all && st.poller.Busy(c.nextLook):
 		return false
 	}
 	c.DrainUpTo(arena.PatienceFor(all), false)
@@ -163,11 +163,19 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 	}
 	busy := st.poller.Busy(latest)
 	st.spans = st.spans[:0]
+	oldest, left := latest, 0
 	for hole := range st.byAge(c, st.holes) {
 		if c.After(hole).Passed() {
 			c.Cut(hole)
 			st.spans = append(st.spans, hole.Span)
+		} else {
+			oldest.Epoch, left = min(oldest.Epoch, hole.Stamp), left+1
 		}
+	}
+	const many = 128
+	c.nextLook = streams.Fence{}
+	if left > many && !c.HasPending() {
+		c.nextLook = oldest
 	}
 	c.backing.Release(st, c, st.spans)
 	if c.phase == retired && c.Size == 0 {
@@ -212,15 +220,20 @@ func (c *Cache) givesTo(other *Cache) bool {
 
 // neighbours yields the donors whose unfinished memory c may be able to take with no
 // wait: its own family, and those of the streams that its stream has waited for.
-func (st *State) neighbours(c *Cache) iter.Seq[*Cache] {
+// Unless asked for all, it keeps to the latest few of each family.
+func (st *State) neighbours(c *Cache, all bool) iter.Seq[*Cache] {
+	latest := func(key family) []*Cache {
+		members := st.families[key]
+		return members[max(0, len(members)-arena.PatienceFor(all)):]
+	}
 	return func(yield func(*Cache) bool) {
-		for _, donor := range st.families[c.family] {
+		for _, donor := range latest(c.family) {
 			if donor.givesTo(c) && !yield(donor) {
 				return
 			}
 		}
 		for _, f := range c.Line.Followed() {
-			for _, donor := range st.families[family{backing: c.backing, line: f.Line}] {
+			for _, donor := range latest(family{backing: c.backing, line: f.Line}) {
 				if donor.givesTo(c) && !donor.slack.spared && !yield(donor) {
 					return
 				}
@@ -307,8 +320,11 @@ func (st *State) Borrow(d Demand, need int64, only *Pool) (took bool, err error)
 func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, err error) {
 	var offers streams.Offers
 	var lenders []*Cache
-	// A stream that other code is capturing cannot be sealed, and so not waited for.
-	usable := func(f streams.Fence) bool { return !f.Collective() && f.Seal() == nil }
+	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
+	// for a lane would pull the borrower into that capture.
+	usable := func(f streams.Fence) bool {
+		return f.Passed() || !f.Line.IsLane() && !f.Collective() && f.Seal() == nil
+	}
 	allUsable := func(work streams.Fences) bool {
 		return !slices.ContainsFunc(work, func(f streams.Fence) bool { return !usable(f) })
 	}

@@ -20,15 +20,15 @@ import (
 // the pool's memory goes. The heap's lock guards it.
 type Backing struct {
 	heap.Backing
-	region  place.Region
+	region  *place.Region
 	annexed bool                     // the heap knows of region
 	caches  map[*heap.Cache]struct{} // those that may have memory from it
 }
 
 // NewBacking returns the backing for one pool.
 func NewBacking(st *heap.State) *Backing {
-	b := &Backing{Backing: heap.Mapped(), caches: map[*heap.Cache]struct{}{}}
-	b.region.Range, b.region.Addresses, b.region.Index, b.region.Permanent = st.Home.Range, st.Space, st.Arenas.Index, true
+	b := &Backing{Backing: heap.Mapped(), region: st.Home.Annex(), caches: map[*heap.Cache]struct{}{}}
+	b.region.Permanent = true
 	return b
 }
 
@@ -38,9 +38,9 @@ func (b *Backing) Place(st *heap.State, c *heap.Cache, request arena.Request, ef
 	const small = 2 * pages.UnitSize
 	effort.Tight = effort.Tight || c.Size+request.Size() <= small
 	b.caches[c] = struct{}{}
-	ref, err := st.PlaceAtHome(&b.region, c, request, effort)
+	ref, err := st.PlaceAtHome(b.region, c, request, effort)
 	if !b.annexed && b.region.Len() > 0 {
-		b.annexed, st.Annexes = true, append(st.Annexes, &b.region)
+		b.annexed, st.Annexes = true, append(st.Annexes, b.region)
 	}
 	return ref, err
 }
@@ -53,6 +53,6 @@ func (b *Backing) Release(st *heap.State, c *heap.Cache, spans []segments.Span) 
 	}
 	if b.annexed && len(b.caches) == 0 {
 		b.region.Close()
-		b.annexed, st.Annexes = false, slices.DeleteFunc(st.Annexes, func(r *place.Region) bool { return r == &b.region })
+		b.annexed, st.Annexes = false, slices.DeleteFunc(st.Annexes, func(r *place.Region) bool { return r == b.region })
 	}
 }

@@ -23,9 +23,24 @@ type Region struct {
 	sizer pageSizer
 
 	// These are reused from miss to miss.
-	free   freeMap
+	free   *freeMap
 	pieces []stretch // where the job's bytes are to lie
 	spans  []segments.Span
+}
+
+// Annex returns a region over the same range, with mappings of its own. The two share their
+// map of free memory, which is as long as the range.
+func (r *Region) Annex() *Region {
+	r.ensureMap()
+	annex := &Region{free: r.free}
+	annex.Range, annex.Addresses, annex.Index = r.Range, r.Addresses, r.Index
+	return annex
+}
+
+func (r *Region) ensureMap() {
+	if r.free == nil {
+		r.free = new(freeMap)
+	}
 }
 
 // Job is a request and the means that it may use.
@@ -59,6 +74,7 @@ func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max
 // Place serves a job, or leaves the arena's buffers as they were.
 func (r *Region) Place(job Job) (arena.Ref, error) {
 	j := &job
+	r.ensureMap()
 	r.free.reset(r.Range, j)
 	// Taking units from the other class comes second, since it may soon want them back.
 	for _, class := range [...]blocks.Class{j.Class(), j.Class().Other()} {
@@ -70,7 +86,7 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 	j.Step = r.sizer.step(j)
 	mayStitch := j.Class() == blocks.Large && (j.Size() > max(maxUnstitched, j.Step/2) || j.Tight)
 	if mayStitch {
-		if m, offset := r.find(&r.free, j); m != nil {
+		if m, offset := r.find(r.free, j); m != nil {
 			return r.stitched(j, m, offset)
 		}
 	}
