@@ -116,7 +116,9 @@ func (a *Allocator) SetLimit(bytes int64) error { return limits.SetLimit(a.heap(
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
-// beyond them, less what [Allocator.Budget] has set aside.
+// beyond them, less what [Allocator.Budget] has set aside. It holds for every kind of pool,
+// up to that pool's own limit. Idle plain segments count too, and releasing one waits for
+// every stream.
 func (a *Allocator) Available() (int64, error) { return limits.Available(a.heap()) }
 
 // Stats returns the allocator's counters.

@@ -41,6 +41,7 @@ type Capture struct {
 	// These are guarded by the set's lock.
 	ended    bool
 	driverID uint64  // the driver's number for the open piece
+	allRead  bool    // a piece has ended and the next has not begun, so no node is unread
 	parts    []*part // the origin's first
 	lasting  []heap.Buffer
 }
@@ -236,7 +237,7 @@ func (c *Capture) endPiece(last bool) {
 	c.reader = nodes.Reader{Device: c.reader.Device}
 	var dropped []holds.Block
 	c.set.locked(func() {
-		c.driverID = 0
+		c.driverID, c.allRead = 0, true
 		for _, p := range c.parts {
 			p.lane.Abandon(last)
 			if p.stream != c.origin || last {

@@ -71,7 +71,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 			case c.ended || cache.Capturing() || cache.Lent || c.shares(cache):
 			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line && s.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
-			default:
+			case !c.allRead:
 				c.ledger.Freeing(b, holds.Block{Cache: cache, Index: i})
 			}
 		}

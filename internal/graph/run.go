@@ -95,7 +95,7 @@ func (c *Capture) recordPiece() error {
 		return err
 	})
 	c.set.locked(func() {
-		c.driverID = info.ID
+		c.driverID, c.allRead = info.ID, false
 		c.parts[0].join()
 	})
 	return err
@@ -117,6 +117,7 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	if err := c.keepOperands(graph); err != nil {
 		return err
 	}
+	c.endPiece(false) // first, since instantiating is slow, and other streams need their freed memory
 	var exec cuda.GraphExec
 	err = d.Do(func() (err error) {
 		exec, err = cuda.InstantiateCaptured(d.Driver, graph, c.origin.Line.Raw)
@@ -127,7 +128,6 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	}
 	c.set.locked(func() { c.pieces = append(c.pieces, piece{exec, c.reads, then}) })
 	c.set.heap.Inspect(func(*heap.State) { c.execs = append(c.execs, exec) })
-	c.endPiece(false)
 	return nil
 }
 

@@ -113,7 +113,8 @@ type State struct {
 	Log                        *history.Log
 	StackEvery, SparsestStacks int
 
-	heap *Heap
+	heap         *Heap
+	leavingPlain []chan struct{} // each is closed when a cuMemFree has returned
 	donors
 }
 

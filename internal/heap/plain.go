@@ -1,6 +1,7 @@
 package heap
 
 import (
+	"context"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/arena"
@@ -75,11 +76,15 @@ func (Plain) Release(st *State, _ *Cache, spans []segments.Span) {
 // requests keep growing, such segments would pile up until the device is full, so it sets
 // a bound on them.
 func (st *State) noteOutgrown(c *Cache, size int64) {
-	idle := st.idleWhole()
-	for _, hole := range c.Holes(nil, c.Grain) {
-		idle += hole.Size
+	idle := func() int64 {
+		bytes := st.idleWhole()
+		for _, hole := range c.Holes(nil, c.Grain) {
+			bytes += hole.Size
+		}
+		return bytes
 	}
-	if keep := max(size, 2*place.PlainPiece, st.Store.Reserved/8); idle > keep {
+	// Once there is a bound, there may be too many to count at every miss.
+	if keep := max(size, 2*place.PlainPiece, st.Store.Reserved/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
 		st.heap.plainToKeep.Store(keep)
 	}
 }
@@ -107,7 +112,11 @@ func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
 			if !ok {
 				break
 			}
+			freed := make(chan struct{})
+			st.leavingPlain = append(st.leavingPlain, freed)
 			st.Store.FreePlain(span, st.Unlocked)
+			st.leavingPlain = slices.DeleteFunc(st.leavingPlain, func(other chan struct{}) bool { return other == freed })
+			close(freed)
 			if idle == &st.IdleManaged {
 				st.Store.Managed -= span.Size
 			}
@@ -115,4 +124,21 @@ func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
 		}
 	}
 	return released
+}
+
+// AwaitLeavingPlain waits for a segment that another call is freeing, and reports whether
+// there was one. Until then its memory is neither idle nor gone.
+func (st *State) AwaitLeavingPlain(ctx context.Context) (waited bool, err error) {
+	if len(st.leavingPlain) == 0 {
+		return false, nil
+	}
+	freed := st.leavingPlain[0]
+	st.Unlocked(func() {
+		select {
+		case <-freed:
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+	})
+	return true, err
 }

@@ -6,7 +6,8 @@
 //  3. It borrows freed memory, and makes the requesting stream wait on the device.
 //  4. It waits on the host for freed memory.
 //  5. It releases idle plain segments.
-//  6. It calls the user's hook, and starts again if that freed something.
+//  6. It gives open captures a moment to let go of what other streams have freed.
+//  7. It calls the user's hook, and starts again if that freed something.
 //
 // Whose memory a step takes is decided in the heap. All of it runs under the heap's lock,
 // which the waits drop.
@@ -24,7 +25,7 @@ import (
 
 // Relieve tries a demand until it succeeds or no step is left. hook is the user's, or nil.
 func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
-	hookHelps, waits := hook != nil, horizon{}
+	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {
 		if err := st.Heap().Err(); err != nil {
 			return err
@@ -34,7 +35,16 @@ func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
 		if !short {
 			return err
 		}
-		switch progress, err := makeRoom(st, d, shortage, &waits); {
+		var only *heap.Pool // whose memory can help, or nil for anyone's
+		if shortage == pages.OverPoolLimit {
+			only = d.Pool
+		}
+		held := heldDuringCapture(st) // counted first, since a capture can let go at any moment
+		progress, err := makeRoom(st, d, only, &waits)
+		if !progress && err == nil {
+			progress, err = captures.await(st, d, only, held)
+		}
+		switch {
 		case err != nil:
 			return err
 		case progress:
@@ -49,11 +59,7 @@ func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
 }
 
 // makeRoom takes the cheapest step that may help a demand, and reports whether there was one.
-func makeRoom(st *heap.State, d heap.Demand, shortage pages.Shortage, waits *horizon) (progress bool, err error) {
-	var only *heap.Pool // whose memory can help, or nil for anyone's
-	if shortage == pages.OverPoolLimit {
-		only = d.Pool
-	}
+func makeRoom(st *heap.State, d heap.Demand, only *heap.Pool, waits *horizon) (progress bool, err error) {
 	all, busy := withinReach(st, d, only)
 	if d.Size > all { // a hopeless request must neither stall nor empty the cache
 		return false, nil
@@ -81,8 +87,15 @@ func makeRoom(st *heap.State, d heap.Demand, shortage pages.Shortage, waits *hor
 			break
 		}
 	}
+	// Another goroutine may have learnt that work has finished since the last sweep.
+	if reshaped := reshapeIdle(st, only); reshaped || only != nil {
+		return reshaped, nil
+	}
 	// This comes last, since cuMemFree waits for every stream.
-	return only == nil && st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0, nil
+	if st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0 {
+		return true, nil
+	}
+	return st.AwaitLeavingPlain(d.Context)
 }
 
 // A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a

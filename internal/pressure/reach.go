@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 )
 
@@ -105,9 +106,15 @@ func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
 			bytes += hole.Size
 		}
 	}
-	if pending > 0 { // each may join the scraps beside it into a hole
-		_, held := c.Parked()
-		return c.Size - c.Live - held - blocked
+	_, held := c.Parked()
+	free := c.Size - c.Live - held - blocked
+	switch {
+	case pending > 0: // each may join the scraps beside it into a hole
+		return free
+	case c != d.Cache || c.Whole:
+		return bytes
+	case c.OwnsPagesOf != nil: // a buffer can start in one of its own cache's scraps, and end in another
+		return min(free, bytes+2*pages.MaxPageSize)
 	}
-	return bytes
+	return min(free, bytes+2*pages.UnitSize)
 }

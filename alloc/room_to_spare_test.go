@@ -1,0 +1,105 @@
+package alloc_test
+
+import (
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda/sim"
+)
+
+func TestOwnScrapsAndBusyMemoryFitTogether(t *testing.T) {
+	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: 8 * MiB})
+	s := f.Lease()
+	first := f.Alloc(s, MiB/2)
+	f.churn(f.Lease(), 6*MiB)
+	f.Free(first, f.touch(s, f.Alloc(s, 7*MiB)))
+}
+
+// inCall stops the first driver call that starts with name until resume.
+func (f fixture) inCall(name string) (reached <-chan struct{}, resume func()) {
+	var once sync.Once
+	arrived, resumed := make(chan struct{}), make(chan struct{})
+	f.sim.SetHook(func(call string) {
+		if strings.HasPrefix(call, name) {
+			once.Do(func() { close(arrived); <-resumed })
+		}
+	})
+	return arrived, sync.OnceFunc(func() { close(resumed) })
+}
+
+func TestRequestWaitsForASegmentThatIsBeingReleased(t *testing.T) {
+	f := openSim(t, sim.Config{NoVirtualMemory: true}, alloc.Config{Limit: 64 * MiB})
+	s := f.Lease()
+	f.churn(s, 64*MiB)
+	f.Sync(s)
+	reached, resume := f.inCall("MemFree")
+	trimmed := make(chan error)
+	go func() { trimmed <- errOf(f.Trim(0)) }()
+	<-reached
+	time.AfterFunc(20*time.Millisecond, resume)
+	b, err := s.Alloc(64 * MiB)
+	f.Must(errors.Join(err, b.Free(), <-trimmed))
+}
+
+func TestRequestWaitsForACaptureToLetGo(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 64 * MiB})
+	s, other := f.Lease(), f.Lease()
+	old, done := f.Alloc(other, 48*MiB), make(chan error)
+	f.capture(s, f.graphPool(), func() {
+		f.Free(old)
+		misses := f.Stats().Misses
+		go func() {
+			b, err := other.Alloc(48 * MiB)
+			done <- errors.Join(err, b.Free())
+		}()
+		eventually(t, "the request has missed", func() bool { return f.Stats().Misses > misses })
+		f.churn(s, KiB)
+		f.Must(<-done)
+	})
+}
+
+func TestStreamsRecycleWhileAGraphIsInstantiated(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 64 * MiB})
+	s, other := f.Lease(), f.Lease()
+	reached, resume := f.inCall("GraphInstantiate")
+	defer resume()
+	captured := make(chan error)
+	go func() { captured <- f.tryCapture(t.Context(), s, KiB) }()
+	<-reached
+	for range 3 {
+		f.churn(other, 48*MiB)
+	}
+	resume()
+	f.Must(<-captured)
+}
+
+// Each goroutine has one buffer at a time, and the limit has room for all of them.
+func TestCapturesAndEagerWorkFitTogether(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 320 * MiB})
+	var workers sync.WaitGroup
+	for worker := range 4 {
+		s := f.Lease()
+		workers.Go(func() {
+			for round := range int64(200) {
+				size := (33 + round%31) * MiB
+				var err error
+				if worker < 2 {
+					err = f.tryCapture(t.Context(), s, size)
+				} else {
+					var b alloc.Buffer
+					b, err = s.Alloc(size)
+					err = errors.Join(err, b.Free())
+				}
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	workers.Wait()
+}

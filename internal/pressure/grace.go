@@ -1,0 +1,42 @@
+package pressure
+
+import (
+	"context"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/heap"
+)
+
+// A grace is the time that a demand gives open captures to let go of what other streams have
+// freed. They do so at their next call, which never comes if the demand is their own goroutine's.
+type grace struct{ end time.Time }
+
+// await pauses if held bytes more could make the demand fit, and reports whether it did.
+func (g *grace) await(st *heap.State, d heap.Demand, only *heap.Pool, held int64) (waited bool, err error) {
+	const patience, nap = 100 * time.Millisecond, time.Millisecond
+	if held == 0 {
+		return false, nil
+	}
+	if g.end.IsZero() {
+		g.end = time.Now().Add(patience)
+	}
+	if all, _ := withinReach(st, d, only); d.Size > all+held || time.Now().After(g.end) {
+		return false, nil
+	}
+	st.Unlocked(func() { time.Sleep(nap) })
+	return true, context.Cause(d.Context)
+}
+
+// heldDuringCapture returns the freed bytes that are held, or 0 if no capture is open.
+func heldDuringCapture(st *heap.State) (bytes int64) {
+	if !st.Heap().Device.Capturing() {
+		return 0
+	}
+	for _, p := range st.Pools {
+		p.EachCache(func(c *heap.Cache) {
+			_, held := c.Parked()
+			bytes += held
+		})
+	}
+	return bytes
+}
