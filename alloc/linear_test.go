@@ -4,6 +4,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
 
@@ -18,6 +19,21 @@ func TestCallsStayLinear(t *testing.T) {
 				f.Free(f.touch(s, f.Alloc(s, MiB)))
 				f.Must(s.Release())
 				atMost(f.tb, "reserved", f.Stats().Reserved, 16*MiB)
+			}
+		},
+		"adopting 32 streams in turn": func(f fixture) func() {
+			var raws []cuda.Stream
+			for range 32 {
+				raw, destroy := f.foreignStream()
+				f.tb.Cleanup(destroy)
+				raws = append(raws, raw)
+			}
+			return func() {
+				s := f.adopt(raws[0])
+				raws = append(raws[1:], raws[0])
+				f.Free(f.touch(s, f.Alloc(s, MiB)))
+				f.Must(s.Release())
+				atMost(f.tb, "reserved", f.Stats().Reserved, 2*32*2*MiB)
 			}
 		},
 		"adopting a new stream each time": func(f fixture) func() {

@@ -8,9 +8,10 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// maxReturned bounds the adopted streams that are remembered after their release. A
-// callback may adopt one stream for each call, and should find its cache as it left it.
-const maxReturned = 8
+// Some adopted streams are remembered after their release. A callback may adopt one stream
+// for each call, and should find its cache as it left it. Each costs host memory, so the
+// table remembers more than a few only if those that it forgets come back.
+const fewReturned, maxReturned = 8, 128
 
 // Foreign is a stream of other code's, and the terms on which it is adopted.
 type Foreign struct {
@@ -53,6 +54,9 @@ func (t *Table) Readopt(f Foreign) *Stream {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	i := slices.IndexFunc(t.returned, func(s *Stream) bool { return s.foreign == f })
+	if k := slices.Index(t.forgotten, f); k >= 0 && f.id != 0 {
+		t.forgotten, t.cameBack = slices.Delete(t.forgotten, k, k+1), t.cameBack+1
+	}
 	if i < 0 || f.id == 0 || t.byHandle[f.raw] != nil {
 		return nil
 	}
@@ -79,9 +83,10 @@ func (t *Table) giveBack(s *Stream) (surplus *Stream) {
 	s.Line.SetRetired(true)
 	delete(t.byHandle, s.Line.Raw)
 	t.returned = append(t.returned, s)
-	if len(t.returned) > maxReturned {
+	if len(t.returned) > min(fewReturned+t.cameBack, maxReturned) {
 		surplus = t.returned[0]
 		t.returned = slices.Delete(t.returned, 0, 1)
+		t.forgotten = append(t.forgotten[max(0, len(t.forgotten)-maxReturned):], surplus.foreign)
 	}
 	return surplus
 }

@@ -36,6 +36,10 @@ type Table struct {
 	// idle are ours with no holder. returned are adopted ones that were released, and may
 	// have been destroyed since. In both, the most recently used is last.
 	idle, returned []*Stream
+	// forgotten are the latest to be pushed out of returned, and cameBack counts those of
+	// them that were adopted again.
+	forgotten []Foreign
+	cameBack  int
 }
 
 // NewTable returns an empty table that lends at most so many of its own streams at
