@@ -344,3 +344,13 @@ func TestManyOrderedPoolsTakeLittleHostMemory(t *testing.T) {
 		r.Free(large)
 	})
 }
+
+func TestOrderedCaptureWaitsForItsOwnPendingBlocks(t *testing.T) {
+	each(t, paged, func(r *rig) {
+		pool, other := r.orderedPool(alloc.PoolLimit(64*MiB)), r.Lease()
+		b := r.allocIn(pool, r.s, 64*MiB)
+		r.Fill(other, b, 1)
+		r.Free(b)
+		r.announced(r.s, pool, func() { r.Churn(r.s, 64*MiB) })
+	})
+}

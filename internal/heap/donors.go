@@ -385,16 +385,26 @@ func (st *State) AwaitFreed(d Demand, need int64, only *Pool, beyond func(stream
 	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
 		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
 	})
+	offer := func(bytes int64, work streams.Fences) {
+		if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
+			return
+		}
+		offers.Add(bytes, work...)
+		for _, f := range work {
+			earliest[f.Line] = min(f.Epoch, cmp.Or(earliest[f.Line], math.MaxUint64))
+			bytesOn[f.Line] += bytes
+		}
+	}
 	for _, c := range givers {
+		c.Exclusive(func() { st.EachBusy(c, offer) })
+	}
+	if c := d.Cache; c != nil && c.InGraph() { // it gives nothing away, but can reuse its own blocks
 		c.Exclusive(func() {
-			st.EachBusy(c, func(bytes int64, work streams.Fences) {
-				if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
-					return
-				}
-				offers.Add(bytes, work...)
-				for _, f := range work {
-					earliest[f.Line] = min(f.Epoch, cmp.Or(earliest[f.Line], math.MaxUint64))
-					bytesOn[f.Line] += bytes
+			c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
+				var work streams.Fences
+				work.Merge(others)
+				if !slices.ContainsFunc(work, func(f streams.Fence) bool { return f.Line.IsLane() || f.Collective() }) {
+					offer(bytes, work)
 				}
 			})
 		})
