@@ -10,8 +10,9 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
+const allReduce = "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LL24ncclDevKernelArgsStorageILm4096EE"
+
 func TestNCCLKernelsNeedPagesThatNeverChange(t *testing.T) {
-	const allReduce = "_Z40ncclDevKernel_AllReduce_Sum_bf16_RING_LL24ncclDevKernelArgsStorageILm4096EE"
 	plain, ordered, sleepable := alloc.PlainSegments(), capture.CallerOrdered(), alloc.Sleepable()
 	type options = []alloc.PoolOption
 	for name, test := range map[string]struct {
@@ -65,4 +66,23 @@ func TestNCCLKernelInAnEarlyPieceFailsTheCapture(t *testing.T) {
 			return c.Eager(nil)
 		})), alloc.ErrUnsupported)
 	})
+}
+
+func TestNCCLKernelsRefuseElasticBuffers(t *testing.T) {
+	for variable, want := range map[string]error{"1": alloc.ErrUnsupported, "0": nil} {
+		t.Setenv("NCCL_GRAPH_REGISTER", variable)
+		each(t, onSim, func(r *rig) {
+			cache, err := r.s.AllocElastic(8 * MiB)
+			r.Must(err)
+			r.Must(cache.Grow(r.s, 2*MiB))
+			f, err := capture.Announce(r.s, r.pool)
+			r.Must(err)
+			remember(r, &r.closers, f.Close)
+			r.wantError("End", f.End(r.rawCapture(r.s, func() {
+				r.On(r.s, cache.Buffer())
+				r.do(r.s, func(raw cuda.Stream) error { return r.Device.Sim.EnqueueNamed(raw, allReduce) })
+			}).graph), want)
+			r.Must(cache.Free())
+		})
+	}
 }

@@ -123,6 +123,33 @@ func TestUnreadableNodesKeepWhatTheyMayUse(t *testing.T) {
 	}
 }
 
+func TestUnreadableNodeKeepsPinnedBuffersOfEverySize(t *testing.T) {
+	each(t, onSim, func(r *rig) {
+		side := r.stream()
+		pinAll := func() (buffers []alloc.Buffer) {
+			for _, size := range []int64{KiB, MiB, 64 * MiB} {
+				b, err := r.AllocPinned(size)
+				r.Must(err)
+				buffers = append(buffers, testalloc.AsBuffer(b))
+			}
+			return buffers
+		}
+		before, addresses := pinAll(), map[cuda.DevicePtr]bool{}
+		for _, b := range before {
+			addresses[r.On(side, b)] = true
+		}
+		r.capture(func(*capture.Scope) {
+			r.do(r.s, func(raw cuda.Stream) error { return r.Device.CaptureNode(raw, cuda.NodeHost) })
+		})
+		r.Free(before...)
+		r.Sync(side)
+		for _, b := range pinAll() {
+			equal(r, "whether a held address was handed out", addresses[r.On(side, b)], false)
+			r.Free(b)
+		}
+	})
+}
+
 func TestNeighboursRecycleDuringALongCapture(t *testing.T) {
 	for name, meanwhile := range map[string]func(r *rig, s alloc.Stream, p cuda.DevicePtr){
 		"stuck":      func(*rig, alloc.Stream, cuda.DevicePtr) {},

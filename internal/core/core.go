@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -83,7 +84,7 @@ func assemble(config Config, device *streams.Device) *Allocator {
 	a := &Allocator{config: config, attachments: map[any]Attachment{}}
 	a.heap = heap.New(heap.Config{
 		Device: device, Limit: config.Limit, Headroom: config.Headroom, MaxStreams: config.MaxStreams,
-		Poison: config.Poison, Explain: a.explain,
+		Poison: config.Poison, NewDonors: donors.New, Explain: a.explain,
 		UnderPressure: func(st *heap.State, d heap.Demand) error { return pressure.Relieve(st, d, config.OnOutOfMemory) },
 	})
 	a.heap.Owner = a

@@ -145,7 +145,7 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 		return Buffer{}, err
 	}
 	c.Exclusive(func() {
-		if c.serves() == nil {
+		if c.Serves() == nil {
 			b = c.Hit(request)
 		}
 	})
@@ -166,11 +166,11 @@ func (c *Cache) Hit(request arena.Request) Buffer {
 
 // miss serves a request that c has no block for.
 func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err error) {
-	c.slack.missing.Inc()
-	defer c.slack.missing.Dec()
+	c.missing.Inc()
+	defer c.missing.Dec()
 	err = s.state.heap.Exclusive(func(st *State) error {
 		st.Misses++
-		c.slack.missed()
+		st.Donors.Missed(c)
 		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {
 			if tight && part != nil { // other streams may have freed memory while it waited
 				part.ReadNodes()
@@ -195,7 +195,7 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 // attempt serves a request from memory whose work has finished, or by growing. The
 // caller holds the cache's lock.
 func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, error) {
-	if err := c.serves(); err != nil {
+	if err := c.Serves(); err != nil {
 		return Buffer{}, err
 	}
 	if request.Size() > c.device.Total {
@@ -206,13 +206,13 @@ func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, e
 	if b := c.Hit(request); b.cache != nil {
 		return b, nil
 	}
-	st.sweep(c, tight)
-	for donor := range st.neighbours(c, tight) {
+	st.Donors.Sweep(c, tight)
+	for _, donor := range st.Donors.Neighbours(c, tight) {
 		for took := true; took; {
 			if b, err := st.place(c, request, Effort{Tight: tight}); !errors.Is(err, place.ErrMustGrow) {
 				return b, err
 			}
-			took = st.takeHoles(c, donor, request.Padded(), nil) > 0
+			took = st.Donors.Take(c, donor, request.Padded())
 		}
 	}
 	return st.place(c, request, Effort{Grow: true, Tight: tight})

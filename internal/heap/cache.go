@@ -1,6 +1,8 @@
 package heap
 
 import (
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/blocks"
@@ -27,33 +29,41 @@ type Cache struct {
 	// Graph is then the number of no graph.
 	Lent    bool
 	backing Backing
-	family  family
 
-	phase phase // changes under both the heap's lock and the arena's
+	phase   Phase // changes under both the heap's lock and the arena's
+	missing atomic.Int32
 
-	// These are guarded by the heap's lock.
-	busyUntil streams.Fences // a retired cache keeps all its memory until these pass
-	// nextLook is the first work to end under its holes, if too many are busy to list at every miss.
-	nextLook streams.Fence
-	onRemove func(*State, *Cache)
-	slack    slackPolicy
+	// AsDonor belongs to the heap's [Donors]. The heap's lock guards it and the rest.
+	AsDonor   any
+	busyUntil streams.Fences
+	onRemove  func(*State, *Cache)
 }
 
-// A phase is where a cache is in its life:
+// A Phase is where a cache is in its life:
 //
-//	eager ──────────────────┐
-//	capturing → launchable ─┼─→ retired → removed
-//	claimed ────────────────┘
-type phase uint8
+//	Eager ──────────────────┐
+//	Capturing → Launchable ─┼─→ Retired → Removed
+//	Claimed ────────────────┘
+type Phase uint8
 
+// The phases.
 const (
-	eager      phase = iota // it serves its stream, and gives idle memory to others
-	capturing               // it serves a capture, outside which its buffers cannot be used
-	launchable              // its graph needs all of its memory, free or not
-	claimed                 // it keeps memory for a request that waits on the host
-	retired                 // nobody allocates from it, and it goes with its last buffer
-	removed
+	Eager      Phase = iota // it serves its stream, and gives idle memory to others
+	Capturing               // it serves a capture, outside which its buffers cannot be used
+	Launchable              // its graph needs all of its memory, free or not
+	Claimed                 // it keeps memory for a request that waits on the host
+	Retired                 // nobody allocates from it, and it goes with its last buffer
+	Removed
 )
+
+// Phase returns the cache's phase. The caller holds the heap's lock or the cache's.
+func (c *Cache) Phase() Phase { return c.phase }
+
+// BusyUntil returns the work that must finish before a retired cache gives up any memory.
+func (c *Cache) BusyUntil() streams.Fences { return c.busyUntil }
+
+// Missing reports whether one of the cache's misses is in progress.
+func (c *Cache) Missing() bool { return c.missing.Load() > 0 }
 
 // CacheOf returns the cache that an arena is part of.
 func CacheOf(a *arena.Arena) *Cache { return a.Cache.(*Cache) }
@@ -67,7 +77,7 @@ func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *streams
 
 func (st *State) addCache(p *Pool, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := p.newCache(&st.Arenas, backing.Traits(p), line)
-	c.backing, c.family, c.onRemove = backing, family{backing: backing, line: line}, onRemove
+	c.backing, c.onRemove = backing, onRemove
 	c.SetReaders(p.Readers)
 	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
@@ -87,14 +97,21 @@ func (h *Heap) NewHostCache(shared *arena.Shared, traits arena.Traits, afterFree
 // onRemove is called when it has been retired and has given up all its memory.
 func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := st.addCache(p, backing, lane, onRemove)
-	c.Graph, c.family, c.phase = graph, family{backing: backing, graph: graph}, capturing
+	c.Graph, c.phase = graph, Capturing
 	return c
 }
 
 // NewLentCache returns a cache for a graph pool's lent work. It goes with the pool.
 func (st *State) NewLentCache(p *Pool, id snapshot.GraphID, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := st.NewCaptureCache(p, id, backing, line, onRemove)
-	c.Lent, c.phase = true, eager
+	c.Lent, c.phase = true, Eager
+	return c
+}
+
+// NewClaimCache returns a cache that can keep a donor's holes from being reused.
+func (st *State) NewClaimCache(donor *Cache) *Cache {
+	c := st.addCache(donor.Pool, donor.backing, donor.Line, func(*State, *Cache) {})
+	c.Exclusive(func() { c.phase = Claimed })
 	return c
 }
 
@@ -103,7 +120,7 @@ func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
 	c.Exclusive(func() {
 		c.Drain()
 		c.SetLine(line)
-		c.phase = launchable
+		c.phase = Launchable
 	})
 }
 
@@ -112,29 +129,29 @@ func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
 func (st *State) Retire(c *Cache, after streams.Fences) {
 	c.busyUntil.Merge(after)
 	c.Exclusive(func() {
-		c.phase = retired
+		c.phase = Retired
 		c.List()
 	})
 }
 
 // Capturing reports whether the cache's capture is open. The caller holds the heap's
 // lock or the cache's.
-func (c *Cache) Capturing() bool { return c.phase == capturing }
+func (c *Cache) Capturing() bool { return c.phase == Capturing }
 
 // InGraph reports whether the cache's free memory is a graph's scratch. The caller holds
 // the heap's lock.
 func (c *Cache) InGraph() bool {
-	return c.phase == capturing || c.phase == launchable || c.Pool.Ordered && !c.Pool.dead
+	return c.phase == Capturing || c.phase == Launchable || c.Pool.Ordered && !c.Pool.dead
 }
 
-// serves returns an error unless the cache takes requests. The caller holds its lock.
-func (c *Cache) serves() error {
+// Serves returns an error unless the cache takes requests. The caller holds its lock.
+func (c *Cache) Serves() error {
 	switch {
-	case c.Lent && c.phase != eager:
+	case c.Lent && c.phase != Eager:
 		return errPoolClosed
-	case c.Graph != 0 && !c.Lent && c.phase != capturing:
+	case c.Graph != 0 && !c.Lent && c.phase != Capturing:
 		return fault.ErrOutsideCapture
-	case c.phase == removed:
+	case c.phase == Removed:
 		return fault.ErrClosed
 	case !c.Account.Awake():
 		return fault.ErrAsleep
@@ -142,9 +159,12 @@ func (c *Cache) serves() error {
 	return nil
 }
 
-// remove forgets a retired cache that is empty. The caller holds its lock.
-func (st *State) remove(c *Cache) {
-	c.phase = removed
+// RemoveIfEmpty forgets a cache that is retired and has no memory. The caller holds its lock.
+func (st *State) RemoveIfEmpty(c *Cache) {
+	if c.phase != Retired || c.Size > 0 {
+		return
+	}
+	c.phase = Removed
 	c.Watch(nil, 0)
 	c.Pool.Past.Add(c.Counters)
 	delete(c.Pool.caches, c)

@@ -69,7 +69,6 @@ func (st *State) Empty() (releases []func() error) {
 	st.Store.Close()
 	st.Arenas.Index.Clear()
 	clear(st.Pools)
-	st.IdlePlain, st.IdleManaged, st.listed = nil, nil, nil
-	clear(st.families)
+	st.IdlePlain, st.IdleManaged, st.Donors = nil, nil, st.heap.config.NewDonors(st)
 	return releases
 }

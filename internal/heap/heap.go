@@ -7,7 +7,7 @@
 //
 //	allocate.go   a request, from its hit to its miss
 //	backing.go    the Backing interface; mapped.go and plain.go implement it
-//	donors.go     who gives memory to whom
+//	donors.go     the Donors interface, through which caches give each other memory
 //	demand.go     any need for memory, and its failure
 //
 // The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
@@ -40,6 +40,8 @@ type Config struct {
 	Limit, Headroom int64
 	MaxStreams      int
 	Poison          bool
+	// NewDonors returns an empty list of donors.
+	NewDonors func(*State) Donors
 	// UnderPressure goes on with a demand that has run into a shortage.
 	UnderPressure func(*State, Demand) error
 	// Explain makes the error for a request that has failed for lack of memory.
@@ -87,6 +89,8 @@ type State struct {
 	Annexes []*place.Region
 	// Arenas has the btree of all segments.
 	Arenas arena.Shared
+	// Donors are the caches that may have memory to give.
+	Donors Donors
 	// IdlePlain are the plain segments that no cache owns, and IdleManaged the managed ones.
 	IdlePlain, IdleManaged place.IdlePlain
 	// Promised is what the user has reserved ahead, and not trimmed since.
@@ -115,7 +119,6 @@ type State struct {
 
 	heap         *Heap
 	leavingPlain []chan struct{} // each is closed when a cuMemFree has returned
-	donors
 }
 
 // New makes a heap. It takes no device memory yet.
@@ -129,7 +132,7 @@ func New(config Config) *Heap {
 	}
 	st := &h.state
 	st.heap, st.Pools = h, map[pools.ID]*Pool{}
-	st.families, st.poller = map[family][]*Cache{}, streams.Poller{}
+	st.Donors = config.NewDonors(st)
 	st.Store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
 		Limit: config.Limit, Headroom: config.Headroom, Changed: h.logReserved,

@@ -53,7 +53,7 @@ func (st *State) PlaceWhole(c *Cache, request arena.Request, effort Effort, sour
 		if err != nil {
 			return 0, err
 		}
-		if c.phase == eager {
+		if c.phase == Eager {
 			st.noteOutgrown(c, size)
 		}
 	}

@@ -2,7 +2,6 @@ package heap
 
 import (
 	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 )
 
@@ -30,20 +29,6 @@ func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b B
 
 // Source returns where the cache's memory comes from.
 func (c *Cache) Source() Backing { return c.backing }
-
-// isLeaving reports whether the cache has memory that was given back and is still mapped.
-func (c *Cache) isLeaving() bool {
-	return c.Sparse != nil && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
-}
-
-// sparseReport reports the memory that is leaving a sparse cache. It returns how to report
-// the cache's one block, whose size is that of its addresses.
-func sparseReport(c *Cache, sparse Sparse, report func(int64, streams.Fences, streams.Fence)) func(int64, streams.Fences, streams.Fence) {
-	sparse.EachLeaving(func(bytes int64, work streams.Fences) { report(bytes, work, streams.Fence{}) })
-	return func(_ int64, others streams.Fences, own streams.Fence) {
-		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)
-	}
-}
 
 // KeptForWork returns how much more memory ordinary buffers and graphs are expected to take.
 func (st *State) KeptForWork() int64 { return max(0, st.WorkingSet-st.Ordinary.Bytes) }

@@ -194,6 +194,9 @@ func (s Stream) Running(what string) error {
 	return err
 }
 
+// While runs f if the lease is current, and keeps it so meanwhile.
+func (s Stream) While(f func() error) error { return s.state.While(s.lease, f) }
+
 // Entry returns the table's entry for the stream, which must not be the zero Stream.
 func (s Stream) Entry() *lease.Stream { return &s.state.Stream }
 

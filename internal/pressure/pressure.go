@@ -9,13 +9,14 @@
 //  6. It gives open captures a moment to let go of what other streams have freed.
 //  7. It calls the user's hook, and starts again if that freed something.
 //
-// Whose memory a step takes is decided in the heap. All of it runs under the heap's lock,
+// Whose memory a step takes is decided in package donors. All of it runs under the heap's lock,
 // which the waits drop.
 package pressure
 
 import (
 	"errors"
 
+	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
@@ -69,18 +70,18 @@ func makeRoom(st *heap.State, d heap.Demand, only *heap.Pool, waits *horizon) (p
 		return true, nil
 	}
 	if d.Borrower != (heap.Stream{}) {
-		if took, err := st.Borrow(d, need, only); took || err != nil {
+		if took, err := donors.Of(st).Borrow(d, need, only); took || err != nil {
 			return took, err
 		}
 	}
 	if reshapeIdle(st, only) {
 		return true, nil
 	}
-	if waited, err := st.AwaitClaim(d.Context); waited {
+	if waited, err := donors.Of(st).AwaitClaim(d.Context); waited {
 		return true, err
 	}
 	for {
-		if waited, err := st.AwaitFreed(d, need, only, waits.beyond); waited {
+		if waited, err := donors.Of(st).AwaitFreed(d, need, only, waits.beyond); waited {
 			return true, err
 		}
 		if !waits.advance() {

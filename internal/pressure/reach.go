@@ -3,6 +3,7 @@ package pressure
 import (
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
@@ -50,7 +51,7 @@ func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64)
 	p.EachCache(func(c *heap.Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Graph != 0 && c.Graph == d.Cache.Graph
 		if !c.InGraph() {
-			st.EachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
+			donors.Of(st).EachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
 		}
 		switch {
 		case c.Sparse != nil:
@@ -99,7 +100,7 @@ func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
 			pending += size
 		}
 	})
-	for hole := range st.HolesByAge(c) {
+	for hole := range donors.Of(st).HolesByAge(c) {
 		if offLimits(c.After(hole)) {
 			blocked += hole.Size
 		} else {

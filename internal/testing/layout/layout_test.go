@@ -32,6 +32,7 @@ var layers = [][]string{
 	{"internal/graph", "internal/elastic"},
 	{"internal/sleep", "internal/ordered", "internal/holds", "internal/lend", "internal/managed"},
 	{"internal/pinned", "internal/pressure", "internal/limits", "internal/lookup"},
+	{"internal/donors"},
 	{"internal/heap"},
 	{"internal/scope", "internal/nodes", "internal/launch"},
 	{"internal/lease", "internal/window"},

@@ -1,0 +1,139 @@
+package donors
+
+import (
+	"cmp"
+	"context"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// A claim is memory that a request is waiting for on the host. It is kept in caches of
+// its own, or the streams that freed it could use it again, and the wait would be in vain.
+type claim struct {
+	caches []*heap.Cache
+	ended  chan struct{}
+}
+
+// AwaitFreed waits on the host until some more freed memory can move, and reports whether
+// there was any to wait for. It is how pages get to a graph or a plain segment, since they
+// cannot be unmapped under running work. It ignores work that is beyond the horizon.
+func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond func(streams.Fence) bool) (waited bool, err error) {
+	var offers streams.Offers
+	earliest, bytesOn := map[*streams.Timeline]uint64{}, map[*streams.Timeline]int64{}
+	givers := slices.DeleteFunc(slices.Clone(l.listed), func(c *heap.Cache) bool {
+		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
+	})
+	offer := func(bytes int64, work streams.Fences) {
+		if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
+			return
+		}
+		offers.Add(bytes, work...)
+		for _, f := range work {
+			earliest[f.Line] = min(f.Epoch, cmp.Or(earliest[f.Line], math.MaxUint64))
+			bytesOn[f.Line] += bytes
+		}
+	}
+	for _, c := range givers {
+		c.Exclusive(func() { l.EachBusy(c, offer) })
+	}
+	if c := d.Cache; c != nil && c.InGraph() { // it gives nothing away, but can reuse its own blocks
+		c.Exclusive(func() {
+			c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
+				var work streams.Fences
+				work.Merge(others)
+				if !slices.ContainsFunc(work, func(f streams.Fence) bool { return f.Line.IsLane() || f.Collective() }) {
+					offer(bytes, work)
+				}
+			})
+		})
+	}
+	if len(earliest) == 0 {
+		return false, nil
+	}
+	var fences streams.Fences
+	for line, epoch := range earliest {
+		fences = append(fences, streams.Fence{Line: line, Epoch: epoch})
+	}
+	fences.Sort()
+	slices.SortStableFunc(fences, func(x, y streams.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
+	claim := l.claim(givers, d.Size, offers.Choose(need))
+	defer l.endClaim(claim)
+	l.heap.Unlocked(func() { err = fences.WaitAny(d.Context) })
+	return true, err
+}
+
+// claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
+func (l *List) claim(givers []*heap.Cache, size int64, chosen map[streams.OfferKey]bool) *claim {
+	cl := &claim{ended: make(chan struct{})}
+	l.claims = append(l.claims, cl)
+	for _, donor := range givers {
+		if donor.Phase() != heap.Eager || donor.Lent || !donor.Account.Awake() { // no other stream can use those
+			continue
+		}
+		var holes []arena.Hole
+		donor.Exclusive(func() {
+			for hole := range l.HolesByAge(donor) {
+				if key, _ := streams.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
+					if !donor.Whole {
+						hole.Span = donor.Portion(hole.Span, pages.RoundUp(size, donor.Grain), &donor.Arena)
+					}
+					donor.Cut(hole)
+					holes, size = append(holes, hole), size-hole.Size
+				}
+			}
+		})
+		if len(holes) == 0 {
+			continue
+		}
+		c := l.heap.NewClaimCache(donor)
+		c.Exclusive(func() {
+			for _, hole := range holes {
+				c.Adopt(hole.Span, hole.Class, hole.Stamp)
+			}
+		})
+		cl.caches = append(cl.caches, c)
+	}
+	return cl
+}
+
+// endClaim makes a claim's memory anyone's, unless that has been done.
+func (l *List) endClaim(cl *claim) {
+	if i := slices.Index(l.claims, cl); i >= 0 {
+		l.claims = slices.Delete(l.claims, i, i+1)
+		for _, c := range cl.caches {
+			if c.Phase() == heap.Claimed {
+				l.heap.Retire(c, nil)
+			}
+		}
+		close(cl.ended)
+	}
+}
+
+// AwaitClaim lets a request that began to wait earlier go first, and reports whether there
+// was one. That request's streams may be stuck, so in the end it loses its claim.
+func (l *List) AwaitClaim(ctx context.Context) (waited bool, err error) {
+	const patience = time.Second
+	i := slices.IndexFunc(l.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
+	if i < 0 {
+		return false, nil
+	}
+	cl := l.claims[i]
+	l.heap.Unlocked(func() {
+		select {
+		case <-cl.ended:
+		case <-time.After(patience):
+		case <-ctx.Done():
+			err = context.Cause(ctx)
+		}
+	})
+	if err == nil {
+		l.endClaim(cl)
+	}
+	return true, err
+}

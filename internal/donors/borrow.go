@@ -1,0 +1,81 @@
+package donors
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// Borrow gives the borrower about need bytes of freed memory whose work is unfinished,
+// and has the device order the two uses.
+func (l *List) Borrow(d heap.Demand, need int64, only *heap.Pool) (took bool, err error) {
+	c := d.Cache
+	// The lease may have ended while the heap's lock was dropped, and must not end now:
+	// a wait on a released stream is in no epoch, and could break another holder's capture.
+	err = d.Borrower.While(func() (err error) {
+		if !c.Line.Frozen() {
+			c.Exclusive(func() {
+				if err = c.Serves(); err == nil { // a sweep may have removed it since the last try
+					took, err = l.borrowFor(c, d.Size, need, only)
+				}
+			})
+		}
+		return err
+	})
+	return took, err
+}
+
+func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took bool, err error) {
+	var offers streams.Offers
+	var lenders []*heap.Cache
+	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
+	// for a lane would pull the borrower into that capture.
+	usable := func(f streams.Fence) bool {
+		return f.Passed() || !f.Line.IsLane() && !f.Collective() && f.Seal() == nil
+	}
+	allUsable := func(work streams.Fences) bool {
+		return !slices.ContainsFunc(work, func(f streams.Fence) bool { return !usable(f) })
+	}
+	c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
+		if allUsable(others) {
+			offers.Add(bytes, others...)
+		}
+	})
+	for _, donor := range l.listed {
+		if !givesTo(donor, c) || only != nil && donor.Pool != only {
+			continue
+		}
+		lenders = append(lenders, donor)
+		donor.Exclusive(func() {
+			for hole := range l.HolesByAge(donor) {
+				if (!c.Whole || hole.Size >= size) && usable(donor.After(hole)) {
+					offers.Add(hole.Size, donor.After(hole))
+				}
+			}
+		})
+	}
+	chosen := offers.Choose(need)
+	isChosen := func(work ...streams.Fence) bool {
+		key, _ := streams.KeyOf(work...)
+		return chosen[key] && allUsable(work)
+	}
+	got, err := c.Hasten(size, func(work streams.Fences) bool { return isChosen(work...) })
+	for _, donor := range lenders {
+		if got < size && err == nil {
+			got += l.takeHoles(c, donor, size, func(past streams.Fence) bool {
+				if err != nil || !isChosen(past) {
+					return false
+				}
+				err = past.Order(c.Line)
+				return err == nil
+			})
+		}
+	}
+	if errors.Is(err, fault.ErrCapturing) {
+		err = nil
+	}
+	return got > 0, err
+}

@@ -1,0 +1,73 @@
+package donors
+
+import (
+	"iter"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/streams"
+)
+
+// byAge yields holes of c, with those that look busy split into their older and newer parts.
+func (l *List) byAge(c *heap.Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
+	return func(yield func(arena.Hole) bool) {
+		for _, hole := range holes {
+			if c.After(hole).Passed() {
+				l.parts = append(l.parts[:0], hole)
+			} else {
+				l.parts = c.AppendByAge(l.parts[:0], hole)
+			}
+			for _, part := range l.parts {
+				if !yield(part) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// HolesByAge is byAge for all of c's holes. The caller holds c's lock, and lists no other
+// holes meanwhile.
+func (l *List) HolesByAge(c *heap.Cache) iter.Seq[arena.Hole] {
+	l.holes = c.Holes(l.holes[:0], c.Grain)
+	return l.byAge(c, l.holes)
+}
+
+// EachBusy calls f for each piece of c's freed memory that unfinished work keeps from
+// leaving it, with the fences of that work. It leaves out what waits for a collective,
+// since that may be waiting for us on another rank. The caller holds c's lock.
+func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work streams.Fences)) {
+	var work streams.Fences
+	report := func(bytes int64, others streams.Fences, own streams.Fence) {
+		work = work[:0]
+		work.Merge(others)
+		work.Merge(c.BusyUntil())
+		work.Add(own)
+		if bytes > 0 && len(work) > 0 && !slices.ContainsFunc(work, streams.Fence.Collective) {
+			f(bytes, work)
+		}
+	}
+	if sparse, ok := c.Source().(heap.Sparse); ok {
+		report = sparseReport(c, sparse, report)
+	}
+	for hole := range l.HolesByAge(c) {
+		report(hole.Size, nil, c.After(hole))
+	}
+	c.EachPending(report)
+}
+
+// isLeaving reports whether the cache has memory that was given back and is still mapped.
+func isLeaving(c *heap.Cache) bool {
+	return c.Sparse != nil && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
+}
+
+// sparseReport reports the memory that is leaving a sparse cache. It returns how to report
+// the cache's one block, whose size is that of its addresses.
+func sparseReport(c *heap.Cache, sparse heap.Sparse, report func(int64, streams.Fences, streams.Fence)) func(int64, streams.Fences, streams.Fence) {
+	sparse.EachLeaving(func(bytes int64, work streams.Fences) { report(bytes, work, streams.Fence{}) })
+	return func(_ int64, others streams.Fences, own streams.Fence) {
+		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)
+	}
+}

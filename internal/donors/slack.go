@@ -1,0 +1,41 @@
+package donors
+
+import (
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
+)
+
+// A slackPolicy decides how much idle memory a sweep leaves a cache. Streams that
+// take turns should share their idle memory. Streams that run together should not,
+// or each one's miss would cause the next, and they would never settle.
+type slackPolicy struct {
+	seenCalls   int64 // Allocs plus Frees at the last sweep
+	quietSweeps int   // sweeps since that last changed
+	// gaveWhileBusy means that it gave memory up and has not been quiet since. Each
+	// miss then earns it more slack.
+	gaveWhileBusy bool
+	earned        int64
+	spared        bool // the last sweep left it alone
+}
+
+// Missed implements [heap.Donors].
+func (*List) Missed(c *heap.Cache) {
+	if p := notesOn(c); p.gaveWhileBusy {
+		p.earned += pages.UnitSize
+	}
+}
+
+// spares is called at each sweep. It reports whether the cache is in use, and has no
+// more idle memory than its live bytes are likely to swing by.
+func (p *slackPolicy) spares(c *heap.Cache) bool {
+	const patience, leastSlack = 8, 4 * pages.UnitSize
+	p.quietSweeps++
+	if calls := c.Allocs + c.Frees; calls != p.seenCalls || c.Missing() {
+		p.seenCalls, p.quietSweeps = calls, 0
+	}
+	if p.quietSweeps >= patience {
+		p.gaveWhileBusy, p.earned = false, 0
+		return false
+	}
+	return c.Size-c.Live <= max(c.Live/4, leastSlack)+p.earned
+}
