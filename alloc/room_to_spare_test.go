@@ -76,30 +76,3 @@ func TestStreamsRecycleWhileAGraphIsInstantiated(t *testing.T) {
 	resume()
 	f.Must(<-captured)
 }
-
-// Each goroutine has one buffer at a time, and the limit has room for all of them.
-func TestCapturesAndEagerWorkFitTogether(t *testing.T) {
-	f := openSim(t, sim.Config{}, alloc.Config{Limit: 320 * MiB})
-	var workers sync.WaitGroup
-	for worker := range 4 {
-		s := f.Lease()
-		workers.Go(func() {
-			for round := range int64(200) {
-				size := (33 + round%31) * MiB
-				var err error
-				if worker < 2 {
-					err = f.tryCapture(t.Context(), s, size)
-				} else {
-					var b alloc.Buffer
-					b, err = s.Alloc(size)
-					err = errors.Join(err, b.Free())
-				}
-				if err != nil {
-					t.Error(err)
-					return
-				}
-			}
-		})
-	}
-	workers.Wait()
-}

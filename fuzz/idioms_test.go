@@ -43,6 +43,8 @@ var idioms = []string{
 	"graph-pool P; ?alloc A S X; capture G T P ?; ?alloc A S X; touch A T ?; ?free A; ?alloc B T Y; end G; free A; alloc A S X; launch G T",
 	// A fork follows a kernel that has only begun.
 	"capture G S P; alloc A S X; weak-fork T S A ?; free A; alloc A T X; ?oddity T ?; end G; launch G ?; launch G ?",
+	// The host reads managed memory.
+	"pool P managed; alloc-in A S X P; ?prefetch A T ?; host-read A S",
 	// An urgent stream is forked.
 	"release T; lease T urgent; capture G S P ?; fork T S ?; oddity T priority; end G; launch G ?",
 	// Buffers are swapped through a table while launches are queued.

@@ -182,9 +182,12 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	config.Driver, m.limit = m.dev.Driver, config.Limit
 	m.a, err = alloc.Open(config)
 	m.must(err)
-	if !m.has(unitPages) {
-		m.parts().Heap().Inspect(func(st *heap.State) { st.Store.RoomScale = 1024 })
-	}
+	m.parts().Heap().Inspect(func(st *heap.State) {
+		st.Grace = 0 // a script has one goroutine, so no capture can go on while a request waits
+		if !m.has(unitPages) {
+			st.Store.RoomScale = 1024
+		}
+	})
 	if !onGPU {
 		m.dev.Sim.SetHook(m.beforeCall)
 		m.registerKernels()

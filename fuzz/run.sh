@@ -43,7 +43,7 @@ seed=$(date +%s)000000
 fuzz ./fuzz FuzzSequences "$(share 35 1)"
 run ./fuzz -v -run '^TestRandomScripts$' -seed "$seed" -duration "$(share 25 1)"
 run ./fuzz -run '^TestPlacementRepeats$' -seed "$seed" -duration "$(share 5 1)"
-run ./fuzz -race -run '^(TestConcurrentStress|TestCloseAmongCallers)$' -seed "$seed" -duration "$(share 10 4)"
+run ./fuzz -race -run '^(TestConcurrentStress|TestCloseAmongCallers|TestRoomForAll)$' -seed "$seed" -duration "$(share 10 6)"
 run ./fuzz -run '^TestFaultSweep$' -sweep
 each=$(share 25 "$(echo "$others" | wc -l)")
 while read -r target package; do

@@ -77,7 +77,8 @@ func TestRandomScripts(t *testing.T) {
 		const quick = 150
 		start, kinds, scripts, steps := time.Now(), findings{}, uint64(0), 0
 		tried := map[*op]bool{}
-		for ; *duration == 0 && scripts < quick || time.Since(start) < *duration; scripts++ {
+		wanted := func() bool { return scripts < quick || len(tried) < len(ops) && scripts < 4*quick }
+		for ; *duration == 0 && wanted() || time.Since(start) < *duration; scripts++ {
 			seed := *firstSeed + scripts
 			o := run(t, decode(generate(seed)), d.Sim == nil)
 			if o.finding != nil && d.Sim == nil { // its memory and captures are still there, and would fail the next
@@ -90,7 +91,7 @@ func TestRandomScripts(t *testing.T) {
 			}
 		}
 		for _, o := range ops {
-			if !tried[o] && scripts >= quick {
+			if !tried[o] && scripts >= 4*quick {
 				t.Errorf("no script had a step %s", o.name)
 			}
 		}

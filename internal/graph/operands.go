@@ -79,6 +79,13 @@ func (s *Set) Freeing(b heap.Buffer) {
 	})
 }
 
+// MayLetGo implements [heap.Captures].
+func (s *Set) MayLetGo() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.ContainsFunc(s.open, func(c *Capture) bool { return c.ledger.HasDoubted() })
+}
+
 // ReadNodes implements [heap.Part]. It is a part of cache hits, so it waits for no lock
 // but the set's.
 func (p *part) ReadNodes() {

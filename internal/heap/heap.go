@@ -11,13 +11,14 @@
 //	demand.go     any need for memory, and its failure
 //
 // The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
-// it, and it hears of captures only through the two hooks of [Captures].
+// it, and it hears of captures only through the hooks of [Captures].
 package heap
 
 import (
 	"cmp"
 	"context"
 	"sync"
+	"time"
 
 	"go.uber.org/atomic"
 
@@ -105,6 +106,8 @@ type State struct {
 	Ordinary   pages.Account
 	WorkingSet int64
 	Budgeting  bool
+	// Grace is how long a demand gives open captures to let go of what other streams have freed.
+	Grace time.Duration
 	// Past counts the calls of the pools that are gone.
 	Past             arena.Counters
 	Misses, Failures int64
@@ -131,7 +134,7 @@ func New(config Config) *Heap {
 		d.Alerts.Inc()
 	}
 	st := &h.state
-	st.heap, st.Pools = h, map[pools.ID]*Pool{}
+	st.heap, st.Pools, st.Grace = h, map[pools.ID]*Pool{}, time.Second
 	st.Donors = config.NewDonors(st)
 	st.Store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,

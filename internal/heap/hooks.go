@@ -17,6 +17,8 @@ type Captures interface {
 	// Freeing is told that a buffer is about to be freed, so that a capture can hold
 	// it. It must not wait for the heap's lock.
 	Freeing(Buffer)
+	// MayLetGo reports whether an open capture has held a freed buffer provisionally.
+	MayLetGo() bool
 }
 
 // Part is one stream's share of an open capture.

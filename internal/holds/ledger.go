@@ -41,10 +41,11 @@ type Doubt struct {
 // Its owner guards it with a lock. Methods that take a Block need its cache's lock too,
 // and those that return blocks leave it to the caller to [LetGo] of them.
 type Ledger struct {
-	firm  map[Block]bool // has a key for each hold of either kind
-	held  []Block        // the firm holds, in order
-	doubt []Doubt        // provisional holds, oldest first; some may have become firm
-	named []Doubt        // likewise, those that a node may name
+	firm    map[Block]bool // has a key for each hold of either kind
+	held    []Block        // the firm holds, in order
+	doubt   []Doubt        // provisional holds, oldest first; some may have become firm
+	named   []Doubt        // likewise, those that a node may name
+	doubted bool
 
 	// young are the buffers that were allocated while the capture stood at frontier. No
 	// node can name them as long as it stays there.
@@ -114,10 +115,15 @@ func (l *Ledger) Freeing(buffer heap.Buffer, b Block) {
 		delete(l.young, buffer)
 	} else if _, held := l.firm[b]; !held {
 		l.add(b, false)
+		l.doubted = true
 		record := b.Cache.At(b.Index)
 		l.doubt = append(l.doubt, Doubt{b, segments.Span{Addr: record.Addr, Size: record.Size}})
 	}
 }
+
+// HasDoubted reports whether it has ever had a provisional hold. Unlike Doubts, it stays
+// true while the caller lets go of them.
+func (l *Ledger) HasDoubted() bool { return l.doubted }
 
 // Doubts returns the provisional holds that no reading of the nodes has judged. The
 // result stays valid without the lock.

@@ -13,23 +13,23 @@ type grace struct{ end time.Time }
 
 // await pauses if held bytes more could make the demand fit, and reports whether it did.
 func (g *grace) await(st *heap.State, d heap.Demand, only *heap.Pool, held int64) (waited bool, err error) {
-	const patience, nap = 100 * time.Millisecond, time.Millisecond
+	const nap = time.Millisecond
 	if held == 0 {
 		return false, nil
 	}
 	if g.end.IsZero() {
-		g.end = time.Now().Add(patience)
+		g.end = time.Now().Add(st.Grace)
 	}
-	if all, _ := withinReach(st, d, only); d.Size > all+held || time.Now().After(g.end) {
+	if all, _ := withinReach(st, d, only); d.Size > all+held || !time.Now().Before(g.end) {
 		return false, nil
 	}
 	st.Unlocked(func() { time.Sleep(nap) })
 	return true, context.Cause(d.Context)
 }
 
-// heldDuringCapture returns the freed bytes that are held, or 0 if no capture is open.
+// heldDuringCapture returns the freed bytes that are held, or 0 if no open capture could let any go.
 func heldDuringCapture(st *heap.State) (bytes int64) {
-	if !st.Heap().Device.Capturing() {
+	if h := st.Heap(); !h.Device.Capturing() || !h.Captures.MayLetGo() {
 		return 0
 	}
 	for _, p := range st.Pools {
