@@ -2,6 +2,7 @@ package capture_test
 
 import (
 	"context"
+	"errors"
 	"sync"
 	"testing"
 	"time"
@@ -72,6 +73,30 @@ func TestBufferMadeAndFreedDuringTheCapture(t *testing.T) {
 				}))
 				equal(r, "the bytes held", r.Stats().Held, 2*MiB)
 			})
+		})
+	}
+}
+
+func TestBufferNamedOnlyByAStreamThatJoinedByRawCalls(t *testing.T) {
+	for _, seen := range []bool{false, true} {
+		eachKindOfCapture(t, anywhere, func(r *rig, s alloc.Stream, record func(func()) func()) {
+			side, forked := r.stream(), r.adopted()
+			fork := r.Raw(forked)
+			follow := func(waiter, leader cuda.Stream) error {
+				e, err := r.Driver().EventCreate(cuda.EventDisableTiming)
+				return errors.Join(err, r.Driver().EventRecord(e, leader), r.Driver().StreamWaitEvent(waiter, e), r.Driver().EventDestroy(e))
+			}
+			r.wantUnharmed(s, side, record(func() {
+				r.do(s, func(raw cuda.Stream) error { return follow(fork, raw) })
+				if seen {
+					r.scratch(forked, KiB, junk)
+				}
+				b := r.Alloc(side, MiB)
+				r.do(side, func(cuda.Stream) error { return r.Device.Fill(fork, r.On(side, b), MiB, junk) })
+				r.Free(b)
+				r.scratch(s, KiB, junk)
+				r.do(s, func(raw cuda.Stream) error { return follow(raw, fork) })
+			}))
 		})
 	}
 }

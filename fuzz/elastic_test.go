@@ -93,6 +93,11 @@ func (m *machine) backUnits(b *buffer, s *stream, start, end int) {
 
 func (m *machine) giveBack(a args) {
 	b := m.buffers[a[0]]
+	for _, g := range m.open { // the driver refuses to instantiate a fill of addresses with no memory
+		if slices.ContainsFunc(g.uses, func(u *graphUse) bool { return u.buffer == b && u.write }) {
+			return
+		}
+	}
 	start, end := b.extent(m.way())
 	m.must(b.elastic.GiveBack(inBytes(start), inBytes(end-start)))
 	clear(b.backed[start:end])

@@ -23,6 +23,7 @@ var plantedBugs = []plantedBug{
 	{"free-forgets-other-streams", "internal/arena/notes.go", "n.fences.Add(fence)", ""},
 	{"merge-keeps-the-older-stamp", "internal/blocks/blocks.go", "max(prev.Stamp, stamp)", "prev.Stamp"},
 	{"stitched-buffer-has-no-past", "internal/arena/stitched.go", "a.set.At(i).Stamp = stamp", "a.set.At(i).Stamp = 0"},
+	{"forks-of-a-capture-not-read", "internal/graph/operands.go", "slices.Insert(others, 0, origin)", "append(others[:0], origin)"},
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/donors/sweep.go", "Passed() {\n\t\t\tc.Cut(hole)", "Passed() || true {\n\t\t\tc.Cut(hole)"},
 	{"borrowing-skips-its-wait", "internal/donors/borrow.go", "past.Order(c.Line)", "past.Seal()"},
@@ -74,6 +75,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"mapping-idle-once-freed": {"alloc", "TestMappingsInUseOutlastTheBound"},
 	// Scripts seldom evict the start of a mapping and then grow across its edge.
 	"mapping-keeps-leaving-pages": {"internal/place", "TestForgetKeepsWhatLiesBetweenLeavingPages"},
+	// One script in some ten thousand has a node on a stream that the allocator has not seen join.
+	"forks-of-a-capture-not-read": {"capture", "TestBufferNamedOnlyByAStreamThatJoinedByRawCalls"},
 	// A script cannot act between two driver calls of one step.
 	"event-kept-from-a-sudden-capture": {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 }

@@ -29,17 +29,12 @@ func (s *Set) openCaptures() []*Capture {
 	return s.open
 }
 
-// frontier asks the driver where the capture stands.
+// frontier asks the driver where the capture stands. Any stream may have joined it by raw
+// calls, with none to the allocator since.
 func (c *Capture) frontier() nodes.Frontier {
-	var capturing []cuda.Stream
-	c.set.locked(func() {
-		for _, p := range c.parts {
-			if p.stream == c.origin || c.set.joined[p.stream] == p || c.foreign && !p.stream.Line.Retired() {
-				capturing = append(capturing, p.stream.Line.Raw)
-			}
-		}
-	})
-	return nodes.FrontierOf(c.set.heap.Device, capturing)
+	h, origin := c.set.heap, c.origin.Line.Raw
+	others := slices.DeleteFunc(h.Leases.Capturing(), func(s cuda.Stream) bool { return s == origin })
+	return nodes.FrontierOf(h.Device, slices.Insert(others, 0, origin))
 }
 
 // Allocated implements [heap.Captures].

@@ -35,12 +35,14 @@ type Stream struct {
 	foreign  Foreign      // if it is adopted
 	captures atomic.Int32 // those that involve the stream, and so forbid its release
 	ending   sync.Mutex   // held while a lease ends, or is kept from ending
+	held     atomic.Bool  // it has a holder; cleared under ending
 	lent     bool         // guarded by ending
 }
 
 // Begin starts the next lease of a stream that the table has just handed out.
 func (s *Stream) Begin() Number {
 	s.Line.Thaw()
+	s.held.Store(true)
 	return s.Current()
 }
 
@@ -100,6 +102,7 @@ func (s *Stream) End(n Number) (surplus *Stream, err error) {
 			return fmt.Errorf("gpumem: release a stream: %w", err)
 		}
 		s.state.Add(oneLease)
+		s.held.Store(false)
 		return nil
 	})
 	switch {

@@ -8,6 +8,7 @@ package lease
 import (
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 
@@ -170,6 +171,26 @@ func (t *Table) Fences() streams.Fences {
 	}
 	fences.Sort()
 	return fences
+}
+
+// Capturing asks the driver which held streams are in a capture, and returns their handles
+// in order. It includes those of which the driver will not say.
+func (t *Table) Capturing() (handles []cuda.Stream) {
+	t.mu.Lock()
+	known := slices.Collect(maps.Values(t.byHandle))
+	t.mu.Unlock()
+	for _, s := range known {
+		_ = s.While(s.Current(), func() error { // once released, it may be destroyed
+			if s.held.Load() && s.Line.Raw != cuda.StreamLegacy {
+				if capturing, err := s.Line.Capturing(); capturing || err != nil {
+					handles = append(handles, s.Line.Raw)
+				}
+			}
+			return nil
+		})
+	}
+	slices.Sort(handles)
+	return handles
 }
 
 // Count returns the number of streams, and of those that have a holder.
