@@ -74,7 +74,8 @@ class Library:
         get_api = ctypes.CDLL(str(path())).gpumem_get_api
         get_api.restype = POINTER(c_void_p)
         table = get_api(VERSION)
-        names = re.findall(r"\(\*(\w+)\)\(", (FOLDER / "gpumem.h").read_text())
+        _, members = (FOLDER / "gpumem.h").read_text().split("struct gpumem_api {")
+        names = re.findall(r"\(\*(\w+)\)\(", members)
         self.functions: dict[str, Callable[..., int]] = {
             name: prototype(table[1 + names.index(name)])  # the version comes first
             for name, prototype in _PROTOTYPES.items()
