@@ -95,7 +95,10 @@ func (g *Graph) queue(s heap.Stream) error {
 	line := s.Entry().Line
 	err := admit(g.pieces[0].reads, line)
 	if err == nil {
-		err = cmp.Or(g.member.Begin(line), g.before.Order(line))
+		err = g.before.Order(line)
+	}
+	if err == nil { // last, since it makes the pool's transient outputs stale
+		err = g.member.Begin(line)
 	}
 	if err != nil {
 		return fmt.Errorf("gpumem: order a launch of %q: %w", g.name.Load(), err)

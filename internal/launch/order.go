@@ -17,7 +17,8 @@ type Order struct {
 	read streams.Fences // after the readers that no launch follows yet; guarded by the pool's turn
 
 	mu      sync.Mutex // a leaf; guards the fields below, and those of each Member
-	begun   uint64     // counts launches
+	tried   uint64     // counts launches, also those that could not be ordered
+	begun   uint64     // the number of the latest that could
 	latest  streams.Fence
 	readers []*streams.Timeline // streams that have used a transient output since then
 }
@@ -27,7 +28,7 @@ type Member struct {
 	Order *Order
 
 	last    streams.Fence // after its latest launch
-	validAt uint64        // its outputs are valid while the order's count is this
+	validAt uint64        // its outputs are valid while this is the order's latest launch
 }
 
 var errStale = fmt.Errorf("%w: its pool has had another launch or lent work since; launch its own graph again first", fault.ErrTransient)
@@ -66,10 +67,14 @@ func (m *Member) Begin(line *streams.Timeline) error {
 		o.read.Add(reader.Now())
 	}
 	o.readers = slices.Delete(o.readers, 0, len(o.readers))
-	o.begun++
-	m.validAt = o.begun
+	begun, validAt := o.begun, m.validAt
+	o.tried++
+	o.begun, m.validAt = o.tried, o.tried
 	o.mu.Unlock()
 	if err := cmp.Or(latest.Order(line), o.read.Order(line)); err != nil {
+		o.mu.Lock() // nothing will be overwritten after all
+		defer o.mu.Unlock()
+		o.begun, m.validAt = begun, validAt
 		return err
 	}
 	o.read = o.read[:0]
