@@ -31,6 +31,9 @@ func (m *machine) verify() {
 		if used := m.dev.Sim.Usage().PhysicalBytes + m.dev.Sim.Usage().ManagedBytes; used > stats.Reserved || !m.has(wsl) { // where a spare page takes no memory
 			m.same("reserved bytes against the device's", stats.Reserved, used)
 		}
+		if capacity := m.parts().Heap().Device.Total; stats.Reserved > capacity && !m.has(wsl) { // the driver grants any amount of managed memory
+			m.failf("%d bytes are reserved on a device of %d", stats.Reserved, capacity)
+		}
 		m.verifyDevice()
 	}
 	if err := m.parts().Check(); err != nil {

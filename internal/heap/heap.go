@@ -226,6 +226,6 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 	if err != nil {
 		return -1, -1, err
 	}
-	free = onDevice + st.Store.Headroom
+	free = max(0, onDevice+st.Store.Headroom) // managed memory can be owed more than is free
 	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
 }

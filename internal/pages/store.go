@@ -1,7 +1,6 @@
 package pages
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -206,11 +205,24 @@ func (s *Store) create(size int64) (*Page, error) {
 }
 
 func (s *Store) acquire(what string, size int64, call func() error) error {
+	if s.Managed > 0 { // the driver would give away the room of pages that are on the host
+		if err := s.checkRoom(size); err != nil {
+			return err
+		}
+	}
 	err := s.Device.Do(call)
 	if err == nil {
 		s.count(size)
 	}
 	return driverError(what, err)
+}
+
+func (s *Store) checkRoom(size int64) error {
+	_, onDevice, err := s.Room()
+	if err == nil && size > onDevice {
+		return DeviceFull
+	}
+	return err
 }
 
 // driverError makes the driver's lack of memory a Shortage, like our own.
@@ -267,8 +279,8 @@ func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) 
 		return segments.Span{}, err
 	}
 	s.dropSpare(min(size, s.Spare(payer)))
-	if _, onDevice, err := s.Room(); err != nil || size > onDevice {
-		return segments.Span{}, cmp.Or(err, error(DeviceFull))
+	if err := s.checkRoom(size); err != nil {
+		return segments.Span{}, err
 	}
 	span := segments.Span{Size: size}
 	err := s.acquire("allocate managed memory", size, func() (err error) {
