@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"sync"
 
 	"go.uber.org/atomic"
 
@@ -14,7 +15,8 @@ import (
 
 // faults chooses which of the allocator's driver calls fail.
 type faults struct {
-	exempt atomic.Int32 // above 0 in the program's own calls
+	exempt  atomic.Int32 // above 0 in the program's own calls
+	calling sync.Mutex   // held while a driver call decides whether to fail
 
 	armed     bool
 	skip      int    // calls to let through first
@@ -52,6 +54,8 @@ func (m *machine) beforeCall(method string) {
 	if m.exempt.Load() > 0 {
 		return
 	}
+	m.calling.Lock() // a wait for any of several streams calls the driver from a goroutine for each
+	defer m.calling.Unlock()
 	if !m.armed || setsUpThread(method) && !m.anyCall || m.how == "no-memory" && !takesMemory(method) {
 		return
 	}
