@@ -63,7 +63,7 @@ var plantedBugs = []plantedBug{
 	{"elastic-range-unmapped-under-work", "internal/elastic/backing.go", "return !f.Finished()", "return !f.Finished() && f.Collective()"},
 	{"elastic-range-ignores-graphs", "internal/elastic/elastic.go", "work.Merge(b.graphs.LaunchesOver(st, block))", "_ = block"},
 	{"backing-again-skips-its-wait", "internal/elastic/elastic.go", "fence.OrderIfRunning(line)", "fence.Seal()"},
-	{"busy-mapping-evicted", "internal/place/mappings.go", " && m.Idle(poller)", ""},
+	{"busy-mapping-evicted", "internal/place/mappings.go", " && m.Idle(poller)", " && (m.Idle(poller) || true)"},
 	{"mapping-idle-once-freed", "internal/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
 	{"event-kept-from-a-sudden-capture", "internal/streams/timeline.go", "err != nil {\n\t\tt.device.recycle(event)", "false {"},
 }
