@@ -103,8 +103,22 @@ func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.inner().Finde
 
 // Trim gives idle memory back to the driver until at most keep bytes are
 // reserved, and returns how much it gave. Memory that unfinished work may still
-// touch stays. Trim waits for the device only if it frees a plain segment.
-func (a *Allocator) Trim(keep int64) (released int64, err error) { return limits.Trim(a.heap(), keep) }
+// touch stays. Trim waits for the device only to free a plain segment, or memory of a
+// stream with [UndeclaredUses].
+func (a *Allocator) Trim(keep int64) (released int64, err error) {
+	return limits.Trim(a.heap(), keep)
+}
+
+// Synchronize waits for all the work so far of the device and its peers, on any stream.
+// What streams with [UndeclaredUses] had freed can then pass to other streams. It breaks
+// no capture, but other threads' launches block until it returns.
+func (a *Allocator) Synchronize() error {
+	h := a.heap()
+	return h.Exclusive(func(st *heap.State) (err error) {
+		st.Unlocked(func() { err = h.Device.Whole().Now().Wait(context.Background()) })
+		return err
+	})
+}
 
 // Reserve grows the cache until total bytes are reserved, so that a shortage
 // shows at start-up. With the same figure as the limit, the allocator never grows

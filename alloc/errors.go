@@ -42,7 +42,7 @@ var (
 	// ended, or a captured event or a capture's scope used outside it.
 	ErrOutsideCapture = fault.ErrOutsideCapture
 	// ErrForeignCapture is a call on a stream that other code is capturing
-	// unannounced.
+	// unannounced. Name a pool for such a capture with capture.Announce.
 	ErrForeignCapture = fault.ErrForeignCapture
 	// ErrTransient is a transient output used by another graph of its pool, or after
 	// such a graph's launch or lent work. It is also a buffer of lent work in any graph.
@@ -90,6 +90,9 @@ func (e *OutOfMemoryError) Error() string {
 	s := e.Stats
 	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s (%s of it stranded beside live buffers), pending on other streams %s, held by graphs %s, graphs' scratch %s",
 		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(e.Stranded), mebibytes(s.Pending), mebibytes(s.Held), mebibytes(s.Scratch))
+	if s.Held > 0 {
+		fmt.Fprintf(&b, "; graphs still use %s that was freed, so delete those graphs to get it back", mebibytes(s.Held))
+	}
 	if s.Saved > 0 {
 		fmt.Fprintf(&b, "; sleeping pools keep %s on the host", mebibytes(s.Saved))
 	}

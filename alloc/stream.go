@@ -18,8 +18,8 @@ type Stream heap.Stream
 
 // StreamOption is a trait of a leased or adopted stream.
 type StreamOption struct {
-	priority                   int
-	collectives, neverCaptured bool
+	priority                               int
+	collectives, neverCaptured, undeclared bool
 }
 
 // Priority asks for a stream of that priority. As in CUDA, lower is more urgent,
@@ -31,6 +31,16 @@ func Priority(priority int) StreamOption { return StreamOption{priority: priorit
 // to get at its memory.
 func Collectives() StreamOption { return StreamOption{collectives: true} }
 
+// UndeclaredUses marks a stream whose buffers any other stream may use with no call of
+// [Buffer.On], as under PyTorch and CuPy. The stream itself reuses a freed buffer at once,
+// in the same pool. The memory goes anywhere else only after all the work that the device
+// and its peers had at the free, collectives included. With room to spare it therefore stays
+// with the stream until [Allocator.Synchronize] or [Allocator.Trim].
+//
+// On for another stream then only delays reuse: order that stream's first access after this
+// stream's earlier work yourself. Its buffers are not poisoned, and it cannot run lent work.
+func UndeclaredUses() StreamOption { return StreamOption{undeclared: true} }
+
 // NeverCaptured promises that other code will not capture an adopted stream
 // without announcing it. Allocations on it then need not ask the driver.
 func NeverCaptured() StreamOption { return StreamOption{neverCaptured: true} }
@@ -41,6 +51,7 @@ func combine(options []StreamOption) (class lease.Options, neverCaptured bool) {
 			class.Priority = o.priority
 		}
 		class.Collectives = class.Collectives || o.collectives
+		class.Undeclared = class.Undeclared || o.undeclared
 		neverCaptured = neverCaptured || o.neverCaptured
 	}
 	return class, neverCaptured

@@ -23,6 +23,8 @@ import (
 // These pairs of types are converted by pointer, so their sizes must be equal.
 var (
 	_ [C.sizeof_gpumem_stats]byte      = [unsafe.Sizeof(service.Stats{})]byte{}
+	_ [C.sizeof_gpumem_layout]byte     = [unsafe.Sizeof(service.Layout{})]byte{}
+	_ [C.sizeof_gpumem_pool_usage]byte = [unsafe.Sizeof(service.Usage{})]byte{}
 	_ [C.sizeof_gpumem_free_queue]byte = [unsafe.Sizeof(service.Queue{})]byte{}
 )
 
@@ -65,6 +67,13 @@ func gpumemAlloc(stream C.gpumem_stream, size C.size_t, pool C.gpumem_pool, tag 
 		p, err := s.Alloc(streamOf(stream), uint64(size), service.ID(pool), service.Tag(tag))
 		*address = C.uintptr_t(p)
 		return err
+	})
+}
+
+//export gpumemAllocCached
+func gpumemAllocCached(stream C.gpumem_stream, size C.size_t, tag C.gpumem_tag, address *C.uintptr_t) C.gpumem_status {
+	return callFor(address, func(s *service.Service) (cuda.DevicePtr, error) {
+		return s.AllocCached(streamOf(stream), uint64(size), service.Tag(tag)), nil
 	})
 }
 
@@ -114,6 +123,11 @@ func gpumemAddPeer(device, peer C.int32_t) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.AddPeer(cuda.Device(device), cuda.Device(peer)) })
 }
 
+//export gpumemSynchronize
+func gpumemSynchronize(device C.int32_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.Synchronize(cuda.Device(device)) })
+}
+
 //export gpumemPoolOpen
 func gpumemPoolOpen(device C.int32_t, name *C.char, kind C.gpumem_pool_kind, pool *C.gpumem_pool) C.gpumem_status {
 	return callFor(pool, func(s *service.Service) (service.ID, error) {
@@ -138,6 +152,19 @@ func gpumemPoolFind(device C.int32_t, name *C.char, pool *C.gpumem_pool, opens *
 //export gpumemPoolSetLimit
 func gpumemPoolSetLimit(pool C.gpumem_pool, bytes C.int64_t) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.SetPoolLimit(service.ID(pool), int64(bytes)) })
+}
+
+//export gpumemPoolSetLiveLimit
+func gpumemPoolSetLiveLimit(pool C.gpumem_pool, bytes C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.SetLiveLimit(service.ID(pool), int64(bytes)) })
+}
+
+//export gpumemPoolUsage
+func gpumemPoolUsage(pool C.gpumem_pool, usage *C.gpumem_pool_usage) C.gpumem_status {
+	return call(func(s *service.Service) (err error) {
+		*(*service.Usage)(unsafe.Pointer(usage)), err = s.PoolUsage(service.ID(pool))
+		return err
+	})
 }
 
 //export gpumemPoolBuffers
@@ -231,6 +258,14 @@ func gpumemTrim(device C.int32_t, pool *C.char, tag C.gpumem_tag) C.gpumem_statu
 func gpumemStats(device C.int32_t, stats *C.gpumem_stats) C.gpumem_status {
 	return call(func(s *service.Service) (err error) {
 		*(*service.Stats)(unsafe.Pointer(stats)), err = s.Stats(cuda.Device(device))
+		return err
+	})
+}
+
+//export gpumemLayout
+func gpumemLayout(device C.int32_t, layout *C.gpumem_layout) C.gpumem_status {
+	return call(func(s *service.Service) (err error) {
+		*(*service.Layout)(unsafe.Pointer(layout)), err = s.Layout(cuda.Device(device))
 		return err
 	})
 }

@@ -15,7 +15,7 @@ extern "C" {
 #endif
 
 /* Later versions only add to the end of the table, and add statuses and flags. */
-#define GPUMEM_VERSION 1
+#define GPUMEM_VERSION 2
 
 #define GPUMEM_ELASTIC_UNIT (INT64_C(2) << 20)
 
@@ -52,12 +52,23 @@ enum {
   /* The stream may be destroyed without notice, so gpumem touches it only in
    * calls that name it. Those take a few microseconds, and a freed buffer is
    * reused only after the next of them, a trim or a shortage. */
-  GPUMEM_STREAM_FLEETING = 2
+  GPUMEM_STREAM_FLEETING = 2,
+  /* Other streams may work on this stream's buffers with no call of use, as under
+   * PyTorch and CuPy. The stream itself reuses a freed buffer at once, in the same pool.
+   * The memory goes anywhere else only after all the work that the device and its peers
+   * had at the free. Giving such a buffer to use only delays its reuse: you must order
+   * the other stream's first access after this stream's earlier work.
+   *
+   * Together with GPUMEM_STREAM_FLEETING, or with neither other flag, it also allows
+   * alloc during a capture that nobody announced. The graph then keeps that memory
+   * for as long as it lives. Since version 2. */
+  GPUMEM_STREAM_UNDECLARED_USES = 4
 };
 
 typedef struct gpumem_stream {
   /* A CUstream or cudaStream_t of the device's primary context. 0 is the legacy
-   * default stream. The per-thread default stream is refused. */
+   * default stream. The per-thread default stream needs GPUMEM_STREAM_UNDECLARED_USES,
+   * and always counts as fleeting. */
   uintptr_t handle;
   int32_t device;
   uint32_t flags;
@@ -114,6 +125,25 @@ typedef struct gpumem_stats {
   /* Allocations that failed, and those that first waited for the whole device. */
   int64_t failures, retries;
 } gpumem_stats;
+
+/* How a device's reserved bytes are laid out. */
+typedef struct gpumem_layout {
+  /* The driver's allocations, which are pages and plain segments, and their bytes. Each
+   * one that is added or removed is one call of the driver. */
+  gpumem_counter segments, reserved;
+  /* The free blocks of the caches, and the free bytes that cannot go back to the driver
+   * since they share a page with live ones. Each call of layout measures these two, so
+   * their peaks and totals cover only the moments of those calls. */
+  gpumem_counter free_blocks, stranded;
+  /* The times that gpumem has made the host wait for the whole device. */
+  int64_t device_waits;
+} gpumem_layout;
+
+typedef struct gpumem_pool_usage {
+  /* The bytes of the pool's live buffers, the bytes that it holds in all, and its limit
+   * from pool_set_live_limit or 0. */
+  int64_t live, reserved, live_limit;
+} gpumem_pool_usage;
 
 typedef struct gpumem_addresses {
   size_t count;
@@ -233,13 +263,14 @@ typedef struct gpumem_api {
   /* Waits for the device, and unmaps the buffer. */
   gpumem_status (*import_close)(void *address);
 
-  /* Bounds the bytes reserved on a device. 0 means no limit. */
+  /* Bounds the bytes reserved on a device. 0 means no limit. It makes no context there. */
   gpumem_status (*set_limit)(int32_t device, int64_t bytes);
   /* The size of a buffer that could be allocated now without waiting. */
   gpumem_status (*available)(int32_t device, int64_t *bytes);
   /* Gives idle memory back to the driver: all of it or, unless pool is NULL, as
-   * much as the pools of that name hold. It first waits for the device's work,
-   * unless a capture is open. */
+   * much as the pools of that name hold. Unless a capture is open, it first waits
+   * for the device's work. For the sake of streams with undeclared uses it waits
+   * only if they have memory to give back. */
   gpumem_status (*trim)(int32_t device, const char *pool, gpumem_tag tag);
 
   gpumem_status (*stats)(int32_t device, gpumem_stats *stats);
@@ -292,6 +323,22 @@ typedef struct gpumem_api {
   /* In work, makes a buffer an output that stays on the scratch, and is valid until the pool's
    * next launch or lend. Call use before each read of it, on any stream, and free it as ever. */
   gpumem_status (*transient)(const void *address);
+
+  /* Since version 2. */
+
+  /* Waits for all the device's work, as cudaDeviceSynchronize does. Memory that was freed
+   * before the call on streams with undeclared uses can then pass to other streams.
+   * During a capture that gpumem knows of, it only fails. It breaks any other. */
+  gpumem_status (*synchronize)(int32_t device);
+  /* alloc from pool 0, if a cached block serves it. Otherwise it gives NULL and no error,
+   * so that the caller can free what it no longer needs before the cache grows. */
+  gpumem_status (*alloc_cached)(gpumem_stream stream, size_t size, gpumem_tag tag, void **address);
+  /* reset_peaks and reset_totals apply to these counters too. */
+  gpumem_status (*layout)(int32_t device, gpumem_layout *layout);
+  gpumem_status (*pool_usage)(gpumem_pool pool, gpumem_pool_usage *usage);
+  /* Bounds the bytes of the pool's live buffers exactly, and its growth to a few MiB more.
+   * It replaces the bound of pool_set_limit. 0 means no limit. */
+  gpumem_status (*pool_set_live_limit)(gpumem_pool pool, int64_t bytes);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

@@ -166,6 +166,17 @@ static gpumem_status lend(gpumem_stream stream, gpumem_pool pool, gpumem_work wo
 }
 static gpumem_status transient(const void *address) { return GO(gpumemTransient((uintptr_t)address)); }
 
+static gpumem_status synchronize(int32_t device) { return GO(gpumemSynchronize(device)); }
+static gpumem_status alloc_cached(gpumem_stream stream, size_t size, gpumem_tag tag, void **address) {
+  uintptr_t result = 0;
+  gpumem_status status = GO_WITH(address, gpumemAllocCached(stream, size, tag, &result));
+  if (address) *address = (void *)result;
+  return status;
+}
+static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_WITH(result, gpumemLayout(device, result)); }
+static gpumem_status pool_usage(gpumem_pool pool, gpumem_pool_usage *usage) { return GO_WITH(usage, gpumemPoolUsage(pool, usage)); }
+static gpumem_status pool_set_live_limit(gpumem_pool pool, int64_t bytes) { return GO(gpumemPoolSetLiveLimit(pool, bytes)); }
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -182,6 +193,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       elastic_alloc, elastic_back, elastic_give_back,
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
+      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

@@ -55,6 +55,14 @@ func (d *driver) CtxGetStreamPriorityRange() (least, greatest int, err error) {
 
 func (d *driver) CtxSynchronize() error { return call(d.cu.CtxSynchronize) }
 
+func (d *driver) CtxRecordEvent(ctx Context, e Event) error {
+	return call(d.cu.CtxRecordEvent, uintptr(ctx), uintptr(e))
+}
+
+func (d *driver) CtxWaitEvent(ctx Context, e Event) error {
+	return call(d.cu.CtxWaitEvent, uintptr(ctx), uintptr(e))
+}
+
 func (d *driver) ThreadExchangeStreamCaptureMode(mode CaptureMode) (CaptureMode, error) {
 	f := newFrame()
 	defer f.release()

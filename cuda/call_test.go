@@ -32,6 +32,8 @@ var plainCalls = map[string]string{
 	"CtxEnablePeerAccess":             "cuCtxEnablePeerAccess 11 0",
 	"CtxGetStreamPriorityRange":       "cuCtxGetStreamPriorityRange = *",
 	"CtxSynchronize":                  "cuCtxSynchronize",
+	"CtxRecordEvent":                  "cuCtxRecordEvent 11 12",
+	"CtxWaitEvent":                    "cuCtxWaitEvent 11 12",
 	"ThreadExchangeStreamCaptureMode": "cuThreadExchangeStreamCaptureMode =",
 	"MemGetInfo":                      "cuMemGetInfo_v2 = *",
 	"MemAlloc":                        "cuMemAlloc_v2 = 11",

@@ -6,8 +6,9 @@ import (
 	"testing"
 	"unsafe"
 
-	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"golang.org/x/sys/unix"
+
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
 func (r *rig) hostPages(size int) []byte {

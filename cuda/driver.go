@@ -56,8 +56,13 @@ type Contexts interface {
 	// CtxGetStreamPriorityRange returns the least and the most urgent
 	// priority. Lower numbers are more urgent.
 	CtxGetStreamPriorityRange() (least, greatest int, err error)
-	// CtxSynchronize breaks every open capture. gpumem never calls it.
+	// CtxSynchronize breaks every open capture of the context.
 	CtxSynchronize() error
+	// CtxRecordEvent records an event of ctx after the work queued so far on all of its
+	// streams. CtxWaitEvent makes all later work of ctx wait for an event of any context.
+	// Both need [ContextEventsVersion], and both break every open capture of ctx.
+	CtxRecordEvent(ctx Context, e Event) error
+	CtxWaitEvent(ctx Context, e Event) error
 	// ThreadExchangeStreamCaptureMode returns the mode that it replaced.
 	ThreadExchangeStreamCaptureMode(mode CaptureMode) (CaptureMode, error)
 }

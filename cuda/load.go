@@ -33,6 +33,7 @@ type symbols struct {
 	CtxGetCurrent, CtxSetCurrent, CtxGetDevice      symbol
 	CtxEnablePeerAccess, CtxGetStreamPriorityRange  symbol
 	CtxSynchronize, ThreadExchangeStreamCaptureMode symbol
+	CtxRecordEvent, CtxWaitEvent                    symbol
 
 	MemGetInfo, MemAlloc, MemFree      symbol `abi:"_v2"`
 	IpcGetMemHandle, IpcCloseMemHandle symbol

@@ -11,6 +11,9 @@ import (
 // CUDA 12.4, which is driver 550. Older ones cannot describe a kernel's parameters.
 const OldestVersion = 12040
 
+// ContextEventsVersion is the oldest driver that has CtxRecordEvent and CtxWaitEvent.
+const ContextEventsVersion = 12050
+
 // ErrOldDriver means that the driver is older than [OldestVersion].
 var ErrOldDriver = errors.New("cuda: the driver is too old")
 

@@ -26,7 +26,7 @@ var plantedBugs = []plantedBug{
 	{"forks-of-a-capture-not-read", "internal/graph/operands.go", "slices.Insert(others, 0, origin)", "append(others[:0], origin)"},
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/donors/sweep.go", "Passed() {\n\t\t\tc.Cut(hole)", "Passed() || true {\n\t\t\tc.Cut(hole)"},
-	{"borrowing-skips-its-wait", "internal/donors/borrow.go", "past.Order(c.Line)", "past.Seal()"},
+	{"borrowing-skips-its-wait", "internal/donors/borrow.go", "past.Order(c.Line.ForMemory())", "past.Seal()"},
 	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[unit].aliases = append(r.slots[unit].aliases, alias)", "_, _ = unit, alias"},
 	{"window-unmapped-under-a-launch", "internal/graph/footprint.go", "st.Retire(c, last)", "st.Retire(c, nil)"},
 	{"graph-keeps-its-pool-count", "internal/graph/footprint.go", "st.Release(f.pool, f.use)", ""},

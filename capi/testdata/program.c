@@ -139,7 +139,8 @@ static void pools(void) {
   OK(snapshot(0, "weights", &snap));
   const gpumem_segment *segment = snap->segments;
   CHECK(snap->segment_count == 1 && !strcmp(segment->pool, "weights") && segment->stream == s.handle);
-  CHECK(segment->blocks[0].buffer == (uintptr_t)p && segment->blocks[0].requested_bytes == 6 * MiB - 1);
+  const gpumem_block *block = &segment->blocks[segment->blocks[0].state == GPUMEM_IDLE];
+  CHECK(block->buffer == (uintptr_t)p && block->requested_bytes == 6 * MiB - 1);
   api->release(snap);
   OK(pool_close(pool));
   OK(free(p, 0));

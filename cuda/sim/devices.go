@@ -16,6 +16,7 @@ type device struct {
 	legacy    *stream
 	perThread map[uint64]*stream
 	streams   []*stream // with destroyed ones, until the host sees them finish
+	barrier   point     // what CtxWaitEvent has made all later work wait for
 }
 
 // thread is the state of one OS thread.
@@ -218,10 +219,71 @@ func (d *Driver) CtxGetStreamPriorityRange() (least, greatest int, err error) {
 // CtxSynchronize implements [cuda.Contexts].
 func (d *Driver) CtxSynchronize() error {
 	return doTo(d, "CtxSynchronize", d.current, threadID(), func(dev *device) error {
-		if d.breakCaptures(func(c *capture) bool { return c.origin().device == dev }) {
-			return cuda.ErrCaptureUnsupported
+		if err := d.refuseCaptures(dev); err != nil {
+			return err
 		}
 		return d.drain(dev)
+	})
+}
+
+// refuseCaptures fails a call that concerns all of a device's streams, if any is capturing.
+func (d *Driver) refuseCaptures(dev *device) error {
+	if d.breakCaptures(func(c *capture) bool { return c.origin().device == dev }) {
+		return cuda.ErrCaptureUnsupported
+	}
+	return nil
+}
+
+// onContextEvent makes one of the two calls that tie an event to a whole context.
+func (d *Driver) onContextEvent(method string, ctx cuda.Context, handle cuda.Event, body func(*device, *event) error) error {
+	return doTo(d, method, d.context, ctx, func(dev *device) error {
+		if d.config.Version < cuda.ContextEventsVersion {
+			return cuda.ErrNotSupported
+		}
+		e, err := d.event(handle)
+		if err == nil {
+			err = d.refuseCaptures(dev)
+		}
+		if err != nil {
+			return err
+		}
+		return body(dev, e)
+	})
+}
+
+// joinPoints returns the end of a stream that has no handle, and that only waits for points.
+func (d *Driver) joinPoints(dev *device, points ...point) point {
+	s := &stream{device: dev, lane: d.newLane()}
+	for _, p := range points {
+		s.await(p)
+	}
+	return s.point()
+}
+
+// CtxRecordEvent implements [cuda.Contexts].
+func (d *Driver) CtxRecordEvent(ctx cuda.Context, handle cuda.Event) error {
+	return d.onContextEvent("CtxRecordEvent", ctx, handle, func(dev *device, e *event) error {
+		if e.device != dev {
+			return cuda.ErrInvalidHandle
+		}
+		*e = event{device: dev, recorded: true, point: d.joinPoints(dev, dev.points()...)}
+		return nil
+	})
+}
+
+// CtxWaitEvent implements [cuda.Contexts].
+func (d *Driver) CtxWaitEvent(ctx cuda.Context, handle cuda.Event) error {
+	return d.onContextEvent("CtxWaitEvent", ctx, handle, func(dev *device, e *event) error {
+		if e.capture != nil {
+			return e.capture.refuse(cuda.ErrCaptureUnsupported)
+		}
+		dev.barrier = d.joinPoints(dev, dev.barrier, e.point)
+		for _, s := range dev.streams {
+			if !s.destroyed {
+				s.await(e.point)
+			}
+		}
+		return nil
 	})
 }
 

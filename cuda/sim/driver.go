@@ -18,7 +18,7 @@ type Config struct {
 	Devices int
 	// Memory is each device's size in bytes.
 	Memory int64
-	// Version is 1000*major + 10*minor. Batched copies need 12080.
+	// Version is 1000*major + 10*minor. Context events need 12050, and batched copies 12080.
 	Version int
 	// NoVirtualMemory makes the calls of [cuda.VirtualMemory] unsupported.
 	NoVirtualMemory bool

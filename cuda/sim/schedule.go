@@ -124,14 +124,20 @@ func (d *Driver) wait(p point) error {
 	return nil
 }
 
+// points returns where each of the device's streams is now.
+func (dev *device) points() (points []point) {
+	dev.forgetDestroyed()
+	for _, s := range dev.streams {
+		points = append(points, s.point())
+	}
+	return points
+}
+
 // drain waits for all the work that is now on devs.
 func (d *Driver) drain(devs ...*device) error {
 	var points []point
 	for _, dev := range devs {
-		dev.forgetDestroyed()
-		for _, s := range dev.streams {
-			points = append(points, s.point())
-		}
+		points = append(points, dev.points()...)
 	}
 	for _, p := range points {
 		if err := d.wait(p); err != nil {

@@ -41,6 +41,7 @@ type event struct {
 
 func (d *Driver) newStream(dev *device, handle cuda.Stream, blocking bool) *stream {
 	s := &stream{handle: handle, device: dev, blocking: blocking, lane: d.newLane()}
+	s.await(dev.barrier)
 	dev.streams = append(dev.streams, s)
 	return s
 }

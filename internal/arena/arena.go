@@ -80,6 +80,8 @@ type Arena struct {
 	// Line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
 	Line *streams.Timeline
+	// stamps is the timeline in whose epochs blocks are stamped: Line, or the whole device's.
+	stamps *streams.Timeline
 	Traits
 	Account *pages.Account
 	// Cache is the heap's record of this arena.
@@ -150,8 +152,8 @@ func Together(arenas []*Arena, f func()) {
 
 // SetLine moves the arena to another timeline, on which no block has a past.
 func (a *Arena) SetLine(line *streams.Timeline) {
-	if a.Line, a.epoch = line, new(atomic.Uint64); line != nil {
-		a.epoch = &line.Epoch
+	if a.Line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
+		a.epoch = a.stamps.Epoch
 	}
 	a.ages = ages{}
 	records := a.set.Records()
@@ -159,6 +161,12 @@ func (a *Arena) SetLine(line *streams.Timeline) {
 		records[i].Stamp = 0
 	}
 }
+
+// Fence returns the fence after the work on memory that has a stamp.
+func (a *Arena) Fence(stamp uint64) streams.Fence { return streams.Fence{Line: a.stamps, Epoch: stamp} }
+
+// Now returns the fence that memory would have if it were freed now.
+func (a *Arena) Now() streams.Fence { return a.Fence(a.epoch.Load()) }
 
 // Stream returns the ID of the arena's stream.
 func (a *Arena) Stream() snapshot.StreamID {

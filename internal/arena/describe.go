@@ -26,6 +26,9 @@ func (a *Arena) AppendSegments(all []*Segment) []*Segment {
 	return all
 }
 
+// FreeBlocks returns the number of free blocks.
+func (a *Arena) FreeBlocks() int { return a.set.FreeBlocks() }
+
 // Lister lists an arena's blocks in order of address, while it stays locked.
 //
 // Following the links from record to record would wait for memory at each step.

@@ -107,7 +107,7 @@ func (a *Arena) Portion(hole segments.Span, size int64, taker *Arena) segments.S
 }
 
 // After returns the fence after the work that last used a hole.
-func (a *Arena) After(h Hole) streams.Fence { return streams.Fence{Line: a.Line, Epoch: h.Stamp} }
+func (a *Arena) After(h Hole) streams.Fence { return a.Fence(h.Stamp) }
 
 // SortHoles puts holes in order of address, as Stitch needs them.
 func SortHoles(holes []Hole) {
@@ -121,7 +121,7 @@ func (a *Arena) resize(delta int64) {
 	}
 }
 
-// Adopt adds free memory whose last work is before stamp on the arena's line.
+// Adopt adds free memory whose last work is before a stamp.
 // Large runs join their neighbours. Small ones stay apart, which keeps the walk
 // from an address to its block short.
 func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {

@@ -12,7 +12,7 @@ import (
 // has been queued there may have used any block. The caller holds the heap's lock too.
 func (a *Arena) SwitchLine(line *streams.Timeline) {
 	if !a.Line.IsLane() {
-		a.beforeLane = streams.Fence{Line: a.Line}
+		a.beforeLane = a.Fence(0)
 		for i := range a.LiveBlocks() {
 			a.beforeLane.Epoch = max(a.beforeLane.Epoch, a.set.At(i).Stamp)
 		}
@@ -24,14 +24,19 @@ func (a *Arena) SwitchLine(line *streams.Timeline) {
 	}
 	for _, n := range a.notes {
 		if n.alias != nil { // its free will be in an epoch of the new line
-			n.alias.line = line
+			n.alias.line = a.stamps
 		}
 	}
 }
 
-// RunningPast is Past without captured work, which nothing outside its capture can wait for.
-func (a *Arena) RunningPast(i blocks.Index) streams.Fence {
-	if a.Line.IsLane() {
+// BeforeFirstUse returns what another stream must wait for before it first uses a live block:
+// the block's previous life. Captured work counts only for a user in the same capture, since
+// nothing else can wait for it. With undeclared uses, the program orders the two itself.
+func (a *Arena) BeforeFirstUse(i blocks.Index, sameCapture bool) streams.Fence {
+	switch {
+	case a.Line != nil && a.Line.Undeclared:
+		return streams.Fence{}
+	case a.Line.IsLane() && !sameCapture:
 		return a.beforeLane
 	}
 	return a.Past(i)

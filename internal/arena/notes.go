@@ -43,17 +43,12 @@ func (a *Arena) note(i blocks.Index) *note {
 }
 
 // Past returns the fence after the work of a block's previous life.
-func (a *Arena) Past(i blocks.Index) streams.Fence {
-	return streams.Fence{Line: a.Line, Epoch: a.set.At(i).Stamp}
-}
+func (a *Arena) Past(i blocks.Index) streams.Fence { return a.Fence(a.set.At(i).Stamp) }
 
 // Use notes that line uses a live block. The first use makes line wait for the
 // block's previous life.
 func (a *Arena) Use(i blocks.Index, line *streams.Timeline) error {
-	if line.IsLane() {
-		return a.UseAfter(i, line, a.Past(i))
-	}
-	return a.UseAfter(i, line, a.RunningPast(i))
+	return a.UseAfter(i, line, a.BeforeFirstUse(i, line.IsLane()))
 }
 
 // UseAfter is Use with the fence that the first use must wait for.
@@ -68,11 +63,24 @@ func (a *Arena) UseAfter(i blocks.Index, line *streams.Timeline, past streams.Fe
 		}
 	}
 	n := a.note(i)
-	// A long-lived buffer would otherwise remember every stream that has come and gone.
-	n.uses = slices.DeleteFunc(n.uses, func(t *streams.Timeline) bool { return t.Gone() })
-	n.uses = append(n.uses, line)
-	a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
+	n.uses = append(forgetRetired(n.uses), line)
+	if a.Line == nil || a.Line.Device() == line.Device() { // a history has no number for another device's stream
+		a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
+	}
 	return nil
+}
+
+// forgetRetired keeps a long-lived buffer from remembering every stream that has come and gone.
+// A fleeting stream is never known to have finished, so its whole device takes its place.
+func forgetRetired(uses []*streams.Timeline) []*streams.Timeline {
+	for k, t := range uses {
+		if whole := t.Device().Whole(); t.Fleeting && t.Retired() && !slices.Contains(uses, whole) {
+			uses[k] = whole
+		}
+	}
+	return slices.DeleteFunc(uses, func(t *streams.Timeline) bool {
+		return t.Gone() || t.Fleeting && t.Retired() && slices.Contains(uses, t.Device().Whole())
+	})
 }
 
 // EndUse notes that line's later work does not touch a live block.
@@ -201,14 +209,14 @@ func (a *Arena) release(i blocks.Index, n *note) {
 // AllWork adds fences after all queued work that may touch the arena's memory,
 // other than that of live graphs.
 func (a *Arena) AllWork(fences *streams.Fences) {
-	fences.Add(a.Line.Now())
+	fences.Add(a.Now())
 	a.OtherWork(fences)
 }
 
 // WorkOn adds fences after the queued work that may touch a live block, other than that of
 // live graphs.
 func (a *Arena) WorkOn(i blocks.Index, fences *streams.Fences) {
-	fences.Add(a.Line.Now())
+	fences.Add(a.Now())
 	if a.set.At(i).Note != 0 {
 		a.note(i).addWork(fences)
 	}

@@ -46,7 +46,8 @@ func (a *Arena) enqueue(i blocks.Index, n *note) {
 func (a *Arena) HasPending() bool { return len(a.waitlists) > 0 }
 
 // Drain releases the pending blocks whose fences have passed, or are known to come
-// before the later work of the arena's stream.
+// before the later work of the arena's stream. With undeclared uses, any stream may be the next
+// buffer's first user, so the fences must come before the whole device's later work.
 func (a *Arena) Drain() { a.DrainUpTo(math.MaxInt, false) }
 
 // DrainUpTo is Drain that gives up after finding so many streams busy. If the arena's own
@@ -55,7 +56,9 @@ func (a *Arena) DrainUpTo(patience int, join bool) {
 	if len(a.waitlists) == 0 {
 		return
 	}
-	ready := func(f streams.Fence) bool { return f.Finished() || f.Precedes(a.Line) || join && f.Join(a.Line) }
+	ready := func(f streams.Fence) bool {
+		return f.Line == a.Line || f.Finished() || f.Precedes(a.stamps) || join && f.Join(a.stamps)
+	}
 	a.waitlists = Rotate(a.waitlists, patience, func(list *waitlist) (fruitful, stays bool) {
 		for ; len(list.waiters) > 0 && ready(streams.Fence{Line: list.line, Epoch: list.waiters[0].epoch}); fruitful = true {
 			a.moved, list.waiters = append(a.moved, list.waiters[0].block), list.waiters[1:]
@@ -108,7 +111,8 @@ func (a *Arena) EachPending(f func(size int64, others streams.Fences, own stream
 }
 
 // Hasten releases the oldest pending blocks that chosen accepts, up to about size bytes,
-// by making the arena's stream wait for their fences. Only the stream's holder may call it.
+// by making the arena's stream, or the whole device, wait for their fences.
+// Only the stream's holder may call it.
 //
 // Choosing takes a look at every pending block, so of a long list it releases a fixed share.
 func (a *Arena) Hasten(size int64, chosen func(streams.Fences) bool) (released int64, err error) {
@@ -120,7 +124,7 @@ func (a *Arena) Hasten(size int64, chosen func(streams.Fences) bool) (released i
 			if released >= size && len(a.moved) >= least || err != nil || n.holds > 0 || !chosen(n.fences) {
 				return false
 			}
-			if err = n.fences.Order(a.Line); err != nil {
+			if err = n.fences.Order(a.stamps); err != nil {
 				return false
 			}
 			a.moved, released = append(a.moved, w.block), released+a.set.At(w.block).Size

@@ -45,7 +45,7 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	}
 	a.set.At(n.pieces[len(n.pieces)-1]).Slack = uint32(r.Size() - r.N)
 	a.set.At(i).Stamp = stamp
-	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.Line
+	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.stamps
 	alias.freedAt.Store(inUse)
 	return a.begin(i, r)
 }

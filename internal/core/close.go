@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -75,9 +74,10 @@ func (a *Allocator) shut(st *heap.State) error {
 }
 
 func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err error) {
-	device, lines := a.heap.Device, a.heap.Leases.Fences()
+	device, work := a.heap.Device, a.heap.AllWork()
+	defer device.Withdraw()
 	st.Unlocked(func() {
-		err = a.awaitWork(lines)
+		err = a.awaitWork(work)
 		a.host.AwaitCallers()
 	})
 	st.AwaitCallers()
@@ -89,7 +89,7 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 	if err != nil {
 		return leaks, fmt.Errorf("gpumem: memory stays reserved, since work may still be using it: %w", err)
 	}
-	device.Close(lines)
+	device.Close()
 	releases := a.imports.Empty(st)
 	for _, attached := range a.attachments {
 		releases = append(releases, attached.Detach)
@@ -105,19 +105,19 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 }
 
 // awaitWork returns nil once no work can touch memory any more.
-func (a *Allocator) awaitWork(lines streams.Fences) error {
+func (a *Allocator) awaitWork(work streams.Fences) error {
 	device := a.heap.Device
-	for _, f := range append(device.Retired(), lines...) {
+	for _, f := range work {
 		if f.Wait(context.Background()) == nil {
 			continue
 		}
 		device.Undo(func() error {
-			if f.Line.Retired() { // its handle may be gone
+			if f.Line.Retired() || f.Line.IsWhole() { // it has no handle
 				return f.Wait(context.Background())
 			}
 			err := device.Driver.StreamSynchronize(f.Line.Raw)
 			if f.Line.Adopted && errors.Is(err, cuda.ErrInvalidHandle) {
-				return awaitEveryStream(device.Driver) // its owner destroyed it before its release
+				return device.AwaitEveryStream() // its owner destroyed it before its release
 			}
 			return err
 		})
@@ -126,17 +126,4 @@ func (a *Allocator) awaitWork(lines streams.Fences) error {
 		}
 	}
 	return nil
-}
-
-// awaitEveryStream waits even for streams that have no handle any more. cuMemFreeHost does that
-// and, unlike cuCtxSynchronize, breaks no capture. Host memory can be had on a full device too.
-func awaitEveryStream(d cuda.Driver) error {
-	p, err := d.MemHostAlloc(pages.UnitSize)
-	if err != nil {
-		return err
-	}
-	if d.MemFreeHost(p) == nil {
-		return nil
-	}
-	return d.MemFreeHost(p) // a second try, as every release gets
 }

@@ -67,7 +67,7 @@ type Allocator struct {
 
 // Open makes an allocator. It takes no device memory yet.
 func Open(config Config) (*Allocator, error) {
-	device := &streams.Device{Driver: config.Driver, Ordinal: config.Device, Context: config.Context, Log: config.Log}
+	device := streams.NewDevice(config.Driver, config.Device, config.Context, config.Log)
 	if err := device.Connect(config.Peers); err != nil {
 		return nil, err
 	}
@@ -99,12 +99,12 @@ func assemble(config Config, device *streams.Device) *Allocator {
 // refusing stands in for a nil or zero allocator. It is closed from the start, so every
 // call fails with no check of its own.
 var refusing = sync.OnceValue(func() *Allocator {
-	a := assemble(Config{}, new(streams.Device))
+	a := assemble(Config{}, streams.NewDevice(nil, 0, 0, nil))
 	a.heap.Inspect(func(st *heap.State) {
 		_ = st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid)) // nobody has it yet
 		clear(st.Pools)
 	})
-	a.heap.Device.Close(nil)
+	a.heap.Device.Close()
 	return a
 })
 

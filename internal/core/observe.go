@@ -29,6 +29,9 @@ func look[T any](a *Allocator, f func(inspect.View) T) (seen T) {
 // Stats returns the allocator's counters.
 func (a *Allocator) Stats() snapshot.Stats { return look(a, inspect.View.Stats) }
 
+// Layout returns how the reserved bytes are cut up.
+func (a *Allocator) Layout() inspect.Layout { return look(a, inspect.View.Layout) }
+
 // Check compares the allocator's separate sets of books. No other call may be in progress.
 func (a *Allocator) Check() error { return look(a, inspect.View.Check) }
 
@@ -78,6 +81,7 @@ func (a *Allocator) ResetPeaks() {
 	a.heap.Inspect(func(st *heap.State) {
 		st.Store.Peak, st.GraphPools.Peak, st.Past.PeakLive = st.Store.Reserved, st.GraphPools.Bytes, 0
 		st.PeakRequest = heap.Request{}
+		st.Store.Traffic.Peak = st.Store.Traffic.Made - st.Store.Traffic.Released
 		for _, p := range st.Pools {
 			p.Account.Peak, p.Past.PeakLive = p.Account.Bytes, 0
 			p.EachCache(func(c *heap.Cache) { c.PeakLive = c.Live })

@@ -30,7 +30,7 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
 	})
 	offer := func(bytes int64, work streams.Fences) {
-		if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || f.Seal() != nil }) {
+		if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || !f.NeedsWholeDevice() && f.Seal() != nil }) {
 			return
 		}
 		offers.Add(bytes, work...)
@@ -61,6 +61,14 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 		fences = append(fences, streams.Fence{Line: line, Epoch: epoch})
 	}
 	fences.Sort()
+	// The whole device finishes no sooner than any of its streams.
+	if narrow := slices.DeleteFunc(slices.Clone(fences), streams.Fence.NeedsWholeDevice); len(narrow) > 0 {
+		fences = narrow
+	} else {
+		fences = fences[:1]
+		l.heap.DeviceWaits++
+		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
+	}
 	slices.SortStableFunc(fences, func(x, y streams.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
 	claim := l.claim(givers, d.Size, offers.Choose(need))
 	defer l.endClaim(claim)

@@ -32,9 +32,10 @@ func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took
 	var offers streams.Offers
 	var lenders []*heap.Cache
 	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
-	// for a lane would pull the borrower into that capture.
+	// for a lane would pull the borrower into that capture. The whole device is sealed only
+	// once it has been chosen, since that can break a capture.
 	usable := func(f streams.Fence) bool {
-		return f.Passed() || !f.Line.IsLane() && !f.Collective() && f.Seal() == nil
+		return f.Passed() || !f.Line.IsLane() && !f.Collective() && (f.NeedsWholeDevice() || f.Seal() == nil)
 	}
 	allUsable := func(work streams.Fences) bool {
 		return !slices.ContainsFunc(work, func(f streams.Fence) bool { return !usable(f) })
@@ -69,7 +70,7 @@ func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took
 				if err != nil || !isChosen(past) {
 					return false
 				}
-				err = past.Order(c.Line)
+				err = past.Order(c.Line.ForMemory())
 				return err == nil
 			})
 		}

@@ -8,6 +8,10 @@
 //
 // Every miss uses the first two. The last two are for when memory is short, and wait
 // for as few streams as will do, since any stream may be stuck.
+//
+// If the donor's stream has undeclared uses, "that work" is all that the device had at the
+// free. If the requester's has, all streams stand in for it. A cache's fences and
+// [streams.Timeline.ForMemory] say so, and the four ways need nothing else.
 package donors
 
 import (
@@ -61,7 +65,8 @@ func familyOf(c *heap.Cache) family {
 // notes are what the list remembers of one cache.
 type notes struct {
 	slackPolicy
-	// nextLook is the first work to end under its holes, if too many are busy to list at every miss.
+	// nextLook is the first work to end under its holes, if too many are busy to list at every
+	// miss, or if they wait for the whole device, which can take long.
 	nextLook streams.Fence
 }
 

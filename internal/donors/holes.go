@@ -8,6 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // byAge yields holes of c, with those that look busy split into their older and newer parts.
@@ -56,6 +57,21 @@ func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work streams.Fences))
 		report(hole.Size, nil, c.After(hole))
 	}
 	c.EachPending(report)
+}
+
+// WorkOnIdle returns the work that keeps freed memory from going back to the driver.
+func (l *List) WorkOnIdle() (all streams.Fences) {
+	fillsPage := l.heap.Releasable(nil) > 0
+	for _, c := range l.listed {
+		c.Exclusive(func() {
+			onlyStranded := c.Kind == snapshot.Mapped && !fillsPage && !c.HasPending()
+			if !c.InGraph() && !c.Account.Suspended() && !onlyStranded {
+				l.EachBusy(c, func(_ int64, work streams.Fences) { all.Merge(work) })
+			}
+		})
+	}
+	all.Sort()
+	return all
 }
 
 // isLeaving reports whether the cache has memory that was given back and is still mapped.

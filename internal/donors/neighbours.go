@@ -64,11 +64,11 @@ func (l *List) takeHoles(c, donor *heap.Cache, size int64, wait func(streams.Fen
 			if hole.Size < size && c.Whole || c.Account != donor.Account && c.Account.Admit(hole.Size) != nil {
 				continue
 			}
-			if past := donor.After(hole); !past.Precedes(c.Line) && (wait == nil || !wait(past)) {
+			if past := donor.After(hole); !past.Precedes(c.Line.ForMemory()) && (wait == nil || !wait(past)) {
 				continue
 			}
 			donor.Cut(hole)
-			c.Adopt(hole.Span, class, c.Line.Epoch.Load())
+			c.Adopt(hole.Span, class, c.Now().Epoch)
 			c.List()
 			if took += hole.Size; took >= wanted {
 				return

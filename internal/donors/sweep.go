@@ -68,7 +68,7 @@ func (l *List) collect(c *heap.Cache, all bool) (spent bool) {
 	}
 	c.DrainUpTo(arena.PatienceFor(all), false)
 	l.holes = c.Holes(l.holes[:0], c.Grain)
-	latest := streams.Fence{Line: c.Line}
+	latest := c.Fence(0)
 	for _, hole := range l.holes {
 		latest.Epoch = max(latest.Epoch, hole.Stamp)
 	}
@@ -85,7 +85,7 @@ func (l *List) collect(c *heap.Cache, all bool) (spent bool) {
 	}
 	const many = 128
 	notesOn(c).nextLook = streams.Fence{}
-	if left > many && !c.HasPending() {
+	if (left > many || left > 0 && oldest.Line.IsWhole()) && !c.HasPending() {
 		notesOn(c).nextLook = oldest
 	}
 	c.Source().Release(l.heap, c, l.spans)

@@ -174,7 +174,7 @@ func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, t
 		return err
 	}
 	for _, fence := range b.workIn(run) {
-		if fence.Precedes(line) {
+		if fence.Line.IsWhole() || fence.Precedes(line) { // undeclared uses of one buffer are the program's to order
 			continue
 		}
 		if err := fence.OrderIfRunning(line); err != nil {
@@ -198,7 +198,7 @@ func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, t
 // poison fills newly backed units, if that is asked for. They are backed whether or not
 // the fill can be queued.
 func poison(h *heap.Heap, line *streams.Timeline, addresses *pages.Range, run pages.Run) {
-	if span := addresses.Span(run); h.Poisons() {
+	if span := addresses.Span(run); h.Poisons() && !line.Undeclared {
 		_ = line.Enqueue(func() error { return h.Device.Driver.MemsetD8Async(span.Addr, heap.Poison, span.Size, line.Raw) })
 	}
 }

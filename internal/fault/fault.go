@@ -17,7 +17,7 @@ var (
 	ErrOtherAllocator = errors.New("gpumem: this belongs to another allocator")
 	ErrCapturing      = errors.New("gpumem: not possible during a capture")
 	ErrOutsideCapture = errors.New("gpumem: this belongs to a capture and cannot be used outside it")
-	ErrForeignCapture = errors.New("gpumem: other code is capturing this stream; name a pool for it with capture.Announce")
+	ErrForeignCapture = errors.New("gpumem: other code is capturing this stream, and the capture was not announced")
 	ErrTransient      = errors.New("gpumem: a transient output cannot be used here")
 	ErrAsleep         = errors.New("gpumem: the pool is asleep; wake it first")
 	ErrBusy           = errors.New("gpumem: still in use")

@@ -80,6 +80,15 @@ func (f *Foreign) Close() error {
 	if c.zero() {
 		return errZero
 	}
+	if c.origin.Line.Undeclared {
+		return f.CloseAfter(streams.Fences{c.set.heap.Device.Whole().Now()})
+	}
+	return f.CloseAfter(f.Launches())
+}
+
+// CloseAfter is Close for a graph whose launches are all before last.
+func (f *Foreign) CloseAfter(last streams.Fences) error {
+	c := f.capture
 	f.ending.Lock()
 	defer f.ending.Unlock()
 	device := c.set.heap.Device
@@ -94,7 +103,7 @@ func (f *Foreign) Close() error {
 		if c.stage == nil {
 			return errClosed
 		}
-		c.destroy(st, f.Launches())
+		c.destroy(st, last)
 		return device.Failure()
 	})
 }

@@ -17,7 +17,7 @@ import (
 // hold holds a block firmly. The caller holds the cache's lock and the set's, as for keep.
 func (c *Capture) hold(cache *heap.Cache, i blocks.Index) {
 	if c.ledger.Hold(holds.Block{Cache: cache, Index: i}) {
-		c.before.Add(cache.RunningPast(i))
+		c.before.Add(cache.BeforeFirstUse(i, false))
 		c.need(cache.Pool)
 	}
 }
@@ -28,10 +28,13 @@ func (c *Capture) need(p *heap.Pool) {
 	}
 }
 
+// owns reports whether a cache, which may be a peer's, is one that the capture has made.
+func (c *Capture) owns(cache *heap.Cache) bool { return cache.Pool == c.pool && cache.Graph == c.id }
+
 // keep holds a block that the graph is known to use, if it may use it.
 func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	switch source, transient := cache.Guard(i).(*launch.Member); {
-	case cache.Graph == c.id || c.shares(cache):
+	case c.owns(cache) || c.shares(cache):
 		return nil
 	case cache.Lent:
 		return fmt.Errorf("%w: no graph can use a buffer of lent work; allocate it with AllocLasting", fault.ErrTransient)
@@ -56,6 +59,11 @@ func (c *Capture) onBuffer(b heap.Buffer, f func(*heap.Cache, blocks.Index) erro
 	if h := b.Heap(); h != nil && h != c.set.heap {
 		return fault.ErrOtherAllocator
 	}
+	return c.onAnyBuffer(b, f)
+}
+
+// onAnyBuffer is onBuffer for a buffer of any allocator.
+func (c *Capture) onAnyBuffer(b heap.Buffer, f func(*heap.Cache, blocks.Index) error) error {
 	return b.With(func(cache *heap.Cache, i blocks.Index) error {
 		return c.whileOpen(func() error { return f(cache, i) })
 	})

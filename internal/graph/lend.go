@@ -36,6 +36,9 @@ func (p *Pool) Lend(s heap.Stream, work func(*lend.Loan) error) error {
 		return errOrdered
 	}
 	c, line := p.common, s.Entry().Line
+	if line.Undeclared { // the next launch could not wait for every user of the scratch
+		return fmt.Errorf("%w: lent work on a stream with undeclared uses", fault.ErrUnsupported)
+	}
 	if err := c.turn.Take(line); err != nil {
 		return fmt.Errorf("gpumem: lend pool %q: %w", pool.Name, err)
 	}

@@ -6,6 +6,7 @@ import (
 	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/streams"
 )
@@ -86,6 +87,23 @@ func (p *Pool) ReleaseInputs() error {
 	})
 }
 
+// FollowWholeDevice is for a pool whose graphs are launched, and whose buffers are read, on streams
+// that we never hear of. From now on, its memory leaves it only after all the device's work.
+func (p *Pool) FollowWholeDevice() error {
+	return p.Handle().Exclusive(func(st *heap.State, pool *heap.Pool) error {
+		pool.Heap().Device.ExpectUnseenWork()
+		whole := wholeDevice{pool.Heap().Device.Whole()}
+		pool.BusyUntil.Merge(whole.Launches())
+		holds.KeepersOf(st, pool).Add(whole)
+		return nil
+	})
+}
+
+type wholeDevice struct{ *streams.Timeline }
+
+// Launches implements [holds.Launcher].
+func (w wholeDevice) Launches() streams.Fences { return streams.Fences{w.Now()} }
+
 // streamCache returns the stream's own cache in the pool, and puts it on the part's lane.
 func (p *part) streamCache(plain bool) (*heap.Cache, error) {
 	c := p.capture
@@ -121,7 +139,7 @@ func (p *part) useShared(cache *heap.Cache, i blocks.Index) error {
 			return cache.Use(i, p.lane)
 		}
 	}
-	c.before.Add(cache.RunningPast(i))
+	c.before.Add(cache.BeforeFirstUse(i, false))
 	if cache.Line == p.stream.Line {
 		return nil
 	}

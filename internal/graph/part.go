@@ -99,9 +99,9 @@ func (p *part) Context() context.Context { return p.capture.ctx }
 func (p *part) Use(b heap.Buffer) error {
 	c := p.capture
 	p.ReadNodes()
-	return c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
+	return c.onAnyBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
 		switch {
-		case cache.Graph == c.id:
+		case c.owns(cache):
 			return cache.Use(i, p.lane)
 		case !cache.Account.Awake():
 			return fault.ErrAsleep

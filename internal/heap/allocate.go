@@ -169,6 +169,9 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 	c.missing.Inc()
 	defer c.missing.Dec()
 	err = s.state.heap.Exclusive(func(st *State) error {
+		if err := st.reclaimAbandoned(); err != nil {
+			return err
+		}
 		st.Misses++
 		st.Donors.Missed(c)
 		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {

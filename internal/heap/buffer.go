@@ -45,6 +45,11 @@ func (b Buffer) Heap() *Heap {
 	return b.cache.Pool.heap
 }
 
+// Undeclared reports whether the buffer is of a stream that has undeclared uses.
+func (b Buffer) Undeclared() bool {
+	return b.cache != nil && b.cache.direct != nil && b.cache.direct.Line.Undeclared
+}
+
 // Identity is equal for a buffer and all its views, and good for nothing else.
 func (b Buffer) Identity() Buffer { return Buffer{cache: b.cache, ref: b.ref &^ arena.View} }
 
@@ -86,19 +91,26 @@ func (b Buffer) On(s Stream) (cuda.DevicePtr, error) {
 	if c := b.cache; c != nil && c.direct == s.state && s.fast() && c.Check(b.ref) {
 		return b.addr, nil
 	}
-	if err := b.use(s); err != nil {
+	err := s.Check()
+	switch {
+	case err != nil:
+	case b.cache != nil && b.Heap() != s.state.heap:
+		err = fault.ErrOtherAllocator
+	default:
+		err = b.Use(s)
+	}
+	if err != nil {
 		return 0, err
 	}
 	return b.addr, nil
 }
 
-func (b Buffer) use(s Stream) error {
+// Use notes that s, which may be another heap's, uses the buffer.
+func (b Buffer) Use(s Stream) error {
 	part, err := s.Route()
 	switch {
 	case err != nil || b.cache == nil:
 		return err
-	case b.Heap() != s.state.heap:
-		return fault.ErrOtherAllocator
 	case part != nil:
 		return part.Use(b)
 	}

@@ -111,6 +111,8 @@ type State struct {
 	// Past counts the calls of the pools that are gone.
 	Past             arena.Counters
 	Misses, Failures int64
+	// DeviceWaits counts the times that a demand waited on the host for the whole device.
+	DeviceWaits int64
 	// PeakRequest last raised Store.Peak. FailedRequest is the latest to fail, and
 	// LatestFailure has the figures of that moment, or is nil.
 	PeakRequest, FailedRequest Request
@@ -122,6 +124,7 @@ type State struct {
 
 	heap         *Heap
 	leavingPlain []chan struct{} // each is closed when a cuMemFree has returned
+	abandoned    []streams.Fence // one for each fleeting stream that left memory behind
 }
 
 // New makes a heap. It takes no device memory yet.

@@ -75,6 +75,36 @@ func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings)
 // IdlePages returns the pages of the home range of which no cache owns any part.
 func (st *State) IdlePages() []pages.Binding { return st.Home.Range.Bindings(st.Home.Range.Idle(nil)) }
 
+// Releasable returns the cached bytes that fill whole pages or whole plain segments, in one
+// pool or, for nil, anywhere. The rest are stranded.
+func (st *State) Releasable(only *Pool) (bytes int64) {
+	home := st.Home.Range
+	var free pages.Units
+	if only == nil {
+		free, bytes = home.Idle(nil), st.Store.SpareBytes()+st.IdlePlain.Bytes()
+	}
+	for _, p := range st.Pools {
+		if only != nil && p != only || p.Account.Suspended() {
+			continue
+		}
+		p.EachCache(func(c *Cache) {
+			for _, hole := range c.Holes(nil, c.Grain) {
+				switch {
+				case c.Graph != 0 || c.InGraph(): // that is scratch
+				case home.Contains(hole.Addr):
+					free.Add(home.Run(hole.Span))
+				default:
+					bytes += hole.Size
+				}
+			}
+		})
+	}
+	for _, b := range home.Bindings(free) {
+		bytes += b.Page.Size
+	}
+	return bytes
+}
+
 // Evict unmaps at least so many bytes of the home range's idle pages, or all of
 // them, from the top down. They become the store's spare pages.
 func (st *State) Evict(bytes int64) {

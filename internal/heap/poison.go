@@ -17,19 +17,24 @@ func (h *Heap) Poisons() bool { return h.config.Poison }
 // poisonNew fills a buffer that the holder of its stream has just allocated.
 func (b Buffer) poisonNew() error {
 	return b.With(func(c *Cache, i blocks.Index) error {
+		if c.Line.Undeclared { // another stream may be about to write it, unordered
+			return nil
+		}
 		d := c.device
 		fill := func() error { return d.Driver.MemsetD8Async(b.addr, Poison, b.size, c.Line.Raw) }
 		err := d.Do(fill)
-		c.At(i).Stamp = c.Line.Epoch.Load() // a first use elsewhere must follow the fill
+		c.At(i).Stamp = c.Now().Epoch // a first use elsewhere must follow the fill
 		return err
 	})
 }
 
 // poisonFreed fills a buffer after its last use, where that is possible without
-// harming a graph or waiting for a collective. The caller holds the cache's lock.
+// harming a graph or an unseen reader, or waiting for a collective.
+// The caller holds the cache's lock.
 func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
-	if c.direct == nil || c.Pool.Ordered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, func(t *streams.Timeline) bool { return t.Collectives }) {
+	unfit := func(t *streams.Timeline) bool { return t.Collectives || t.Fleeting || t.IsWhole() }
+	if c.direct == nil || c.Line.Undeclared || c.Pool.Ordered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
 		return
 	}
 	// Each step takes one timeline's lock, and none may touch a capturing stream.

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 
 	"go.uber.org/atomic"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/scope"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -116,6 +119,11 @@ func (h *Heap) Adopt(raw cuda.Stream, options lease.Options, neverCaptured bool)
 	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, foreign) })
 }
 
+// AdoptFleeting leases a stream that its owner may destroy at any time: see [lease.Fleeting].
+func (h *Heap) AdoptFleeting(raw cuda.Stream, options lease.Options) (Stream, error) {
+	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, lease.Fleeting(raw, options)) })
+}
+
 // addStream leases the stream that enter puts in the table.
 func (h *Heap) addStream(enter func(*lease.Stream) error) (leased Stream, err error) {
 	s := &streamState{heap: h, caches: map[cacheKey]*Cache{}}
@@ -149,12 +157,24 @@ func (h *Heap) retire(surplus *lease.Stream) {
 	}
 	_ = h.Exclusive(func(st *State) error { // if the heap is closed, Close sees to the stream
 		h.Leases.Remove(surplus)
-		for _, c := range surplus.Owner.(*streamState).caches {
+		caches := slices.Collect(maps.Values(surplus.Owner.(*streamState).caches))
+		for _, c := range caches {
 			st.Retire(c, nil)
 		}
 		st.Sweep()
+		if surplus.Line.Fleeting && slices.ContainsFunc(caches, (*Cache).needsWholeDevice) {
+			st.abandoned = append(st.abandoned, h.Device.Whole().Now())
+		}
 		return nil
 	})
+}
+
+// AllWork returns fences after all the work so far that may touch the heap's memory.
+func (h *Heap) AllWork() streams.Fences {
+	if whole := h.Device.UnseenWork(); whole.Line != nil {
+		return streams.Fences{whole}
+	}
+	return append(h.Leases.Fences(), h.Device.Retired()...)
 }
 
 // fast reports whether the lease is current and nothing calls for a slow path.

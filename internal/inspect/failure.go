@@ -25,44 +25,14 @@ func (v View) KeepFailure(f heap.Failure, stats snapshot.Stats, deviceFree, outs
 			kept.Usage, kept.Limit = usageOf(p), p.Limit
 		}
 	}
-	stranded = max(0, stats.Cached-v.releasable(nil))
+	stranded = max(0, stats.Cached-v.Releasable(nil))
 	kept.Usage.Stranded = stranded
 	if kept.Bound == snapshot.PoolLimit {
-		kept.Usage.Stranded = max(0, kept.Usage.Idle-v.releasable(v.Pools[f.Pool]))
+		kept.Usage.Stranded = max(0, kept.Usage.Idle-v.Releasable(v.Pools[f.Pool]))
 	}
 	kept.Usage.Idle = max(0, kept.Usage.Idle-kept.Usage.Stranded)
 	v.LatestFailure = kept
 	return stranded
-}
-
-// releasable returns the cached bytes that fill whole pages or whole plain segments, in one
-// pool or, for nil, anywhere. The rest are stranded.
-func (v View) releasable(only *heap.Pool) (bytes int64) {
-	home := v.Home.Range
-	var free pages.Units
-	if only == nil {
-		free, bytes = home.Idle(nil), v.Store.SpareBytes()+v.IdlePlain.Bytes()
-	}
-	for _, p := range v.Pools {
-		if only != nil && p != only || p.Account.Suspended() {
-			continue
-		}
-		p.EachCache(func(c *heap.Cache) {
-			for _, hole := range c.Holes(nil, c.Grain) {
-				switch {
-				case c.Graph != 0 || c.InGraph(): // that is scratch
-				case home.Contains(hole.Addr):
-					free.Add(home.Run(hole.Span))
-				default:
-					bytes += hole.Size
-				}
-			}
-		})
-	}
-	for _, b := range home.Bindings(free) {
-		bytes += b.Page.Size
-	}
-	return bytes
 }
 
 func usageOf(p snapshot.PoolStats) snapshot.Usage {

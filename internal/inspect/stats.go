@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/pools"
@@ -112,4 +113,22 @@ func (v View) Stats() snapshot.Stats {
 	s.PinnedLive -= s.Saved
 	s.Streams, s.LeasedStreams = v.Heap().Leases.Count()
 	return s
+}
+
+// Layout is how the reserved bytes are cut up.
+type Layout struct {
+	pages.Traffic
+	Reserved, PeakReserved int64
+	// FreeBlocks counts those of all caches. Stranded is as in alloc.OutOfMemoryError.
+	FreeBlocks, Stranded int64
+}
+
+// Layout takes time in proportion to the caches and their holes.
+func (v View) Layout() Layout {
+	l := Layout{Traffic: v.Store.Traffic, Reserved: v.Store.Reserved, PeakReserved: v.Store.Peak}
+	l.Stranded = max(0, v.Stats().Cached-v.Releasable(nil))
+	for _, p := range v.Pools {
+		p.EachCache(func(c *heap.Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
+	}
+	return l
 }

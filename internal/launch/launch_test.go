@@ -63,7 +63,7 @@ func TestEagerWorkIsKnownByGoroutineOrStream(t *testing.T) {
 }
 
 func TestOutputsAreValidUntilAnotherLaunch(t *testing.T) {
-	order, line := new(Order), new(streams.Timeline)
+	order, line := new(Order), streams.NewDevice(nil, 0, 0, nil).NewTimeline(1, 0, streams.Traits{})
 	first, second := &Member{Order: order}, &Member{Order: order}
 	for i, step := range []struct {
 		do                      func() error

@@ -15,10 +15,33 @@ const fewReturned, maxReturned = 8, 128
 
 // Foreign is a stream of other code's, and the terms on which it is adopted.
 type Foreign struct {
-	raw     cuda.Stream
-	id      uint64 // unlike the handle, it never comes to mean another stream
-	options Options
-	exposed bool // that code may capture it without telling us
+	raw      cuda.Stream
+	id       uint64 // unlike the handle, it never comes to mean another stream
+	options  Options
+	exposed  bool // that code may capture it without telling us
+	fleeting bool
+}
+
+// Fleeting describes a stream that may be destroyed outside the visits of its timeline. Whoever
+// leases it must tell it from later streams with the same handle, and look for captures of it.
+func Fleeting(raw cuda.Stream, options Options) Foreign {
+	return Foreign{raw: raw, options: options, fleeting: true}
+}
+
+// CheckContext returns an error unless a stream is of the table's context.
+func (t *Table) CheckContext(raw cuda.Stream) error {
+	d := t.device
+	err := d.Do(func() error {
+		ctx, err := d.Driver.StreamGetCtx(raw)
+		if err == nil && ctx != d.Context {
+			return fmt.Errorf("%w: the stream is of another context", fault.ErrInvalid)
+		}
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("gpumem: adopt a stream: %w", err)
+	}
+	return nil
 }
 
 // Identify checks that a stream can be adopted.
@@ -27,14 +50,10 @@ func (t *Table) Identify(raw cuda.Stream, options Options, exposed bool) (Foreig
 		return Foreign{}, fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
 	}
 	f, d := Foreign{raw: max(raw, cuda.StreamLegacy), options: options, exposed: exposed}, t.device
+	if err := t.CheckContext(f.raw); err != nil {
+		return Foreign{}, err
+	}
 	err := d.Do(func() error {
-		ctx, err := d.Driver.StreamGetCtx(f.raw)
-		switch {
-		case err != nil:
-			return err
-		case ctx != d.Context:
-			return fmt.Errorf("%w: the stream is of another context", fault.ErrInvalid)
-		}
 		// Asking may break a capture. Without the answer, the stream only gets a new cache.
 		if status, err := d.Driver.StreamIsCapturing(f.raw); err != nil || status != cuda.CaptureNone {
 			return err

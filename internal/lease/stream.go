@@ -111,6 +111,8 @@ func (s *Stream) End(n Number) (surplus *Stream, err error) {
 	case s.ours:
 		s.table.putIdle(s)
 		return nil, nil
+	case s.foreign.fleeting:
+		return s, nil
 	}
 	return s.table.giveBack(s), nil
 }

@@ -23,6 +23,7 @@ import (
 type Options struct {
 	Priority    int
 	Collectives bool
+	Undeclared  bool
 }
 
 // Table is the streams of one device.
@@ -33,7 +34,7 @@ type Table struct {
 	mu       sync.Mutex // guards the fields below
 	lastID   snapshot.StreamID
 	all      map[*Stream]struct{}
-	byHandle map[cuda.Stream]*Stream // all but the adopted streams that were released
+	byHandle map[cuda.Stream]*Stream // all but the fleeting ones, and the adopted ones that were released
 	// idle are ours with no holder. returned are adopted ones that were released, and may
 	// have been destroyed since. In both, the most recently used is last.
 	idle, returned []*Stream
@@ -120,18 +121,24 @@ func (t *Table) Create(s *Stream, options Options) error {
 func (t *Table) add(s *Stream, raw cuda.Stream) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.byHandle[raw] != nil {
-		return false
+	if !s.foreign.fleeting { // whose handle can come to mean another stream at any time
+		if t.byHandle[raw] != nil {
+			return false
+		}
+		t.byHandle[raw] = s
 	}
 	t.lastID++
-	s.table, s.device, s.Line = t, t.device, t.device.NewTimeline(t.lastID, raw)
-	s.Line.Collectives, s.Line.Exposed, s.Line.Adopted = s.options.Collectives, s.foreign.exposed, !s.ours
+	s.table, s.device = t, t.device
+	s.Line = t.device.NewTimeline(t.lastID, raw, streams.Traits{
+		Collectives: s.options.Collectives, Undeclared: s.options.Undeclared,
+		Exposed: s.foreign.exposed, Adopted: !s.ours, Fleeting: s.foreign.fleeting,
+	})
 	s.Line.OnSuspect = s.slowIf
 	s.state.Store(oneLease)
 	if s.foreign.exposed {
 		s.Slow(1)
 	}
-	t.all[s], t.byHandle[raw] = struct{}{}, s
+	t.all[s] = struct{}{}
 	return true
 }
 
@@ -161,13 +168,16 @@ func (t *Table) destroy(s *Stream) {
 	t.device.Undo(func() error { return t.device.Driver.StreamDestroy(s.Line.Raw) })
 }
 
-// Fences returns a fence after each stream's work so far, in order of stream.
+// Fences returns a fence after each stream's work so far, in order of stream. It leaves out
+// the fleeting streams, which cannot be followed.
 func (t *Table) Fences() streams.Fences {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	fences := make(streams.Fences, 0, len(t.all))
 	for s := range t.all {
-		fences = append(fences, s.Line.Now())
+		if !s.Line.Fleeting {
+			fences = append(fences, s.Line.Now())
+		}
 	}
 	fences.Sort()
 	return fences
@@ -177,7 +187,7 @@ func (t *Table) Fences() streams.Fences {
 // in order. It includes those of which the driver will not say.
 func (t *Table) Capturing() (handles []cuda.Stream) {
 	t.mu.Lock()
-	known := slices.Collect(maps.Values(t.byHandle))
+	known := slices.Collect(maps.Keys(t.all))
 	t.mu.Unlock()
 	for _, s := range known {
 		_ = s.While(s.Current(), func() error { // once released, it may be destroyed
@@ -190,7 +200,7 @@ func (t *Table) Capturing() (handles []cuda.Stream) {
 		})
 	}
 	slices.Sort(handles)
-	return handles
+	return slices.Compact(handles)
 }
 
 // Count returns the number of streams, and of those that have a holder.

@@ -24,11 +24,11 @@ type rig struct {
 
 func newRig(t *testing.T, most int) rig {
 	d := testdevice.Sim(t, sim.Config{})
-	device := &streams.Device{Driver: d.Driver, Context: d.Enter(), Log: slog.New(slog.DiscardHandler)}
+	device := streams.NewDevice(d.Driver, 0, d.Enter(), slog.New(slog.DiscardHandler))
 	r := rig{lease.NewTable(device, most), t, d.Sim}
 	r.must(device.Connect(nil))
 	t.Cleanup(func() {
-		device.Close(r.Fences())
+		device.Close()
 		r.Close()
 	})
 	return r

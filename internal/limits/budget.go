@@ -63,7 +63,7 @@ func settle(ctx context.Context, st *heap.State) (err error) {
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
 		return err
 	}
-	fences := append(h.Leases.Fences(), h.Device.Retired()...)
+	fences := h.AllWork()
 	st.Unlocked(func() { err = fences.Wait(ctx) })
 	if err = cmp.Or(err, h.Err()); err == nil {
 		st.SweepAll()

@@ -3,10 +3,16 @@
 package limits
 
 import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/pages"
 	"github.com/gpumem/gpumem/internal/place"
+	"github.com/gpumem/gpumem/internal/streams"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -18,14 +24,41 @@ func withAmount(h *heap.Heap, what string, amount int64, f func(*heap.State) err
 	return h.Exclusive(f)
 }
 
-// Trim releases idle memory until at most keep bytes are reserved.
-func Trim(h *heap.Heap, keep int64) (released int64, err error) {
-	err = withAmount(h, "the size to keep", keep, func(st *heap.State) error {
+// Trim releases idle memory until at most keep bytes are reserved. It waits only for work that
+// needs a wait for the whole device, since nothing else would ever set that memory free.
+func Trim(h *heap.Heap, keep int64) (released int64, err error) { return trimTo(h, keep, false) }
+
+// TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
+func TrimPatiently(h *heap.Heap, keep int64) (released int64, err error) {
+	return trimTo(h, keep, true)
+}
+
+func trimTo(h *heap.Heap, keep int64, patient bool) (released int64, err error) {
+	err = withAmount(h, "the size to keep", keep, func(st *heap.State) (err error) {
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep})
-		released = trim(st, keep)
-		return h.Device.Failure()
+		released, err = trimAndWait(st, keep, patient)
+		return err
 	})
 	return released, err
+}
+
+func trimAndWait(st *heap.State, keep int64, patient bool) (released int64, err error) {
+	h := st.Heap()
+	released = trim(st, keep)
+	if st.Store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
+		return released, h.Device.Failure()
+	}
+	work := slices.DeleteFunc(donors.Of(st).WorkOnIdle(), func(f streams.Fence) bool {
+		return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
+	})
+	if len(work) == 0 {
+		return released, h.Device.Failure()
+	}
+	st.Unlocked(func() { err = work.Wait(context.Background()) })
+	if err = cmp.Or(err, h.Err()); err != nil {
+		return released, err
+	}
+	return released + trim(st, keep), h.Device.Failure()
 }
 
 func trim(st *heap.State, keep int64) (released int64) {
@@ -42,10 +75,11 @@ func trim(st *heap.State, keep int64) (released int64) {
 func SetLimit(h *heap.Heap, bytes int64) error {
 	return withAmount(h, "the limit", bytes, func(st *heap.State) error {
 		st.Store.Limit = bytes
-		if bytes > 0 && st.Store.Reserved > bytes {
-			trim(st, bytes)
+		if bytes == 0 || st.Store.Reserved <= bytes {
+			return nil
 		}
-		return h.Device.Failure()
+		_, err := trimAndWait(st, bytes, false)
+		return err
 	})
 }
 

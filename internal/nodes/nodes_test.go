@@ -21,7 +21,7 @@ func TestReadingAnOpenCapture(t *testing.T) {
 			}
 		}
 		const size = 256
-		device := &streams.Device{Driver: d.Driver, Context: d.Enter(), Log: slog.New(slog.DiscardHandler)}
+		device := streams.NewDevice(d.Driver, 0, d.Enter(), slog.New(slog.DiscardHandler))
 		s, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 		must(err)
 		memory, err := d.Driver.MemAlloc(4 * size)

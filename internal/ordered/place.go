@@ -79,4 +79,4 @@ func (p Place) take() (heap.Buffer, streams.Fences, error) {
 // FollowLaunches makes a new buffer's first use elsewhere wait for its stream's work so
 // far, where a graph may have been launched since the block was freed. The caller holds
 // the cache's lock.
-func FollowLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Line.Epoch.Load() }
+func FollowLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Now().Epoch }

@@ -29,6 +29,8 @@ type Store struct {
 	Limit, Headroom int64
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
+	// Traffic counts the driver's allocations, each of which is a page or a whole segment.
+	Traffic Traffic
 	// Managed is the part of Reserved that is managed memory.
 	Managed int64
 	// RoomScale, if set, makes pages as large as if there were so many times the room. It
@@ -44,7 +46,23 @@ type Store struct {
 	floors     []*Account // the accounts that have reserved ahead
 }
 
+// Traffic is how many allocations the driver has made and released for a store.
+type Traffic struct {
+	Made, Released int64
+	// Peak is the most that there have been at once since it was last set.
+	Peak int64
+	// Bytes is the sum of the sizes of those that were made.
+	Bytes int64
+}
+
+// count notes that the driver has made or released one allocation.
 func (s *Store) count(delta int64) {
+	if t := &s.Traffic; delta > 0 {
+		t.Made, t.Bytes = t.Made+1, t.Bytes+delta
+		t.Peak = max(t.Peak, t.Made-t.Released)
+	} else {
+		t.Released++
+	}
 	s.Reserved += delta
 	s.Peak = max(s.Peak, s.Reserved)
 	s.Changed(delta)

@@ -34,7 +34,7 @@ func newBench(t *testing.T, config sim.Config) *bench {
 	d := testdevice.Sim(t, config)
 	b := &bench{T: t, device: d}
 	b.store = &pages.Store{
-		Device:  &streams.Device{Driver: d.Driver, Context: d.Enter(), Log: slog.Default()},
+		Device:  streams.NewDevice(d.Driver, 0, d.Enter(), slog.Default()),
 		Paged:   !config.NoVirtualMemory,
 		Changed: func(delta int64) { b.told += delta },
 	}

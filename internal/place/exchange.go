@@ -37,7 +37,14 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 	unfinished := streams.Poller{} // so that the driver is asked about few of the holes
 	for i, hole := range r.free.holes {
 		run := r.free.places[i].inner()
-		if run.Len() > 0 && units.Count(run) > 0 && unfinished.Busy(streams.Fence{Line: j.Arena.Line, Epoch: hole.Stamp}) {
+		if run.Len() <= 0 || units.Count(run) == 0 {
+			continue
+		}
+		past := j.Arena.After(hole)
+		if past.NeedsWholeDevice() {
+			_ = past.Insist() // memory is short; if this fails, the pages stay as they are
+		}
+		if unfinished.Busy(past) {
 			units.Remove(run)
 		}
 	}

@@ -30,14 +30,14 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, device: testdevice.Sim(t, sim.Config{Lazy: true})}
-	d := &streams.Device{Driver: r.device.Driver, Context: r.device.Enter(), Log: slog.New(slog.DiscardHandler)}
+	d := streams.NewDevice(r.device.Driver, 0, r.device.Enter(), slog.New(slog.DiscardHandler))
 	d.Total = 100 * gib
 	r.store = pages.Store{Device: d, Paged: true, Changed: func(int64) {}}
 	space := pages.NewSpace(d, 4*d.Total)
 	r.Range, r.Addresses, r.Index = pages.NewRange(d, space, d.Total, []cuda.Device{0}), space, segments.NewIndex[arena.Owner]()
 	raw, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 	r.must(err)
-	line := d.NewTimeline(1, raw)
+	line := d.NewTimeline(1, raw, streams.Traits{})
 	r.arena.Account = new(pages.Account)
 	r.arena.Init(&arena.Shared{Index: r.Index, Sites: new(history.Sites)}, line)
 	t.Cleanup(func() {
@@ -46,7 +46,7 @@ func newRig(t *testing.T) *rig {
 		r.Evict(r.Range.Bindings(r.Range.Backed))
 		r.Range.Close()
 		r.store.Close()
-		d.Close(streams.Fences{line.Now()})
+		d.Close()
 		r.must(d.Driver.StreamDestroy(raw))
 	})
 	return r

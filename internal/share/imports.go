@@ -47,7 +47,7 @@ func (m *Import) Close() error {
 		if !isOpen() {
 			return fault.ErrClosed
 		}
-		fences := append(h.Leases.Fences(), h.Device.Retired()...)
+		fences := h.AllWork()
 		st.Unlocked(func() { err = fences.Wait(context.Background()) })
 		if err != nil || !isOpen() {
 			return cmp.Or(err, fault.ErrClosed)

@@ -18,11 +18,11 @@ func (c clock) covers(f Fence) bool {
 	return slices.ContainsFunc(c, func(known Fence) bool { return known.Line == f.Line && known.Epoch >= f.Epoch })
 }
 
-// with returns c with more fences, but none of self.
+// with returns c with more fences, but none that self follows anyway.
 func (c clock) with(self *Timeline, more ...Fence) clock {
 	joined := append(make(Fences, 0, len(c)+len(more)), c...)
 	for _, f := range more {
-		if f.Line != self {
+		if f.Line != self || self.IsWhole() {
 			joined.Add(f)
 		}
 	}
@@ -56,11 +56,17 @@ func (t *Timeline) forgetWaits() {
 // The caller must not change it.
 func (t *Timeline) Followed() []Fence { return t.clock() }
 
+// implies reports whether later's next work follows the fence by its very nature. The whole
+// device's does not follow its own earlier work, which may be on other streams.
+func (f Fence) implies(later *Timeline) bool {
+	return f.Passed() || f.Line == later && !later.IsWhole()
+}
+
 // Precedes reports whether whatever is queued on later from now on is known to
 // follow the fence, with no need for a new wait.
 func (f Fence) Precedes(later *Timeline) bool {
 	switch {
-	case f.Passed() || f.Line == later:
+	case f.implies(later):
 		return true
 	case later == nil:
 		return false
@@ -75,7 +81,7 @@ func (f Fence) Precedes(later *Timeline) bool {
 // as well. That costs nothing unless the stream's handle was used behind our back.
 func (f Fence) Join(later *Timeline) bool {
 	known := later.clock()
-	if !slices.ContainsFunc(known, func(other Fence) bool { return other.Line == f.Line }) {
+	if later.IsWhole() || !slices.ContainsFunc(known, func(other Fence) bool { return other.Line == f.Line }) {
 		return false
 	}
 	m, err := f.mark()

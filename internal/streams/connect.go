@@ -26,14 +26,13 @@ type Properties struct {
 	Access []cuda.Device
 }
 
-// Connect readies a Device whose Driver, Ordinal and Log are set. It takes the
-// device's primary context unless Context is set too.
+// Connect readies a new Device for use.
 func (d *Device) Connect(peers []cuda.Device) error {
-	d.Failed = make(chan struct{})
 	d.Access = append([]cuda.Device{d.Ordinal}, peers...)
 	if err := d.connect(peers); err != nil {
 		return errors.Join(fmt.Errorf("gpumem: open device %d: %w", d.Ordinal, err), d.Disconnect())
 	}
+	d.enrol()
 	return nil
 }
 
@@ -46,6 +45,7 @@ func (d *Device) connect(peers []cuda.Device) (err error) {
 	if err := d.Do(d.describe); err != nil {
 		return err
 	}
+	d.addContext(d.Context)
 	for _, peer := range peers {
 		if err := d.AdmitPeer(peer); err != nil {
 			return fmt.Errorf("peer %d: %w", peer, err)
@@ -108,6 +108,9 @@ func (d *Device) AdmitPeer(peer cuda.Device) error {
 	}
 	if err = d.Driver.CtxEnablePeerAccess(d.Context); errors.Is(err, cuda.ErrPeerAccessAlreadyEnabled) {
 		err = nil
+	}
+	if err == nil {
+		d.addContext(ctx)
 	}
 	return errors.Join(err, thread.Leave())
 }

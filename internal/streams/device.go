@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 
@@ -13,6 +14,7 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Device is a context, and the only way that the allocator calls the driver.
@@ -32,14 +34,24 @@ type Device struct {
 	Alerts atomic.Int32
 	_      [64]byte
 
+	whole    wholeDevice
 	captures atomic.Int32
 	failure  atomic.Error
 	closed   atomic.Bool
 
-	mu        sync.Mutex // a leaf; guards the fields below
-	events    []cuda.Event
-	retired   []*Timeline
-	nextCheck int // the length at which retired is next pruned
+	mu         sync.Mutex // a leaf; guards the fields below
+	events     []cuda.Event
+	lines      map[*Timeline]struct{} // those of streams, until they are retired
+	unseenWork bool                   // see ExpectUnseenWork
+	retired    []*Timeline
+	nextCheck  int // the length at which retired is next pruned
+}
+
+// NewDevice returns a device that is not connected yet. If ctx is 0, it will take the primary context.
+func NewDevice(driver cuda.Driver, ordinal cuda.Device, ctx cuda.Context, log *slog.Logger) *Device {
+	d := &Device{Driver: driver, Context: ctx, Ordinal: ordinal, Log: log, Failed: make(chan struct{}), lines: map[*Timeline]struct{}{}}
+	d.whole.Timeline = d.newTimeline(snapshot.NoStream, 0)
+	return d
 }
 
 // Err returns why the device cannot be used any more, or nil.
@@ -58,8 +70,10 @@ func (d *Device) Do(f func() error) error {
 	return d.do(f)
 }
 
-func (d *Device) do(f func() error) error {
-	thread, err := cuda.Enter(d.Driver, d.Context)
+func (d *Device) do(f func() error) error { return d.doIn(d.Context, f) }
+
+func (d *Device) doIn(ctx cuda.Context, f func() error) error {
+	thread, err := cuda.Enter(d.Driver, ctx)
 	if err == nil {
 		defer d.leave(thread)
 		err = f()
@@ -110,9 +124,7 @@ func (d *Device) UndoAll(calls []func() error) {
 func (d *Device) fail(err error) {
 	if d.failure.CompareAndSwap(nil, fmt.Errorf("gpumem: the device has failed: %w", err)) {
 		d.Alerts.Inc()
-		if d.Failed != nil {
-			close(d.Failed)
-		}
+		close(d.Failed)
 	}
 }
 
@@ -121,6 +133,7 @@ func (d *Device) Failure() error { return d.failure.Load() }
 
 // CountCapture adds delta to the number of captures that any stream might join.
 func (d *Device) CountCapture(delta int32) {
+	d.NoteCapture(delta)
 	d.captures.Add(delta)
 	d.Alerts.Add(delta)
 }
@@ -129,7 +142,11 @@ func (d *Device) CountCapture(delta int32) {
 func (d *Device) Capturing() bool { return d.captures.Load() > 0 }
 
 // record returns an event recorded on s. The caller is inside Do.
-func (d *Device) record(s cuda.Stream) (event cuda.Event, err error) {
+func (d *Device) record(s cuda.Stream) (cuda.Event, error) {
+	return d.recordBy(func(event cuda.Event) error { return d.Driver.EventRecord(event, s) })
+}
+
+func (d *Device) recordBy(record func(cuda.Event) error) (event cuda.Event, err error) {
 	d.mu.Lock()
 	if n := len(d.events); n > 0 {
 		event, d.events = d.events[n-1], d.events[:n-1]
@@ -140,7 +157,7 @@ func (d *Device) record(s cuda.Stream) (event cuda.Event, err error) {
 			return 0, err
 		}
 	}
-	if err := d.Driver.EventRecord(event, s); err != nil {
+	if err := record(event); err != nil {
 		d.recycle(event)
 		return 0, err
 	}
@@ -160,6 +177,7 @@ func (d *Device) Retire(t *Timeline) {
 	t.forgetWaits()
 	var unchecked []*Timeline
 	d.mu.Lock()
+	delete(d.lines, t)
 	d.retired = append(d.retired, t)
 	// Each check polls them all, so with many it waits until their number has doubled.
 	const few = 8
@@ -170,31 +188,37 @@ func (d *Device) Retire(t *Timeline) {
 	if unchecked == nil {
 		return
 	}
+	spent := map[*Timeline]bool{}
 	for _, line := range unchecked {
-		line.Now().Finished()
+		spent[line] = line.Now().Finished() || line.Fleeting && !line.hasMarks()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.retired = slices.DeleteFunc(d.retired, (*Timeline).Gone)
+	d.retired = slices.DeleteFunc(d.retired, func(line *Timeline) bool { return spent[line] })
 	d.nextCheck = 2 * len(d.retired)
 }
 
-// Retired returns the last fence of each retired timeline that may be unfinished.
+// Retired returns the last fence of each retired timeline that may be unfinished, but for
+// the fleeting ones, which have no last fence.
 func (d *Device) Retired() (fences Fences) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	for _, t := range d.retired {
-		fences = append(fences, t.Now())
+		if !t.Fleeting {
+			fences = append(fences, t.Now())
+		}
 	}
 	return fences
 }
 
-// Close refuses further calls other than Undo, and destroys the events of
-// lines and of the retired timelines.
-func (d *Device) Close(lines Fences) {
+// Close refuses further calls other than Undo, and destroys the events of every timeline.
+func (d *Device) Close() {
 	d.closed.Store(true)
-	for _, f := range append(d.Retired(), lines...) {
-		f.Line.Abandon(true)
+	d.mu.Lock()
+	lines := slices.AppendSeq(append(slices.Clone(d.retired), d.whole.Timeline), maps.Keys(d.lines))
+	d.mu.Unlock()
+	for _, t := range lines {
+		t.Abandon(true)
 	}
 	d.mu.Lock()
 	events := d.events

@@ -2,6 +2,7 @@ package streams
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 )
 
@@ -12,9 +13,13 @@ type Fence struct {
 }
 
 // Passed reports whether the fence is already known to have passed.
-func (f Fence) Passed() bool { return f.Line == nil || f.Epoch <= f.Line.finished.Load() }
+func (f Fence) Passed() bool {
+	t := f.Line
+	return t == nil || f.Epoch <= t.finished.Load() || t.Fleeting && f.Epoch <= t.device.whole.finished.Load()
+}
 
-// Seal makes sure that work queued from now on is not before the fence.
+// Seal makes sure that work queued from now on is not before the fence. Its error is
+// ErrCapturing if no event can be recorded for that now.
 func (f Fence) Seal() error {
 	_, err := f.mark()
 	return err
@@ -34,16 +39,19 @@ func (f Fence) mark() (m mark, err error) {
 
 // Poll asks the driver whether the work before the fence has finished.
 func (f Fence) Poll() (bool, error) {
-	if f.Passed() || f.Line.lane != nil {
+	if f.Passed() || f.Line.lane != nil || f.Line.IsWhole() && !f.Line.hasMarks() {
 		return f.Passed(), nil
 	}
 	err := f.Line.locked(func() error {
 		_, sealErr := f.Line.cover(f.Epoch)
-		if err := f.Line.poll(); err != nil {
+		if err := f.Line.poll(); err != nil || errors.Is(sealErr, errOutOfReach) {
 			return err
 		}
 		return sealErr
 	})
+	if f.Line.Fleeting && err == nil && !f.Passed() {
+		return f.onWholeDevice().Poll()
+	}
 	return f.Passed(), err
 }
 
@@ -56,10 +64,17 @@ func (f Fence) Finished() bool {
 // Order makes work that is queued on later from now on wait for the fence, on
 // the device. Only the holder of later may call it.
 func (f Fence) Order(later *Timeline) error {
-	if f.Passed() || f.Line == later {
+	if f.implies(later) {
 		return nil
 	}
+	f, err := f.withinReach()
+	if err != nil {
+		return err
+	}
 	later.inherit(f)
+	if later.IsWhole() {
+		return f.outside(func(m mark) error { return later.device.waitEverywhere(f.Line, m) })
+	}
 	return f.Line.locked(func() error {
 		m, err := f.Line.cover(f.Epoch)
 		if m.event == 0 {
@@ -76,6 +91,10 @@ func (f Fence) Order(later *Timeline) error {
 // OrderIfRunning is Order for someone who may not hold later. It fails if later
 // cannot take work now.
 func (f Fence) OrderIfRunning(later *Timeline) error {
+	f, err := f.withinReach()
+	if err != nil {
+		return err
+	}
 	later.inherit(f)
 	return f.outside(func(m mark) error {
 		return later.Enqueue(func() error { return later.waitFor(f.Line, m) })

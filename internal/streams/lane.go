@@ -17,8 +17,8 @@ type lane struct {
 
 // NewLane returns a timeline for the work that t's stream adds to a capture.
 func (t *Timeline) NewLane() *Timeline {
-	l := t.device.NewTimeline(t.ID, t.Raw)
-	l.lane = &lane{ancestors: map[cuda.GraphNode]bool{}}
+	l := t.device.newTimeline(t.ID, t.Raw)
+	l.Undeclared, l.lane = t.Undeclared, &lane{ancestors: map[cuda.GraphNode]bool{}}
 	return l
 }
 
@@ -55,6 +55,9 @@ func (t *Timeline) markLane(epoch uint64) error {
 
 // precedesInGraph is Precedes between two lanes.
 func (f Fence) precedesInGraph(later *Timeline) bool {
+	if f.Line.Undeclared || later.Undeclared { // any other lane may use the memory too
+		return false
+	}
 	m, err := f.mark()
 	return err == nil && later.follows(m.frontier)
 }

@@ -24,12 +24,18 @@ type offer struct {
 // choice between them would be poorer, and no less safe.
 type OfferKey uint64
 
+// streamsOfWholeDevice puts a wait for the whole device after any wait for single streams.
+const streamsOfWholeDevice = 1 << 20
+
 // KeyOf returns the key for the streams of those fences that have not passed.
 func KeyOf(fences ...Fence) (key OfferKey, streams int64) {
 	for _, f := range fences {
 		if !f.Passed() {
 			mixed := (uint64(f.Line.ID) + 1) * 0x9e3779b97f4a7c15
 			key, streams = key+OfferKey(mixed^mixed>>29), streams+1
+			if f.NeedsWholeDevice() {
+				streams += streamsOfWholeDevice
+			}
 		}
 	}
 	return key, streams

@@ -25,14 +25,17 @@ type rig struct {
 func newRig(t *testing.T) *rig {
 	d := testdevice.Sim(t, sim.Config{Lazy: true})
 	r := &rig{t: t, sim: d.Sim}
-	r.Device = &streams.Device{Driver: d.Driver, Context: d.Enter(), Log: slog.New(slog.DiscardHandler), Failed: make(chan struct{})}
+	r.Device = streams.NewDevice(d.Driver, 0, d.Enter(), slog.New(slog.DiscardHandler))
 	var err error
 	r.memory, err = r.sim.MemAlloc(4)
 	r.must(err)
 	t.Cleanup(func() {
 		r.sim.Heal()
 		r.must(r.sim.MemFree(r.memory))
-		r.Close(r.lines)
+		for _, f := range r.lines {
+			f.Line.Abandon(true)
+		}
+		r.Close()
 	})
 	return r
 }
@@ -63,7 +66,7 @@ func (r *rig) line() *streams.Timeline {
 	raw, err := r.sim.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 	r.must(err)
 	r.t.Cleanup(func() { r.must(r.sim.StreamDestroy(raw)) })
-	return r.closeLater(r.NewTimeline(snapshot.StreamID(len(r.lines)+1), raw))
+	return r.closeLater(r.NewTimeline(snapshot.StreamID(len(r.lines)+1), raw, streams.Traits{}))
 }
 
 func (r *rig) closeLater(line *streams.Timeline) *streams.Timeline {

@@ -12,6 +12,20 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
+// Traits are what never changes about a stream.
+type Traits struct {
+	// Collectives marks a stream that must not be waited for just to get its memory.
+	Collectives bool
+	// Undeclared marks a stream whose buffers any stream may use without telling us.
+	Undeclared bool
+	// Exposed marks a stream that other code may capture without telling us.
+	Exposed bool
+	// Adopted marks a stream that gets work which we do not see.
+	Adopted bool
+	// Fleeting marks a stream that may be destroyed at any moment outside a visit: see fleeting.go.
+	Fleeting bool
+}
+
 // Timeline divides a stream's work into epochs. Reading the open epoch is free,
 // which is all that a Free does. Whoever later needs to know about an epoch
 // seals it by recording an event.
@@ -19,20 +33,17 @@ import (
 // A frozen timeline takes no new work, because its stream is capturing, idle or
 // gone. Its open epoch is already sealed, so nobody needs to touch the stream.
 type Timeline struct {
-	// Epoch is the open epoch. It starts at 1; epoch 0 has always finished.
-	Epoch atomic.Uint64
+	// Epoch is the open epoch. It starts at 1 or more; epoch 0 has always finished.
+	Epoch *atomic.Uint64
 	ID    snapshot.StreamID
 	Raw   cuda.Stream
-	// Collectives marks a stream that must not be waited for just to get its memory.
-	Collectives bool
-	// Exposed marks a stream that other code may capture without telling us.
-	Exposed bool
-	// Adopted marks a stream that gets work which we do not see.
-	Adopted bool
+	Traits
 	// OnSuspect, if set, is told each change of Suspect.
 	OnSuspect func(bool)
 
 	device   *Device
+	ownEpoch atomic.Uint64 // what Epoch points to, unless the stream is fleeting
+	visits   atomic.Int32  // if it is fleeting; it falls only under mu
 	finished atomic.Uint64 // the latest epoch known to have finished
 	retired  atomic.Bool
 	lastWork atomic.Uint64 // the latest epoch in which we saw it get work
@@ -43,6 +54,7 @@ type Timeline struct {
 
 	mu     sync.Mutex // guards the fields below; only Device.mu nests inside
 	frozen bool
+	wanted bool         // someone could not seal the open epoch, since there was no visit
 	marks  []mark       // the sealed epochs that are lent or not known to have finished, oldest first
 	lent   []cuda.Event // one for each call that uses a mark's event outside the lock
 	left   sync.Cond    // signalled when lent shrinks
@@ -60,12 +72,26 @@ type mark struct {
 const pollAfter = 16
 
 // NewTimeline returns the timeline of a running stream.
-func (d *Device) NewTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
+func (d *Device) NewTimeline(id snapshot.StreamID, raw cuda.Stream, traits Traits) *Timeline {
+	t := d.newTimeline(id, raw)
+	if t.Traits = traits; t.Fleeting {
+		t.Epoch = d.whole.Epoch
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.lines[t], d.unseenWork = struct{}{}, d.unseenWork || t.Undeclared || t.Fleeting
+	return t
+}
+
+func (d *Device) newTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
 	t := &Timeline{ID: id, Raw: raw, device: d}
-	t.left.L = &t.mu
+	t.left.L, t.Epoch = &t.mu, &t.ownEpoch
 	t.Epoch.Store(1)
 	return t
 }
+
+// Device returns the stream's device.
+func (t *Timeline) Device() *Device { return t.device }
 
 // Now returns a fence after all work queued so far. It makes no driver call.
 func (t *Timeline) Now() Fence { return Fence{t, t.Epoch.Load()} }
@@ -89,6 +115,9 @@ func (t *Timeline) mark(epoch uint64) error {
 			return err
 		}
 	}
+	if t.IsWhole() {
+		return t.device.markWhole(epoch)
+	}
 	if err := t.checkRunning(); err != nil {
 		return err
 	}
@@ -111,18 +140,36 @@ func (t *Timeline) mark(epoch uint64) error {
 // epoch if there is none, or the zero mark if that epoch turns out to have
 // finished. The caller holds mu, inside Do.
 func (t *Timeline) cover(epoch uint64) (mark, error) {
+	if m, found := t.markFor(epoch); found {
+		return m, nil
+	}
+	if t.IsWhole() || t.absent() {
+		t.wanted = true
+		return mark{}, errOutOfReach
+	}
+	return t.seal()
+}
+
+// markFor is cover without sealing.
+func (t *Timeline) markFor(epoch uint64) (m mark, found bool) {
 	if epoch <= t.finished.Load() {
-		return mark{}, nil
+		return mark{}, true
 	}
 	i, _ := slices.BinarySearchFunc(t.marks, epoch, func(m mark, e uint64) int { return cmp.Compare(m.epoch, e) })
 	if i < len(t.marks) {
-		return t.marks[i], nil
+		return t.marks[i], true
 	}
+	return mark{}, false
+}
+
+// seal ends the open epoch, and returns its mark. The caller holds mu, inside Do.
+func (t *Timeline) seal() (mark, error) {
 	// The epoch advances first, so whoever read the old one had queued their work
 	// before the event. If recording fails, the next mark covers this epoch too.
 	if err := t.mark(t.Epoch.Inc() - 1); err != nil {
 		return mark{}, err
 	}
+	t.wanted = false
 	return t.marks[len(t.marks)-1], nil
 }
 
@@ -180,7 +227,10 @@ func (t *Timeline) Freeze() error {
 		if t.frozen {
 			return fault.ErrCapturing
 		}
-		err := t.mark(t.Epoch.Load())
+		var err error
+		if !t.Fleeting { // whose epochs go on, since they are the device's
+			err = t.mark(t.Epoch.Load())
+		}
 		t.frozen = err == nil
 		return err
 	})
@@ -207,7 +257,7 @@ func (t *Timeline) Thaw() {
 // stream. It fails with ErrCapturing if the stream cannot take work now.
 func (t *Timeline) Enqueue(f func() error) error {
 	return t.locked(func() error {
-		if t.frozen {
+		if t.frozen || t.absent() {
 			return fault.ErrCapturing
 		}
 		if err := t.checkRunning(); err != nil {

@@ -2,13 +2,21 @@ package streams
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"time"
 )
 
-// Wait blocks until the fence has passed or ctx ends.
+// Wait blocks until the fence has passed or ctx ends. It breaks no capture. If it has to
+// wait for the whole device with no event to poll, ctx counts only beforehand.
 func (f Fence) Wait(ctx context.Context) error {
+	if f = f.widened(); f.Line.IsWhole() && errors.Is(f.Seal(), errOutOfReach) {
+		if err := context.Cause(ctx); err != nil {
+			return err
+		}
+		return f.Line.device.blockOnWhole()
+	}
 	for start := time.Now(); ; {
 		if done, err := f.Poll(); done || err != nil {
 			return err

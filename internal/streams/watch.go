@@ -65,6 +65,9 @@ func (t *Timeline) MayBeCapturing() bool {
 
 // Capturing asks the driver whether the stream is part of a capture.
 func (t *Timeline) Capturing() (bool, error) {
+	if t.absent() {
+		return false, nil
+	}
 	d := t.device
 	// A stream that is not a default one names its own context, and setting the
 	// thread up would cost several times this call.
@@ -81,12 +84,14 @@ func (t *Timeline) Capturing() (bool, error) {
 	return status != cuda.CaptureNone, err
 }
 
+// checkRunning comes before we put anything on the stream. It asks about every adopted stream,
+// whatever was promised: a runtime cannot keep its users from capturing by CUDA's own calls.
 func (t *Timeline) checkRunning() error {
-	if !t.MayBeCapturing() {
+	if !t.Adopted && !t.MayBeCapturing() {
 		return nil
 	}
 	capturing, err := t.Capturing()
-	if capturing {
+	if capturing || errors.Is(err, cuda.ErrCaptureImplicit) {
 		return fault.ErrCapturing
 	}
 	return err

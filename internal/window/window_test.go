@@ -32,7 +32,7 @@ type pool struct {
 
 func newPool(t *testing.T) *pool {
 	device := testdevice.Sim(t, sim.Config{})
-	d := &streams.Device{Driver: device.Driver, Context: device.Enter(), Log: slog.Default()}
+	d := streams.NewDevice(device.Driver, 0, device.Enter(), slog.Default())
 	d.Total, d.Access = 80<<30, []cuda.Device{0}
 	p := &pool{T: t, sim: device.Sim, store: pages.Store{Device: d, Paged: true, Changed: func(int64) {}}, space: pages.NewSpace(d, 5*d.Total)}
 	p.shared = window.NewShared(&window.Supply{Store: &p.store, Account: &p.account, Reclaim: func(int64) {}})

@@ -5,10 +5,11 @@ package service
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -29,12 +30,9 @@ type buffer struct {
 }
 
 type rare struct {
-	standIns    []*standIn // of the streams that use it and that its allocator cannot see
 	multiStream bool
 	elastic     bool
-	// afterWait is set if it may be in use on a stream that has no stand-in either.
-	afterWait bool
-	token     string // by which other processes ask for it
+	token       string // by which other processes ask for it
 }
 
 func (b *buffer) makeRare() *rare {
@@ -47,45 +45,49 @@ func (b *buffer) makeRare() *rare {
 // A request is an allocation with its numbers looked up.
 type request struct {
 	buffer
-	lease   alloc.Stream
-	standIn *standIn // set if lease is that stand-in's
-	work    *work    // set if the buffer is a part of that
-	retried bool
+	stream *stream
+	work   *work // set if the buffer is a part of that
+	// source is the pool that serves it in place of the one that was named, or nil.
+	source *capture.Pool
 }
 
 // Alloc returns the address of a new buffer.
 func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePtr, error) {
-	if from == 0 && size-1 < maxSize {
-		if p := s.hit(on, int64(size), tag); p != 0 {
+	if from == 0 {
+		if p := s.AllocCached(on, size, tag); p != 0 {
 			return p, nil
 		}
 	}
 	var r request
-	if err := s.prepare(&r, on, size, from); err != nil || size == 0 {
+	if err := s.prepare(&r, on, size, from); err != nil {
 		return 0, err
+	}
+	defer func() { r.stream.leave() }()
+	if size == 0 {
+		return 0, nil
 	}
 	p, err := r.serve()
 	if err != nil {
-		p, err = s.retry(&r, err)
+		p, err = s.retry(&r, on, err)
 	}
 	return s.finish(&r, p, tag, err)
 }
 
-// hit serves the usual request in one turn of mu: from the default pool, on the device's
+// AllocCached serves the usual request in one turn of mu: from the default pool, on the device's
 // latest stream, with a cached block. Otherwise it returns 0.
-func (s *Service) hit(on Stream, size int64, tag Tag) cuda.DevicePtr {
+func (s *Service) AllocCached(on Stream, size uint64, tag Tag) cuda.DevicePtr {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.catchUp() != nil || uint(on.Device) >= uint(len(s.devices)) || s.devices[on.Device] == nil {
+	if s.catchUp() != nil || size-1 >= maxSize || uint(on.Device) >= uint(len(s.devices)) || s.devices[on.Device] == nil {
 		return 0
 	}
 	d := s.devices[on.Device]
 	if !d.isRecent(on) || len(d.works) > 0 {
 		return 0
 	}
-	cached, p, ok := d.recent.lease.TryAlloc(roundSize(size))
+	cached, p, ok := d.recent.lease.TryAlloc(roundSize(int64(size)))
 	if ok {
-		s.add(p, &buffer{Buffer: cached, requested: size, device: d}, tag)
+		s.add(p, &buffer{Buffer: cached, requested: int64(size), device: d}, tag)
 	}
 	return p
 }
@@ -98,7 +100,7 @@ func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err erro
 	if err := s.catchUp(); err != nil {
 		return err
 	}
-	if r.device, err = s.device(on.Device); err != nil || size == 0 {
+	if r.device, err = s.device(on.Device); err != nil || size == 0 && !on.undeclared() {
 		return err
 	}
 	d := r.device
@@ -112,64 +114,71 @@ func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err erro
 			return err
 		}
 	}
-	st, err := d.reach(on)
-	switch {
-	case err != nil:
-		return err
-	case st == nil:
-		if r.standIn, err = s.meet(d, on); err != nil {
-			return err
-		}
-		r.lease, r.makeRare().standIns = r.standIn.lease, []*standIn{r.standIn}
-		r.standIn.buffers++
-	default:
-		r.lease = st.lease
-		if len(d.works) > 0 {
-			r.work = d.workFor(r.lease, r.pool)
-		}
-		if on.Flags&Fleeting != 0 && r.pool != nil && !r.pool.captured {
-			r.makeRare().afterWait = true
-		}
+	if r.stream, err = d.visit(on); errors.Is(err, alloc.ErrForeignCapture) && on.undeclared() {
+		r.source, r.stream, err = s.joinUnannounced(d, on)
 	}
-	return nil
+	if err != nil {
+		return err
+	}
+	if len(d.works) > 0 && r.source == nil {
+		r.work = d.workFor(r.stream.lease, r.pool)
+	}
+	if err = r.pool.admit(roundSize(r.requested)); err != nil {
+		d.counts.Failures++
+		r.stream.leave()
+	}
+	return err
 }
 
 // serve may wait for the device, so it runs without mu.
 func (r *request) serve() (p cuda.DevicePtr, err error) {
-	size := roundSize(r.requested)
+	size, lease := roundSize(r.requested), r.stream.lease
 	switch {
+	case r.source != nil:
+		r.Buffer, err = r.source.Alloc(lease, size)
 	case r.pool != nil && r.work != nil:
 		r.Buffer, err = r.work.AllocLasting(size)
 	case r.pool != nil && r.pool.kind == ScratchPool:
 		err = fmt.Errorf("%w: pool %q serves only the work of graph_record and lend, on their stream", alloc.ErrInvalid, r.pool.name)
 	case r.pool != nil:
-		r.Buffer, err = r.pool.Alloc(r.lease, size)
+		r.Buffer, err = r.pool.Alloc(lease, size)
 	default:
-		r.Buffer, err = r.lease.Alloc(size)
+		r.Buffer, err = lease.Alloc(size)
 	}
 	if err != nil {
 		return 0, err
 	}
-	if p, err = r.On(r.lease); err == nil && r.standIn != nil {
-		err = r.standIn.lead()
-	}
-	if err != nil {
+	if p, err = r.On(lease); err != nil {
 		return 0, errors.Join(err, r.Free())
 	}
 	return p, nil
 }
 
-// retry serves a request again if memory ran out while we kept some from the allocator.
-func (s *Service) retry(r *request, failure error) (cuda.DevicePtr, error) {
-	if !errors.Is(failure, alloc.ErrOutOfMemory) {
+// retry serves a request again if we can remove the cause of its failure.
+func (s *Service) retry(r *request, on Stream, failure error) (cuda.DevicePtr, error) {
+	switch {
+	case errors.Is(failure, alloc.ErrForeignCapture) && on.undeclared():
+		err := s.locked(func() (err error) {
+			r.stream.leave()
+			r.source, r.stream, err = s.joinUnannounced(r.device, on)
+			if err == nil && !on.fleeting() { // the allocator can ask this stream itself
+				r.device.endUnannounced(on.raw())
+			}
+			return err
+		})
+		if err != nil {
+			return 0, err
+		}
+	case !errors.Is(failure, alloc.ErrOutOfMemory):
+		return 0, failure
+	case r.pool != nil && r.pool.liveLimit.Load() > 0:
+		// Its live bytes are within their limit, so the pool may have the pages that they need.
+		s.caughtUp()
+		report(r.pool.SetLimit(0))
+		defer func() { report(r.pool.boundGrowth()) }()
+	case !s.caughtUp():
 		return 0, failure
 	}
-	behind := s.queue.waiting() || s.anyFinished.Load()
-	waited, err := s.settle(r.device)
-	if err != nil || !behind && !waited {
-		return 0, errors.Join(failure, err)
-	}
-	r.retried = true
 	return r.serve()
 }
 
@@ -177,16 +186,11 @@ func (s *Service) finish(r *request, p cuda.DevicePtr, tag Tag, failure error) (
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	d := r.device
-	if r.retried {
-		d.counts.Retries++
-	}
+	r.pool.count(-roundSize(r.requested)) // add counts it again
 	if failure == nil && s.closed {
 		failure = errors.Join(alloc.ErrClosed, r.Free())
 	}
 	if failure != nil {
-		if r.standIn != nil {
-			r.standIn.buffers--
-		}
 		if errors.Is(failure, alloc.ErrOutOfMemory) {
 			d.counts.Failures++
 			s.note(d, note{snapshot.OutOfMemory, 0, r.requested, tag})
@@ -196,8 +200,8 @@ func (s *Service) finish(r *request, p cuda.DevicePtr, tag Tag, failure error) (
 	if r.work != nil {
 		r.work.add(p, &r.buffer)
 	}
-	if r.pool == nil && len(d.captures) > 0 {
-		r.pool = d.capturePool(r.lease)
+	if r.pool == nil && r.source == nil && len(d.captures) > 0 {
+		r.pool = d.capturePool(r.stream.lease)
 	}
 	s.add(p, &r.buffer, tag)
 	return p, nil
@@ -207,6 +211,7 @@ func (s *Service) add(p cuda.DevicePtr, b *buffer, tag Tag) {
 	s.buffers[p] = *b
 	if b.pool != nil {
 		b.pool.live[p] = struct{}{}
+		b.pool.count(b.Size())
 	}
 	b.device.counts.add(b.Size(), b.requested)
 	s.note(b.device, note{snapshot.Alloc, p, b.requested, tag})
@@ -241,6 +246,7 @@ func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
 	}
 	if !b.isElastic() {
 		b.device.counts.remove(b.Size(), b.requested)
+		b.pool.count(-b.Size())
 	}
 	if b.pool != nil {
 		delete(b.pool.live, p)
@@ -252,14 +258,6 @@ func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
 		}
 		s.exports.withdraw(b.rare.token)
 	}
-	if b.rare != nil || b.pool.outlived() {
-		return s.park(p, b, tag)
-	}
-	return s.release(p, &b, tag)
-}
-
-// release gives a freed buffer to its allocator.
-func (s *Service) release(p cuda.DevicePtr, b *buffer, tag Tag) error {
 	s.note(b.device, note{snapshot.Free, p, b.requested, tag})
 	return b.Free()
 }
@@ -281,26 +279,27 @@ func (s *Service) Lookup(p cuda.DevicePtr) (size int64, ordinal cuda.Device, err
 func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 	return s.onDevice(on.Device, func(d *device) (err error) {
 		b, live := s.buffers[p]
-		var st *stream
-		if !live || d == b.device {
-			if st, err = d.reach(on); err != nil {
+		if !live && s.driver != nil {
+			return errNoBuffer(p)
+		}
+		if !live { // it may be the Go program's
+			if b.Buffer, err = d.Lookup(p); err != nil {
 				return err
 			}
 		}
-		switch {
-		case !live && (st == nil || s.driver != nil):
-			return errNoBuffer(p)
-		case !live: // it may be the Go program's
-			if b.Buffer, err = d.Lookup(p); err == nil {
-				_, err = b.On(st.lease)
-			}
+		st, err := d.visit(on)
+		if errors.Is(err, alloc.ErrForeignCapture) && on.undeclared() && heap.Buffer(b.Buffer).Undeclared() {
+			_, st, err = s.joinUnannounced(d, on)
+		}
+		if err != nil {
 			return err
-		case st != nil:
-			_, err = b.On(st.lease)
-		case b.pool != nil && b.pool.kind == ScratchPool: // the next launch could not wait for it
+		}
+		defer st.leave()
+		if b.pool != nil && b.pool.kind == ScratchPool && (st.fleeting || d != b.device) { // the next launch could not wait for it
 			return errUnseenByLaunches
-		default:
-			err = s.useThroughStandIn(&b, on)
+		}
+		if err := heap.Buffer(b.Buffer).Use(heap.Stream(st.lease)); err != nil || !live {
+			return err
 		}
 		if r := b.makeRare(); !r.multiStream {
 			r.multiStream = true
@@ -308,19 +307,6 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 		}
 		s.buffers[p] = b
 		s.updateQueue()
-		return err
+		return nil
 	})
-}
-
-func (s *Service) useThroughStandIn(b *buffer, on Stream) error {
-	in, err := s.meet(b.device, on)
-	if err != nil || slices.Contains(b.makeRare().standIns, in) {
-		return err
-	}
-	if _, err := b.On(in.lease); err != nil {
-		return err
-	}
-	b.rare.standIns = append(b.rare.standIns, in)
-	in.buffers++
-	return in.lead()
 }

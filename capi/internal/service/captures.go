@@ -10,6 +10,8 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	graphs "github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/streams"
 )
 
 // A graph is one that C captures and launches.
@@ -24,8 +26,6 @@ type graph struct {
 
 // BeginCapture announces a capture.
 func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
-	s.deviceWait.Lock()
-	defer s.deviceWait.Unlock()
 	err = s.onDevice(on.Device, func(d *device) error {
 		p, err := s.poolOn(d, into)
 		if err != nil {
@@ -35,17 +35,16 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		if err != nil {
 			return err
 		}
-		st, err := d.reach(on)
-		if st == nil && err == nil {
-			st, err = d.adopt(on)
-		}
+		st, err := d.visitToCapture(on)
 		if err != nil {
 			return err
 		}
+		defer st.leave()
 		foreign, err := capture.Announce(st.lease, handle)
 		if err != nil {
-			return errors.Join(err, d.retireCaptureStreams())
+			return errors.Join(err, d.leaveCaptureStreams())
 		}
+		d.keepForCapture(st)
 		id = s.newID()
 		g := &graph{Foreign: foreign, id: id, pool: p, origin: st.lease, capturing: true}
 		s.graphs[id], p.graphs[g], p.captured, d.captures = g, struct{}{}, true, append(d.captures, g)
@@ -74,20 +73,12 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 		if err != nil { // End has closed it
 			s.forgetGraph(g)
 		} else if g.finished {
-			err = s.closeGraph(g)
+			err = s.closeGraph(g, nil)
+		} else if g.pool.opens == 0 {
+			err = s.closeGraph(g, d.wholeNow())
 		}
-		return errors.Join(err, d.retireCaptureStreams())
+		return errors.Join(err, d.leaveCaptureStreams())
 	})
-}
-
-// retireCaptureStreams lets go of the fleeting streams once no capture is open.
-func (d *device) retireCaptureStreams() (err error) {
-	for _, st := range d.streams {
-		if st.forCapture && len(d.captures) == 0 {
-			err = errors.Join(err, d.retire(st))
-		}
-	}
-	return err
 }
 
 // capturePool returns the pool that an allocation which named none has come from,
@@ -117,18 +108,21 @@ func (s *Service) closeFinishedGraphs() {
 	s.finishedMu.Unlock()
 	for _, id := range ids {
 		switch g := s.graphs[id]; {
+		case s.unannounced[id] != nil:
+			report(s.closeUnannounced(s.unannounced[id]))
 		case g == nil: // it went with its pool
 		case g.capturing:
 			g.finished = true
 		default:
-			report(s.closeGraph(g))
+			report(s.closeGraph(g, nil))
 		}
 	}
 }
 
-func (s *Service) closeGraph(g *graph) error {
+// closeGraph closes a graph whose launches are all before last.
+func (s *Service) closeGraph(g *graph, last streams.Fences) error {
 	s.forgetGraph(g)
-	return g.Close()
+	return (*graphs.Foreign)(g.Foreign).CloseAfter(last)
 }
 
 func (s *Service) forgetGraph(g *graph) {

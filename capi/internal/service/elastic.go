@@ -17,25 +17,10 @@ func (b *buffer) isElastic() bool { return b.rare != nil && b.rare.elastic }
 
 var errUnseenStream = fmt.Errorf("%w: an elastic buffer with a fleeting stream, or another device's, whose work gpumem cannot see", alloc.ErrUnsupported)
 
-// leaseFor returns the allocator's own stream for an elastic buffer's work.
-func (d *device) leaseFor(on Stream) (alloc.Stream, error) {
-	if on.Device != d.ordinal {
-		return alloc.Stream{}, errUnseenStream
-	}
-	st, err := d.reach(on)
-	switch {
-	case err != nil:
-		return alloc.Stream{}, err
-	case st == nil:
-		return alloc.Stream{}, errUnseenStream
-	}
-	return st.lease, nil
-}
-
 // AllocElastic returns the address of a new elastic buffer.
 func (s *Service) AllocElastic(on Stream, size int64, from ID) (p cuda.DevicePtr, err error) {
 	err = s.onDevice(on.Device, func(d *device) error {
-		lease, err := d.leaseFor(on)
+		lease, err := d.lasting(on, errUnseenStream)
 		if err != nil {
 			return err
 		}
@@ -85,31 +70,19 @@ func (s *Service) onElastic(p cuda.DevicePtr, f func(buffer, alloc.Elastic) erro
 
 // Back gives memory to a range of an elastic buffer.
 func (s *Service) Back(p cuda.DevicePtr, on Stream, offset, size int64) error {
-	var d *device
 	var back func() error // it may wait for the device, so it runs without mu
 	err := s.onElastic(p, func(b buffer, e alloc.Elastic) error {
-		lease, err := b.device.leaseFor(on)
-		d, back = b.device, func() error { return e.Back(lease, offset, size) }
+		lease, err := b.device.lasting(on, errUnseenStream)
+		back = func() error { return e.Back(lease, offset, size) }
 		return err
 	})
 	if err != nil {
 		return err
 	}
-	if err := back(); !errors.Is(err, alloc.ErrOutOfMemory) {
-		return err
-	}
-	if _, err := s.settle(d); err != nil { // we may be keeping memory from the allocator
-		return err
-	}
-	return back()
+	return s.withRetry(back)
 }
 
 // GiveBack frees the memory of a range of an elastic buffer.
 func (s *Service) GiveBack(p cuda.DevicePtr, offset, size int64) error {
-	return s.onElastic(p, func(b buffer, e alloc.Elastic) error {
-		if len(b.rare.standIns) > 0 {
-			return errUnseenStream
-		}
-		return e.GiveBack(offset, size)
-	})
+	return s.onElastic(p, func(_ buffer, e alloc.Elastic) error { return e.GiveBack(offset, size) })
 }

@@ -72,7 +72,7 @@ func (s *Service) annotate(d *device, history []snapshot.Event) {
 		case snapshot.Free:
 			freedLater[k.address] = true
 		case snapshot.Alloc: // one that is still under way has no note yet
-			if _, known := s.known(k.address); !known && !freedLater[k.address] {
+			if _, known := s.buffers[k.address]; !known && !freedLater[k.address] {
 				continue
 			}
 		}
@@ -86,13 +86,4 @@ func (s *Service) annotate(d *device, history []snapshot.Event) {
 			history[i].Site = before.Site
 		}
 	}
-}
-
-// known returns C's buffer at p, live or parked.
-func (s *Service) known(p cuda.DevicePtr) (buffer, bool) {
-	if parked := s.parked[p]; parked != nil {
-		return parked.buffer, true
-	}
-	b, live := s.buffers[p]
-	return b, live
 }

@@ -9,9 +9,13 @@ import (
 	"maps"
 	"slices"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -52,15 +56,41 @@ type pool struct {
 	// captured is set from its first capture on. Graphs are launched, and their
 	// outputs read, on streams that we never hear of.
 	captured bool
-	done     bool // the handle is closed
+	// liveBytes counts the buffers that are being allocated too.
+	liveBytes int64
+	liveLimit atomic.Int64
 }
 
-// outlived reports whether a buffer of the pool has outlived the pool's graphs, so
-// that its memory would be free for anyone while an unknown stream may read it.
-func (p *pool) outlived() bool { return p != nil && p.captured && p.opens == 0 }
+// admit counts a buffer that is about to be allocated, if the pool's limit allows. A nil pool has none.
+func (p *pool) admit(size int64) error {
+	if p == nil {
+		return nil
+	}
+	if limit := p.liveLimit.Load(); limit > 0 && size > 0 && p.liveBytes+size > limit {
+		return fmt.Errorf("%w: requested %d bytes, but pool %q has %d live and a limit of %d", alloc.ErrOutOfMemory, size, p.name, p.liveBytes, limit)
+	}
+	p.count(size)
+	return nil
+}
+
+func (p *pool) count(bytes int64) {
+	if p != nil {
+		p.liveBytes += bytes
+	}
+}
+
+// boundGrowth keeps the pool's idle memory from growing far beyond its limit on live bytes.
+func (p *pool) boundGrowth() error {
+	const slack = 8 << 20
+	limit := p.liveLimit.Load()
+	if limit > 0 {
+		limit = min(limit, maxSize) + slack
+	}
+	return p.SetLimit(limit)
+}
 
 func (p *pool) forgetIfDone() {
-	if !p.done || len(p.live) > 0 {
+	if p.opens > 0 || len(p.live) > 0 {
 		return
 	}
 	all := p.device.pools
@@ -165,25 +195,53 @@ func (s *Service) ClosePool(id ID) error {
 func (s *Service) retirePool(p *pool) error {
 	p.opens = 0
 	delete(s.pools, p.id)
-	closeAll := func() (err error) {
-		for g := range p.graphs {
-			err = errors.Join(err, s.closeGraph(g))
+	p.forgetIfDone()
+	var errs []error
+	if p.captured {
+		errs = append(errs, (*graphs.Pool)(p.poolHandle.(*capture.Pool)).FollowWholeDevice())
+	}
+	for g := range p.graphs {
+		if g.capturing { // its end will find the pool closed
+			continue
 		}
-		err = errors.Join(err, s.closeRecordedOf(p))
-		p.done = true
-		p.forgetIfDone()
-		return errors.Join(err, p.Close())
+		errs = append(errs, s.closeGraph(g, p.device.wholeNow()))
 	}
-	if !p.captured {
-		return closeAll()
-	}
-	p.device.afterWait = append(p.device.afterWait, closeAll)
-	return nil
+	return errors.Join(append(errs, s.closeRecordedOf(p), p.Close())...)
 }
 
 // SetPoolLimit bounds a pool's growth.
 func (s *Service) SetPoolLimit(id ID, bytes int64) error {
-	return s.onPool(id, func(p *pool) error { return p.SetLimit(bytes) })
+	return s.onPool(id, func(p *pool) error {
+		err := p.SetLimit(bytes)
+		if err == nil {
+			p.liveLimit.Store(0)
+		}
+		return err
+	})
+}
+
+// SetLiveLimit bounds the bytes of a pool's live buffers.
+func (s *Service) SetLiveLimit(id ID, bytes int64) error {
+	return s.onPool(id, func(p *pool) error {
+		if err := fault.NotNegative("the pool's limit", bytes); err != nil {
+			return err
+		}
+		p.liveLimit.Store(bytes)
+		return p.boundGrowth()
+	})
+}
+
+// Usage is a gpumem_pool_usage.
+type Usage struct{ Live, Reserved, LiveLimit int64 }
+
+// PoolUsage returns what a pool holds.
+func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
+	err = s.onPool(id, func(p *pool) error {
+		// A capture that nobody announced takes its buffers from a pool of its own.
+		usage = Usage{p.liveBytes, max(p.Stats().Reserved, p.liveBytes), p.liveLimit.Load()}
+		return nil
+	})
+	return usage, err
 }
 
 // PoolBuffers returns the addresses of a pool's live buffers, in order.

@@ -16,6 +16,10 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
+	graphs "github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/streams"
 )
 
 // ErrLeaked is Close's report of buffers that were never freed.
@@ -28,17 +32,14 @@ type Service struct {
 	driver cuda.Driver
 	queue  *Queue
 
-	// deviceWait is held across a wait for a whole device, which would break a
-	// capture that began meanwhile. It is taken before mu.
-	deviceWait sync.Mutex
-
 	// mu guards the fields below and all that they point to. It is never held
 	// across a call that may wait for the device, such as an allocation.
 	mu          sync.Mutex
 	closed      bool
 	devices     []*device // by ordinal; nil until used
 	buffers     map[cuda.DevicePtr]buffer
-	parked      map[cuda.DevicePtr]*parkedBuffer
+	limits      map[cuda.Device]int64 // for the devices that are opened later
+	unannounced map[ID]*unannounced
 	pools       map[ID]*pool // the open ones
 	graphs      map[ID]*graph
 	recorded    map[ID]recordedGraph
@@ -60,33 +61,44 @@ type ID uint64
 
 type device struct {
 	*alloc.Allocator
-	ordinal  cuda.Device
-	streams  map[cuda.Stream]*stream
-	recent   *stream // saves looking in streams
-	standIns map[streamKey]*standIn
-	pools    map[string][]*pool // those that are open or have buffers, oldest first
-	captures []*graph
-	works    []*work // those in progress
-	// afterWait is what must not happen until the whole device has been waited for.
-	afterWait   []func() error
-	toUnmap     []*alloc.Import // by settle, once it has dropped mu
-	parkedBytes int64
-	counts      counts
-	notes       []note
+	heap    *heap.Heap
+	ordinal cuda.Device
+
+	streams     map[cuda.Stream]*stream // those that last until they are retired
+	recent      *stream                 // with its flags, saves looking in streams
+	recentFlags StreamFlags
+	fleeting    map[fleetingKey]*stream
+	inCapture   map[cuda.Stream]*stream // the fleeting ones that captures keep
+	visits      uint64
+
+	pools       map[string][]*pool // those that are open or have buffers, oldest first
+	captures    []*graph
+	unannounced map[uint64]*unannounced // by the driver's number for the capture
+	maybeOpen   map[*unannounced]struct{}
+	works       []*work // those in progress
+
+	counts               counts
+	freeBlocks, stranded Counter
+	atReset              totals
+	notes                []note
 }
+
+// wholeNow returns a fence after all the work that the device has now.
+func (d *device) wholeNow() streams.Fences { return streams.Fences{d.heap.Device.Whole().Now()} }
 
 func newService(devices int, queue *Queue) *Service {
 	return &Service{
 		queue: queue, devices: make([]*device, devices),
-		buffers: map[cuda.DevicePtr]buffer{}, parked: map[cuda.DevicePtr]*parkedBuffer{}, imports: map[cuda.DevicePtr]imported{},
+		buffers: map[cuda.DevicePtr]buffer{}, limits: map[cuda.Device]int64{}, unannounced: map[ID]*unannounced{}, imports: map[cuda.DevicePtr]imported{},
 		pools: map[ID]*pool{}, graphs: map[ID]*graph{}, recorded: map[ID]recordedGraph{}, checkpoints: map[ID]*checkpoint{},
 	}
 }
 
 func newDevice(a *alloc.Allocator, ordinal cuda.Device) *device {
 	return &device{
-		Allocator: a, ordinal: ordinal,
-		streams: map[cuda.Stream]*stream{}, standIns: map[streamKey]*standIn{}, pools: map[string][]*pool{},
+		Allocator: a, heap: (*core.Allocator)(a).Heap(), ordinal: ordinal,
+		streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{}, inCapture: map[cuda.Stream]*stream{},
+		pools: map[string][]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
 	}
 }
 
@@ -158,6 +170,15 @@ func (s *Service) onDevice(ordinal cuda.Device, f func(*device) error) error {
 	})
 }
 
+// open returns a device, for a call that may wait and so must not hold mu.
+func (s *Service) open(ordinal cuda.Device) (opened *device, err error) {
+	err = s.onDevice(ordinal, func(d *device) error {
+		opened = d
+		return nil
+	})
+	return opened, err
+}
+
 // ifInUse is onDevice for questions, which should not make a context on a device
 // that nothing has used: there it does nothing.
 func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
@@ -181,7 +202,7 @@ func (s *Service) device(ordinal cuda.Device) (*device, error) {
 		return nil, err
 	}
 	if s.devices[ordinal] == nil {
-		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: s.history})
+		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: s.history, Limit: s.limits[ordinal]})
 		if err != nil {
 			return nil, err
 		}
@@ -232,29 +253,33 @@ func (s *Service) Close() (closed bool, err error) {
 		for p := range s.buffers {
 			errs = append(errs, s.free(p, 0))
 		}
-		for p := range s.imports {
-			s.closeImport(p)
-		}
 		for _, p := range s.pools {
 			errs = append(errs, s.retirePool(p))
+		}
+		for _, u := range s.unannounced {
+			errs = append(errs, (*graphs.Pool)(u.pool).FollowWholeDevice(), s.closeUnannounced(u))
+		}
+		for _, d := range devices {
+			for _, st := range d.streams {
+				errs = append(errs, d.retire(st))
+			}
+			for _, st := range d.fleeting {
+				errs = append(errs, st.lease.Release())
+			}
 		}
 		return nil
 	})
 	if err != nil {
 		return false, err
 	}
-	for _, d := range devices {
-		_, err := s.settle(d)
-		errs = append(errs, err)
+	for _, m := range s.imports { // nothing changes them any more
+		errs = append(errs, m.close())
 	}
-	s.mu.Lock()
-	for _, d := range devices {
-		errs = append(errs, d.dropUnusedStandIns())
-		for _, st := range d.streams {
-			errs = append(errs, d.retire(st))
+	for _, d := range devices { // so that a Go program's allocator can reuse all that C had
+		if d.heap.Device.UnseenWork().Line != nil && s.driver == nil {
+			errs = append(errs, d.Synchronize())
 		}
 	}
-	s.mu.Unlock()
 	if s.driver != nil {
 		for _, d := range devices {
 			errs = append(errs, d.Close())

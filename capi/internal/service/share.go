@@ -198,27 +198,23 @@ func (s *Service) OpenImport(ordinal cuda.Device, share string) (p cuda.DevicePt
 	return p, err
 }
 
-// CloseImport unmaps an imported buffer, once the device has been waited for.
+// CloseImport waits for the device, and unmaps an imported buffer.
 func (s *Service) CloseImport(p cuda.DevicePtr) error {
-	var d *device
+	var m imported
 	err := s.locked(func() error {
-		if d = s.imports[p].device; d == nil {
+		if m = s.imports[p]; m.device == nil {
 			return fmt.Errorf("%w: no import starts at %#x", alloc.ErrUnknownAddress, p)
 		}
-		s.closeImport(p)
+		delete(s.imports, p)
 		return nil
 	})
-	if err == nil {
-		_, err = s.settle(d)
+	if err != nil {
+		return err
 	}
-	return err
+	return m.close()
 }
 
-func (s *Service) closeImport(p cuda.DevicePtr) {
-	m := s.imports[p]
-	delete(s.imports, p)
-	m.device.afterWait = append(m.device.afterWait, func() error {
-		m.device.toUnmap = append(m.device.toUnmap, m.Import)
-		return nil
-	})
+func (m imported) close() error {
+	m.device.heap.Device.ExpectUnseenWork() // C does not say which streams use an import
+	return m.Close()
 }

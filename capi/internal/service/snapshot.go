@@ -59,13 +59,13 @@ func (d *device) handles() map[snapshot.StreamID]cuda.Stream {
 			handles[st.lease.ID()] = raw
 		}
 	}
-	for key, in := range d.standIns {
-		handles[in.lease.ID()] = key.handle
+	for _, st := range d.fleeting {
+		handles[st.lease.ID()] = st.raw
 	}
 	return handles
 }
 
-// correctBlocks shows parked buffers as pending, and sizes as they were before rounding.
+// correctBlocks shows sizes as they were before rounding.
 func (s *Service) correctBlocks(snap *snapshot.Snapshot) {
 	corrected := map[cuda.DevicePtr]bool{} // of the stitched buffers
 	for _, segment := range snap.Segments {
@@ -75,12 +75,9 @@ func (s *Service) correctBlocks(snap *snapshot.Snapshot) {
 				continue
 			}
 			p := cuda.DevicePtr(cmp.Or(block.Stitched, block.Addr))
-			b, known := s.known(p)
+			b, known := s.buffers[p]
 			if !known {
 				continue
-			}
-			if s.parked[p] != nil {
-				block.State = snapshot.Pending
 			}
 			if rounding := b.Size() - b.requested; !corrected[p] && block.Requested > rounding {
 				block.Requested -= rounding

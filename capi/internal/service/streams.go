@@ -8,8 +8,11 @@ import (
 	"fmt"
 	"time"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // Stream is a gpumem_stream.
@@ -26,60 +29,76 @@ type StreamFlags uint32
 const (
 	Announced StreamFlags = 1 << iota
 	Fleeting
+	UndeclaredUses
+	allFlags = Announced | Fleeting | UndeclaredUses
 )
 
 // raw gives the legacy stream, which has two handles, one.
 func (s Stream) raw() cuda.Stream { return max(s.Handle, cuda.StreamLegacy) }
 
+func (s Stream) undeclared() bool { return s.Flags&UndeclaredUses != 0 }
+
+func (s Stream) fleeting() bool {
+	return s.Flags&Fleeting != 0 && s.raw() != cuda.StreamLegacy || s.Handle == cuda.StreamPerThread
+}
+
 // A stream is one that its device's allocator knows.
 type stream struct {
-	raw   cuda.Stream
-	lease alloc.Stream
+	raw        cuda.Stream
+	lease      alloc.Stream
+	undeclared bool
 	// lent marks a Go program's lease, which that releases.
 	lent bool
-	// forCapture marks a fleeting stream, which is adopted only during captures.
-	forCapture bool
+
+	// The rest is for a fleeting stream. An anonymous one was first named while it was
+	// capturing, and lasts only as long as captures are open.
+	fleeting, anonymous bool
+	id                  uint64 // the driver's
+	lastVisit           uint64
+	visitors            atomic.Int32
 }
 
 func (d *device) isRecent(on Stream) bool {
-	return d.recent != nil && d.recent.raw == on.raw() && on.Flags <= Announced
+	return d.recent != nil && d.recent.raw == on.raw() && on.Flags&^Announced == d.recentFlags
 }
 
-// reach returns the allocator's stream, or nil if it takes a stand-in.
-func (d *device) reach(on Stream) (*stream, error) {
-	if d.isRecent(on) {
-		return d.recent, nil
-	}
-	raw := on.raw()
+// visit returns the allocator's stream for a call, which must end with [stream.leave].
+func (d *device) visit(on Stream) (*stream, error) {
 	switch {
-	case on.Flags > Announced|Fleeting:
+	case d.isRecent(on):
+		return d.recent, nil
+	case on.Flags&^allFlags != 0:
 		return nil, fmt.Errorf("%w: unknown stream flags %#x", alloc.ErrInvalid, on.Flags)
-	case raw == cuda.StreamPerThread:
+	case on.Handle == cuda.StreamPerThread && !on.undeclared():
 		return nil, fmt.Errorf("%w: the per-thread default stream, whose handle means another stream on each thread", alloc.ErrUnsupported)
-	case on.Flags&Fleeting == 0 || raw == cuda.StreamLegacy:
-		st, err := d.adopt(on)
-		if err == nil {
-			st.forCapture, d.recent = false, st
-		}
-		return st, err
+	case on.fleeting():
+		return d.visitFleeting(on)
 	}
-	// A stream cannot be destroyed in the middle of a capture.
-	switch capturing, err := d.capturing(raw); {
-	case !capturing:
+	st, err := d.adopt(on)
+	if err != nil {
 		return nil, err
-	case len(d.captures) == 0:
-		return nil, alloc.ErrForeignCapture
 	}
-	return d.adopt(on)
+	if st.undeclared != on.undeclared() { // two libraries with different rules must not share a cache
+		return d.visitFleeting(on)
+	}
+	d.recent, d.recentFlags = st, on.Flags&^Announced
+	return st, nil
 }
 
-func (d *device) capturing(raw cuda.Stream) (bool, error) {
-	var status cuda.CaptureStatus
-	err := d.Do(func() (err error) {
-		status, err = d.Driver().StreamIsCapturing(raw)
-		return err
-	})
-	return status != cuda.CaptureNone, err
+// lasting returns a stream that the allocator can follow at any time, as elastic buffers and
+// scratch pools need. Otherwise it returns unfit.
+func (d *device) lasting(on Stream, unfit error) (alloc.Stream, error) {
+	if on.Device != d.ordinal {
+		return alloc.Stream{}, unfit
+	}
+	st, err := d.visit(on)
+	if err != nil {
+		return alloc.Stream{}, err
+	}
+	if st.leave(); st.fleeting {
+		return alloc.Stream{}, unfit
+	}
+	return st.lease, nil
 }
 
 func (d *device) adopt(on Stream) (*stream, error) {
@@ -91,13 +110,16 @@ func (d *device) adopt(on Stream) (*stream, error) {
 	if on.Flags&Announced != 0 || raw == cuda.StreamLegacy {
 		options = append(options, alloc.NeverCaptured())
 	}
+	if on.undeclared() {
+		options = append(options, alloc.UndeclaredUses())
+	}
 	lease, err := d.Adopt(raw, options...)
 	if errors.Is(err, alloc.ErrBusy) {
 		return nil, fmt.Errorf("%w; if Go has leased it, pass the lease to Interface.Lend", err)
 	} else if err != nil {
 		return nil, err
 	}
-	d.streams[raw] = &stream{raw: raw, lease: lease, forCapture: on.Flags&Fleeting != 0 && raw != cuda.StreamLegacy}
+	d.streams[raw] = &stream{raw: raw, lease: lease, undeclared: on.undeclared()}
 	return d.streams[raw], nil
 }
 
@@ -139,7 +161,7 @@ func (s *Service) Lend(lease alloc.Stream) (cuda.Stream, error) {
 		return 0, err
 	}
 	return on.Handle, s.onDevice(on.Device, func(d *device) error {
-		d.streams[on.Handle], d.recent = &stream{raw: on.Handle, lease: lease, lent: true}, nil
+		d.streams[on.Handle], d.recent = &stream{raw: on.Handle, lease: lease, lent: true, undeclared: heap.Stream(lease).Entry().Line.Undeclared}, nil
 		return nil
 	})
 }
@@ -172,22 +194,17 @@ func (s *Service) identify(lease alloc.Stream) (on Stream, err error) {
 // RetireStream forgets a stream. One that was never named is ignored.
 func (s *Service) RetireStream(on Stream) error {
 	return s.ifInUse(on.Device, func(d *device) error {
-		// Others may go on using a fleeting stream.
-		forget := s.retireStandIn
-		if on.Flags&Fleeting != 0 {
-			forget = s.unpark
-		} else if st := d.streams[on.raw()]; st != nil {
-			if err := d.retire(st); err != nil {
+		st := d.streams[on.raw()]
+		if on.fleeting() || d.fleeting[fleetingKey{raw: on.raw()}] != nil { // a visit seals its work so far
+			visited, err := d.visitFleeting(on)
+			if visited.leave(); err != nil && !errors.Is(err, alloc.ErrForeignCapture) {
 				return err
 			}
 		}
-		var errs []error
-		for _, home := range s.devicesInUse() {
-			if in := home.standIns[streamKey{d, on.raw()}]; in != nil {
-				errs = append(errs, forget(in))
-			}
+		if st == nil || on.fleeting() { // others may go on using a fleeting stream
+			return nil
 		}
-		return errors.Join(errs...)
+		return d.retire(st)
 	})
 }
 
@@ -205,4 +222,13 @@ func (d *device) retire(st *stream) error {
 // AddPeer lets another device reach this one's buffers.
 func (s *Service) AddPeer(ordinal, peer cuda.Device) error {
 	return s.onDevice(ordinal, func(d *device) error { return d.AddPeer(peer) })
+}
+
+// Synchronize waits for a device at the caller's wish.
+func (s *Service) Synchronize(ordinal cuda.Device) error {
+	d, err := s.open(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.heap.Device.Synchronize()
 }

@@ -19,7 +19,7 @@ func TestFleetingStreamReusesItsMemory(t *testing.T) {
 	for range 100 {
 		r.ok(r.Free(r.written(on, 32*mib, 0), 0))
 	}
-	if got := r.stats(); got.Reserved > 48*mib || got.Pending != 32*mib {
+	if got := r.stats(); got.Reserved > 48*mib || got.Pending != 0 {
 		t.Errorf("%d bytes are reserved, and %d pending", got.Reserved, got.Pending)
 	}
 }
@@ -33,8 +33,8 @@ func TestDestroyedFleetingStreamIsNeverTouched(t *testing.T) {
 	r.ok(r.Free(p, 0))
 	r.ok(r.Free(r.written(Stream{}, 64*mib, 0), 0))
 	r.ok(r.Trim(0, nil, 0))
-	if got := r.stats(); got.Retries != 1 || got.Failures != 0 || got.Reserved != 0 || len(r.devices[0].standIns) != 0 {
-		t.Errorf("%+v, with %d stand-ins", got, len(r.devices[0].standIns))
+	if got := r.stats(); got.Retries != 0 || got.Failures != 0 || got.Reserved != 0 {
+		t.Errorf("%+v", got)
 	}
 }
 

@@ -61,21 +61,13 @@ func (w *work) add(p cuda.DevicePtr, b *buffer) {
 	w.buffers[p], b.pool = workBuffer{b.Buffer, b.pool != nil}, w.pool
 }
 
-// leaseIn returns the allocator's own stream for a scratch pool's work.
-func (p *pool) leaseIn(on Stream) (alloc.Stream, error) {
-	if on.Device != p.device.ordinal || on.Flags&Fleeting != 0 {
-		return alloc.Stream{}, errUnseenByLaunches
-	}
-	return p.device.leaseFor(on)
-}
-
 func (s *Service) newWork(on Stream, id ID, recording bool) (w *work, handle *capture.Pool, err error) {
 	err = s.onPool(id, func(p *pool) (err error) {
 		if p.kind != ScratchPool {
 			return fmt.Errorf("%w: pool %q is not a scratch pool, whose launches gpumem orders", alloc.ErrUnsupported, p.name)
 		}
 		w, handle = &work{pool: p, recording: recording, buffers: map[cuda.DevicePtr]workBuffer{}}, p.poolHandle.(*capture.Pool)
-		w.lease, err = p.leaseIn(on)
+		w.lease, err = p.device.lasting(on, errUnseenByLaunches)
 		return err
 	})
 	return w, handle, err
@@ -132,6 +124,7 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 	defer s.mu.Unlock()
 	s.captures--
 	s.updateQueue()
+	report(w.pool.device.leaveCaptureStreams())
 	if err == nil && w.pool.opens == 0 {
 		err = cmp.Or(g.Close(), errNoPool(into))
 	}
@@ -144,10 +137,7 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 	return id, nil
 }
 
-// countCapture keeps others from waiting for the whole device, which would break a capture.
 func (s *Service) countCapture() error {
-	s.deviceWait.Lock()
-	defer s.deviceWait.Unlock()
 	return s.locked(func() error {
 		s.captures++
 		s.updateQueue()
@@ -191,7 +181,7 @@ func (s *Service) Launch(id ID, on Stream) error {
 	var lease alloc.Stream
 	err := s.onRecorded(id, func(g recordedGraph) (err error) {
 		graph = g.Graph
-		lease, err = g.pool.leaseIn(on)
+		lease, err = g.pool.device.lasting(on, errUnseenByLaunches)
 		return err
 	})
 	if err != nil {
