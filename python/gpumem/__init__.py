@@ -49,8 +49,7 @@ def memory(device: int = 0) -> dict[str, int]:
     """Returns the bytes that are live and reserved on a device, their peaks, and the limit or 0."""
     from . import _library
 
-    stats = _library.Stats()
-    _library.load().call("stats", device, stats)
+    stats = _library.load().stats(device)
     return {
         "live": stats.all.bytes.current,
         "peak_live": stats.all.bytes.peak,
@@ -64,7 +63,11 @@ def trim(device: int = 0) -> None:
     """Waits for the device, and gives idle memory back to the driver."""
     from . import _library
 
-    _library.load().call("trim", device, None, 0)
+    library = _library.load()
+    # A wait would make a context on a device that is not in use, and is impossible during a capture.
+    if library.stats(device).reserved and library.functions["synchronize"](device) not in (0, _library.ERROR_CAPTURE):
+        raise Error(library.last_error())
+    library.call("trim", device, None, 0)
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:

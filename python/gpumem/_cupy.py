@@ -1,60 +1,81 @@
-"""CuPy's allocator."""
+"""Installs gpumem in CuPy."""
 
 import ctypes
-import gc
+import functools
+import warnings
 
 import cupy
 
-from . import _library
-from ._errors import Error
+from . import _cupy_patch, _cupy_peers, _cupy_pool, _library
+
+_runtime = cupy.cuda.runtime
 
 
-class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
-    """CuPy's error, with gpumem's explanation."""
+def _report_device_waits() -> None:
+    """Lets gpumem make the script's waits for a whole device, after which freed memory may pass between streams.
 
-    def __init__(self, size: int, explanation: str) -> None:
-        super().__init__(size, 0)
-        self.args = (explanation,)
-        self._size = size
+    The original call follows. It finds little left to wait for, and raises CuPy's own error if there is one.
+    """
+    synchronize_device, synchronize_current = cupy.cuda.Device.synchronize, _runtime.deviceSynchronize
 
-    def __reduce__(self) -> tuple[type, tuple[int, str]]:
-        return type(self), (self._size, self.args[0])
+    def wait(device: int) -> None:
+        if device in _cupy_pool.ids:
+            _library.load().functions["synchronize"](device)
+
+    @functools.wraps(synchronize_device)
+    def method(self: cupy.cuda.Device) -> None:
+        wait(self.id)
+        synchronize_device(self)
+
+    @functools.wraps(synchronize_current)
+    def function() -> None:
+        wait(_runtime.getDevice())
+        synchronize_current()
+
+    _cupy_patch.set_method(cupy.cuda.Device, method)
+    _cupy_patch.set_runtime_function(function)
 
 
-class _Buffer:
-    """Frees its memory when the last array over it goes."""
+def _report_captures(pool: _cupy_pool.Pool) -> None:
+    """Tells gpumem when a capture is open, so that a shortage on another thread does not break it."""
+    streams = cupy.cuda.stream._BaseStream
+    begin, end = streams.begin_capture, streams.end_capture
 
-    __slots__ = ("address", "functions", "handle", "stream")
+    def describe(stream: cupy.cuda.Stream) -> _library.Stream:
+        return _cupy_pool.describe(stream, stream.device_id if stream.device_id >= 0 else _runtime.getDevice())
 
-    def __init__(self, library: _library.Library, address: int, handle: _library.Stream, stream: object) -> None:
-        self.functions, self.address, self.handle, self.stream = library.functions, address, handle, stream
+    @functools.wraps(begin)
+    def begin_capture(self: cupy.cuda.Stream, mode: int | None = None) -> None:
+        pool._open()  # first, since a capture forbids some of the calls that this makes
+        begin(self, mode)
+        # A request for no bytes only names the stream. The capture has begun, so a failure here must not be raised.
+        _library.load().functions["alloc"](describe(self), 0, 0, 0, ctypes.c_void_p())
 
-    def __del__(self) -> None:
-        self.functions["free_quickly"](self.address)
-        if self.stream is not None:  # it exists, since we hold it, so the memory can be reused at once
-            self.functions["stream_retire"](self.handle)
+    @functools.wraps(end)
+    def end_capture(self: cupy.cuda.Stream) -> cupy.cuda.Graph:
+        try:
+            return end(self)
+        finally:
+            _library.load().functions["stream_retire"](describe(self))
 
-
-def _allocate(size: int) -> cupy.cuda.MemoryPointer:
-    library, stream, device = _library.load(), cupy.cuda.get_current_stream(), cupy.cuda.runtime.getDevice()
-    # CuPy destroys a stream as soon as nothing refers to it.
-    handle = _library.Stream(stream.ptr, device, _library.STREAM_FLEETING if stream.ptr else 0)
-    address = ctypes.c_void_p()
-    status = library.functions["alloc"](handle, size, 0, 0, address)
-    if status == _library.ERROR_OUT_OF_MEMORY:
-        gc.collect()  # as CuPy's own pool does
-        status = library.functions["alloc"](handle, size, 0, 0, address)
-    if status == _library.ERROR_OUT_OF_MEMORY:
-        raise OutOfMemoryError(size, library.last_error())
-    if status:
-        raise Error(library.last_error())
-    if not address.value:
-        return cupy.cuda.MemoryPointer(cupy.cuda.Memory(0), 0)
-    owned = stream.ptr and not isinstance(stream, cupy.cuda.ExternalStream)
-    buffer = _Buffer(library, address.value, handle, stream if owned else None)
-    return cupy.cuda.MemoryPointer(cupy.cuda.UnownedMemory(address.value, size, buffer, device), 0)
+    streams.begin_capture, streams.end_capture = begin_capture, end_capture
 
 
 def install() -> None:
-    """Makes gpumem the allocator of arrays made from now on."""
-    cupy.cuda.set_allocator(_allocate)
+    """Makes gpumem serve CuPy's default pool from now on. It makes no CUDA call, and does not start the library."""
+    pool = cupy.get_default_memory_pool()
+    if isinstance(pool, _cupy_pool.Pool):
+        return
+    pool_is_in_use = cupy.cuda.get_allocator() == pool.malloc
+    _cupy_patch.set_class(pool, _cupy_pool.Pool)
+    _report_device_waits()
+    _report_captures(pool)
+    _cupy_peers.install()
+    if pool_is_in_use:
+        cupy.cuda.set_allocator(pool.malloc)
+    else:
+        warnings.warn(
+            "gpumem: CuPy keeps the allocator that was set earlier; "
+            "to use gpumem, call cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)",
+            stacklevel=1,
+        )

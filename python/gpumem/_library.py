@@ -11,10 +11,17 @@ from ._errors import Error
 
 FOLDER = Path(__file__).parent / "lib"
 
-VERSION = 1
+VERSION = 2
 ERROR_OUT_OF_MEMORY = 1
+ERROR_CAPTURE = 5
 STREAM_FLEETING = 2
+STREAM_UNDECLARED_USES = 4
+POOL_EAGER = 0
+POOL_PLAIN = 1
+STATE_LIVE = 1
 FORMAT_JSON = 0
+
+_REINSTALL = "install the wheel, or run `make python` in the checkout"
 
 
 class Config(ctypes.Structure):
@@ -46,16 +53,50 @@ class Stats(ctypes.Structure):
     )
 
 
+class PoolUsage(ctypes.Structure):
+    """gpumem_pool_usage"""
+
+    _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit"))
+
+
+class _Block(ctypes.Structure):
+    _fields_ = (("buffer", c_size_t), ("size", c_int64), ("requested_bytes", c_int64), ("state", c_int))
+
+
+class _Segment(ctypes.Structure):
+    _fields_ = (
+        ("address", c_size_t),
+        ("stream", c_size_t),
+        ("size", c_int64),
+        ("pool", c_char_p),
+        ("small", c_int32),
+        ("plain", c_int32),
+        ("block_count", c_size_t),
+        ("blocks", POINTER(_Block)),
+    )
+
+
+class _Snapshot(ctypes.Structure):
+    _fields_ = (("segment_count", c_size_t), ("event_count", c_size_t), ("segments", POINTER(_Segment)), ("events", c_void_p))
+
+
 _PROTOTYPES = {
     "last_error": ctypes.CFUNCTYPE(c_char_p),
+    "release": ctypes.CFUNCTYPE(None, c_void_p),
     "open": ctypes.CFUNCTYPE(c_int, POINTER(Config)),
     "alloc": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, POINTER(c_void_p)),
     "free_quickly": ctypes.CFUNCTYPE(None, c_void_p),
     "stream_retire": ctypes.CFUNCTYPE(c_int, Stream),
+    "add_peer": ctypes.CFUNCTYPE(c_int, c_int32, c_int32),
+    "pool_open": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_int, POINTER(c_uint64)),
     "set_limit": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
     "trim": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_uint64),
     "stats": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(Stats)),
+    "snapshot": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, POINTER(POINTER(_Snapshot))),
     "snapshot_save": ctypes.CFUNCTYPE(c_int, c_char_p, c_int),
+    "synchronize": ctypes.CFUNCTYPE(c_int, c_int32),
+    "pool_usage": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(PoolUsage)),
+    "pool_set_live_limit": ctypes.CFUNCTYPE(c_int, c_uint64, c_int64),
 }
 
 
@@ -63,7 +104,7 @@ def path() -> Path:
     """Returns where libgpumem.so is."""
     library = FOLDER / "libgpumem.so"
     if not library.exists():
-        raise Error(f"gpumem: {library} is missing; install the wheel, or run `make python` in the checkout")
+        raise Error(f"gpumem: {library} is missing; {_REINSTALL}")
     return library
 
 
@@ -74,6 +115,8 @@ class Library:
         get_api = ctypes.CDLL(str(path())).gpumem_get_api
         get_api.restype = POINTER(c_void_p)
         table = get_api(VERSION)
+        if not table:
+            raise Error(f"gpumem: {path()} is older than this package; {_REINSTALL}")
         _, members = (FOLDER / "gpumem.h").read_text().split("struct gpumem_api {")
         names = re.findall(r"\(\*(\w+)\)\(", members)
         self.functions: dict[str, Callable[..., int]] = {
@@ -92,6 +135,22 @@ class Library:
         """Calls a function, and raises `Error` if it fails."""
         if self.functions[name](*arguments):
             raise Error(self.last_error())
+
+    def stats(self, device: int) -> Stats:
+        """Returns a device's counters. It makes no context there."""
+        stats = Stats()
+        self.call("stats", device, stats)
+        return stats
+
+    def block_states(self, device: int, pool: bytes) -> list[int]:
+        """Returns the gpumem_state of each block of a pool."""
+        result = POINTER(_Snapshot)()
+        self.call("snapshot", device, pool, ctypes.byref(result))
+        try:
+            segments = result.contents.segments[: result.contents.segment_count]
+            return [block.state for segment in segments for block in segment.blocks[: segment.block_count]]
+        finally:
+            self.functions["release"](result)
 
 
 @functools.cache

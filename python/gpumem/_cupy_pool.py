@@ -1,0 +1,147 @@
+"""CuPy's default memory pool, served by one of gpumem's pools on each device.
+
+A pool of its own keeps CuPy's counts and limit apart from PyTorch's. Idle memory still passes between the two.
+"""
+
+import ctypes
+import gc
+import operator
+import sys
+import threading
+from collections.abc import Iterable
+
+import cupy
+
+from . import _cupy_peers, _library
+from ._cupy_memory import Memory, OutOfMemoryError, call_hooks
+from ._errors import Error
+
+_NAME = b"cupy"
+_SIZE_STEP = 512  # both CuPy and gpumem round sizes up to this
+_HUGE = 1 << 62  # more than any device has, yet within the C interface's integers
+_LEGACY_STREAM = 1
+
+_get_device = cupy.cuda.runtime.getDevice
+_get_hooks = cupy.cuda.memory_hook.get_memory_hooks
+# CUPY_CUDA_PER_THREAD_DEFAULT_STREAM decides where CuPy queues the work of stream 0.
+_default_stream: int = sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr()
+
+# The id of gpumem's pool on each device where CuPy has allocated. Opening one makes a context.
+ids: dict[int, int] = {}
+_lock = threading.RLock()  # keeps a new limit from being missed by a pool that is being opened
+
+
+def describe(stream: cupy.cuda.Stream, device: int) -> _library.Stream:
+    """Returns a stream as gpumem takes it."""
+    handle = stream.ptr or _default_stream
+    if handle == _LEGACY_STREAM:
+        return _library.Stream(handle, device, _library.STREAM_UNDECLARED_USES)
+    # CuPy destroys a stream as soon as nothing refers to it.
+    return _library.Stream(handle, device, _library.STREAM_UNDECLARED_USES | _library.STREAM_FLEETING)
+
+
+def _usage() -> _library.PoolUsage:
+    usage = _library.PoolUsage()
+    if pool := ids.get(_get_device()):
+        _library.load().call("pool_usage", pool, usage)
+    return usage
+
+
+class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
+    """The class that CuPy's default pool is changed into. Each method concerns the current device.
+
+    The base class still checks and keeps the limit, reads CUPY_GPU_MEMORY_LIMIT, and holds the
+    arrays that were made before gpumem was installed.
+    """
+
+    __slots__ = ()
+
+    def _open(self) -> int:
+        """Returns the id of gpumem's pool, which it opens if need be."""
+        device = _get_device()
+        with _lock:
+            if device not in ids:
+                # CuPy copies between devices with cudaMemcpy, which needs peer access if the memory is mapped pages.
+                kind = _library.POOL_EAGER if _cupy_peers.all_can_reach(device) else _library.POOL_PLAIN
+                pool = ctypes.c_uint64()
+                _library.load().call("pool_open", device, _NAME, kind, pool)
+                self._pass_limit_to(pool.value)
+                _cupy_peers.connect(device)
+                ids[device] = pool.value
+            return ids[device]
+
+    def _pass_limit_to(self, pool: int) -> None:
+        _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
+
+    def malloc(self, size: int) -> cupy.cuda.MemoryPointer:
+        """Allocates for the current stream."""
+        size = operator.index(size)
+        if not 0 < size < _HUGE:
+            return super().malloc(size)  # a null pointer, or CuPy's own error
+        rounded = (size + _SIZE_STEP - 1) & -_SIZE_STEP
+        hooks = _get_hooks()
+        memory = self._allocate_with_hooks(size, rounded, hooks.values()) if hooks else self._allocate(rounded)
+        return cupy.cuda.MemoryPointer(memory, 0)
+
+    def _allocate(self, size: int) -> Memory:
+        device = _get_device()
+        pool = ids.get(device) or self._open()
+        library, stream, address = _library.load(), describe(cupy.cuda.get_current_stream(device), device), ctypes.c_void_p()
+        status = library.functions["alloc"](stream, size, pool, 0, address)
+        if status == _library.ERROR_OUT_OF_MEMORY:
+            gc.collect()  # as CuPy's own pool does
+            super().free_all_blocks()
+            status = library.functions["alloc"](stream, size, pool, 0, address)
+        if not address.value:
+            message = library.last_error()
+            if status == _library.ERROR_OUT_OF_MEMORY:
+                raise OutOfMemoryError(size, self.total_bytes(), self.get_limit(), message)
+            raise Error(message)
+        return Memory(address.value, size, device, library.functions["free_quickly"])
+
+    def _allocate_with_hooks(self, size: int, rounded: int, hooks: Iterable[object]) -> Memory:
+        device, address, memory_id = _get_device(), 0, 0
+        call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=rounded)
+        try:
+            before = _usage().reserved
+            memory = self._allocate(rounded)
+            # These two tell of memory that the pool acquires, which is known only afterwards.
+            if (growth := _usage().reserved - before) > 0:
+                call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
+                call_hooks(hooks, "alloc_postprocess", device_id=device, mem_size=growth, mem_ptr=memory.ptr)
+            address, memory_id = memory.ptr, id(memory)
+            return memory
+        finally:
+            call_hooks(hooks, "malloc_postprocess", device_id=device, size=size, mem_size=rounded, mem_ptr=address, pmem_id=memory_id)
+
+    def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
+        """Bounds the bytes of CuPy's arrays."""
+        with _lock:
+            super().set_limit(size, fraction)
+            if pool := ids.get(_get_device()):
+                self._pass_limit_to(pool)
+
+    def free_all_blocks(self, stream: cupy.cuda.Stream | None = None) -> None:
+        """Gives the pool's idle memory back to the driver: that of every stream, even if one is named."""
+        super().free_all_blocks(stream)
+        if (device := _get_device()) in ids:
+            _library.load().call("trim", device, _NAME, 0)
+
+    def n_free_blocks(self) -> int:
+        """Counts the pool's blocks that no array uses."""
+        device = _get_device()
+        states = _library.load().block_states(device, _NAME) if device in ids else []
+        return int(super().n_free_blocks()) + sum(state != _library.STATE_LIVE for state in states)
+
+    def used_bytes(self) -> int:
+        """Returns the bytes of CuPy's arrays."""
+        return int(super().used_bytes() + _usage().live)
+
+    def free_bytes(self) -> int:
+        """Returns the bytes that the pool holds and no array uses."""
+        usage = _usage()
+        return int(super().free_bytes() + usage.reserved - usage.live)
+
+    def total_bytes(self) -> int:
+        """Returns the bytes that the pool holds."""
+        return int(super().total_bytes() + _usage().reserved)
