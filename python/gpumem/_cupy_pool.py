@@ -122,10 +122,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 self._pass_limit_to(pool)
 
     def free_all_blocks(self, stream: cupy.cuda.Stream | None = None) -> None:
-        """Gives the pool's idle memory back to the driver: that of every stream, even if one is named."""
+        """Gives all the device's idle memory back to the driver, since what CuPy has freed may have left this pool."""
         super().free_all_blocks(stream)
         if (device := _get_device()) in ids:
-            _library.load().call("trim", device, _NAME, 0)
+            _library.load().call("trim", device, None, 0)
 
     def n_free_blocks(self) -> int:
         """Counts the pool's blocks that no array uses."""

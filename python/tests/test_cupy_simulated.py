@@ -238,6 +238,18 @@ def test_legacy_stream_reuses_at_once(cupy, pool):
     assert calls == [("alloc", (1, 0, _library.STREAM_UNDECLARED_USES))] * 2
 
 
+@simulated()
+def test_memory_passes_to_another_stream_only_after_a_device_wait(cupy, pool):
+    cupy.cuda.alloc(64 * MIB)
+    cupy.Stream(2).use()
+    kept = [cupy.cuda.alloc(64 * MIB)]
+    total = pool.total_bytes()
+    assert total >= 128 * MIB
+    cupy.Device(0).synchronize()
+    kept.append(cupy.cuda.alloc(64 * MIB))
+    assert pool.total_bytes() == total
+
+
 @simulated(CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
 def test_stream_0_can_mean_the_per_thread_stream(cupy, pool):
     calls = watch(cupy, "alloc")

@@ -2,6 +2,7 @@ import gc
 import io
 import json
 import threading
+import time
 
 import gpumem
 import pytest
@@ -44,6 +45,12 @@ def filled(mib, value):
 
 def new_stream():
     return cupy.cuda.Stream(non_blocking=True)
+
+
+@pytest.fixture(params=["legacy", "new"])
+def main(request):
+    """A stream of each kind: gpumem can ask the legacy stream about its work at any time, and a new one only as it allocates."""
+    return cupy.cuda.Stream.null if request.param == "legacy" else new_stream()
 
 
 def test_one_cache_and_one_limit():
@@ -178,6 +185,21 @@ def test_graph_keeps_its_temporaries(pool, stream, mode):
         assert all((other == 9).all() for other in others)
 
 
+def test_destroyed_graphs_memory_goes_back(pool):
+    before = gpumem.memory()["reserved"]
+    with new_stream() as stream:
+        stream.begin_capture()
+        empty(256).data.memset_async(0, MIB)
+        graph = stream.end_capture()
+        graph.launch()
+        stream.synchronize()
+    del graph
+    deadline = time.monotonic() + 5  # the driver reports a graph's end from a thread of its own
+    while gpumem.memory()["reserved"] > before:
+        assert time.monotonic() < deadline
+        pool.free_all_blocks()
+
+
 def test_allocation_in_pytorchs_capture():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     a = filled(8, 1)
@@ -249,9 +271,9 @@ def test_threads_do_not_share_their_default_streams_memory(delay):
 
 
 @pytest.mark.parametrize("limit", [0, 256 * MIB])
-def test_fork_and_join(pool, delay, limit):
+def test_fork_and_join(pool, delay, main, limit):
     """The main stream's array is freed while one branch reads it. The other branch must not overwrite it."""
-    main, left, right = new_stream(), new_stream(), new_stream()
+    left, right = new_stream(), new_stream()
     pool.set_limit(size=limit)
     with main:
         result, x = empty(64), filled(64, 1)
@@ -271,9 +293,9 @@ def test_fork_and_join(pool, delay, limit):
 
 
 @pytest.mark.parametrize("limit", [0, 192 * MIB])
-def test_double_buffering(pool, delay, limit):
+def test_double_buffering(pool, delay, main, limit):
     """Two streams take turns to load a batch for a third. Each waits for the third only before it allocates again."""
-    loaders, compute = [new_stream(), new_stream()], new_stream()
+    loaders, compute = [main, new_stream()], new_stream()
     pool.set_limit(size=limit)
     with compute:
         total = filled(64, 0)
@@ -305,7 +327,7 @@ def test_free_all_blocks_waits_for_another_streams_read(pool, delay):
 
 
 def test_new_stream_with_a_destroyed_ones_handle(delay):
-    results, handles = [empty(8) for _ in range(4)], []
+    results, handles = [empty(8) for _ in range(10)], []
     for n, result in enumerate(results):
         with new_stream() as stream:
             handles.append(stream.ptr)
@@ -314,8 +336,9 @@ def test_new_stream_with_a_destroyed_ones_handle(delay):
             cupy.add(x, x, out=result)
         del x, stream
     cupy.cuda.Device().synchronize()
-    assert len(set(handles)) < len(handles)
     assert all((result == 2 * n).all() for n, result in enumerate(results))
+    if len(set(handles)) == len(handles):
+        pytest.skip("the driver reused no handle")
 
 
 def test_streams_come_and_go_with_work_unfinished():
