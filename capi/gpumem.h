@@ -50,8 +50,8 @@ enum {
    * need not ask the driver. The first call that names a stream settles this. */
   GPUMEM_STREAM_ANNOUNCED = 1,
   /* The stream may be destroyed without notice, so gpumem touches it only in
-   * calls that name it. Those take a few microseconds, and a freed buffer is
-   * reused only after the next of them, a trim or a shortage. */
+   * calls that name it. Those take a few microseconds. Other streams get its freed
+   * memory only after the next of them, a trim, a shortage or synchronize. */
   GPUMEM_STREAM_FLEETING = 2,
   /* Other streams may work on this stream's buffers with no call of use, as under
    * PyTorch and CuPy. The stream itself reuses a freed buffer at once, in the same pool.
@@ -122,7 +122,7 @@ typedef struct gpumem_stats {
   /* Bytes of the whole allocator. Pending ones are freed but may still be in use
    * on a stream, and held ones are freed but used by a graph. */
   int64_t reserved, peak_reserved, pending, held, limit;
-  /* Allocations that failed, and those that first waited for the whole device. */
+  /* Allocations that failed, and the times that one waited on the host for the whole device. */
   int64_t failures, retries;
 } gpumem_stats;
 
@@ -229,7 +229,7 @@ typedef struct gpumem_api {
 
   /* Opens the pool of that name, making it if it is not open. Opens are counted.
    * Buffers outlast the last close. A graph pool's graphs may not be launched after
-   * it, and its memory returns at the next trim or shortage. */
+   * it, and its memory returns at the next trim, shortage or synchronize. */
   gpumem_status (*pool_open)(int32_t device, const char *name, gpumem_pool_kind kind, gpumem_pool *pool);
   gpumem_status (*pool_close)(gpumem_pool pool);
   /* Gives an open pool and its count of opens, or 0 for both. */

@@ -68,6 +68,14 @@ func (d *busyDriver) EventRecord(e cuda.Event, s cuda.Stream) error {
 	return d.Driver.EventRecord(e, s)
 }
 
+// CtxRecordEvent's event is reached only when the allocator waits for it.
+func (d *busyDriver) CtxRecordEvent(ctx cuda.Context, e cuda.Event) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.events[e] = &point{}
+	return d.Driver.CtxRecordEvent(ctx, e)
+}
+
 func (d *busyDriver) StreamWaitEvent(s cuda.Stream, e cuda.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()

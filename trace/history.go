@@ -28,7 +28,8 @@ type Original struct {
 
 // FromSnapshot returns the trace of a snapshot's history, which may start mid-run.
 // PyTorch records no captures, so each run of allocations from a private pool on
-// one stream becomes one.
+// one stream becomes one. It records no waits either, and its streams have undeclared
+// uses, so the memory that a replay of its history reserves is an upper bound.
 func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 	if !slices.ContainsFunc(s.History, func(e snapshot.Event) bool { return e.Action == snapshot.Alloc || e.Action == snapshot.Free }) {
 		return nil, Original{}, ErrNoHistory
@@ -43,10 +44,11 @@ func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 	}
 	c.finish()
 	t, err := schedule(c)
-	return t, Original{
-		PyTorch:      slices.ContainsFunc(s.Pools, func(p snapshot.Pool) bool { return p.Torch != nil }),
-		PeakReserved: peakReserved(s), EarlierBuffers: len(c.earlier), EarlierGraphs: c.earlierGraphs,
-	}, err
+	pyTorch := slices.ContainsFunc(s.Pools, func(p snapshot.Pool) bool { return p.Torch != nil })
+	if err == nil {
+		t.past.pyTorch = pyTorch
+	}
+	return t, Original{PyTorch: pyTorch, PeakReserved: peakReserved(s), EarlierBuffers: len(c.earlier), EarlierGraphs: c.earlierGraphs}, err
 }
 
 // peakReserved undoes the history from the final segments.

@@ -244,3 +244,25 @@ func TestHistoryOfWaits(t *testing.T) {
 	}
 	replay(t, nil, tr, Options{Passes: 2, Verify: true, Busy: true})
 }
+
+// The bundled recording has four streams that take turns, and waits for none of them.
+func TestUndeclaredUsesKeepMemoryWithItsStream(t *testing.T) {
+	tr, err := Open("testdata/bert-streams.trace.gz")
+	if err != nil {
+		t.Fatal(err)
+	}
+	waste := func(options Options) int64 {
+		options.Config.Driver, options.Passes = sim.New(sim.Config{Memory: 80 << 30}), 1
+		result, err := tr.Replay(t.Context(), options)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return (result.Passes[0].PeakReserved - tr.PeakLive()) >> 20
+	}
+	const expandableSegments = 4222 // MiB that PyTorch's best mode wastes on it
+	shared, apart := waste(Options{}), waste(Options{UndeclaredUses: true})
+	limited := waste(Options{UndeclaredUses: true, Busy: true, Config: alloc.Config{Limit: tr.PeakLive() + 128<<20}})
+	if apart < 10*shared || apart > expandableSegments || limited > 128 {
+		t.Errorf("MiB wasted: %d by Go's rule, %d by PyTorch's, and %d by PyTorch's under a limit", shared, apart, limited)
+	}
+}

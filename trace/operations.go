@@ -93,6 +93,9 @@ func (p *player) syncAll() error {
 			return err
 		}
 	}
+	if p.options.UndeclaredUses {
+		return p.allocator.Synchronize()
+	}
 	return nil
 }
 

@@ -49,6 +49,7 @@ type player struct {
 // withPlayer opens an allocator for f, and releases everything afterwards.
 func (t *Trace) withPlayer(ctx context.Context, options Options, f func(*player) error) (err error) {
 	config := options.Config
+	options.UndeclaredUses = options.UndeclaredUses || t.past != nil && t.past.pyTorch
 	if config.Driver == nil {
 		if config.Driver, err = cuda.Load(); err != nil {
 			return err
@@ -83,7 +84,11 @@ func (t *Trace) withPlayer(ctx context.Context, options Options, f func(*player)
 }
 
 func (p *player) addStream() error {
-	s, err := p.allocator.Stream(p.ctx)
+	var traits []alloc.StreamOption
+	if p.options.UndeclaredUses {
+		traits = append(traits, alloc.UndeclaredUses())
+	}
+	s, err := p.allocator.Stream(p.ctx, traits...)
 	if err != nil {
 		return err
 	}

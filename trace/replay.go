@@ -27,6 +27,9 @@ type Options struct {
 	// Busy lets the allocator see no work finish before the next sync of its stream,
 	// or of one that has waited for it.
 	Busy bool
+	// UndeclaredUses replays by PyTorch's rule: see [alloc.UndeclaredUses]. Only a sync of all
+	// streams then counts as a wait for the device. A PyTorch history always has this rule.
+	UndeclaredUses bool
 	// Progress, if set, is told now and then, off the clock, how far the replay is.
 	Progress func(done, total int64)
 }

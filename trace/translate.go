@@ -16,6 +16,7 @@ import (
 type past struct {
 	sites     []snapshot.Site
 	stackRate int
+	pyTorch   bool
 	// siteOf has the site of each operation that allocates.
 	siteOf []snapshot.SiteID
 	// pools and streams have the snapshot's for the trace's numbers.

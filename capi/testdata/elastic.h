@@ -38,7 +38,7 @@ static void elastic(void) {
   OK(pool_open(0, "graphs over kv", GPUMEM_POOL_GRAPH, &graphs));
   FAILS(elastic_alloc(legacy, 1, graphs, &none), UNSUPPORTED, "graph pool");
   OK(use(kv, foreign));
-  FAILS(elastic_give_back(kv, 0, unit), UNSUPPORTED, "another device");
+  OK(elastic_give_back(kv, 0, unit));
 
   OK(free(kv, 0));
   FAILS(elastic_give_back(kv, 0, unit), UNKNOWN_ADDRESS, "no live buffer");

@@ -28,16 +28,17 @@ import (
 )
 
 type replayCmd struct {
-	Driver       string   `enum:"auto,cuda,sim" default:"auto" help:"cuda is GPU 0, sim the simulated device, and auto the GPU if there is one."`
-	Passes       int      `default:"6" help:"Run the trace this many times, keeping the cache."`
-	Limit        sizeFlag `placeholder:"SIZE" help:"Reserve at most this much, such as 512MiB."`
-	JSON         bool     `help:"Print one JSON object instead of the table."`
-	Verify       bool     `help:"Mark every buffer when it is allocated and check it when it is freed."`
-	Busy         bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
-	Latency      bool     `default:"true" negatable:"" help:"Time each call in one more cold pass, unless verifying."`
-	Snapshot     string   `placeholder:"OUT" help:"Write the snapshot at the peak or the failure: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
-	SourceDevice *int     `placeholder:"N" help:"Replay this device of a snapshot that has the history of several."`
-	Trace        string   `arg:"" help:"A trace, or a gpumem or PyTorch snapshot with history, gzipped or not."`
+	Driver         string   `enum:"auto,cuda,sim" default:"auto" help:"cuda is GPU 0, sim the simulated device, and auto the GPU if there is one."`
+	Passes         int      `default:"6" help:"Run the trace this many times, keeping the cache."`
+	Limit          sizeFlag `placeholder:"SIZE" help:"Reserve at most this much, such as 512MiB."`
+	JSON           bool     `help:"Print one JSON object instead of the table."`
+	Verify         bool     `help:"Mark every buffer when it is allocated and check it when it is freed."`
+	Busy           bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
+	UndeclaredUses bool     `help:"Follow PyTorch's rule: freed memory leaves its stream only after a wait for the whole device. A PyTorch history always does."`
+	Latency        bool     `default:"true" negatable:"" help:"Time each call in one more cold pass, unless verifying."`
+	Snapshot       string   `placeholder:"OUT" help:"Write the snapshot at the peak or the failure: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
+	SourceDevice   *int     `placeholder:"N" help:"Replay this device of a snapshot that has the history of several."`
+	Trace          string   `arg:"" help:"A trace, or a gpumem or PyTorch snapshot with history, gzipped or not."`
 }
 
 // sizeFlag is a positive number of bytes.
@@ -70,7 +71,7 @@ func (c *replayCmd) Run(con *console) error {
 	}
 	options := trace.Options{
 		Config: alloc.Config{Driver: device.driver, Limit: int64(c.Limit)},
-		Passes: c.Passes, Verify: c.Verify, Busy: c.Busy,
+		Passes: c.Passes, Verify: c.Verify, Busy: c.Busy, UndeclaredUses: c.UndeclaredUses,
 	}
 	var done func()
 	options.Progress, done = progressBar(con.err)

@@ -28,6 +28,8 @@ type replaySummary struct {
 	Device            string           `json:"device"`
 	Verified          bool             `json:"verified"`
 	Busy              bool             `json:"busy"`
+	UndeclaredUses    bool             `json:"undeclared_uses,omitzero"`
+	UpperBound        bool             `json:"upper_bound,omitzero"`
 	Calls             int              `json:"calls"`
 	PeakLive          int64            `json:"peak_live_bytes"`
 	PeakReserved      int64            `json:"peak_reserved_bytes"`
@@ -57,7 +59,7 @@ func (c *replayCmd) summarize(r replayed) replaySummary {
 	const millisecond = float64(time.Millisecond)
 	cold := r.result.Passes[0]
 	s := replaySummary{
-		Driver: r.device.name, Device: r.result.Device, Verified: c.Verify, Busy: c.Busy, Calls: r.trace.Calls(),
+		Driver: r.device.name, Device: r.result.Device, Verified: c.Verify, Busy: c.Busy, UndeclaredUses: c.UndeclaredUses, Calls: r.trace.Calls(),
 		PeakLive: r.trace.PeakLive(), GraphPeakLive: r.trace.GraphPeakLive(), ColdPeakReserved: cold.PeakReserved,
 		ColdMS: float64(cold.Time) / millisecond, WarmNS: r.result.WarmNanoseconds(), Captures: len(cold.Captures),
 		P999: r.latency.P999, Slowest: r.latency.Slowest,
@@ -73,7 +75,7 @@ func (c *replayCmd) summarize(r replayed) replaySummary {
 	if o := r.original; o != nil {
 		s.Original = &originalSummary{"gpumem", o.PeakReserved, o.EarlierBuffers, o.EarlierGraphs}
 		if o.PyTorch {
-			s.Original.Allocator = "PyTorch"
+			s.Original.Allocator, s.UndeclaredUses, s.UpperBound = "PyTorch", true, true
 		}
 	}
 	return s
@@ -101,6 +103,9 @@ func (c *replayCmd) print(w io.Writer, r replayed) error {
 	row("calls in a pass", "%s", humanize.Comma(int64(s.Calls)))
 	row("peak live", "%s", report.Size(s.PeakLive))
 	row("peak reserved", "%s", withWaste(s.PeakReserved, s.PeakLive))
+	if s.UpperBound {
+		row("", "an upper bound: the history does not say when the program waited for the device, so memory stays with its stream")
+	}
 	if o := s.Original; o != nil {
 		row(o.Allocator+" reserved", "%s, in the recorded run", withWaste(o.PeakReserved, s.PeakLive))
 		if o.EarlierBuffers > 0 {

@@ -184,8 +184,8 @@ func TestReplayFromAPipe(t *testing.T) {
 }
 
 func TestReplayBesidePyTorch(t *testing.T) {
-	if out, _ := runReplay(t, 0, "--driver", "sim", torchSnapshot); !strings.Contains(out, "PyTorch reserved     498MiB") {
-		t.Errorf("PyTorch's peak is not in:\n%s", out)
+	if out, _ := runReplay(t, 0, "--driver", "sim", torchSnapshot); !strings.Contains(out, "PyTorch reserved     498MiB") || !strings.Contains(out, "an upper bound") {
+		t.Errorf("PyTorch's peak, or the word on ours, is not in:\n%s", out)
 	}
 }
 

@@ -21,10 +21,16 @@ type Alias struct {
 
 const inUse = math.MaxUint64
 
+// Past returns the fence after the work on the last buffer at the alias, if that has been freed.
+func (al *Alias) Past() (_ streams.Fence, freed bool) {
+	epoch := al.freedAt.Load()
+	return streams.Fence{Line: al.line, Epoch: epoch}, epoch != inUse
+}
+
 // Idle reports whether the last buffer at the alias is gone and its work finished.
 func (al *Alias) Idle(poller streams.Poller) bool {
-	epoch := al.freedAt.Load()
-	return epoch != inUse && !poller.Busy(streams.Fence{Line: al.line, Epoch: epoch})
+	past, freed := al.Past()
+	return freed && !poller.Busy(past)
 }
 
 // Stitch serves a request at an offset in an alias by claiming the memory behind

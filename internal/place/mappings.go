@@ -79,22 +79,42 @@ func (m *mapping) freeUpTo(free *freeMap, offset int64) bool {
 }
 
 // makeRoom drops the least recently used idle mappings until one of n units is
-// within the bounds, and reports whether it is.
+// within the bounds, and reports whether it may be added.
 func (s *Mappings) makeRoom(n int) bool {
 	poller := streams.Poller{}
 	for !s.Permanent && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
-		var oldest *mapping
-		for _, m := range s.mappings {
-			if (oldest == nil || m.lastUsed < oldest.lastUsed) && m.Idle(poller) {
-				oldest = m
-			}
-		}
+		oldest := s.oldest(func(m *mapping) bool { return m.Idle(poller) })
 		if oldest == nil {
-			return false
+			return s.askWholeDevice() && len(s.mappings) < maxMappings+maxMappings/2 && s.units+n <= maxUnits+maxUnits/2
 		}
 		s.drop(oldest)
 		s.compact()
 	}
+	return true
+}
+
+func (s *Mappings) oldest(accept func(*mapping) bool) (oldest *mapping) {
+	for _, m := range s.mappings {
+		if (oldest == nil || m.lastUsed < oldest.lastUsed) && accept(m) {
+			oldest = m
+		}
+	}
+	return oldest
+}
+
+// askWholeDevice records a context event if the oldest mappings wait for the whole device, and
+// reports whether they do. One event makes hundreds of them idle. Nobody waits for it: the
+// bounds give way until it has passed.
+func (s *Mappings) askWholeDevice() bool {
+	m := s.oldest(func(m *mapping) bool {
+		past, freed := m.Past()
+		return freed && past.NeedsWholeDevice()
+	})
+	if m == nil {
+		return false
+	}
+	past, _ := m.Past()
+	_ = past.Insist() // during a capture, a later miss asks again
 	return true
 }
 

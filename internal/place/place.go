@@ -105,13 +105,8 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 		}
 		p = r.plan(j)
 	}
-	if !r.makeRoom(p.units()) {
-		if !j.Tight {
-			return r.growInPlace(j, e)
-		}
-		if now := j.Arena.Now(); now.Line.IsWhole() && !r.Permanent {
-			_ = now.Insist() // so that a later miss finds the mappings idle
-		}
+	if !r.makeRoom(p.units()) && !j.Tight {
+		return r.growInPlace(j, e)
 	}
 	return r.stitchAnew(j, p)
 }

@@ -21,7 +21,11 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, sim: sim.New(sim.Config{Devices: 2, Memory: 1 << 30, Lazy: true, UniqueStreamHandles: true})}
+	return newRigOn(t, sim.Config{Devices: 2, Memory: 1 << 30, Lazy: true, ReportDestroyedStreams: true})
+}
+
+func newRigOn(t *testing.T, machine sim.Config) *rig {
+	r := &rig{t: t, sim: sim.New(machine)}
 	r.Service = must(Open(r.sim, &Queue{}))
 	t.Cleanup(func() {
 		if _, err := r.Close(); err != nil && !errors.Is(err, ErrLeaked) {
@@ -52,12 +56,7 @@ func (r *rig) ok(err error) {
 // in makes the program's own driver calls.
 func (r *rig) in(ordinal cuda.Device, f func() error) {
 	r.t.Helper()
-	var d *device
-	r.ok(r.onDevice(ordinal, func(opened *device) error {
-		d = opened
-		return nil
-	}))
-	r.ok(d.Do(f))
+	r.ok(must(r.open(ordinal)).Do(f))
 }
 
 func (r *rig) stream(ordinal cuda.Device, flags StreamFlags) Stream {
