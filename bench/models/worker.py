@@ -62,7 +62,7 @@ class Worker:
 
     def build_pairs(self) -> Figures:
         with tempfile.TemporaryDirectory() as folder:
-            command = _build.command(Path(__file__).with_name("pairs.cpp"), Path(torch.__file__).parent)
+            command = _build.command(Path(__file__).with_name("pairs.cpp"), torch)
             subprocess.run([*command, "-o", f"{folder}/pairs.so"], check=True)
             self.pairs = ctypes.CDLL(f"{folder}/pairs.so")
         self.pairs.pair_nanoseconds.restype = ctypes.c_double

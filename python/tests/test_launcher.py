@@ -1,10 +1,14 @@
 """These need neither a GPU nor PyTorch: a module of a few lines takes its place."""
 
+import os
+
 import pytest
+from gpumem import Error, _build, _torch_settings
 
 
 def fake_torch(folder, version="2.11.0", cuda="'13.0'", started=False):
-    (folder / "torch.py").write_text(
+    (folder / "torch").mkdir()
+    (folder / "torch/__init__.py").write_text(
         "from types import SimpleNamespace as N\n"
         f"__version__, version, cuda = {version!r}, N(cuda={cuda}, git_version=''), N(is_initialized=lambda: {started})\n"
     )
@@ -42,7 +46,6 @@ def test_children_get_gpumem(python, tmp_path):
         ({"version": "2.1.0"}, {}, "PyTorch 2.1.0 is not supported"),
         ({"cuda": None}, {}, "without CUDA"),
         ({"started": True}, {}, "already started CUDA"),
-        ({}, {"PYTORCH_ALLOC_CONF": "backend:cudaMallocAsync"}, "remove its backend setting"),
         ({}, {"CXX": "no-such-compiler"}, "no-such-compiler was not found"),
     ],
 )
@@ -50,6 +53,68 @@ def test_refusals_name_the_cause(python, tmp_path, code, torch, environment, wor
     result = python("-c", code, path=[fake_torch(tmp_path, **torch)], XDG_CACHE_HOME=str(tmp_path), **environment)
     assert result.returncode == 1
     assert words in result.stderr.splitlines()[-1]
+
+
+def test_newer_pytorch_is_tried_and_called_untested_once(python, tmp_path):
+    code = """
+import gpumem, subprocess, sys
+gpumem.install()
+subprocess.run([sys.executable, "-c", "import torch"])
+"""
+    options = {"path": [fake_torch(tmp_path, "3.0.0a0+git1")], "XDG_CACHE_HOME": str(tmp_path), "CXX": "no-such-compiler"}
+    alone = python("-c", code, **options).stderr
+    assert "trying PyTorch 3.0.0a0+git1, which is untested" in alone
+    assert "no-such-compiler was not found" in alone
+    with_parent = python("-m", "gpumem", "-c", f"try: import torch\nexcept RuntimeError: pass\n{code}", **options).stderr
+    assert with_parent.count("untested") == 1
+
+
+def test_backend_that_does_not_compile_is_explained(python, tmp_path):
+    cuda_headers(tmp_path / "nvidia/cu13/include", 13000, crt=True)
+    code = "import gpumem._build; gpumem._build._loaded = str; gpumem.install(); import torch"
+    compiler = "sh -c 'echo no such member >&2; exit 1'"
+    result = python("-c", code, path=[fake_torch(tmp_path, "2.99.0")], XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
+    assert "\nno such member\n" in result.stderr
+    assert "does not compile against PyTorch 2.99.0" in result.stderr.splitlines()[-1]
+
+
+def cuda_headers(folder, version=None, crt=False):
+    (folder / "crt").mkdir(parents=True)
+    if version:
+        (folder / "cuda_runtime_api.h").write_text(f"#define CUDART_VERSION  {version}\n")
+    if crt:
+        (folder / "crt/host_defines.h").touch()
+    return folder
+
+
+def test_cuda_headers_are_those_of_pytorchs_version(tmp_path):
+    thirteen = cuda_headers(tmp_path / "nvidia/cu13/include", 13000, crt=True)
+    twelve = cuda_headers(tmp_path / "nvidia/cuda_runtime/include", 12080)
+    assert _build._cuda_headers(tmp_path / "torch", "12.8")[0] == twelve
+    assert _build._cuda_headers(tmp_path / "torch", "13.0") == [thirteen, thirteen]
+    with pytest.raises(Error, match="headers of CUDA 99"):
+        _build._cuda_headers(tmp_path / "torch", "99.0")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "adapted", "words"),
+    [
+        ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync", "", "in place of backend:cudaMallocAsync"),
+        ("PYTORCH_ALLOC_CONF", "pinned_num_register_threads:2, backend : native", "pinned_num_register_threads:2", "backend:native"),
+        ("PYTORCH_ALLOC_CONF", "roundup_power2_divisions:[32:4,>:1],expandable_segments:True", None, "divisions, expandable_segments\n"),
+        ("PYTORCH_ALLOC_CONF", "per_process_memory_fraction:0.5", None, None),
+        ("NCCL_GRAPH_REGISTER", "1", "0", "turning off NCCL_GRAPH_REGISTER"),
+        ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "True", "0", "turning off TORCH_NCCL"),
+        ("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "false", None, None),
+    ],
+)
+def test_settings_that_do_not_apply_are_named_once(monkeypatch, capsys, name, value, adapted, words):
+    monkeypatch.setattr(os, "environ", {name: value})
+    _torch_settings.adapt_environment()
+    _torch_settings.adapt_environment()
+    said = capsys.readouterr().err
+    assert os.environ[name] == (value if adapted is None else adapted)
+    assert (said.count("\n"), words in said) == (1, True) if words else said == ""
 
 
 def test_library_on_the_simulated_device(python, tmp_path):

@@ -1,14 +1,13 @@
 // PyTorch's CUDA allocator interface, translated to gpumem.h. The interface changes between
 // releases, so _torch.py compiles this against the PyTorch that is in use.
 #include <c10/core/impl/GPUTrace.h>
-#include <torch/headeronly/version.h>
 
 #include <set>
 
 #include "history.h"
+#include "original.h"
 #include "routes.h"
-
-#define SINCE(minor) (TORCH_VERSION_MINOR >= (minor))
+#include "statistics.h"
 
 namespace gpumem {
 namespace {
@@ -16,6 +15,9 @@ namespace {
 // Tensors are freed while the process exits, so these are never destroyed.
 Routes& routes = *new Routes;
 History& history = *new History;
+
+// Set while NCCL asks which segments of a pool to register.
+thread_local bool registering = false;
 
 void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
   gpumem_stats stats;
@@ -45,13 +47,6 @@ void deleter(void* buffer) {
   }
 }
 
-void add(c10::CachingAllocator::Stat& to, gpumem_counter from) {
-  to.current += from.current;
-  to.peak += from.peak;
-  to.allocated += from.added;
-  to.freed += from.removed;
-}
-
 struct Checkpoint : caching::AllocatorState {
   gpumem_pool pool = 0;
   gpumem_checkpoint id = 0;
@@ -70,9 +65,10 @@ class Backend final : public caching::CUDAAllocator {
   void init(int device_count) override {
     api();
     if (initialized()) return;
+    original_.init(device_count);
     fractions_.assign(device_count, 1.0);
     if (double fraction = caching::CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
-      for (DeviceIndex device = 0; device < device_count; device++) setMemoryFraction(fraction, device);
+      for (DeviceIndex device = 0; device < device_count; device++) set_fraction(fraction, device);
     }
   }
 
@@ -86,39 +82,48 @@ class Backend final : public caching::CUDAAllocator {
       C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
       has_context = true;
     }
-    gpumem_stream stream = describe(c10::cuda::getCurrentCUDAStream(device));
-    Routes::Target target = routes.find(stream);
-    if (target.custom || !isEnabled()) return original().allocate(size);
-    return own(serve(stream, size, target.pool), device);
+    return serve(describe(c10::cuda::getCurrentCUDAStream(device)), size);
   }
+
+#if SINCE(13)
+  // gpumem cannot be asked for an address, but it tends to give a block that was just freed to the next request of its size.
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    gpumem_stream stream = describe(c10::cuda::getCurrentCUDAStream());
+    if (routes.find(stream).custom || original_.serves_all()) return original_->allocateWithAddress(size, address);
+    c10::DataPtr buffer = allocate(size);
+    TORCH_CHECK(size == 0 || buffer.get() == address, "gpumem cannot place a tensor at a chosen address; allocate it from a MemPool that has an allocator of its own");
+    return buffer;
+  }
+#endif
 
   void* raw_alloc(size_t size) override { return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream()); }
 
-  void* raw_alloc_with_stream(size_t size, cudaStream_t raw) override {
-    if (!isEnabled()) return original().raw_alloc_with_stream(size, raw);
+  void* raw_alloc_with_stream(size_t size, cudaStream_t on) override {
     gpumem_stream stream = describe(c10::cuda::getCurrentCUDAStream());
-    if (auto handle = reinterpret_cast<uintptr_t>(raw); handle != stream.handle) stream = {handle, stream.device, GPUMEM_STREAM_FLEETING};
-    return serve(stream, size, routes.find(stream).pool);
+    if (on != raw(stream)) stream = {reinterpret_cast<uintptr_t>(on), stream.device, fleeting};
+    return serve(stream, size).release_context();
   }
 
   void raw_delete(void* buffer) override {
     if (is_ours(buffer)) return check(free_observed(buffer));
-    original().raw_delete(buffer);
+    original_->raw_delete(buffer);
   }
 
-  c10::DeleterFnPtr raw_deleter() const override { return isEnabled() ? deleter : original_->raw_deleter(); }
+  c10::DeleterFnPtr raw_deleter() const override { return original_.serves_all() ? original_->raw_deleter() : deleter; }
 
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& buffer, CUDAStream stream) override {
     if (buffer.get() && buffer.get_deleter() == deleter) {
-      check(api().use(buffer.get(), describe(stream)));
-    } else if (original_used_) {
+      gpumem_stream user = describe(stream);
+      routes.find(user);
+      check(api().use(buffer.get(), user));
+    } else if (original_.used()) {
       original_->recordStream(buffer, stream);
     }
   }
 
   void* getBaseAllocation(void* buffer, size_t* size) override {
-    if (!is_ours(buffer)) return original().getBaseAllocation(buffer, size);
+    if (!is_ours(buffer)) return original_->getBaseAllocation(buffer, size);
     gpumem_buffer found;
     check(api().lookup(buffer, &found));
     if (size) *size = found.size;
@@ -128,30 +133,28 @@ class Backend final : public caching::CUDAAllocator {
   void copy_data(void* to, const void* from, size_t size) const override { original_->copy_data(to, from, size); }
 
   // With caching off, the original allocator calls cudaMalloc and cudaFree.
-  void enable(bool value) override {
-    original_->enable(value);
-    enabled_ = value;
-  }
-  bool isEnabled() const override { return enabled_.load(std::memory_order_relaxed); }
+  void enable(bool value) override { original_.enable_caching(value); }
+  bool isEnabled() const override { return original_->isEnabled(); }
 
   // Limits.
 
   double getMemoryFraction(DeviceIndex device) override { return fractions_.at(device); }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    TORCH_CHECK(fraction >= 0 && fraction <= 1, "gpumem: the memory fraction ", fraction, " is not between 0 and 1");
-    cudaDeviceProp properties;
-    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
-    check(api().set_limit(device, fraction == 1 ? 0 : std::max<int64_t>(1, fraction * properties.totalGlobalMem)));
-    fractions_.at(device) = fraction;
+    set_fraction(fraction, device);
+    if (original_.native()) original_->setMemoryFraction(fraction, device);
   }
 
   void emptyCache(MempoolId_t id) override {
     if (!initialized()) return;
+    routes.catch_up();
     bool all = id == MempoolId_t{};
     gpumem_tag tag = history.tag_if_on();
-    for (DeviceIndex device = 0; device < device_count(); device++) warn(api().trim(device, all ? nullptr : pool_name(id).c_str(), tag));
-    if (all ? original_used_.load() : is_custom(id)) original_->emptyCache(id);
+    for (DeviceIndex device = 0; device < device_count(); device++) {
+      warn(api().trim(device, all ? nullptr : pool_name(id).c_str(), tag));
+      if (all) warn_of_held(device);
+    }
+    if (original_.has_part_in(id)) original_->emptyCache(id);
   }
 
   // cuDNN's autotuner leaves out the algorithms whose workspace is larger than this.
@@ -162,6 +165,7 @@ class Backend final : public caching::CUDAAllocator {
   }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
+    if (original_.native()) original_->attachOutOfMemoryObserver(observer);
     std::lock_guard lock(mutex_);
     observers_.push_back(std::move(observer));
   }
@@ -176,27 +180,36 @@ class Backend final : public caching::CUDAAllocator {
 #else
   void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator* custom) override {
 #endif
-    if (custom || is_custom(id)) {
-      original().createOrIncrefPool(device, id, custom);
-      std::lock_guard lock(mutex_);
-      custom_pools_.insert(id);
-    }
+    if (custom || original_.has_pool(id)) original_.open_pool(device, id, custom);
     open_pool(device, id);
   }
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
-    if (is_custom(id)) original_->beginAllocateToPool(device, id, filter);
-    routes.begin(device, id, std::move(filter), is_custom(id));
+    if (original_.has_pool(id)) original_->beginAllocateToPool(device, id, filter);
+    routes.begin(device, id, std::move(filter), original_.has_pool(id));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
     routes.end(device, id);
-    if (is_custom(id)) original_->endAllocateToPool(device, id);
+    if (original_.has_pool(id)) return original_->endAllocateToPool(device, id);
+    statistics_.measure_pool(device, id);
   }
+
+#if SINCE(13)
+  void markCaptureBegin(DeviceIndex device) override {
+    if (original_.native()) original_->markCaptureBegin(device);
+    routes.observe(c10::cuda::getCurrentCUDAStream(device));
+  }
+
+  void markCaptureEnd(DeviceIndex device) override {
+    if (original_.native()) original_->markCaptureEnd(device);
+    routes.expect_graph(c10::cuda::getCurrentCUDAStream(device));
+  }
+#endif
 
   void releasePool(DeviceIndex device, MempoolId_t id) override {
     if (gpumem_pool pool = find_pool(device, id).pool) warn(api().pool_close(pool));
-    if (is_custom(id)) original_->releasePool(device, id);
+    if (original_.has_pool(id)) original_->releasePool(device, id);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return find_pool(device, id).opens; }
@@ -207,7 +220,6 @@ class Backend final : public caching::CUDAAllocator {
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) override {
     bool use = true;
 #endif
-    TORCH_CHECK(!use || !is_custom(id), "gpumem does not support use_on_oom for a MemPool with an allocator of its own");
     std::lock_guard lock(mutex_);
     if (use) {
       last_resorts_.insert({device, id});
@@ -218,16 +230,17 @@ class Backend final : public caching::CUDAAllocator {
 
   // In gpumem's own pools, splitting a block strands no memory.
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
-    if (is_custom(id)) original_->setNoSplit(device, id);
+    if (original_.has_pool(id)) original_->setNoSplit(device, id);
   }
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void*>& expected) override {
+    if (original_.has_pool(id)) return original_->checkPoolLiveAllocations(device, id, expected);
     std::vector<void*> live = live_buffers(find_pool(device, id).pool);
     return std::unordered_set<void*>(live.begin(), live.end()) == expected;
   }
 
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override {
-    TORCH_CHECK(!is_custom(id), "gpumem does not support checkpoints of a MemPool with an allocator of its own");
+    TORCH_CHECK(!original_.has_pool(id), "gpumem does not support checkpoints of a MemPool with an allocator of its own");
     auto saved = std::make_shared<Checkpoint>();
     saved->pool = find_pool(device, id).pool;
     check(api().checkpoint_save(saved->pool, &saved->id));
@@ -247,7 +260,7 @@ class Backend final : public caching::CUDAAllocator {
   // Other devices and processes.
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
-    original().enablePeerAccess(device, owner);
+    original_->enablePeerAccess(device, owner);
     check(api().add_peer(owner, device));
   }
 
@@ -257,14 +270,15 @@ class Backend final : public caching::CUDAAllocator {
   }
 
   caching::ShareableHandle shareIpcHandle(void* buffer) override {
-    if (!is_ours(buffer)) return original().shareIpcHandle(buffer);
+    if (!is_ours(buffer)) return original_->shareIpcHandle(buffer);
     gpumem_share share;
     check(api().share(buffer, &share));
+    any_shared_ = true;
     return {0, share.text};
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    if (handle.rfind("@gpumem", 0) != 0) return original().getIpcDevPtr(handle);
+    if (handle.rfind("@gpumem", 0) != 0) return original_->getIpcDevPtr(handle);
     gpumem_share share{};
     handle.copy(share.text, sizeof share.text);
     void* buffer = nullptr;
@@ -273,40 +287,24 @@ class Backend final : public caching::CUDAAllocator {
   }
 
   // NCCL tracks segments to register them, which suits only those of custom pools.
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override { original().attachAllocatorTraceTracker(std::move(tracker)); }
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override { original_->attachAllocatorTraceTracker(std::move(tracker)); }
 
   // Statistics and history.
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    gpumem_stats from;
-    check(api().stats(device, &from));
-    caching::DeviceStats to = original_used_ ? original_->getDeviceStats(device) : caching::DeviceStats{};
-    size_t kind = 0;
-    for (const gpumem_tally& tally : {from.all, from.small, from.large}) {
-      add(to.allocation[kind], tally.buffers);
-      add(to.active[kind], tally.buffers);
-      add(to.allocated_bytes[kind], tally.bytes);
-      add(to.active_bytes[kind], tally.bytes);
-      add(to.requested_bytes[kind++], tally.requested_bytes);
-    }
-    auto& active = to.active_bytes[0];
-    active.current += from.pending + from.held;
-    active.peak = std::max(active.peak, active.current);
-    add(to.reserved_bytes[0], {from.reserved, from.peak_reserved, 0, 0});
-    to.num_ooms += from.failures;
-    to.num_alloc_retries += from.retries;
-    to.max_split_size = -1;
-    return to;
+    caching::DeviceStats stats = original_.used() ? original_->getDeviceStats(device) : caching::DeviceStats{};
+    statistics_.add_to(stats, device);
+    return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    check(api().reset_totals(device));
-    if (original_used_) original_->resetAccumulatedStats(device);
+    statistics_.reset_totals(device);
+    if (original_.used()) original_->resetAccumulatedStats(device);
   }
 
   void resetPeakStats(DeviceIndex device) override {
-    check(api().reset_peaks(device));
-    if (original_used_) original_->resetPeakStats(device);
+    statistics_.reset_peaks(device);
+    if (original_.used()) original_->resetPeakStats(device);
   }
 
 #if SINCE(11)
@@ -316,14 +314,23 @@ class Backend final : public caching::CUDAAllocator {
     bool with_traces = true;
 #endif
     bool all = id == MempoolId_t{};
-    caching::SnapshotInfo info = (all ? original_used_.load() : is_custom(id)) ? original_->snapshot(id) : caching::SnapshotInfo{};
+    caching::SnapshotInfo info = original_.has_part_in(id) ? original_->snapshot(id) : caching::SnapshotInfo{};
+    // NCCL would keep its own mapping of each segment, while ours merge and give their pages away.
+    if (registering) {
+      if (!original_.has_pool(id)) {
+        TORCH_WARN_ONCE("gpumem: NCCL leaves a plain MemPool unregistered, and copies its tensors through its own buffers. ",
+                        "To avoid those copies, use MemPool(backend.mem_allocator)");
+      }
+      return info;
+    }
+    if (!with_traces) info.device_traces.clear();
     info.device_traces.resize(device_count());
     for (DeviceIndex device = 0; device < device_count(); device++) {
       const gpumem_snapshot* taken = nullptr;
       check(api().snapshot(device, all ? nullptr : pool_name(id).c_str(), &taken));
       Owned<gpumem_snapshot> owner(taken, api().release);
       for (size_t i = 0; i < taken->segment_count; i++) info.segments.push_back(history.translate(device, taken->segments[i]));
-      if (with_traces) info.device_traces[device] = history.translate(device, taken->events, taken->event_count);
+      if (auto& trace = info.device_traces[device]; with_traces) trace = history.translate(device, taken->events, taken->event_count, std::move(trace));
     }
     if (with_traces) info.external_annotations = history.annotations();
     return info;
@@ -334,8 +341,10 @@ class Backend final : public caching::CUDAAllocator {
 #if SINCE(11)
   void recordHistory(bool on, caching::CreateContextFn gather, size_t length, caching::RecordContext when, bool clear,
                      const std::vector<std::string>& skipped) override {
+    if (original_.native()) original_->recordHistory(on, gather, length, when, clear, skipped);
 #else
   void recordHistory(bool on, caching::CreateContextFn gather, size_t length, caching::RecordContext when, bool clear) override {
+    if (original_.native()) original_->recordHistory(on, gather, length, when, clear);
     std::vector<std::string> skipped;
 #endif
     history.configure(on, gather, length, when, clear, skipped);
@@ -353,43 +362,62 @@ class Backend final : public caching::CUDAAllocator {
   }
   void setUserMetadata(const std::string& metadata) override { History::user_metadata = metadata; }
   std::string getUserMetadata() override { return History::user_metadata; }
+#if SINCE(14)
+  bool supportsUserMetadata() override { return true; }
+  void annotateMemory(const void* buffer, const std::string& text) override {
+    if (!is_ours(buffer)) return original_->annotateMemory(buffer, text);
+    gpumem_buffer found;
+    check(api().lookup(buffer, &found));
+    if (history.on()) history.note(buffer, found, text);
+  }
+#endif
 
  private:
   static c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
 
   DeviceIndex device_count() const { return fractions_.size(); }
 
-  // PyTorch's own allocator still serves the pools that bring their own source of memory.
-  CUDAAllocator& original() {
-    std::call_once(original_started_, [&] {
-      original_->init(device_count());
-      original_used_ = true;
-    });
-    return *original_;
-  }
-
-  bool is_ours(void* buffer) {
+  bool is_ours(const void* buffer) {
     gpumem_buffer found;
-    return !original_used_ || api().lookup(buffer, &found) == GPUMEM_OK;
+    return !original_.used() || api().lookup(buffer, &found) == GPUMEM_OK;
   }
 
-  bool is_custom(MempoolId_t id) {
-    std::lock_guard lock(mutex_);
-    return custom_pools_.count(id);
+  void set_fraction(double fraction, DeviceIndex device) {
+    TORCH_CHECK(fraction >= 0 && fraction <= 1, "gpumem: the memory fraction ", fraction, " is not between 0 and 1");
+    cudaDeviceProp properties;
+    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
+    check(api().set_limit(device, fraction == 1 ? 0 : std::max<int64_t>(1, fraction * properties.totalGlobalMem)));
+    fractions_.at(device) = fraction;
   }
 
-  void* serve(gpumem_stream stream, size_t size, gpumem_pool pool) {
-    if (size == 0) return nullptr;
+  // Less than a page is not worth a warning, since the driver could have none of it back.
+  static void warn_of_held(DeviceIndex device) {
+    gpumem_stats stats;
+    if (api().stats(device, &stats) != GPUMEM_OK || stats.held < GPUMEM_ELASTIC_UNIT) return;
+    TORCH_WARN_ONCE("gpumem: empty_cache cannot give back ", c10::CachingAllocator::format_size(stats.held), " on GPU ", int{device},
+                    ", since CUDA graphs still use tensors that have been freed. Delete those graphs to release that memory");
+  }
+
+  c10::DataPtr serve(gpumem_stream stream, size_t size) {
+    auto [pool, custom] = routes.find(stream);
+    if (custom || original_.serves_all()) return original_.allocate(stream, size);
+    if (size == 0) return own(nullptr, stream.device);
     bool watched = observed();
     Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
     gpumem_tag tag = history.on() ? history.tag(stack) : 0;
     void* buffer = nullptr;
-    gpumem_status status = api().alloc(stream, size, pool, tag, &buffer);
+    if (any_shared_.load(std::memory_order_relaxed)) {
+      if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
+      if (!buffer) collect_shared_tensors();
+    }
+    gpumem_status status = buffer ? GPUMEM_OK : api().alloc(stream, size, pool, tag, &buffer);
     if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
     if (status == GPUMEM_ERROR_OUT_OF_MEMORY) {
       std::string explanation = api().last_error();
-      buffer = pool ? nullptr : from_last_resorts(stream, size, tag);
-      if (!buffer) throw_out_of_memory(stream.device, size, explanation);
+      c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
+      if (!spare) throw_out_of_memory(stream.device, size, explanation);
+      if (spare.get_deleter() != deleter) return spare;
+      buffer = spare.release_context();
     } else {
       check(status);
     }
@@ -398,7 +426,7 @@ class Backend final : public caching::CUDAAllocator {
       if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
       if (gpumem_buffer found; c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK) report_to_profiler(buffer, found, 1);
     }
-    return buffer;
+    return own(buffer, stream.device);
   }
 
   // Tensors that were sent to other processes are freed only when someone asks.
@@ -409,16 +437,20 @@ class Backend final : public caching::CUDAAllocator {
     return freed;
   }
 
-  void* from_last_resorts(gpumem_stream stream, size_t size, gpumem_tag tag) {
+  c10::DataPtr from_last_resorts(gpumem_stream stream, size_t size, gpumem_tag tag) {
     std::unique_lock lock(mutex_);
     auto pools = last_resorts_;
     lock.unlock();
-    void* buffer = nullptr;
     for (auto [device, id] : pools) {
       gpumem_pool pool = device == stream.device ? find_pool(device, id).pool : 0;
-      if (pool && api().alloc(stream, size, pool, tag, &buffer) == GPUMEM_OK) break;
+      if (!pool) continue;
+      if (original_.has_pool(id)) {
+        if (c10::DataPtr buffer = original_.allocate_cached(stream, size, id)) return buffer;
+      } else if (void* buffer; api().alloc(stream, size, pool, tag, &buffer) == GPUMEM_OK) {
+        return own(buffer, device);
+      }
     }
-    return buffer;
+    return {};
   }
 
   // Programs look for the opening words of PyTorch's message.
@@ -436,17 +468,17 @@ class Backend final : public caching::CUDAAllocator {
                                                " has a total capacity of ", format_size(total), " of which ", format_size(free), " is free. ", explanation));
   }
 
-  CUDAAllocator* original_;
-  std::once_flag original_started_;
-  std::atomic<bool> original_used_ = false;
-  std::atomic<bool> enabled_ = original_->isEnabled();
-  std::vector<double> fractions_;  // by device
+  Original original_;
+  Statistics statistics_;
+  std::atomic<bool> any_shared_ = false;  // a tensor has been sent to another process
+  std::vector<double> fractions_;         // by device
 
   std::mutex mutex_;  // guards the fields below
-  std::set<MempoolId_t> custom_pools_;
   std::set<std::pair<DeviceIndex, MempoolId_t>> last_resorts_;  // the pools made with use_on_oom
   std::vector<caching::OutOfMemoryObserver> observers_;
 };
+
+Backend* backend = nullptr;
 
 // Python calls the functions below through ctypes, which an exception must not reach.
 template <class Function>
@@ -470,7 +502,7 @@ using namespace gpumem;
 extern "C" C10_EXPORT bool gpumem_torch_install(const char* library) {
   if (caching::get()->initialized()) return false;
   library_path = library;
-  auto* backend = new Backend(caching::get());
+  backend = new Backend(caching::get());
   caching::allocator.store(backend);
   c10::SetAllocator(c10::kCUDA, backend);
   return true;
@@ -483,3 +515,14 @@ extern "C" C10_EXPORT const char* gpumem_torch_observe_capture() {
 extern "C" C10_EXPORT const char* gpumem_torch_abandon_capture() {
   return error_of([] { routes.abandon(c10::cuda::getCurrentCUDAStream()); });
 }
+
+// Waits for a device or, given -1, the current one. PyTorch's own wait follows, and reports any failure.
+extern "C" C10_EXPORT void gpumem_torch_synchronize(int device) {
+  if (!backend->initialized()) return;
+  error_of([&] {
+    routes.catch_up();
+    api().synchronize(device < 0 ? c10::cuda::current_device() : device);
+  });
+}
+
+extern "C" C10_EXPORT void gpumem_torch_set_registering(bool value) { registering = value; }

@@ -32,6 +32,7 @@ class History {
       first_ += calls_.size();
       calls_.clear();
       annotations_.clear();
+      notes_.clear();
     }
     gather_ = on ? gather : nullptr;
     when_ = when;
@@ -79,12 +80,25 @@ class History {
 
   void annotate(const std::vector<std::pair<std::string, std::string>>& metadata) {
     Annotation entry(c10::cuda::current_device(), 0);
-    entry.time_.t_ = std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+    entry.time_.t_ = now();
     entry.metadata_.insert(metadata.begin(), metadata.end());
     std::lock_guard lock(mutex_);
     annotations_.push_back(std::move(entry));
     if (annotations_.size() > length_) annotations_.pop_front();
   }
+
+#if SINCE(14)
+  // Adds a note about a live buffer to its device's trace.
+  void note(const void* buffer, gpumem_buffer found, const std::string& text) {
+    using Entry = caching::TraceEntry;
+    Entry entry(Entry::ANNOTATE, found.device, reinterpret_cast<size_t>(buffer), found.size, nullptr, {}, 0, gather(caching::RecordContext::ALLOC), "N/A", text);
+    entry.time_.t_ = now();
+    std::lock_guard lock(mutex_);
+    if (std::count(skipped_.begin(), skipped_.end(), "annotate")) return;
+    notes_.push_back(std::move(entry));
+    if (notes_.size() > length_) notes_.pop_front();
+  }
+#endif
 
   std::vector<Annotation> annotations() {
     std::lock_guard lock(mutex_);
@@ -114,7 +128,8 @@ class History {
     return to;
   }
 
-  Trace translate(DeviceIndex device, const gpumem_event* events, size_t count) {
+  // Returns a device's latest entries, from gpumem's events, the notes and the original allocator's trace.
+  Trace translate(DeviceIndex device, const gpumem_event* events, size_t count, Trace others) {
     using Entry = caching::TraceEntry;
     static const std::map<std::string_view, Entry::Action> actions = {
         {"alloc", Entry::ALLOC}, {"free_requested", Entry::FREE_REQUESTED}, {"free_completed", Entry::FREE_COMPLETED},
@@ -131,6 +146,11 @@ class History {
       trace.back().time_.t_ = e->microseconds;
     }
     std::reverse(trace.begin(), trace.end());
+    std::copy_if(notes_.begin(), notes_.end(), std::back_inserter(others), [&](const Entry& note) { return note.device_ == device; });
+    if (others.empty()) return trace;
+    trace.insert(trace.end(), others.begin(), others.end());
+    std::stable_sort(trace.begin(), trace.end(), [](const Entry& a, const Entry& b) { return a.time_.t_ < b.time_.t_; });
+    trace.erase(trace.begin(), trace.end() - std::min(trace.size(), length_));
     return trace;
   }
 
@@ -139,6 +159,8 @@ class History {
     Stack stack;
     std::string compile_context, user_metadata;
   };
+
+  static time_t now() { return std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1); }
 
   std::atomic<bool> on_ = false, any_live_ = false;
   std::atomic<caching::CreateContextFn> gather_ = nullptr;
@@ -150,6 +172,7 @@ class History {
   std::deque<Call> calls_;  // the latest, by tag
   gpumem_tag first_ = 1;    // the tag of the first
   std::deque<Annotation> annotations_;
+  std::deque<caching::TraceEntry> notes_;
   std::unordered_map<const void*, Stack> live_;
 };
 

@@ -3,11 +3,15 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <dlfcn.h>
+#include <torch/headeronly/version.h>
 
 #include <cstdio>
 #include <string>
 
 #include "gpumem.h"
+
+// Whether this is PyTorch 2.minor or later.
+#define SINCE(minor) (TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= (minor))
 
 namespace gpumem {
 
@@ -41,11 +45,17 @@ inline void warn(gpumem_status status) {
 template <class Result>
 using Owned = std::unique_ptr<const Result, void (*)(const void*)>;
 
+// Scripts use tensors on other streams without record_stream, so every stream has undeclared uses.
+inline constexpr uint32_t announced = GPUMEM_STREAM_ANNOUNCED | GPUMEM_STREAM_UNDECLARED_USES;
+inline constexpr uint32_t fleeting = GPUMEM_STREAM_FLEETING | GPUMEM_STREAM_UNDECLARED_USES;
+
+inline cudaStream_t raw(gpumem_stream stream) { return reinterpret_cast<cudaStream_t>(stream.handle); }
+
 // PyTorch never destroys its own streams. An external one has its handle as its id.
 inline gpumem_stream describe(CUDAStream stream) {
   auto handle = reinterpret_cast<uintptr_t>(stream.stream());
   bool external = handle != 0 && handle == static_cast<uintptr_t>(stream.id());
-  return {handle, stream.device_index(), external ? GPUMEM_STREAM_FLEETING : GPUMEM_STREAM_ANNOUNCED};
+  return {handle, stream.device_index(), external ? fleeting : announced};
 }
 
 inline std::string pool_name(MempoolId_t id) { return c10::str("torch ", id.first, ",", id.second); }

@@ -1,12 +1,16 @@
 // PyTorch sends allocations to a pool by a filter, for a capture and for use_mem_pool alike.
+// A route is one such filter. It may end before its capture does, and begin again: vLLM and
+// SGLang pause a graph's route in that way, to allocate from another pool.
 #pragma once
 
 #include <algorithm>
+#include <list>
 #include <mutex>
+#include <optional>
 #include <thread>
-#include <vector>
+#include <utility>
 
-#include "library.h"
+#include "capture.h"
 
 namespace gpumem {
 
@@ -20,118 +24,161 @@ class Routes {
   void begin(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter, bool custom) {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     // A capture's filter accepts nothing yet. The others accept the current stream.
-    bool capture = stream.stream() && !filter(stream);
-    if (capture) abandon(stream);
+    bool for_capture = stream.stream() && !filter(stream) && !CaptureInfo(stream).open();
+    if (for_capture) abandon(stream);
+    catch_up();
     Route route{device, id, std::move(filter), {open_pool(device, id), custom}};
     std::lock_guard lock(mutex_);
-    try {
-      if (capture) announce(route, describe(stream));
-    } catch (...) {
-      warn(api().pool_close(route.target.pool));
-      throw;
+    if (for_capture) {
+      announce(route, stream);
+    } else if (auto paused = latest([&](const Route& r) { return !r.filter && r.leads_to(device, id); }); paused != routes_.end()) {
+      route.capture = paused->capture;
+      route.by_pytorch = paused->by_pytorch;
+      routes_.erase(paused);
     }
-    routes_.push_back(std::move(route));
+    routes_.push_front(std::move(route));
     any_ = true;
   }
 
+  // Since 2.14, CUDAGraph's destructor calls this for a capture that was never ended. That throws nothing.
   void end(DeviceIndex device, MempoolId_t id) {
-    std::lock_guard lock(mutex_);
-    auto matches = [&](const Route& r) { return r.device == device && r.id == id; };
-    // Threads that share a pool each end their own route.
-    auto route = std::find_if(routes_.rbegin(), routes_.rend(), [&](const Route& r) { return matches(r) && r.thread == std::this_thread::get_id(); });
-    if (route == routes_.rend()) route = std::find_if(routes_.rbegin(), routes_.rend(), matches);
-    TORCH_CHECK(route != routes_.rend(), "gpumem: no allocations are going to pool ", pool_name(id));
-    TORCH_CHECK(!route->graph || !capturing(route->origin), "gpumem does not support conditional nodes in CUDA graphs");
     // A capture that failed has destroyed its graph, and left an error.
-    finish(std::next(route).base(), cudaPeekAtLastError() == cudaSuccess);
-  }
-
-  Target find(gpumem_stream stream) {
-    if (!any_.load(std::memory_order_relaxed)) return {};
+    bool succeeded = cudaPeekAtLastError() == cudaSuccess;
     std::lock_guard lock(mutex_);
-    auto raw = reinterpret_cast<cudaStream_t>(stream.handle);
-    for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
-      if (route->device != stream.device || !route->filter(raw)) continue;
-      // Extensions route first, and then capture by CUDA's own calls.
-      if (raw && std::none_of(routes_.begin(), routes_.end(), [](const Route& r) { return r.graph; }) && capturing(raw)) announce(*route, stream);
-      if (route->graph && !route->made) route->made = graph_of(raw);
-      return route->target;
+    auto matches = [&](const Route& r) { return r.filter && r.leads_to(device, id); };
+    // Threads that share a pool each end their own route.
+    auto route = latest([&](const Route& r) { return matches(r) && r.thread == std::this_thread::get_id(); });
+    if (route == routes_.end()) route = latest(matches);
+    TORCH_CHECK(route != routes_.end(), "gpumem: no allocations are going to pool ", pool_name(id));
+    if (route->capture && route->capture->open()) {
+      route->filter = nullptr;
+    } else {
+      remove(route, succeeded);
     }
-    return {};
   }
 
-  // PyTorch never shows its allocator the graph, so a capture that allocates nothing needs this.
+  // Returns where an allocation goes. If its stream is in a capture that gpumem has not been told of,
+  // the stream is marked as fleeting. gpumem then finds the capture, and gives it a pool of its own.
+  Target find(gpumem_stream& stream) {
+    CaptureInfo info(raw(stream));
+    Target target;
+    bool known = false;
+    if (any_unannounced_.load(std::memory_order_relaxed)) catch_up();
+    if (any_.load(std::memory_order_relaxed)) {
+      std::lock_guard lock(mutex_);
+      known = info.active() && recognize(info);
+      auto route = latest([&](const Route& r) { return r.filter && r.device == stream.device && r.filter(raw(stream)); });
+      if (route != routes_.end()) {
+        // Extensions route first, and then capture by CUDA's own calls.
+        if (info.active() && !known && !route->capture) known = route->capture.emplace(stream, route->target.pool).recognize(info);
+        target = route->target;
+      }
+    }
+    if (info.active() && !known) {
+      if (std::exchange(stream.flags, fleeting) == announced) watch(stream);
+      target.pool = 0;
+    }
+    return target;
+  }
+
+  // Learns the graph of a capture that may allocate nothing.
   void observe(CUDAStream stream) {
     std::lock_guard lock(mutex_);
-    if (auto route = capture_on(stream); route != routes_.end()) route->made = graph_of(stream);
+    if (CaptureInfo info(stream); info.active()) recognize(info);
   }
 
-  // After a capture has failed, PyTorch neither ends its route nor releases its pool.
+  // Says that PyTorch's CUDAGraph has just ended a stream's capture.
+  void expect_graph(CUDAStream stream) {
+    std::lock_guard lock(mutex_);
+    if (auto route = capture_on(stream); route != routes_.end()) route->capture->expect_graph();
+  }
+
+  // Ends what is left of a stream's failed capture.
   void abandon(CUDAStream stream) {
     std::lock_guard lock(mutex_);
-    if (auto route = capture_on(stream); route != routes_.end() && !capturing(stream)) {
+    auto route = capture_on(stream);
+    if (route == routes_.end() || route->capture->open()) return;
+    // Until 2.14, PyTorch neither ends such a capture's route nor releases its pool.
+    if (route->by_pytorch && route->filter && !SINCE(14)) {
       gpumem_pool pool = route->target.pool;
-      finish(route, false);
+      remove(route, false);
       check(api().pool_close(pool));
+    } else {
+      std::exchange(route->capture, std::nullopt)->finish(false);
     }
+  }
+
+  // Tells gpumem of the captures that have ended without a call from PyTorch: those whose route was
+  // paused, and those that were never announced. Until it knows, it cannot wait for the device.
+  void catch_up() {
+    std::lock_guard lock(mutex_);
+    auto over = [](const Route& r) { return !r.filter && !(r.capture && r.capture->open()); };
+    for (auto route = latest(over); route != routes_.end(); route = latest(over)) remove(route, false);
+    unannounced_.remove_if([](gpumem_stream stream) {
+      if (CaptureInfo(raw(stream)).open()) return false;
+      void* nothing = nullptr;
+      warn(api().alloc(stream, 0, 0, 0, &nothing));  // which makes gpumem look at the stream
+      return true;
+    });
+    any_unannounced_ = !unannounced_.empty();
   }
 
  private:
   struct Route {
     DeviceIndex device;
     MempoolId_t id;
-    std::function<bool(cudaStream_t)> filter;
+    std::function<bool(cudaStream_t)> filter;  // empty while the route is paused
     Target target;
     std::thread::id thread = std::this_thread::get_id();
-    gpumem_graph graph = 0;  // with the next two, set for a capture
-    cudaStream_t origin = nullptr;
-    cudaGraph_t made = nullptr;
+    std::optional<Capture> capture = std::nullopt;
+    bool by_pytorch = false;  // CUDAGraph began the route, for its capture
+
+    bool leads_to(DeviceIndex to_device, MempoolId_t to_id) const { return device == to_device && id == to_id; }
   };
-  using Position = std::vector<Route>::iterator;
+  using Position = std::list<Route>::iterator;
 
-  static bool capturing(cudaStream_t stream) {
-    cudaStreamCaptureStatus status{};
-    C10_CUDA_CHECK(cudaStreamIsCapturing(stream, &status));
-    return status != cudaStreamCaptureStatusNone;
-  }
-
-  static cudaGraph_t graph_of(cudaStream_t stream) {
-    cudaStreamCaptureStatus status{};
-    cudaGraph_t graph = nullptr;
-    C10_CUDA_CHECK(cudaStreamGetCaptureInfo(stream, &status, nullptr, &graph));
-    return status == cudaStreamCaptureStatusActive ? graph : nullptr;
-  }
-
-  static void announce(Route& route, gpumem_stream stream) {
-    check(api().capture_begin(stream, route.target.pool, &route.graph));
-    route.origin = reinterpret_cast<cudaStream_t>(stream.handle);
-  }
-
-  // CUDA destroys a user object once its graph is gone and the last launch has finished.
-  static void report_when_finished(cudaGraph_t made, gpumem_graph graph) {
-    cudaUserObject_t object = nullptr;
-    auto report = [](void* id) { api().graph_finished(reinterpret_cast<gpumem_graph>(id)); };
-    C10_CUDA_CHECK(cudaUserObjectCreate(&object, reinterpret_cast<void*>(graph), report, 1, cudaUserObjectNoDestructorSync));
-    C10_CUDA_CHECK(cudaGraphRetainUserObject(made, object, 1, cudaGraphUserObjectMove));
+  template <class Condition>
+  Position latest(Condition condition) {
+    return std::find_if(routes_.begin(), routes_.end(), condition);
   }
 
   Position capture_on(CUDAStream stream) {
-    return std::find_if(routes_.begin(), routes_.end(), [&](const Route& r) { return r.graph && r.origin == stream.stream(); });
+    return latest([&](const Route& r) { return r.capture && r.capture->origin() == stream.stream(); });
   }
 
-  void finish(Position position, bool succeeded) {
-    Route route = std::move(*position);
-    routes_.erase(position);
+  bool recognize(const CaptureInfo& info) {
+    return latest([&](Route& r) { return r.capture && r.capture->recognize(info); }) != routes_.end();
+  }
+
+  void watch(gpumem_stream stream) {
+    std::lock_guard lock(mutex_);
+    if (std::ranges::count(unannounced_, stream.handle, &gpumem_stream::handle) == 0) unannounced_.push_back(stream);
+    any_unannounced_ = true;
+  }
+
+  static void announce(Route& route, CUDAStream stream) {
+    try {
+      route.capture.emplace(describe(stream), route.target.pool);
+    } catch (...) {
+      warn(api().pool_close(route.target.pool));
+      throw;
+    }
+    route.by_pytorch = true;
+    if (!SINCE(13)) route.capture->expect_graph();  // later releases say when they end a capture
+  }
+
+  void remove(Position route, bool succeeded) {
+    std::optional<Capture> capture = route->capture;
+    routes_.erase(route);
     any_ = !routes_.empty();
-    if (!route.graph) return;
-    cudaGraph_t made = succeeded ? route.made : nullptr;
-    check(api().capture_end(route.graph, reinterpret_cast<uintptr_t>(made)));
-    if (made) report_when_finished(made, route.graph);
+    if (capture) capture->finish(succeeded);
   }
 
-  std::atomic<bool> any_ = false;
-  std::mutex mutex_;
-  std::vector<Route> routes_;  // the latest has first claim
+  std::atomic<bool> any_ = false, any_unannounced_ = false;  // whether the lists below have entries
+
+  std::mutex mutex_;                      // guards the fields below
+  std::list<Route> routes_;               // the latest is first, and has first claim
+  std::list<gpumem_stream> unannounced_;  // PyTorch's own streams in such captures; an external one may be gone
 };
 
 }  // namespace gpumem

@@ -1,4 +1,6 @@
+import contextlib
 import copy
+import ctypes
 import gc
 
 import pytest
@@ -59,7 +61,30 @@ def test_input_returns_with_its_graph_while_the_pool_lives():
     assert held - torch.cuda.memory_reserved() > 200 * MIB
 
 
-def test_failed_capture_is_cleaned_up(python):
+def test_memory_that_a_graph_keeps_is_explained(launch):
+    code = """
+import torch, warnings
+weights, graph = torch.ones(1 << 26, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    total = weights.sum()
+weights = weights.cpu()
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
+print(*[warning.message for warning in caught], len(caught))
+torch.cuda.set_per_process_memory_fraction((400 << 20) / torch.cuda.mem_get_info()[1])
+try:
+    weights.cuda()
+except torch.OutOfMemoryError as error:
+    print(repr(error))
+"""
+    warning, error = launch(code).stdout.splitlines()
+    assert "256.00 MiB" in warning and "Delete those graphs" in warning and warning.endswith(" 1")
+    assert "256" in error.partition("gpumem")[2] and "graph" in error
+
+
+def test_failed_capture_is_cleaned_up(launch):
     # PyTorch's random generator stays in capture mode, so this has a process to itself.
     code = """
 import torch
@@ -72,8 +97,7 @@ except RuntimeError:
 torch.cuda.empty_cache()
 print(torch.cuda.memory_reserved() < 1 << 26, torch.ones(4, device="cuda").sum().item())
 """
-    result = python("-m", "gpumem", "-c", code)
-    assert result.stdout == "True 4.0\n", result.stderr
+    assert launch(code).last == "True 4.0"
 
 
 def test_capture_with_a_fork_and_a_mem_pool():
@@ -94,6 +118,114 @@ def test_capture_with_a_fork_and_a_mem_pool():
     graph, total = captured(work)
     graph.replay()
     assert total.item() == 5 * MIB
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_routing_to_the_graphs_pool_may_pause(own_allocator, own):
+    graph_pool, other = torch.cuda.graph_pool_handle(), torch.cuda.MemPool(own_allocator[0] if own else None)
+    inputs = [torch.ones(MIB, device="cuda")]
+
+    def work():
+        x = inputs[0] * 2
+        for _ in range(2):
+            torch._C._cuda_endAllocateToPool(0, graph_pool)
+            with torch.cuda.use_mem_pool(other):
+                y = x + 1
+            torch._C._cuda_beginAllocateCurrentThreadToPool(0, graph_pool)
+            torch._C._cuda_releasePool(0, graph_pool)  # each beginning counts as a use of the pool
+            x = y * 2
+        return x, y
+
+    def lies_in(tensor, pool):
+        return any(0 <= tensor.data_ptr() - segment["address"] < segment["total_size"] for segment in torch.cuda.memory_snapshot(pool))
+
+    graph, (x, y) = captured(work, graph_pool)
+    inputs.clear()
+    later = torch.full((MIB,), 9.0, device="cuda")
+    graph.replay()
+    assert (x.min().item(), x.max().item(), later.min().item()) == (14, 14, 9)
+    assert lies_in(x, graph_pool) and lies_in(y, other.id)
+    del graph, x, y
+
+
+class DriverGraph:
+    """A graph that is captured by CUDA's own calls, of which PyTorch knows nothing."""
+
+    def __init__(self, stream):
+        self.driver, self.stream, self.executable = ctypes.CDLL("libcuda.so.1"), stream, ctypes.c_void_p()
+
+    @contextlib.contextmanager
+    def capture(self):
+        handle, graph = ctypes.c_void_p(self.stream.cuda_stream), ctypes.c_void_p()
+        assert self.driver.cuStreamBeginCapture_v2(handle, 0) == 0
+        try:
+            with torch.cuda.stream(self.stream):
+                yield
+        finally:
+            assert self.driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+        assert self.driver.cuGraphInstantiateWithFlags(ctypes.byref(self.executable), graph, ctypes.c_uint64(0)) == 0
+        assert self.driver.cuGraphDestroy(graph) == 0
+
+    def launch_and_destroy(self):
+        torch.cuda.synchronize()
+        assert self.driver.cuGraphLaunch(self.executable, ctypes.c_void_p(self.stream.cuda_stream)) == 0
+        torch.cuda.synchronize()
+        assert self.driver.cuGraphExecDestroy(self.executable) == 0
+
+
+@pytest.mark.parametrize("allocates", [False, True])
+def test_capture_by_cudas_own_calls_survives_another_streams_miss(allocates):
+    graph, other = DriverGraph(torch.cuda.Stream()), torch.cuda.Stream()
+    x = torch.ones(8 * MIB, device="cuda")
+    with torch.cuda.stream(graph.stream):
+        torch.empty(64 * MIB, device="cuda")  # leaves a block for the miss to look at
+    with graph.capture():
+        x.add_((x * 2) * 2 if allocates else x)
+        with torch.cuda.stream(other):
+            torch.empty(64 * MIB, device="cuda")
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 256 * MIB
+    with torch.cuda.stream(graph.stream):
+        later = [torch.full((8 * MIB,), 7.0, device="cuda") for _ in range(4)]
+    graph.launch_and_destroy()
+    assert x.min().item() == x.max().item() == (5 if allocates else 2)
+    assert all(each.min().item() == 7 for each in later)
+
+
+def test_captures_by_cudas_own_calls_under_a_mem_pool():
+    stream, pool = torch.cuda.Stream(), torch.cuda.MemPool()
+    graphs, x = [DriverGraph(stream), DriverGraph(stream)], torch.ones(MIB, device="cuda")
+    with torch.cuda.use_mem_pool(pool):
+        for graph in graphs:
+            with graph.capture():
+                x.add_(x * 2)
+    torch.cuda.empty_cache()
+    for graph in graphs:
+        graph.launch_and_destroy()
+    assert x.min().item() == x.max().item() == 9
+
+
+@pytest.mark.skipif(not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"), reason="this PyTorch has no conditional nodes")
+def test_conditional_node(launch):
+    # PyTorch never releases the pool of such a graph, so this has a process to itself.
+    code = """
+import torch
+graph, taken, x = torch.cuda.CUDAGraph(), torch.tensor(True, device="cuda"), torch.ones(1 << 22, device="cuda")
+with torch.cuda.graph(graph):
+    x.add_(x * 1)
+    graph.begin_capture_to_if_node(taken)
+    x.add_((x * 2) * 2)
+    graph.end_capture_to_conditional_node()
+    x.add_(x * 1)
+torch.cuda.synchronize()
+torch.cuda.empty_cache()
+later = [torch.full_like(x, 7) for _ in range(8)]
+for value in (True, False):
+    taken.fill_(value)
+    graph.replay()
+print(x.min().item(), x.max().item(), {each.min().item() for each in later})
+"""
+    assert launch(code).last == "80.0 80.0 {7.0}"
 
 
 def test_pool_check_ignores_garbage():

@@ -1,6 +1,5 @@
-import ctypes
 import pickle
-import subprocess
+import time
 
 import pytest
 import torch
@@ -10,10 +9,6 @@ MIB = 1 << 20
 
 def empty(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-
-def limit(size):
-    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / torch.cuda.mem_get_info()[1])
 
 
 def test_peaks_are_exact_across_streams():
@@ -27,7 +22,7 @@ def test_peaks_are_exact_across_streams():
     assert "Allocated memory" in torch.cuda.memory_summary()
 
 
-def test_out_of_memory_explains_itself():
+def test_out_of_memory_explains_itself(limit):
     limit(128 * MIB)
     kept = empty(100 * MIB)
     with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. Tried to allocate 100\.00 MiB.*gpumem.*limit"):
@@ -36,33 +31,7 @@ def test_out_of_memory_explains_itself():
     assert empty(100 * MIB).fill_(1)[-1].item() == 1
 
 
-def test_record_stream_delays_reuse():
-    side = torch.cuda.Stream()
-    x = torch.ones(MIB, device="cuda")
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        torch.cuda._sleep(200_000_000)
-        total = x.sum()
-    x.record_stream(side)
-    del x
-    torch.zeros(MIB, device="cuda")
-    side.synchronize()
-    assert total.item() == MIB
-
-
-def test_external_stream_may_be_destroyed():
-    handle = ctypes.c_void_p()
-    for _ in range(20):
-        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
-        with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
-            x = torch.ones(8 * MIB, device="cuda")
-            assert (x + x).sum().item() == 16 * MIB
-        torch.cuda.check_error(torch.cuda.cudart().cudaStreamDestroy(handle.value))
-        del x
-        empty(64 * MIB)
-
-
-def test_cudnn_autotunes_under_a_limit():
+def test_cudnn_autotunes_under_a_limit(limit):
     limit(256 * MIB)
     conv, x = torch.nn.Conv2d(64, 64, 3).cuda(), torch.randn(16, 64, 56, 56, device="cuda")
     with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False):
@@ -109,43 +78,39 @@ def test_stack_outlasts_the_history_but_not_its_tensor():
     assert (x.data_ptr(), frames_at(address)) == (address, [[]])
 
 
-def test_2000_pools_can_be_sized():
-    pools = [torch.cuda.MemPool() for _ in range(2000)]
-    kept = []
-    for size, pool in enumerate(pools, start=1):
-        with torch.cuda.use_mem_pool(pool):
-            kept.append(empty(size))
-    assert [sum(segment["requested_size"] for segment in pool.snapshot()) for pool in pools] == list(range(1, 2001))
+def test_statistics_show_the_layout():
+    before = torch.cuda.memory_stats()
+    tensors = [empty(3 * MIB // 2) for _ in range(64)] + [empty(100)]
+    del tensors[::2]
+    torch.cuda.empty_cache()
+    stats = torch.cuda.memory_stats()
+    assert stats["inactive_split_bytes.all.current"] >= 32 * MIB
+    assert stats["inactive_split.all.current"] >= 16
+    assert stats["num_device_alloc"] - before["num_device_alloc"] == stats["segment.all.allocated"] - before["segment.all.allocated"] > 0
+    assert stats["reserved_bytes.all.allocated"] - before["reserved_bytes.all.allocated"] >= 96 * MIB
+    for key in [key for key in stats if ".all." in key and not key.endswith("peak")]:
+        assert stats[key] == stats[key.replace(".all.", ".small_pool.")] + stats[key.replace(".all.", ".large_pool.")], key
+    del tensors
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_stats()["num_device_free"] > stats["num_device_free"]
 
 
-def test_use_on_oom():
-    pool = torch.cuda.MemPool(use_on_oom=True)
-    with torch.cuda.use_mem_pool(pool):
-        address = empty(64 * MIB).data_ptr()
-    limit(0)
-    assert empty(64 * MIB).data_ptr() == address
+def test_empty_cache_with_nothing_to_free_does_not_wait():
+    kept = empty(64 * MIB)
+    torch.cuda.empty_cache()
+    torch.cuda._sleep(2_000_000_000)
+    start = time.perf_counter()
+    torch.cuda.empty_cache()
+    assert time.perf_counter() - start < 0.1
+    assert not torch.cuda.current_stream().query()
+    del kept
 
 
-def test_pool_with_its_own_allocator_gets_that_memory(tmp_path):
-    source = """
-        #include <stddef.h>
-        int cudaMalloc(void **, size_t), cudaFree(void *);
-        size_t served;
-        void *take(size_t size, int device, void *stream) { void *p = 0; cudaMalloc(&p, size); served += size; return p; }
-        void give(void *p, size_t size, int device, void *stream) { cudaFree(p); served -= size; }
-    """
-    library = str(tmp_path / "own.so")
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
-    allocator = torch.cuda.memory.CUDAPluggableAllocator(library, "take", "give")
-    served = ctypes.c_size_t.in_dll(ctypes.CDLL(library), "served")
-    pool = torch.cuda.MemPool(allocator.allocator())
-    with torch.cuda.use_mem_pool(pool):
-        x = empty(32 * MIB)
-    assert served.value == sum(segment["total_size"] for segment in pool.snapshot()) == 32 * MIB
-    del x, pool
-    assert served.value == 0
-
-
-def test_another_allocator_is_refused():
-    with pytest.raises(RuntimeError, match="change_current_allocator"):
-        torch.cuda.memory.change_current_allocator(torch.cuda.memory._CUDAAllocator(None))
+def test_caching_can_be_turned_off():
+    before = torch.cuda.memory_allocated()
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        x = torch.ones(MIB, device="cuda")
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+    assert (torch.cuda.memory_allocated(), x.sum().item()) == (before, MIB)

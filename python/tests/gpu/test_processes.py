@@ -1,19 +1,3 @@
-import pytest
-
-
-def check(result, expected):
-    assert (result.returncode, result.stdout.strip().splitlines()[-1:]) == (0, [expected]), result.stdout + result.stderr
-
-
-@pytest.fixture
-def launch(python, tmp_path):
-    def run(code, *before):
-        (tmp_path / "script.py").write_text(code)
-        return python("-m", "gpumem", *before, "script.py")
-
-    return run
-
-
 def test_forks_before_and_after_cuda_starts(launch):
     code = """
 import os, torch
@@ -27,7 +11,7 @@ loader = torch.utils.data.DataLoader(
 )
 print(before, sum(batch.cuda().sum().item() for _ in range(2) for batch in loader))
 """
-    check(launch(code), "3 4032")
+    assert launch(code).last == "3 4032"
 
 
 def test_spawned_child_shares_tensors(launch):
@@ -56,7 +40,53 @@ if __name__ == "__main__":
     process.join()
     print(seen)
 """
-    check(launch(code), "{('gpumem', 1.0, 2.0, 2.0)}")
+    assert launch(code).last == "{('gpumem', 1.0, 2.0, 2.0)}"
+
+
+def test_sent_tensors_are_collected_before_the_cache_grows(launch):
+    code = """
+import torch, torch.multiprocessing as mp
+
+def child(pipe):
+    x = pipe.recv()
+    pipe.send(x.max().item())
+    pipe.recv()
+    del x
+    pipe.send("dropped")
+    pipe.recv()
+
+if __name__ == "__main__":
+    context = mp.get_context("spawn")
+    here, there = context.Pipe()
+    context.Process(target=child, args=(there,), daemon=True).start()
+    there.close()
+    x = torch.ones(1 << 27, device="cuda")
+    here.send(x)
+    seen = here.recv()
+    del x
+    here.send("drop it")
+    here.recv()
+    x = torch.ones(1 << 27, device="cuda")
+    print(seen, torch.cuda.max_memory_reserved() < 1.2 * x.nbytes)
+"""
+    assert launch(code).last == "1.0 True"
+
+
+def test_receiver_that_is_not_on_gpumem_is_told_so(launch):
+    # As in vLLM, the sender calls reduce_tensor itself, and the receiver replaces the device.
+    code = """
+import os, pickle, subprocess, sys, torch
+from torch.multiprocessing.reductions import reduce_tensor
+
+receiver = "import pickle, sys; f, a = pickle.load(sys.stdin.buffer); print(f(*a[:6], 0, *a[7:]).sum().item())"
+x = torch.ones(7, device="cuda")
+on, off = (
+    subprocess.run([sys.executable, "-c", receiver], input=pickle.dumps(reduce_tensor(x)), env=os.environ | more, capture_output=True)
+    for more in ({}, {"PYTHONPATH": ""})
+)
+print(on.stdout.decode().strip(), b"must_run_on_gpumem" in off.stderr.splitlines()[-1])
+"""
+    assert launch(code).last == "7.0 True"
 
 
 def test_ddp_and_fsdp_under_torchrun(launch):
@@ -86,7 +116,7 @@ losses = {train(wrap) for wrap in (lambda model: model, torch.nn.parallel.Distri
 dist.destroy_process_group()
 print(torch.cuda.get_allocator_backend(), len(losses))
 """
-    check(launch(code, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=1"), "gpumem 1")
+    assert launch(code, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--nproc-per-node=1").last == "gpumem 1"
 
 
 def test_late_install_is_refused(python):

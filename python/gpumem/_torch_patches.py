@@ -1,0 +1,148 @@
+"""Wraps the functions of PyTorch's that must tell the backend something, or that assume PyTorch's own allocator."""
+
+import ctypes
+import functools
+import gc
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _torch_settings
+from ._errors import Error
+
+Original = Callable[..., Any]
+
+
+def _around(owner: object, name: str) -> Callable[[Callable[..., object]], None]:
+    """Returns a decorator that puts a function in place of an attribute. The function gets the original first."""
+
+    def replace(function: Callable[..., object]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*arguments: object, **options: object) -> object:
+            return function(original, *arguments, **options)
+
+        setattr(owner, name, wrapper)
+
+    return replace
+
+
+def _report_device_waits(backend: ctypes.CDLL) -> None:
+    """Memory can pass between streams after such a wait. Dynamo knows the public functions by identity, so those stay."""
+    synchronize = backend.gpumem_torch_synchronize
+    synchronize.restype = None
+
+    @_around(torch._C, "_cuda_synchronize")
+    def _(original: Original) -> None:
+        synchronize(-1)
+        original()
+
+    @_around(torch._C, "_accelerator_synchronizeDevice")
+    def _(original: Original, device: int) -> None:
+        synchronize(device)
+        original(device)
+
+
+def _watch_captures(backend: ctypes.CDLL) -> None:
+    """Shows the backend each graph, and each capture that fails. Older releases tell their allocator of neither."""
+    observe, abandon = backend.gpumem_torch_observe_capture, backend.gpumem_torch_abandon_capture
+    observe.restype = abandon.restype = ctypes.c_char_p
+
+    @_around(torch.cuda.CUDAGraph, "capture_end")
+    def _(original: Original, graph: torch.cuda.CUDAGraph) -> None:
+        observe()  # if that fails then so will the capture, with a better message
+        try:
+            original(graph)
+        except BaseException as failure:
+            if message := abandon():
+                raise Error(message.decode()) from failure
+            raise
+
+
+def _mark_registrations(backend: ctypes.CDLL) -> None:
+    """NCCL finds the memory to register in a pool's snapshot, which must then leave gpumem's segments out."""
+    set_registering = backend.gpumem_torch_set_registering
+    set_registering.argtypes, set_registering.restype = [ctypes.c_bool], None
+
+    def marked(original: Original, *arguments: object, **options: object) -> object:
+        set_registering(True)
+        try:
+            return original(*arguments, **options)
+        finally:
+            set_registering(False)
+
+    classes = vars(torch._C._distributed_c10d).values() if torch.distributed.is_available() else ()
+    for each in filter(lambda value: isinstance(value, type), classes):
+        for name in vars(each).keys() & {"register_mem_pool", "deregister_mem_pool"}:
+            _around(each, name)(marked)
+
+
+def _label_shared_tensors() -> None:
+    """Makes a process that is not on gpumem fail with gpumem's name, when it unpickles a tensor that was sent to it.
+
+    PyTorch's allocator would blame "a future version of torch". So the handle gets a class that only
+    this function defines. It is in a module of PyTorch's, since some receivers unpickle nothing else.
+    """
+    home = torch.multiprocessing.reductions
+    label = type("receiver_must_run_on_gpumem", (bytes,), {"__module__": home.__name__})
+    setattr(home, label.__name__, label)
+
+    @_around(torch.storage.TypedStorage, "_share_cuda_")
+    def _(original: Original, storage: object) -> tuple[object, ...]:
+        device, handle, *rest = original(storage)
+        return (device, label(handle) if handle and handle.startswith(b"@gpumem") else handle, *rest)
+
+
+def _mend_snapshots_by_pool() -> None:
+    """PyTorch drops a reference to each number of the pool's id, and soon crashes if one is above 256."""
+
+    @_around(torch._C, "_cuda_memorySnapshot")
+    def _(original: Original, pool: object) -> object:
+        for number in pool if isinstance(pool, tuple) else ():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+        return original(pool)
+
+
+def _collect_before_pool_errors() -> None:
+    """If a pool has a tensor that torch.compile does not expect, it collects garbage and looks again, in a snapshot.
+
+    That would not show a stitched tensor at its own address, so collect and ask again first.
+    """
+
+    @_around(torch._C, "_cuda_checkPoolLiveAllocations")
+    def _(original: Original, *arguments: object) -> bool:
+        if original(*arguments):
+            return True
+        gc.collect()
+        return bool(original(*arguments))
+
+
+def _watch_settings() -> None:
+    """A script may make its settings after it has imported PyTorch."""
+
+    @_around(torch._C, "_cuda_init")
+    def _(original: Original) -> None:
+        _torch_settings.adapt_environment()
+        original()
+
+    @_around(torch._C, "_accelerator_setAllocatorSettings")
+    def _(original: Original, configuration: str) -> None:
+        original(_torch_settings.adapt(configuration))
+
+    @_around(torch._C, "_cuda_changeCurrentAllocator")
+    def _(original: Original, allocator: object) -> None:
+        original(allocator)
+        _torch_settings.say("PyTorch does not run on gpumem, since the script has called change_current_allocator")
+
+
+def apply(backend: ctypes.CDLL) -> None:
+    """Wraps them all."""
+    _report_device_waits(backend)
+    _watch_captures(backend)
+    _mark_registrations(backend)
+    _label_shared_tensors()
+    _mend_snapshots_by_pool()
+    _collect_before_pool_errors()
+    _watch_settings()

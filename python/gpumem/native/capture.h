@@ -1,0 +1,63 @@
+// One capture of a CUDA graph, as gpumem is told of it.
+#pragma once
+
+#include "library.h"
+
+namespace gpumem {
+
+// What CUDA says of a stream.
+struct CaptureInfo {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;  // the same for every stream of one capture
+  cudaGraph_t graph = nullptr;
+
+  // The default stream cannot be captured, so it costs no call. Destructors come here,
+  // so a failure is left for the stream's next launch to report.
+  explicit CaptureInfo(cudaStream_t stream) {
+    if (stream && stream != cudaStreamLegacy) (void)cudaStreamGetCaptureInfo(stream, &status, &id, &graph);
+  }
+
+  bool open() const { return status != cudaStreamCaptureStatusNone; }  // though it may be broken
+  bool active() const { return status == cudaStreamCaptureStatusActive; }
+};
+
+class Capture {
+ public:
+  Capture(gpumem_stream stream, gpumem_pool pool) : origin_(raw(stream)) { check(api().capture_begin(stream, pool, &id_)); }
+
+  cudaStream_t origin() const { return origin_; }
+  bool open() const { return CaptureInfo(origin_).open(); }
+
+  // Reports whether a stream's active capture is this one. PyTorch never shows its
+  // allocator the graph, so the first match also takes the chance to learn it.
+  bool recognize(const CaptureInfo& info) {
+    if (graph_) return info.id == cuda_id_;
+    if (CaptureInfo own(origin_); !own.active() || own.id != info.id) return false;
+    // CUDA destroys a user object once its graph is gone and the last launch has finished.
+    cudaUserObject_t object = nullptr;
+    auto report = [](void* id) { api().graph_finished(reinterpret_cast<gpumem_graph>(id)); };
+    C10_CUDA_CHECK(cudaUserObjectCreate(&object, reinterpret_cast<void*>(id_), report, 1, cudaUserObjectNoDestructorSync));
+    C10_CUDA_CHECK(cudaGraphRetainUserObject(info.graph, object, 1, cudaGraphUserObjectMove));
+    graph_ = info.graph;
+    cuda_id_ = info.id;
+    return true;
+  }
+
+  // Says that PyTorch's CUDAGraph is what ends the capture, and so the graph will still exist at finish.
+  // Other code may have destroyed its graph by then.
+  void expect_graph() { graph_expected_ = true; }
+
+  void finish(bool succeeded) {
+    if (succeeded && graph_expected_) return check(api().capture_end(id_, reinterpret_cast<uintptr_t>(graph_)));
+    warn(api().capture_end(id_, 0));
+  }
+
+ private:
+  cudaStream_t origin_;
+  gpumem_graph id_ = 0;
+  cudaGraph_t graph_ = nullptr;  // with cuda_id_, set by recognize
+  unsigned long long cuda_id_ = 0;
+  bool graph_expected_ = false;
+};
+
+}  // namespace gpumem
