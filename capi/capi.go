@@ -37,6 +37,8 @@ var (
 	queue = (*service.Queue)(unsafe.Pointer(&C.gpumem_queue))
 )
 
+func init() { service.Listening = (*atomic.Int32)(unsafe.Pointer(&C.gpumem_listening)) }
+
 // Interface is the C interface, open over a Go program's allocators.
 type Interface struct {
 	service *service.Service

@@ -38,19 +38,29 @@ func TestCProgram(t *testing.T) {
 	if testing.Short() {
 		t.Skip("builds the shared library")
 	}
+	source(t, "testdata/check.h")
 	source(t, "testdata/elastic.h")
 	source(t, "testdata/serving.h")
 	dir := t.TempDir()
-	program, saved := filepath.Join(dir, "program"), filepath.Join(dir, "saved.pickle")
 	run(t, "make", "-C", "..", "lib", "LIB="+dir)
-	run(t, "cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread", "-I", dir, source(t, "testdata/program.c"),
-		"-L", dir, "-lgpumem", "-Wl,-rpath,"+dir, "-o", program)
-	if out := run(t, program, saved); strings.Count(out, "no live buffer") != 1 {
-		t.Errorf("the one bad free_quickly was not logged once:\n%s", out)
+	compile := func(t *testing.T, name string, flags ...string) string {
+		t.Helper()
+		program := filepath.Join(t.TempDir(), name)
+		run(t, append([]string{"cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-pthread", "-I", dir,
+			source(t, "testdata/"+name+".c"), "-L", dir, "-Wl,-rpath," + dir, "-o", program}, flags...)...)
+		return program
 	}
-	if snaps, err := snapfile.Open(saved); err != nil || len(snaps) == 0 || snaps[0].All().Holders()[0].Requested != 1000 {
-		t.Errorf("the saved snapshot lacks the buffer: %v", err)
-	}
+
+	t.Run("table", func(t *testing.T) {
+		saved := filepath.Join(dir, "saved.pickle")
+		if out := run(t, compile(t, "program", "-lgpumem"), saved); strings.Count(out, "no live buffer") != 1 {
+			t.Errorf("the one bad free_quickly was not logged once:\n%s", out)
+		}
+		if snaps, err := snapfile.Open(saved); err != nil || len(snaps) == 0 || snaps[0].All().Holders()[0].Requested != 1000 {
+			t.Errorf("the saved snapshot lacks the buffer: %v", err)
+		}
+	})
+	t.Run("exporter gone", func(t *testing.T) { run(t, compile(t, "exporter", "-lgpumem")) })
 }
 
 func TestGoProgramSharesItsCache(t *testing.T) {

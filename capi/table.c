@@ -5,10 +5,12 @@
 #include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "_cgo_export.h"
 
 gpumem_free_queue gpumem_queue;
+int32_t gpumem_listening = -1;
 
 // Each thread's message. Go puts a library's thread-local variables in static TLS, of
 // which a process that loads it by dlopen has too little for them.
@@ -31,7 +33,10 @@ static gpumem_status fail(gpumem_status status, const char *text) {
 
 // Go's runtime does not survive a fork.
 static bool forked;
-static void after_fork(void) { forked = true; }
+static void after_fork(void) {
+  if (!forked && gpumem_listening >= 0) close(gpumem_listening);
+  forked = true;
+}
 
 __attribute__((constructor)) static void start(void) {
   pthread_key_create(&message, free);

@@ -14,4 +14,7 @@ typedef struct {
 } gpumem_free_queue;
 extern gpumem_free_queue gpumem_queue;
 
+/* service.Listening points here. */
+extern int32_t gpumem_listening;
+
 GPUMEM_PRIVATE void gpumem_set_error(const char *text, size_t length);

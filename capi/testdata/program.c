@@ -1,27 +1,14 @@
 // Uses libgpumem.so as a C program would, on two simulated devices. Its argument is
-// where to save a snapshot. It prints the first check that fails.
+// where to save a snapshot.
 #define _POSIX_C_SOURCE 200809L
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "gpumem.h"
+#include "check.h"
 
 enum { MiB = 1 << 20 };
-static const gpumem_api *api;
 static const gpumem_stream legacy;
-
-static void check(int passed, const char *what, int line) {
-  if (passed) return;
-  printf("line %d: %s\nlatest error: %s\n", line, what, api ? api->last_error() : "");
-  exit(1);
-}
-#define CHECK(condition) check(condition, #condition, __LINE__)
-#define OK(call) CHECK(api->call == GPUMEM_OK)
-#define FAILS(call, status, words) CHECK(api->call == GPUMEM_ERROR_##status && strstr(api->last_error(), words))
 
 static void *alloc(gpumem_stream stream, size_t size, gpumem_pool pool) {
   void *p;

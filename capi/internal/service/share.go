@@ -51,7 +51,7 @@ func (e *exporter) withdraw(token string) {
 
 func (e *exporter) stop() {
 	if e != nil {
-		report(e.listener.Close())
+		report(closeListener(e.listener))
 	}
 }
 
@@ -66,7 +66,7 @@ func (s *Service) Share(p cuda.DevicePtr) (share string, err error) {
 			return fmt.Errorf("%w: a plain pool's buffers are shared by cudaIpcGetMemHandle", alloc.ErrUnsupported)
 		}
 		if s.exports == nil {
-			listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socketPrefix + rand.Text()})
+			listener, err := listen(socketPrefix + rand.Text())
 			if err != nil {
 				return fmt.Errorf("gpumem: share a buffer: %w", err)
 			}
