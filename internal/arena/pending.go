@@ -57,7 +57,7 @@ func (a *Arena) DrainUpTo(patience int, join bool) {
 		return
 	}
 	ready := func(f streams.Fence) bool {
-		return f.Line == a.Line || f.Finished() || f.Precedes(a.stamps) || join && f.Join(a.stamps)
+		return f.Finished() || f.Line == a.Line || f.Precedes(a.stamps) || join && f.Join(a.stamps)
 	}
 	a.waitlists = Rotate(a.waitlists, patience, func(list *waitlist) (fruitful, stays bool) {
 		for ; len(list.waiters) > 0 && ready(streams.Fence{Line: list.line, Epoch: list.waiters[0].epoch}); fruitful = true {
