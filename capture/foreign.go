@@ -34,6 +34,6 @@ func (f *Foreign) End(captured cuda.Graph) error { return f.inner().End(captured
 
 // Close says that the graph will not be launched again. Its memory is reused after the
 // work so far of every stream of the allocator. Launches on any other stream must have
-// finished. Before End, Close gives the capture up and, unless its pool is
-// [CallerOrdered], frees its buffers.
+// finished, unless the announced stream has [alloc.UndeclaredUses]. Before End, Close gives the
+// capture up and, unless its pool is [CallerOrdered], frees its buffers.
 func (f *Foreign) Close() error { return f.inner().Close() }

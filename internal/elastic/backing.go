@@ -23,6 +23,8 @@ type backing struct {
 	graphs    Graphs
 	addresses *pages.Range
 	all       pages.Run
+	// undeclared is set if the buffer's stream has undeclared uses.
+	undeclared bool
 
 	// departures are in the order of their calls. Each waits for all that the one before does.
 	departures  []*departure

@@ -67,7 +67,7 @@ func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*
 		if err != nil {
 			return err
 		}
-		e.backing = b
+		e.backing, b.undeclared = b, s.Entry().Line.Undeclared
 		e.whole, err = st.AllocSparse(s, p, b, b.all.Size())
 		return err
 	})
@@ -174,7 +174,7 @@ func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, t
 		return err
 	}
 	for _, fence := range b.workIn(run) {
-		if fence.Line.IsWhole() || fence.Precedes(line) { // undeclared uses of one buffer are the program's to order
+		if b.undeclared && fence.Line.IsWhole() || fence.Precedes(line) { // undeclared uses of one buffer are the program's to order
 			continue
 		}
 		if err := fence.OrderIfRunning(line); err != nil {

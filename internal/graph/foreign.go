@@ -35,8 +35,12 @@ func (*Foreign) describe(*snapshot.Graph) {}
 func (f *Foreign) discard() error         { return f.Close() }
 
 // Launches follows every stream that we know, since the graph may have been launched on any.
+// If it was captured on a stream with undeclared uses, those that we do not know count too.
 func (f *Foreign) Launches() streams.Fences {
 	h := f.capture.set.heap
+	if f.capture.origin.Line.Undeclared {
+		return streams.Fences{h.Device.Whole().Now()}
+	}
 	return append(h.Leases.Fences(), h.Device.Retired()...)
 }
 
@@ -76,12 +80,8 @@ func (f *Foreign) End(graph cuda.Graph) error {
 
 // Close closes the graph, or gives up on its capture.
 func (f *Foreign) Close() error {
-	c := f.Capture()
-	if c.zero() {
+	if f.Capture().zero() {
 		return errZero
-	}
-	if c.origin.Line.Undeclared {
-		return f.CloseAfter(streams.Fences{c.set.heap.Device.Whole().Now()})
 	}
 	return f.CloseAfter(f.Launches())
 }
