@@ -25,7 +25,7 @@ var plantedBugs = []plantedBug{
 	{"stitched-buffer-has-no-past", "internal/arena/stitched.go", "a.set.At(i).Stamp = stamp", "a.set.At(i).Stamp = 0"},
 	{"forks-of-a-capture-not-read", "internal/graph/operands.go", "slices.Insert(others, 0, origin)", "append(others[:0], origin)"},
 	{"generation-not-advanced", "internal/arena/arena.go", "b.Gen++", ""},
-	{"sweep-takes-unfinished-memory", "internal/donors/sweep.go", "Passed() {\n\t\t\tc.Cut(hole)", "Passed() || true {\n\t\t\tc.Cut(hole)"},
+	{"sweep-takes-unfinished-memory", "internal/donors/sweep.go", "c.Account.Suspended() || c.After(hole).Passed()", "true"},
 	{"borrowing-skips-its-wait", "internal/donors/borrow.go", "past.Order(c.Line.ForMemory())", "past.Seal()"},
 	{"stitched-mapping-keeps-old-pages", "internal/pages/mapping.go", "r.slots[unit].aliases = append(r.slots[unit].aliases, alias)", "_, _ = unit, alias"},
 	{"window-unmapped-under-a-launch", "internal/graph/footprint.go", "st.Retire(c, last)", "st.Retire(c, nil)"},

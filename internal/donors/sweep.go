@@ -76,7 +76,7 @@ func (l *List) collect(c *heap.Cache, all bool) (spent bool) {
 	l.spans = l.spans[:0]
 	oldest, left := latest, 0
 	for hole := range l.byAge(c, l.holes) {
-		if c.After(hole).Passed() {
+		if c.Account.Suspended() || c.After(hole).Passed() { // no work can touch a sleeping pool
 			c.Cut(hole)
 			l.spans = append(l.spans, hole.Span)
 		} else {
