@@ -78,7 +78,7 @@ func (m *machine) admit(slot int, got alloc.Buffer, err error, size int64, s *st
 	m.checkNotHeld(b)
 	m.buffers[slot] = b
 	if p != nil {
-		p.buffers, b.past = append(p.buffers, b), slices.Clone(p.launch)
+		p.buffers, b.past = append(p.buffers, b), slices.Concat(p.launch, s.birth)
 	}
 	return b
 }
@@ -107,17 +107,18 @@ func (m *machine) admitOn(slot int, got alloc.Buffer, err error, size int64, s *
 	}
 	b := m.admit(slot, got, err, size, s, s.graph.pool)
 	if b != nil {
-		b.graph = s.graph
-		s.graph.use(use{b, true})
+		b.graph, b.past = s.graph, slices.Clone(b.pool.launch) // its birth is in the graph
+		s.graph.use(use{buffer: b, write: true}).past = slices.Clone(s.birth)
 	}
 	return b
 }
 
 func (m *machine) alloc(a args) {
 	s, size := m.streams[a[1]], sizes.bytes(a[2])
+	m.beforeAlloc(s, nil)
 	got, err := s.Alloc(size)
-	if b := m.admitOn(a[0], got, err, size, s); m.way() == "" {
-		m.writeNew(b, s)
+	if b := m.admitOn(a[0], got, err, size, s); b != nil && m.way() != "unwritten" {
+		m.write(b, s, m.way(), m.newContent(b))
 	}
 }
 
@@ -133,12 +134,14 @@ func (m *machine) allocIn(a args) {
 		m.allocOrdered(a[0], s, size, h)
 		return
 	}
+	m.beforeAlloc(s, h.pool)
 	got, err := h.eager.Alloc(s.Stream, size)
 	m.writeNew(m.admit(a[0], got, err, size, s, h.pool), s)
 }
 
 func (m *machine) allocAligned(a args) {
 	s, size, align := m.streams[a[1]], sizes.bytes(a[2]), alignments.bytes(a[3])
+	m.beforeAlloc(s, nil)
 	got, err := s.AllocAligned(size, align)
 	b := m.admitOn(a[0], got, err, size, s)
 	if b != nil && int64(b.addr)%align != 0 {
@@ -152,6 +155,7 @@ func (m *machine) allocScoped(a args) {
 	s, size := m.streams[a[1]], sizes.bytes(a[2])
 	m.ok(s.Scope(func(scope *alloc.Scope) error {
 		for _, keep := range []bool{false, true} {
+			m.beforeAlloc(s, nil)
 			got, err := s.Alloc(size)
 			b := m.admitOn(a[0], got, err, size, s)
 			if m.writeNew(b, s); keep {
@@ -170,6 +174,7 @@ func (m *machine) allocAvailable(a args) {
 	if !m.ok(err) || size == 0 || size > capacities.bytes(m.capacity) {
 		return
 	}
+	m.beforeAlloc(s, nil)
 	got, err := s.Alloc(size)
 	if m.ok(err) {
 		m.writeNew(m.admitOn(a[0], got, nil, size, s), s)
@@ -180,6 +185,7 @@ func (m *machine) allocAvailable(a args) {
 // know, as another process would after an import.
 func (m *machine) allocExported(a args) {
 	s, size, h := m.streams[a[1]], sizes.bytes(a[2]), m.handles[a[3]]
+	m.beforeAlloc(s, h.pool)
 	got, err := h.eager.Alloc(s.Stream, size)
 	b := m.admit(a[0], got, err, size, s, h.pool)
 	if b == nil || !m.ok(second(b.Export()), alloc.ErrUnsupported) {
@@ -214,8 +220,8 @@ func (m *machine) pin(a args) {
 
 func (m *machine) free(a args) {
 	b := m.buffers[a[0]]
-	if m.way() == "checked" && b.home != nil && !b.home.released && !b.home.stuck {
-		m.read(b, b.home, "")
+	if (m.way() == "checked" || m.way() == "hidden") && b.home != nil && !b.home.released && !b.home.stuck {
+		m.read(b, b.home, m.way())
 	}
 	if m.way() == "address" && b.pool != nil {
 		m.must(m.a.FreeAddress(b.addr))
@@ -225,9 +231,10 @@ func (m *machine) free(a args) {
 	m.forget(b)
 }
 
-// relieve is an out-of-memory hook that frees a buffer each time.
+// relieve is an out-of-memory hook that frees a buffer each time. The allocation in progress
+// may reuse it, and it is too late for that stream to wait for undeclared uses.
 func (m *machine) relieve(int64) {
-	if i := slices.IndexFunc(m.buffers[:], func(b *buffer) bool { return b != nil && b.pool != nil }); i >= 0 {
+	if i := slices.IndexFunc(m.buffers[:], func(b *buffer) bool { return b != nil && b.pool != nil && !b.hasUndeclaredAccess() }); i >= 0 {
 		m.must(m.buffers[i].Free())
 		m.forget(m.buffers[i])
 	}
@@ -236,6 +243,7 @@ func (m *machine) relieve(int64) {
 func (m *machine) forget(b *buffer) {
 	b.freed, m.buffers[slices.Index(m.buffers[:], b)] = true, nil
 	m.stale.buffers = append(m.stale.buffers, b.Buffer)
+	m.noteDebts(b)
 	// A graph that turns out to use the buffer follows its stream's work up to the free.
 	if m.stall != nil && len(m.open) > 0 && b.home != nil && b.home.ID() == m.stall.stream.ID() {
 		m.endStall(args{})

@@ -28,6 +28,7 @@ func (m *machine) capture(a args) {
 		m.beginStep()
 		return m.endBody(g)
 	}
+	m.beforeCapture(s)
 	var err error
 	if m.way() == "foreign" || g.pool.ordered {
 		err = m.captureForeign(g, h, body)
@@ -69,7 +70,7 @@ func (m *machine) captureForeign(g *graph, h *handle, body func(*capture.Scope) 
 	if g.foreign, err = capture.Announce(g.origin.Stream, h.graphs); err != nil {
 		return err
 	}
-	g.hidden = true
+	g.hidden, m.hiddenLaunches = true, m.hiddenLaunches || g.origin.undeclared
 	var made cuda.Graph
 	defer func() {
 		if g.exec == 0 { // it failed, or the device is lost
@@ -166,7 +167,7 @@ func (g *graph) leavePiece() {
 	for _, u := range g.uses {
 		u.past = nil
 	}
-	g.streams = nil
+	g.streams, g.debts = nil, nil
 }
 
 // link makes later wait for earlier, which is capturing.
@@ -181,7 +182,7 @@ func (m *machine) link(later, earlier *stream, byRawCalls bool) bool {
 
 func (m *machine) fork(a args) {
 	s, from, raw := m.streams[a[0]], m.streams[a[1]], m.way() == "raw"
-	if m.link(s, from, raw) {
+	if m.beforeCapture(s); m.link(s, from, raw) {
 		from.graph.enter(s)
 		from.graph.hidden = from.graph.hidden || raw
 		s.lane.follow(from.lane.now())
@@ -258,6 +259,7 @@ func (m *machine) transient(a args) {
 
 func (m *machine) lasting(a args) {
 	g, size := m.graphs[a[1]], sizes.bytes(a[2])
+	m.beforeAlloc(g.origin, g.pool)
 	got, err := g.scope.AllocLasting(size)
 	if g.pool.ordered {
 		m.refused("a lasting buffer in an ordered pool", err, alloc.ErrUnsupported)

@@ -25,12 +25,16 @@ func TestCloseAmongCallers(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
+		var options []alloc.StreamOption
+		if round%3 == 2 {
+			options = append(options, alloc.UndeclaredUses())
+		}
 		var group sync.WaitGroup
 		for range 3 {
 			group.Go(func() {
 				err := error(nil)
 				for err == nil {
-					err = useEverything(a)
+					err = useEverything(a, options...)
 				}
 				testalloc.WantError(t, "calling a closing allocator", err, alloc.ErrClosed)
 			})
@@ -50,7 +54,7 @@ func TestCloseAmongCallers(t *testing.T) {
 }
 
 // useEverything makes one of each kind of thing, and gives it up again.
-func useEverything(a *alloc.Allocator) (err error) {
+func useEverything(a *alloc.Allocator, options ...alloc.StreamOption) (err error) {
 	var (
 		ctx    = context.Background()
 		s      alloc.Stream
@@ -62,7 +66,7 @@ func useEverything(a *alloc.Allocator) (err error) {
 		cache  alloc.Elastic
 	)
 	for _, call := range []func(){
-		func() { s, err = a.Stream(ctx) },
+		func() { s, err = a.Stream(ctx, options...) },
 		func() { eager, err = a.NewPool("eager", alloc.Sleepable()) },
 		func() { b, err = eager.Alloc(s, 4*kiB) },
 		func() { pinned, err = a.AllocPinned(4 * kiB) },
@@ -93,6 +97,7 @@ func useEverything(a *alloc.Allocator) (err error) {
 		},
 		func() { err = s.Sync(ctx) },
 		func() { _, err = a.Trim(0) },
+		func() { err = a.Synchronize() },
 		func() { err = s.Release() },
 	} {
 		if call(); err != nil {

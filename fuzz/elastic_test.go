@@ -56,7 +56,7 @@ func (m *machine) admitElastic(a args, p *pool, allocate func(int64) (alloc.Elas
 		return
 	}
 	b := m.admit(a[0], e.Buffer(), nil, pages.RoundUp(size, alloc.ElasticUnit), s, p)
-	b.elastic, b.backed = e, make([]bool, pages.UnitsFor(size))
+	b.elastic, b.backed, b.past = e, make([]bool, pages.UnitsFor(size)), nil // its addresses have no past
 	m.backUnits(b, s, 0, len(b.backed))
 }
 
@@ -67,6 +67,9 @@ func (m *machine) back(a args) {
 }
 
 func (m *machine) backUnits(b *buffer, s *stream, start, end int) {
+	if b.undeclared() { // Back leaves it to the program to follow earlier accesses
+		m.waitFor(s, b.past, true, nil)
+	}
 	err := b.elastic.Back(s.Stream, inBytes(start), inBytes(end-start))
 	switch {
 	case b.freed: // by the out-of-memory hook
@@ -85,9 +88,7 @@ func (m *machine) backUnits(b *buffer, s *stream, start, end int) {
 			m.launchKernel(s, func() error { return m.dev.Fill(s.raw, b.addr.Add(inBytes(unit)), alloc.ElasticUnit, 0) })
 		}
 	}
-	written := m.accessed(s)
-	written.write = true
-	b.past = append(b.past, written)
+	b.past = append(b.past, m.workSoFar(s))
 	m.same("an elastic buffer's backed bytes", b.elastic.Backed(), b.memory())
 }
 

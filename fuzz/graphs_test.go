@@ -32,6 +32,7 @@ type graph struct {
 	streams []*stream // those in the current piece, the origin first
 	hidden  bool      // one of them began capturing by raw calls
 	unnoted []*buffer // those whose use shows only in the nodes
+	debts   debts     // in the current piece
 	ending  bool
 	how     string
 	doom    error // what it must fail with
@@ -106,6 +107,10 @@ func (m *machine) launch(a args) {
 		if u.assumed.size > 0 && u.buffer.content != u.assumed && (u.freed || !m.write(u.buffer, s, "", u.assumed)) {
 			return
 		}
+	}
+	// Once a pool has let go of its graphs' inputs, only On keeps them, and that needs a lease.
+	if m.way() == "hidden" && g.foreign != nil && g.origin.undeclared && !g.pool.holdsNothing {
+		s = m.hiddenBeside(s)
 	}
 	for _, u := range g.uses {
 		m.waitFor(s, u.buffer.past, u.write, func(old access) bool {

@@ -51,7 +51,7 @@ func (m *machine) pinOwn(a args) {
 	if !m.ok(err, alloc.ErrUnsupported) {
 		return
 	}
-	b.leaves(s, c, m.transfer(s, func() error { return second(transfer.Copy(s.Stream, m.view(b, c.size), r.Pinned())) }, use{b, true}))
+	b.leaves(s, c, m.transfer(s, func() error { return second(transfer.Copy(s.Stream, m.view(b, c.size), r.Pinned())) }, b.written(s, "")))
 	if !m.ok(r.Unpin(context.Background())) {
 		m.raw(func(cuda.Driver) error { return r.Unpin(context.Background()) })
 	}

@@ -45,6 +45,8 @@ func (m *machine) reach(b *buffer, s *stream, way string) bool {
 	}
 	outside := g != nil && g.holds(b)
 	switch {
+	case b.hides(s, way):
+		return true
 	case (way == "unnoted" || way == "child") && outside:
 		g.unnoted = append(g.unnoted, b)
 		return true
@@ -87,7 +89,8 @@ func (m *machine) write(b *buffer, s *stream, way string, c content) bool {
 	if !m.reach(b, s, way) {
 		return false
 	}
-	m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Fill(raw, b.addr, c.size, c.seed) }), use{b, true})
+	s = m.runner(b, s, way)
+	m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Fill(raw, b.addr, c.size, c.seed) }), b.written(s, way))
 	*b.contentOn(s) = c
 	return true
 }
@@ -96,8 +99,9 @@ func (m *machine) check(a args) { m.read(m.buffers[a[0]], m.streams[a[1]], m.way
 
 func (m *machine) read(b *buffer, s *stream, way string) {
 	if m.reach(b, s, way) {
+		s = m.runner(b, s, way)
 		c := b.observe(s)
-		m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Check(raw, b.addr, c.size, c.seed) }), use{b, false})
+		m.launchKernel(s, m.kernelOn(s, way, func(raw cuda.Stream) error { return m.dev.Check(raw, b.addr, c.size, c.seed) }), b.read(s, way))
 	}
 }
 
@@ -133,7 +137,7 @@ func (m *machine) add(a args) {
 			return m.dev.Add(s.raw, dst.addr, src.addr, c.size, 1)
 		}
 		return m.dev.AddIndirect(s.raw, dst.addr, m.tableEntry(src.addr), c.size, 1)
-	}, use{src, false}, use{dst, true})
+	}, src.read(s, way), dst.written(s, ""))
 	*dst.contentOn(s) = c
 }
 

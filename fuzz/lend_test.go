@@ -18,7 +18,7 @@ type loan struct {
 // lentSteps are those that run in lent work. Others are skipped.
 var lentSteps = []string{
 	"end-lend", "lent-transient", "lent-lasting", "alloc", "alloc-aligned", "alloc-scoped", "alloc-in", "pin", "free", "fill", "check",
-	"add", "done", "copy", "zero", "upload", "download", "lookup", "record", "wait", "await", "sync", "advance", "finish",
+	"add", "done", "copy", "zero", "upload", "download", "lookup", "record", "wait", "await", "sync", "sync-device", "advance", "finish",
 	"destroy", "limit-pool", "reserve-pool", "trim", "limit", "snapshot", "fail", "heal",
 }
 
@@ -33,8 +33,8 @@ func (m *machine) lend(a args) {
 	s, h := m.streams[a[0]], m.handles[a[1]]
 	l := &loan{graph: graph{pool: h.pool, origin: s, lent: true}}
 	err := lendAndRecover(h.graphs, s.Stream, func(scope *capture.Lent) error {
-		if h.pool.ordered || h.pool.asleep {
-			m.failf("an ordered or sleeping pool was lent")
+		if h.pool.ordered || h.pool.asleep || s.undeclared {
+			m.failf("an ordered or sleeping pool was lent, or one was lent to a stream with undeclared uses")
 		}
 		h.pool.launches++
 		m.loan, l.scope, l.validAt, h.pool.latest = l, scope, h.pool.launches, &l.graph
@@ -53,8 +53,8 @@ func (m *machine) lend(a args) {
 		m.refused("lent work that fails", err, errBody)
 	case l.scope != nil:
 		m.must(err)
-	case h.pool.ordered:
-		m.refused("lending an ordered pool", err, alloc.ErrUnsupported)
+	case h.pool.ordered || s.undeclared:
+		m.refused("lending an ordered pool, or to a stream with undeclared uses", err, alloc.ErrUnsupported)
 	case h.pool.asleep:
 		m.refused("lending a sleeping pool", err, alloc.ErrAsleep)
 	default:

@@ -16,6 +16,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // A machine runs a script as a correct program would, and keeps a model of what
@@ -33,20 +34,24 @@ type machine struct {
 	step step   // the current one
 	done []step // those begun, with their operands resolved
 
-	buffers      [bufferSlots]*buffer
-	streams      [streamSlots]*stream
-	handles      [poolSlots]*handle
-	graphs       [graphSlots]*graph
-	events       [eventSlots]*event
-	open         []*graph // the open captures, innermost last
-	loan         *loan    // set during lent work
-	pools        []*pool  // all that were made, the default one first
-	launching    *stream  // that of the latest launch
-	stale        stale
-	untidy       bool // whether Close is to find things as the script left them
-	closeBounded bool // whether it gets a context that could end
+	buffers        [bufferSlots]*buffer
+	streams        [streamSlots]*stream
+	handles        [poolSlots]*handle
+	graphs         [graphSlots]*graph
+	events         [eventSlots]*event
+	open           []*graph            // the open captures, innermost last
+	loan           *loan               // set during lent work
+	pools          []*pool             // all that were made, the default one first
+	undeclared     []snapshot.StreamID // all streams with undeclared uses that there have been
+	hiddenLaunches bool                // whether other code has captured on such a stream
+	launching      *stream             // that of the latest launch
+	stale          stale
+	untidy         bool // whether Close is to find things as the script left them
+	closeBounded   bool // whether it gets a context that could end
 
 	host      line // what the host has seen finish
+	debts     debts
+	bystander cuda.Stream // a hidden stream that is only ever captured
 	seeds     uint32
 	limit     int64
 	reserved  int64 // after the previous step
@@ -217,7 +222,7 @@ func (m *machine) runStep(st step) {
 	}
 	m.done = append(m.done, st)
 	m.beginStep()
-	m.watched(func() { st.op.run(m, st.args) })
+	m.watched(func() { m.besideCapture(func() { st.op.run(m, st.args) }) })
 	m.verify()
 }
 

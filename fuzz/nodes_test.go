@@ -43,7 +43,7 @@ func (m *machine) touch(a args) {
 			return m.dev.Sim.CaptureNode(s.raw, cuda.NodeConditional, sim.Write(b.addr, 4))
 		}
 		return m.dev.Sim.CaptureNode(s.raw, cuda.NodeHost, sim.Write(b.addr, 4))
-	}, use{b, true})
+	}, b.written(s, "unnoted"))
 	*b.contentOn(s) = content{}
 }
 
@@ -53,6 +53,7 @@ func (m *machine) weakFork(a args) {
 	if m.dev.Sim == nil || !m.reach(b, from, "") { // only some GPUs have these edges
 		return
 	}
+	m.beforeCapture(s)
 	begun, c := m.recordRaw(from), b.observe(from)
 	attributes := sim.LaunchAttributes{LaunchCompletion: begun}
 	if m.way() == "programmatic" {
@@ -60,7 +61,7 @@ func (m *machine) weakFork(a args) {
 	}
 	m.launchKernel(from, func() error {
 		return errors.Join(m.dev.SetNextLaunch(from.raw, attributes), m.dev.Check(from.raw, b.addr, c.size, c.seed))
-	}, use{b, false})
+	}, b.read(from, ""))
 	m.raw(func(d cuda.Driver) error { return d.StreamWaitEvent(s.raw, begun) })
 	from.graph.enter(s)
 	from.graph.hidden = true

@@ -96,7 +96,7 @@ var (
 	managedBuffer = slots("b", bufferSlots, func(m *machine, i int) bool { return m.buffers[i] != nil && m.buffers[i].managed() })
 	anyEvent      = slots("e", eventSlots, nil)
 	anEvent       = slots("e", eventSlots, func(m *machine, i int) bool { return m.events[i] != nil })
-	reach         = ways("", "", "", "view", "unnoted", "child")
+	reach         = ways("", "hidden", "hidden", "view", "unnoted", "child")
 )
 
 var ops []*op
@@ -106,14 +106,14 @@ func init() {
 	add := func(name string, weight int, run func(*machine, args), operands ...operand) {
 		ops = append(ops, &op{name, weight, run, operands})
 	}
-	add("alloc", 32, (*machine).alloc, newBuffer, aStream, sizes, ways("", "", "", "unwritten"))
+	add("alloc", 32, (*machine).alloc, newBuffer, aStream, sizes, ways("", "", "hidden", "unwritten"))
 	add("alloc-in", 10, (*machine).allocIn, newBuffer, aStream, sizes, servingPool)
 	add("alloc-aligned", 3, (*machine).allocAligned, newBuffer, aStream, sizes, alignments)
 	add("alloc-scoped", 1, (*machine).allocScoped, newBuffer, aStream, sizes)
 	add("alloc-available", 1, (*machine).allocAvailable, newBuffer, running)
 	add("alloc-exported", 1, (*machine).allocExported, newBuffer, running, sizes, eagerPool)
 	add("pin", 3, (*machine).pin, newBuffer, pinnedSizes)
-	add("free", 28, (*machine).free, aBuffer, ways("", "", "checked", "checked", "address"))
+	add("free", 28, (*machine).free, aBuffer, ways("", "", "checked", "hidden", "address"))
 	add("fill", 10, (*machine).fill, aBuffer, aStream, reach)
 	add("check", 14, (*machine).check, aBuffer, aStream, reach)
 	add("add", 6, (*machine).add, aBuffer, aBuffer, aStream, ways("", "", "unnoted", "declared", "pool-declared"))
@@ -132,6 +132,7 @@ func init() {
 	add("wait", 3, (*machine).wait, aStream, anEvent)
 	add("await", 2, (*machine).await, anEvent, ways("", "poll"))
 	add("sync", 3, (*machine).sync, running)
+	add("sync-device", 2, (*machine).syncDevice, ways("", "", "context"))
 	add("advance", 5, (*machine).advance, running, count(8))
 	add("finish", 3, (*machine).finish)
 	add("stall", 2, (*machine).beginStall, running, sizes)
@@ -159,7 +160,7 @@ func init() {
 	add("split", 2, (*machine).split, innermost)
 	add("transient", 2, (*machine).transient, anOutput)
 	add("lasting", 2, (*machine).lasting, newBuffer, innermost, sizes)
-	add("launch", 18, (*machine).launch, aGraph, running)
+	add("launch", 18, (*machine).launch, aGraph, running, ways("", "hidden"))
 	add("destroy", 4, (*machine).destroy, aGraph)
 
 	add("lend", 5, (*machine).lend, running, graphPool)

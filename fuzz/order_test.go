@@ -35,9 +35,10 @@ func (l *line) isAfter(k mark) bool { return k.line == l || l.follows[k.line] >=
 // it that the allocator knows nothing of.
 type access struct {
 	mark
-	event  cuda.Event
-	write  bool
-	launch *pool // set for a launch, which the pool's later ones follow unasked
+	event      cuda.Event
+	write      bool
+	undeclared bool  // the allocator was not told of it
+	launch     *pool // set for a launch, which the pool's later ones follow unasked
 }
 
 type accesses []access
@@ -78,8 +79,13 @@ func (past accesses) add(a access, write bool) accesses {
 // A use is one buffer of a kernel or copy.
 type use struct {
 	*buffer
-	write bool
+	write      bool
+	undeclared bool
 }
+
+// read and written return a use on s, which reaches b in one of the ways of reach.
+func (b *buffer) read(s *stream, way string) use    { return use{b, false, b.hides(s, way)} }
+func (b *buffer) written(s *stream, way string) use { return use{b, true, b.hides(s, way)} }
 
 // launchKernel queues one of the program's own kernels on s.
 func (m *machine) launchKernel(s *stream, kernel func() error, uses ...use) {
@@ -91,7 +97,7 @@ func (m *machine) launchKernel(s *stream, kernel func() error, uses ...use) {
 
 // queue makes driver calls on s. The caller is inside raw.
 func (m *machine) queue(s *stream, calls func() error) {
-	if m.has(bareHandles) {
+	if m.has(bareHandles) || s.hidden {
 		m.must(calls())
 	} else {
 		m.do(s, calls)
@@ -116,6 +122,7 @@ func (m *machine) inOrder(s *stream, work func(), uses []use) {
 	work()
 	a := m.accessed(s)
 	for _, u := range uses {
+		a.undeclared = u.undeclared
 		*past(u) = past(u).add(a, u.write)
 	}
 }

@@ -14,13 +14,16 @@ func (m *machine) allocOrdered(slot int, s *stream, size int64, h *handle) {
 	if s.graph == nil { // poison writes to the new buffer
 		m.waitFor(s, h.pool.launch, true, nil)
 	}
-	got, err := h.graphs.Alloc(s.Stream, size)
 	if s.graph != nil && s.graph.pool == h.pool {
+		m.beforeAlloc(s, nil)
+		got, err := h.graphs.Alloc(s.Stream, size)
 		m.writeNew(m.admitOn(slot, got, err, size, s), s)
 		return
 	}
+	m.beforeAlloc(s, h.pool)
+	got, err := h.graphs.Alloc(s.Stream, size)
 	b := m.admit(slot, got, err, size, s, h.pool)
-	if b != nil && s.graph == nil {
+	if b != nil && s.graph == nil && !s.undeclared {
 		b.past = append(b.past, m.accessed(s))
 	}
 	m.writeNew(b, s)
@@ -84,7 +87,9 @@ func (m *machine) reseat(a args) {
 	if b.addr != old.addr {
 		m.failf("AllocAt moved a buffer from %#x to %#x", old.addr, b.addr)
 	}
-	b.content = content
+	if b.content = content; b.undeclared() { // On does not wait for the old buffer's work
+		b.past = slices.Concat(b.pool.launch, old.past)
+	}
 }
 
 func (m *machine) releaseInputs(a args) {

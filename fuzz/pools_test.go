@@ -201,7 +201,11 @@ func (m *machine) setLimit(a args) {
 	if limit == 0 && m.dev.Sim == nil { // the GPU is shared
 		limit = capacities.bytes(m.capacity)
 	}
-	m.must(m.a.SetLimit(limit))
+	if err := m.a.SetLimit(limit); len(m.undeclared) > 0 { // it may wait for the device, and a fault can end that wait
+		m.ok(err)
+	} else {
+		m.must(err)
+	}
 	m.limit = limit
 }
 

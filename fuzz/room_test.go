@@ -19,15 +19,25 @@ import (
 // request may fail, whatever memory is on its way back at that moment.
 func TestRoomForAll(t *testing.T) {
 	const goroutines, largest = 4, 64 * miB
-	for name, device := range map[string]sim.Config{"paged": {Lazy: true}, "plain": {Lazy: true, NoVirtualMemory: true}} {
+	for name, setting := range map[string]struct {
+		device sim.Config
+		hiders uint64 // the goroutines that follow PyTorch's rule
+	}{
+		"paged":      {sim.Config{Lazy: true}, 0},
+		"plain":      {sim.Config{Lazy: true, NoVirtualMemory: true}, 0},
+		"undeclared": {sim.Config{Lazy: true}, goroutines},
+		"mixed":      {sim.Config{Lazy: true}, goroutines / 2},
+		"old-driver": {sim.Config{Lazy: true, Version: 12040}, goroutines / 2},
+	} {
 		t.Run(name, func(t *testing.T) {
-			c := &crowd{Fixture: testalloc.Open(t, testdevice.Sim(t, device), alloc.Config{Limit: (goroutines + 1) * largest})}
+			c := &crowd{Fixture: testalloc.Open(t, testdevice.Sim(t, setting.device), alloc.Config{Limit: (goroutines + 1) * largest})}
 			var group sync.WaitGroup
 			start := time.Now()
 			for i := range uint64(goroutines) {
 				w := &worker{c, rand.New(rand.NewPCG(*firstSeed, i)), c.Lease()}
+				size := func() int64 { return largest - w.Int64N(31)*miB }
 				churn := func() error {
-					b, err := w.s.Alloc(largest - w.Int64N(31)*miB)
+					b, err := w.s.Alloc(size())
 					if err != nil {
 						return err
 					}
@@ -37,6 +47,11 @@ func TestRoomForAll(t *testing.T) {
 					churn, churn, churn,
 					func() error { return w.inOwnGraph(churn) },
 					func() error { return second(c.Trim(0)) },
+				}
+				if i < setting.hiders {
+					h := w.hide(t)
+					hidden := func() error { return h.churn(size()) }
+					jobs = append(jobs[3:], hidden, hidden, hidden)
 				}
 				group.Go(func() {
 					for n := 0; !t.Failed() && (*duration == 0 && n < 200 || time.Since(start) < *duration); n++ {

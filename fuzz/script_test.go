@@ -34,7 +34,7 @@ const (
 	noVirtual                       // the device has no virtual memory
 	fewAddresses                    // it refuses large reservations
 	registered                      // it can use registered host memory
-	oldDriver                       // it has no batched copies
+	oldDriver                       // it is CUDA 12.4, with no batched copies and no context events
 	shuffled                        // it returns other addresses
 	poison
 	headroom
@@ -49,12 +49,15 @@ const (
 	strict      // it does all that cuda.h allows, and crashes on a destroyed stream
 	plainOnly   // Config.NoVirtualMemory
 	unitPages   // pages are as small as they really are on so small a device
+	undeclared  // every stream has alloc.UndeclaredUses
+	mixed       // only s0 and s2 do
 )
 
 var optionNames = []string{
 	"limit", "prompt", "no-virtual", "few-addresses", "registered", "old-driver", "shuffled",
 	"poison", "headroom", "history", "two-streams", "no-pinned-cache", "relief",
 	"roomy", "bare-handles", "integrated", "wsl", "strict", "plain-only", "unit-pages",
+	"undeclared", "mixed",
 }
 
 func (s script) has(o option) bool { return s.options&o != 0 }

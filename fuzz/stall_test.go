@@ -41,6 +41,7 @@ func (m *machine) beginStall(a args) {
 	}):
 		return
 	}
+	m.beforeAlloc(s, nil)
 	b, err := s.Alloc(sizes.bytes(a[1]))
 	if !m.ok(err, alloc.ErrOutOfMemory) {
 		return
@@ -117,6 +118,8 @@ func (m *machine) promisedInStall() bool {
 		return m.unlimited(m.handles[a[0]].pool) && m.enoughElsewhere(m.handles[a[0]].pool.size, nil, true)
 	case "pool", "graph-pool":
 		return !inWholeSegments(m.way())
+	case "trim", "limit":
+		return !m.freedBehindWholeDevice()
 	case "close":
 		ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)
 		defer cancel()
@@ -126,10 +129,18 @@ func (m *machine) promisedInStall() bool {
 	case "alloc-elastic", "alloc-elastic-in", "back", "budget", "lend", "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
 		return false
 	// These wait for streams that may have used the memory, or for all.
-	case "sleep", "reseat", "trim-pinned", "pin-own":
+	case "sync-device", "sleep", "reseat", "trim-pinned", "pin-own":
 		return false
 	}
 	return !slices.Contains([]string{"stall", "fail", "transient"}, m.step.op.name)
+}
+
+// freedBehindWholeDevice reports whether some freed memory may wait for all of the device's
+// work, which includes the stuck stream's.
+func (m *machine) freedBehindWholeDevice() bool {
+	return m.hiddenLaunches || slices.ContainsFunc(m.a.Snapshot().Segments, func(s snapshot.Segment) bool {
+		return slices.Contains(m.undeclared, s.Stream) && slices.ContainsFunc(s.Blocks, func(b snapshot.Block) bool { return b.State != snapshot.Live })
+	})
 }
 
 // beforeEnd ends a stall unless there is surely room for the private pages of g's outputs.
@@ -162,10 +173,8 @@ func largestPage(snap *snapshot.Snapshot) int64 {
 	return int64(largest)
 }
 
-// enoughElsewhere reports whether a request on s, which may be nil, can be served without the
-// stuck stream, in a way that an allocator must prefer. If needsPages, only whole pages will do.
-func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
-	snap := m.a.Snapshot()
+// room returns how much the allocator may still grow.
+func (m *machine) room(snap *snapshot.Snapshot) int64 {
 	room := snap.Device.Free
 	if m.has(headroom) {
 		room -= 20 * miB
@@ -173,6 +182,14 @@ func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
 	if m.limit > 0 {
 		room = min(room, m.limit-snap.All().Reserved())
 	}
+	return room
+}
+
+// enoughElsewhere reports whether a request on s, which may be nil, can be served without the
+// stuck stream, in a way that an allocator must prefer. If needsPages, only whole pages will do.
+func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
+	snap := m.a.Snapshot()
+	room := m.room(snap)
 	// Only whole pages can be stitched, so the units at each end of a hole may be of no use.
 	need, margin := pages.RoundUp(size, pages.UnitSize)+pages.UnitSize, 2*(largestPage(snap)-pages.UnitSize)
 	if needsPages {
@@ -185,10 +202,12 @@ func (m *machine) enoughElsewhere(size int64, s *stream, needsPages bool) bool {
 	// idle has the default pool's whole free units, and rest all other freed memory.
 	idle, rest := map[snapshot.StreamID]int64{}, int64(0)
 	for _, segment := range snap.Segments {
+		// Memory of a stream with undeclared uses waits for every stream, and so for the stuck one.
+		stuck := segment.Stream == m.stall.stream.ID() || slices.Contains(m.undeclared, segment.Stream)
 		for _, b := range segment.Blocks {
 			units := int64((b.Addr+uint64(b.Size))&^(pages.UnitSize-1)) - pages.RoundUp(int64(b.Addr), pages.UnitSize)
 			switch {
-			case b.State == snapshot.Idle && segment.Kind == snapshot.Mapped && segment.Pool == 0 && segment.Stream != m.stall.stream.ID() && units > margin:
+			case b.State == snapshot.Idle && segment.Kind == snapshot.Mapped && segment.Pool == 0 && !stuck && units > margin:
 				idle[segment.Stream] += units - margin
 				rest += b.Size - (units - margin)
 			case b.State != snapshot.Live:

@@ -9,7 +9,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A stream is one lease.
+// A stream is one lease, or a hidden stream.
 type stream struct {
 	alloc.Stream
 	raw      cuda.Stream
@@ -20,6 +20,12 @@ type stream struct {
 	own      line
 	graph    *graph // set while it is capturing
 	lane     *line
+
+	hidden     bool     // the allocator never hears of it, so it has no lease
+	twin       *stream  // the hidden stream that steps use in its place
+	undeclared bool     // it has alloc.UndeclaredUses, and the fields below are set
+	birth      accesses // what the first user of its next buffer must wait for
+	lastEager  access   // its work before its latest capture
 }
 
 func (s *stream) legacy() bool { return s.raw == cuda.StreamLegacy }
@@ -43,6 +49,27 @@ var streamOptions = map[string][]alloc.StreamOption{
 	"urgent": {alloc.Priority(-1)}, "collectives": {alloc.Collectives()}, "never-captured": {alloc.NeverCaptured()},
 }
 
+func (m *machine) optionsFor(slot int, way string) []alloc.StreamOption {
+	if m.undeclaredIn(slot) {
+		return append(slices.Clip(streamOptions[way]), alloc.UndeclaredUses())
+	}
+	return streamOptions[way]
+}
+
+func (m *machine) addStream(slot int, s *stream) {
+	if m.streams[slot], s.undeclared = s, m.undeclaredIn(slot); s.undeclared {
+		m.undeclared = append(m.undeclared, s.ID())
+	}
+}
+
+func (m *machine) newRawStream() (raw cuda.Stream) {
+	m.raw(func(d cuda.Driver) (err error) {
+		raw, err = d.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
+		return err
+	})
+	return raw
+}
+
 func (m *machine) countStreams(is func(*stream) bool) (n int) {
 	for _, s := range m.streams {
 		if s != nil && is(s) {
@@ -58,7 +85,7 @@ func (m *machine) leaseInto(slot int, way string) {
 	if m.has(twoStreams) && m.countStreams(func(s *stream) bool { return !s.adopted }) == 2 {
 		return
 	}
-	leased, err := m.a.Stream(context.Background(), streamOptions[way]...)
+	leased, err := m.a.Stream(context.Background(), m.optionsFor(slot, way)...)
 	if !m.ok(err) {
 		return
 	}
@@ -67,22 +94,19 @@ func (m *machine) leaseInto(slot int, way string) {
 	if m.countStreams(func(other *stream) bool { return other.raw == s.raw }) > 0 {
 		m.failf("a stream was leased twice")
 	}
-	m.streams[slot] = s
+	m.addStream(slot, s)
 }
 
 func (m *machine) adopt(a args) {
 	s := &stream{raw: cuda.StreamLegacy, adopted: true, way: m.way()}
 	if m.way() != "legacy" {
-		m.raw(func(d cuda.Driver) (err error) {
-			s.raw, err = d.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
-			return err
-		})
+		s.raw = m.newRawStream()
 	} else if m.countStreams((*stream).legacy) > 0 {
 		return
 	}
 	var err error
-	if s.Stream, err = m.a.Adopt(s.raw, streamOptions[m.way()]...); m.ok(err) {
-		m.streams[a[0]] = s
+	if s.Stream, err = m.a.Adopt(s.raw, m.optionsFor(a[0], m.way())...); m.ok(err) {
+		m.addStream(a[0], s)
 	} else {
 		m.destroyAdopted(s)
 	}
@@ -140,14 +164,17 @@ func (m *machine) sync(a args) {
 // leave, so there it does the opposite, and stalls the stream for a moment.
 func (m *machine) advance(a args) {
 	s := m.streams[a[0]]
-	m.raw(func(cuda.Driver) error {
-		if m.dev.Sim != nil {
-			m.dev.Sim.Advance(s.raw, a[1]+1)
-		} else if *stalls {
-			time.AfterFunc(time.Duration(a[1]+1)*250*time.Microsecond, m.dev.Hold(s.raw))
-		}
-		return nil
-	})
+	m.delayOnGPU(s, a[1]+1)
+	if m.dev.Sim != nil {
+		m.raw(func(cuda.Driver) error { m.dev.Sim.Advance(s.raw, a[1]+1); return nil })
+	}
+}
+
+// delayOnGPU holds a stream for so many quarters of a millisecond, so that a missing wait shows.
+func (m *machine) delayOnGPU(s *stream, quarters int) {
+	if m.dev.Sim == nil && *stalls {
+		time.AfterFunc(time.Duration(quarters)*250*time.Microsecond, m.dev.Hold(s.raw))
+	}
 }
 
 func (m *machine) finish(args) {

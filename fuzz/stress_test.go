@@ -45,16 +45,26 @@ type worker struct {
 }
 
 func TestConcurrentStress(t *testing.T) {
-	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) { stress(t, d, alloc.Config{}) })
+	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) { stress(t, d, alloc.Config{}, 0) })
 	t.Run("lazy", func(t *testing.T) {
-		stress(t, testdevice.Sim(t, sim.Config{Lazy: true}), alloc.Config{PinnedCache: -1, History: 256})
+		stress(t, testdevice.Sim(t, sim.Config{Lazy: true}), alloc.Config{PinnedCache: -1, History: 256}, 0)
 	})
 	t.Run("plain", func(t *testing.T) {
-		stress(t, testdevice.Sim(t, sim.Config{Lazy: true, NoVirtualMemory: true}), alloc.Config{Poison: true})
+		stress(t, testdevice.Sim(t, sim.Config{Lazy: true, NoVirtualMemory: true}), alloc.Config{Poison: true}, 0)
+	})
+	t.Run("undeclared", func(t *testing.T) {
+		testdevice.Each(t, func(t *testing.T, d *testdevice.Device) { stress(t, d, alloc.Config{}, workers/2) })
+		t.Run("lazy", func(t *testing.T) {
+			stress(t, testdevice.Sim(t, sim.Config{Lazy: true}), alloc.Config{Poison: true}, workers/2)
+		})
+		t.Run("old-driver", func(t *testing.T) {
+			stress(t, testdevice.Sim(t, sim.Config{Lazy: true, Version: 12040}), alloc.Config{}, workers/2)
+		})
 	})
 }
 
-func stress(t *testing.T, d *testdevice.Device, config alloc.Config) {
+// stress runs the workers, of which so many follow PyTorch's rule.
+func stress(t *testing.T, d *testdevice.Device, config alloc.Config, hiders uint64) {
 	config.Limit = 256 * miB
 	c := &crowd{Fixture: testalloc.Open(t, d, config), parcels: make(chan parcel, 8)}
 	c.Must(c.replacePools())
@@ -67,6 +77,9 @@ func stress(t *testing.T, d *testdevice.Device, config alloc.Config) {
 			w.send, w.send, w.send, w.send, w.receive, w.receive, w.receive, w.receive, w.capture, w.launch, w.launch,
 			w.captureUnnoted, w.announce, w.launchNested, w.lend, w.lend,
 			w.replacePools, w.swapLease, w.pin, w.sleep, w.freeTwice, w.look, func() error { return second(c.Trim(64 * miB)) },
+		}
+		if i < hiders {
+			jobs = w.hide(t).jobs()
 		}
 		group.Go(func() {
 			for n := 0; !t.Failed() && (*duration == 0 && n < 150 || time.Since(start) < *duration); n++ {

@@ -65,7 +65,7 @@ func (m *machine) copy(a args) {
 		group = parts(dst.pinned, src, spans)
 	}
 	method := map[string]transfer.Method{"driver-batch": transfer.DriverBatch, "singles": transfer.Singles}[m.way()]
-	ok := m.transfer(s, func() error { return second(method.Batch(s.Stream, group)) }, use{src, false}, use{dst, true})
+	ok := m.transfer(s, func() error { return second(method.Batch(s.Stream, group)) }, src.read(s, ""), dst.written(s, ""))
 	dst.leaves(s, content{c.seed, min(c.size, spans[0].Size)}, ok)
 }
 
@@ -77,7 +77,7 @@ func (m *machine) view(b *buffer, size int64) alloc.Buffer {
 
 func (m *machine) zero(a args) {
 	if b, s := m.buffers[a[0]], m.streams[a[1]]; b.pool != nil && usable(s, b) {
-		ok := m.transfer(s, func() error { return second(transfer.Fill(s.Stream, b.Buffer, byte(0))) }, use{b, true})
+		ok := m.transfer(s, func() error { return second(transfer.Fill(s.Stream, b.Buffer, byte(0))) }, b.written(s, ""))
 		b.leaves(s, content{}, ok)
 	}
 }
@@ -93,7 +93,7 @@ func (m *machine) upload(a args) {
 	b.leaves(s, c, m.transfer(s, func() error {
 		defer clear(data) // the slice is ours again
 		return second(transfer.Upload(context.Background(), s.Stream, m.view(b, c.size), data))
-	}, use{b, true}))
+	}, b.written(s, "")))
 }
 
 func (m *machine) download(a args) {
@@ -104,7 +104,7 @@ func (m *machine) download(a args) {
 	got := make([]byte, min(b.content.size, mostStaged))
 	ok := m.transfer(s, func() error {
 		return transfer.Download(context.Background(), s.Stream, got, m.view(b, int64(len(got))))
-	}, use{b, false})
+	}, b.read(s, ""))
 	if ok && !bytes.Equal(got, testdevice.Pattern(int64(len(got)), b.content.seed)) {
 		m.failf("Download gave wrong bytes")
 	}

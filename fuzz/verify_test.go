@@ -128,9 +128,12 @@ func (m *machine) tidy() {
 	}
 	m.drain()
 	m.verify()
-	stats := m.a.Stats()
-	m.same("reserved bytes once all is freed and trimmed", stats.Reserved, 0)
-	m.same("pools once all are closed", int64(len(stats.Pools)), 1)
+	m.same("reserved bytes once all is freed and trimmed", m.a.Stats().Reserved, 0)
+	if m.hiddenLaunches { // Trim waits for the device to get memory back, but not to forget a pool that has none
+		m.must(m.a.Synchronize())
+		m.drain()
+	}
+	m.same("pools once all are closed", int64(len(m.a.Stats().Pools)), 1)
 
 	m.limit = capacities.bytes(m.capacity)
 	m.must(m.a.SetLimit(m.limit))
