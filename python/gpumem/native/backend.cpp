@@ -4,6 +4,7 @@
 
 #include <set>
 
+#include "fractions.h"
 #include "history.h"
 #include "original.h"
 #include "routes.h"
@@ -60,16 +61,13 @@ class Backend final : public caching::CUDAAllocator {
   explicit Backend(CUDAAllocator* original) : original_(original) {}
 
   std::string name() override { return "gpumem"; }
-  bool initialized() override { return !fractions_.empty(); }
+  bool initialized() override { return device_count() > 0; }
 
   void init(int device_count) override {
     api();
     if (initialized()) return;
     original_.init(device_count);
-    fractions_.assign(device_count, 1.0);
-    if (double fraction = caching::CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
-      for (DeviceIndex device = 0; device < device_count; device++) set_fraction(fraction, device);
-    }
+    fractions_.init(device_count);
   }
 
   // Buffers.
@@ -138,10 +136,10 @@ class Backend final : public caching::CUDAAllocator {
 
   // Limits.
 
-  double getMemoryFraction(DeviceIndex device) override { return fractions_.at(device); }
+  double getMemoryFraction(DeviceIndex device) override { return fractions_.get(device); }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    set_fraction(fraction, device);
+    fractions_.set(device, fraction);
     if (original_.native()) original_->setMemoryFraction(fraction, device);
   }
 
@@ -154,7 +152,9 @@ class Backend final : public caching::CUDAAllocator {
       warn(api().trim(device, all ? nullptr : pool_name(id).c_str(), tag));
       if (all) warn_of_held(device);
     }
-    if (original_.has_part_in(id)) original_->emptyCache(id);
+    if (!original_.has_part_in(id)) return;
+    original_->emptyCache(id);
+    for (DeviceIndex device = 0; device < device_count(); device++) fractions_.limit_gpumem(device);
   }
 
   // cuDNN's autotuner leaves out the algorithms whose workspace is larger than this.
@@ -319,7 +319,7 @@ class Backend final : public caching::CUDAAllocator {
     if (registering) {
       if (!original_.has_pool(id)) {
         TORCH_WARN_ONCE("gpumem: NCCL leaves a plain MemPool unregistered, and copies its tensors through its own buffers. ",
-                        "To avoid those copies, use MemPool(backend.mem_allocator)");
+                        "To avoid those copies, give the MemPool an allocator, such as backend.mem_allocator");
       }
       return info;
     }
@@ -375,19 +375,11 @@ class Backend final : public caching::CUDAAllocator {
  private:
   static c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
 
-  DeviceIndex device_count() const { return fractions_.size(); }
+  DeviceIndex device_count() const { return fractions_.device_count(); }
 
   bool is_ours(const void* buffer) {
     gpumem_buffer found;
     return !original_.used() || api().lookup(buffer, &found) == GPUMEM_OK;
-  }
-
-  void set_fraction(double fraction, DeviceIndex device) {
-    TORCH_CHECK(fraction >= 0 && fraction <= 1, "gpumem: the memory fraction ", fraction, " is not between 0 and 1");
-    cudaDeviceProp properties;
-    C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
-    check(api().set_limit(device, fraction == 1 ? 0 : std::max<int64_t>(1, fraction * properties.totalGlobalMem)));
-    fractions_.at(device) = fraction;
   }
 
   // Less than a page is not worth a warning, since the driver could have none of it back.
@@ -400,7 +392,7 @@ class Backend final : public caching::CUDAAllocator {
 
   c10::DataPtr serve(gpumem_stream stream, size_t size) {
     auto [pool, custom] = routes.find(stream);
-    if (custom || original_.serves_all()) return original_.allocate(stream, size);
+    if (custom || original_.serves_all()) return serve_from_original(stream, size);
     if (size == 0) return own(nullptr, stream.device);
     bool watched = observed();
     Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
@@ -427,6 +419,21 @@ class Backend final : public caching::CUDAAllocator {
       if (gpumem_buffer found; c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK) report_to_profiler(buffer, found, 1);
     }
     return own(buffer, stream.device);
+  }
+
+  c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
+    auto attempt = [&] {
+      fractions_.limit_original(stream.device);
+      c10::DataPtr buffer = original_.allocate(stream, size);
+      fractions_.limit_gpumem(stream.device);
+      return buffer;
+    };
+    try {
+      return attempt();
+    } catch (const c10::OutOfMemoryError&) {  // it cannot reach gpumem's idle memory
+      check(api().trim(stream.device, nullptr, history.tag_if_on()));
+      return attempt();
+    }
   }
 
   // Tensors that were sent to other processes are freed only when someone asks.
@@ -463,15 +470,15 @@ class Backend final : public caching::CUDAAllocator {
     std::unique_lock lock(mutex_);
     auto observers = observers_;
     lock.unlock();
-    for (const auto& observer : observers) observer(device, size, fractions_.at(device) * total, free);
+    for (const auto& observer : observers) observer(device, size, fractions_.get(device) * total, free);
     C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int{device},
                                                " has a total capacity of ", format_size(total), " of which ", format_size(free), " is free. ", explanation));
   }
 
   Original original_;
+  Fractions fractions_{original_};
   Statistics statistics_;
   std::atomic<bool> any_shared_ = false;  // a tensor has been sent to another process
-  std::vector<double> fractions_;         // by device
 
   std::mutex mutex_;  // guards the fields below
   std::set<std::pair<DeviceIndex, MempoolId_t>> last_resorts_;  // the pools made with use_on_oom

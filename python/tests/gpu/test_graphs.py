@@ -2,9 +2,11 @@ import contextlib
 import copy
 import ctypes
 import gc
+import subprocess
 
 import pytest
 import torch
+from gpumem import _build
 
 MIB = 1 << 20
 
@@ -205,27 +207,63 @@ def test_captures_by_cudas_own_calls_under_a_mem_pool():
     assert x.min().item() == x.max().item() == 9
 
 
-@pytest.mark.skipif(not hasattr(torch.cuda.CUDAGraph, "begin_capture_to_if_node"), reason="this PyTorch has no conditional nodes")
-def test_conditional_node(launch):
-    # PyTorch never releases the pool of such a graph, so this has a process to itself.
+def test_body_of_a_conditional_node_keeps_its_memory(launch, tmp_path):
+    # These are the steps of torch.cond under a capture, which 2.11 and earlier do not take themselves.
+    source = tmp_path / "node.cpp"
+    source.write_text("""
+#include <cuda_runtime_api.h>
+#pragma GCC visibility push(default)
+#if CUDART_VERSION >= 13000
+#define NO_EDGES nullptr,
+#else
+#define NO_EDGES
+#endif
+extern "C" int begin_body(cudaStream_t parent, cudaStream_t body) {
+  cudaStreamCaptureStatus status;
+  cudaGraph_t graph;
+  const cudaGraphNode_t* before;
+  size_t count;
+  cudaGraphNode_t node;
+  cudaGraphNodeParams params{};
+  params.type = cudaGraphNodeTypeConditional;
+  params.conditional.type = cudaGraphCondTypeIf;
+  params.conditional.size = 1;
+  cudaStreamGetCaptureInfo(parent, &status, nullptr, &graph, &before, NO_EDGES &count);
+  cudaGraphConditionalHandleCreate(&params.conditional.handle, graph, 1, cudaGraphCondAssignDefault);
+  if (int error = cudaGraphAddNode(&node, graph, before, NO_EDGES count, &params)) return error;
+  cudaStreamUpdateCaptureDependencies(parent, &node, NO_EDGES 1, cudaStreamSetCaptureDependencies);
+  return cudaStreamBeginCaptureToGraph(body, params.conditional.phGraph_out[0], nullptr, nullptr, 0, cudaStreamCaptureModeGlobal);
+}
+extern "C" int end_body(cudaStream_t body) { return cudaStreamEndCapture(body, nullptr); }
+""")
+    subprocess.run([*_build.command(source, torch), "-o", tmp_path / "node.so"], check=True)
     code = """
-import torch
-graph, taken, x = torch.cuda.CUDAGraph(), torch.tensor(True, device="cuda"), torch.ones(1 << 22, device="cuda")
-with torch.cuda.graph(graph):
+import ctypes, time, torch
+node, body, pool = ctypes.CDLL("./node.so"), torch.cuda.Stream(), torch.cuda.graph_pool_handle()
+graph, x = torch.cuda.CUDAGraph(), torch.ones(1 << 24, device="cuda")
+
+def route_again():
+    torch._C._cuda_endAllocateToPool(0, pool)
+    torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool)
+
+with torch.cuda.graph(graph, pool=pool):
     x.add_(x * 1)
-    graph.begin_capture_to_if_node(taken)
-    x.add_((x * 2) * 2)
-    graph.end_capture_to_conditional_node()
+    route_again()
+    assert node.begin_body(ctypes.c_void_p(torch.cuda.current_stream().cuda_stream), ctypes.c_void_p(body.cuda_stream)) == 0
+    with torch.cuda.stream(body):
+        x.add_((x * 2) * 2)
+    assert node.end_body(ctypes.c_void_p(body.cuda_stream)) == 0
+    route_again()
     x.add_(x * 1)
+time.sleep(0.2)  # CUDA reports a destroyed graph from another thread
 torch.cuda.synchronize()
 torch.cuda.empty_cache()
 later = [torch.full_like(x, 7) for _ in range(8)]
-for value in (True, False):
-    taken.fill_(value)
-    graph.replay()
-print(x.min().item(), x.max().item(), {each.min().item() for each in later})
+graph.replay()
+graph.replay()
+print(x.min().item(), x.max().item(), {(each.min().item(), each.max().item()) for each in later})
 """
-    assert launch(code).last == "80.0 80.0 {7.0}"
+    assert launch(code).last == "400.0 400.0 {(7.0, 7.0)}"
 
 
 def test_pool_check_ignores_garbage():

@@ -22,7 +22,7 @@ def test_use_on_oom(limit, own_allocator, own):
     pool = torch.cuda.MemPool(own_allocator[0] if own else None, use_on_oom=True)
     with torch.cuda.use_mem_pool(pool):
         address = empty(64 * MIB).data_ptr()
-    limit(-32 * MIB if own else 0)  # gpumem's limit does not count the other allocator's memory
+    limit(0)
     x = empty(64 * MIB)
     assert x.data_ptr() == address
     with pytest.raises(torch.OutOfMemoryError):
@@ -43,16 +43,28 @@ def test_pool_with_its_own_allocator_gets_that_memory(own_allocator):
     assert served.value == 0
 
 
-def test_pool_with_its_own_allocator_is_limited_and_recorded(limit, own_allocator):
+def test_pool_with_its_own_allocator_shares_the_limit(limit, own_allocator):
     pool = torch.cuda.MemPool(own_allocator[0])
-    limit(64 * MIB)
+    limit(300 * MIB)
+    ours = empty(200 * MIB)
+    with torch.cuda.use_mem_pool(pool):
+        with pytest.raises(torch.OutOfMemoryError):
+            empty(200 * MIB)
+        del ours
+        theirs = empty(200 * MIB)
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(200 * MIB)
+    del theirs, pool
+    assert empty(200 * MIB).fill_(1)[-1].item() == 1
+
+
+def test_pool_with_its_own_allocator_is_in_the_history(own_allocator):
+    pool = torch.cuda.MemPool(own_allocator[0])
     torch.cuda.memory._record_memory_history(stacks="python", clear_history=True)
     try:
         empty(1000)
         with torch.cuda.use_mem_pool(pool):
             empty(2000)
-            with pytest.raises(torch.OutOfMemoryError):
-                empty(512 * MIB)
         empty(3000)
         trace = torch.cuda.memory._snapshot()["device_traces"][0]
     finally:
@@ -60,14 +72,15 @@ def test_pool_with_its_own_allocator_is_limited_and_recorded(limit, own_allocato
     assert sorted(event["size"] for event in trace if event["action"] == "alloc") == [1000, 2000, 3000]
 
 
-def test_nccl_registers_pools_that_grow(launch):
+def test_nccl_registers_pools_that_grow(launch, allocator_library):
     code = """
-import torch, torch.distributed as dist
+import os, torch, torch.distributed as dist
 
 device = torch.device("cuda", 0)
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
 backend, right = dist.group.WORLD._get_backend(device), []
-for pool in (torch.cuda.MemPool(), torch.cuda.MemPool(backend.mem_allocator)):
+own = torch.cuda.memory.CUDAPluggableAllocator(os.environ["LIBRARY"], "take", "give")
+for pool in (torch.cuda.MemPool(), torch.cuda.MemPool(own.allocator())):
     with torch.cuda.use_mem_pool(pool):
         tensors = [torch.full((3 << 20,), 1.0, device=device) for _ in range(8)]
     backend.register_mem_pool(pool)
@@ -82,9 +95,10 @@ for pool in (torch.cuda.MemPool(), torch.cuda.MemPool(backend.mem_allocator)):
     backend.deregister_mem_pool(pool)
     right.append(len(pool.snapshot()) > 0)
     del tensors, x
+del pool
 dist.destroy_process_group()
 print(set(right))
 """
-    result = launch(code)
+    result = launch(code, LIBRARY=allocator_library)
     assert result.last == "{True}"
     assert result.stderr.count("leaves a plain MemPool unregistered") == 1
