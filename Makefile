@@ -47,9 +47,9 @@ dist:
 	tar -C $(DIST) -czf $(DIST)/$(RELEASE).tar.gz $(RELEASE)
 	rm -r $(DIST)/$(RELEASE)
 
-# The C interface: libgpumem.so and gpumem.h.
+# The C interface: libgpumem.so and gpumem.h. cmd/libgpumem/signals.go says why Go's stacks must not shrink.
 lib:
-	CGO_ENABLED=1 go build -trimpath -buildmode=c-shared -ldflags='-s -w -extldflags=-Wl,-soname,libgpumem.so' -o $(LIB)/libgpumem.so ./cmd/libgpumem
+	CGO_ENABLED=1 go build -trimpath -buildmode=c-shared -ldflags='-s -w -X runtime.godebugDefault=gcshrinkstackoff=1 -extldflags=-Wl,-soname,libgpumem.so' -o $(LIB)/libgpumem.so ./cmd/libgpumem
 	cp capi/gpumem.h $(LIB)/
 
 # Makes python/ usable in place, with PYTHONPATH=python.

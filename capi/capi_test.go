@@ -38,6 +38,9 @@ func TestCProgram(t *testing.T) {
 	if testing.Short() {
 		t.Skip("builds the shared library")
 	}
+	source(t, "../Makefile")
+	source(t, "../cmd/libgpumem/signals.c")
+	source(t, "../cmd/libgpumem/signals.go")
 	source(t, "testdata/check.h")
 	source(t, "testdata/elastic.h")
 	source(t, "testdata/serving.h")
@@ -61,6 +64,11 @@ func TestCProgram(t *testing.T) {
 		}
 	})
 	t.Run("exporter gone", func(t *testing.T) { run(t, compile(t, "exporter", "-lgpumem")) })
+	// With GOGC=1 Go collects all the time, which preempts calls and would shrink stacks.
+	t.Run("signals, linked", func(t *testing.T) {
+		run(t, "env", "GOGC=1", compile(t, "signals", "-ldl", "-Wl,--no-as-needed", "-lgpumem"))
+	})
+	t.Run("signals, by dlopen", func(t *testing.T) { run(t, "env", "GOGC=1", compile(t, "signals", "-ldl")) })
 }
 
 func TestGoProgramSharesItsCache(t *testing.T) {

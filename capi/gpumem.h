@@ -3,6 +3,23 @@
  * All calls go through one table of functions. libgpumem.so gives it out by
  * gpumem_get_api, and a Go program that links gpumem by capi.Interface.Table.
  * Any function may be called from any thread. docs/c.md is the manual.
+ *
+ * Signals. libgpumem.so holds Go's runtime. Its threads block every signal but
+ * SIGURG and those of faults (SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP and
+ * SIGSTKFLT), and a thread's first call unblocks those on that thread for good.
+ * - A handler that interrupts a call runs on one of Go's stacks, and nothing
+ *   detects an overrun. It may use 200 KiB without SA_ONSTACK. With that flag,
+ *   which Go adds to the handlers that exist at load, it has about 16 KiB, unless
+ *   the thread called sigaltstack before its first call of gpumem.
+ * - A handler must not call gpumem, nor leave a call by longjmp.
+ * - Go unblocks SIGCHLD, SIGPROF and SIGRTMIN on each thread that is new to it, and
+ *   gpumem blocks them again a microsecond later. For that, leave SIGURG's handler
+ *   in place, and do not set GODEBUG=asyncpreemptoff=1. A program that blocks and
+ *   waits for SIGPROF or SIGCHLD should give it a handler too, which never runs.
+ *   Otherwise one that is sent in that microsecond can have its default action.
+ * - A handler for a fault needs SA_ONSTACK, and should pass on what is not its own.
+ * In a Go program, the rules of package os/signal apply instead: every handler
+ * that C installs needs SA_ONSTACK.
  */
 #ifndef GPUMEM_H
 #define GPUMEM_H
