@@ -186,7 +186,7 @@ class Backend final : public caching::CUDAAllocator {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
     if (original_.has_pool(id)) original_->beginAllocateToPool(device, id, filter);
-    routes.begin(device, id, std::move(filter), original_.has_pool(id));
+    routes.begin(device, id, std::move(filter), original_);
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {

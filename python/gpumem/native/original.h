@@ -70,17 +70,29 @@ class Original {
     };
     if (!std::ranges::any_of(allocator_->snapshot(id).segments, serves)) return {};
     allocator_->beginAllocateToPool(stream.device, id, [thread = std::this_thread::get_id()](cudaStream_t) { return std::this_thread::get_id() == thread; });
-    auto end = c10::make_scope_exit([&] {
-      allocator_->endAllocateToPool(stream.device, id);
-      allocator_->releasePool(stream.device, id);
-    });
+    auto end = c10::make_scope_exit([&] { end_route(stream.device, id); });
     return allocate(stream, size);
   }
 
+  // Makes it put off its events until the result is dropped, since it could never query one that a capture
+  // has recorded. Before 2.13 it learns of a capture only by a route, so it gets one that accepts nothing.
+  std::shared_ptr<void> note_capture(DeviceIndex device) {
+    if (SINCE(13) || !used()) return nullptr;
+    MempoolId_t id{++captures_, UINT64_MAX};
+    allocator_->beginAllocateToPool(device, id, [](cudaStream_t) { return false; });
+    return {nullptr, [this, device, id](void*) { end_route(device, id); }};
+  }
+
  private:
+  void end_route(DeviceIndex device, MempoolId_t id) {
+    allocator_->endAllocateToPool(device, id);
+    allocator_->releasePool(device, id);
+  }
+
   caching::CUDAAllocator* allocator_;
   bool native_;
   std::atomic<bool> used_ = false, serves_all_ = false;
+  std::atomic<uint64_t> captures_ = 0;
 
   std::mutex mutex_;  // guards pools_
   std::set<MempoolId_t> pools_;

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "capture.h"
+#include "original.h"
 
 namespace gpumem {
 
@@ -21,19 +22,21 @@ class Routes {
     bool custom = false;  // the pool has an allocator of the user's
   };
 
-  void begin(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter, bool custom) {
+  void begin(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter, Original& original) {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
     // A capture's filter accepts nothing yet. The others accept the current stream.
     bool for_capture = stream.stream() && !filter(stream) && !CaptureInfo(stream).open();
     if (for_capture) abandon(stream);
     catch_up();
-    Route route{device, id, std::move(filter), {open_pool(device, id), custom}};
+    Route route{device, id, std::move(filter), {open_pool(device, id), original.has_pool(id)}};
+    if (for_capture) route.note = original.note_capture(device);
     std::lock_guard lock(mutex_);
     if (for_capture) {
       announce(route, stream);
     } else if (auto paused = latest([&](const Route& r) { return !r.filter && r.leads_to(device, id); }); paused != routes_.end()) {
       route.capture = paused->capture;
       route.by_pytorch = paused->by_pytorch;
+      route.note = paused->note;
       routes_.erase(paused);
     }
     routes_.push_front(std::move(route));
@@ -131,7 +134,8 @@ class Routes {
     Target target;
     std::thread::id thread = std::this_thread::get_id();
     std::optional<Capture> capture = std::nullopt;
-    bool by_pytorch = false;  // CUDAGraph began the route, for its capture
+    bool by_pytorch = false;               // CUDAGraph began the route, for its capture
+    std::shared_ptr<void> note = nullptr;  // tells the original allocator that the capture is open
 
     bool leads_to(DeviceIndex to_device, MempoolId_t to_id) const { return device == to_device && id == to_id; }
   };

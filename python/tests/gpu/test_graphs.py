@@ -150,6 +150,22 @@ def test_routing_to_the_graphs_pool_may_pause(own_allocator, own):
     del graph, x, y
 
 
+def test_tensor_of_another_allocator_is_freed_during_a_capture(own_allocator):
+    pool = torch.cuda.MemPool(own_allocator[0])
+    with torch.cuda.use_mem_pool(pool):
+        inputs = [torch.ones(MIB, device="cuda")]
+
+    def work():
+        inputs[0].record_stream(torch.cuda.current_stream())
+        return inputs.pop().sum()
+
+    graph, total = captured(work)
+    graph.replay()
+    assert total.item() == MIB
+    del pool  # which waits for the pool's events
+    assert own_allocator[1].value == 0
+
+
 class DriverGraph:
     """A graph that is captured by CUDA's own calls, of which PyTorch knows nothing."""
 
