@@ -8,7 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/scope"
+	"github.com/gpumem/gpumem/internal/stream/scope"
 )
 
 // CollectGarbage is a Config.OnOutOfMemory hook for programs whose buffers are

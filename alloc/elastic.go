@@ -6,7 +6,7 @@ import (
 	"github.com/gpumem/gpumem/internal/elastic"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/limits"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // ElasticUnit is the size in which an [Elastic] buffer gets memory and gives it back.

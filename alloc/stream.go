@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

@@ -9,7 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
-	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 )
 
 func (r *rig) calling(pool *capture.Pool, work func(alloc.Stream) error) *capture.Graph {

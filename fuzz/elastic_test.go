@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // An elastic buffer is modelled as any other, so every kind of step can use it. Those steps

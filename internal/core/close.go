@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -105,7 +105,7 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 }
 
 // awaitWork returns nil once no work can touch memory any more.
-func (a *Allocator) awaitWork(work streams.Fences) error {
+func (a *Allocator) awaitWork(work timeline.Fences) error {
 	device := a.heap.Device
 	for _, f := range work {
 		if f.Wait(context.Background()) == nil {
@@ -121,7 +121,7 @@ func (a *Allocator) awaitWork(work streams.Fences) error {
 			}
 			return err
 		})
-		if err := device.Failure(); err != nil && !streams.Sticky(err) {
+		if err := device.Failure(); err != nil && !timeline.Sticky(err) {
 			return err
 		}
 	}

@@ -17,7 +17,7 @@ import (
 	"github.com/gpumem/gpumem/internal/pressure"
 	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/internal/sleep"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -67,7 +67,7 @@ type Allocator struct {
 
 // Open makes an allocator. It takes no device memory yet.
 func Open(config Config) (*Allocator, error) {
-	device := streams.NewDevice(config.Driver, config.Device, config.Context, config.Log)
+	device := timeline.NewDevice(config.Driver, config.Device, config.Context, config.Log)
 	if err := device.Connect(config.Peers); err != nil {
 		return nil, err
 	}
@@ -80,7 +80,7 @@ func Open(config Config) (*Allocator, error) {
 	return assemble(config, device), nil
 }
 
-func assemble(config Config, device *streams.Device) *Allocator {
+func assemble(config Config, device *timeline.Device) *Allocator {
 	a := &Allocator{config: config, attachments: map[any]Attachment{}}
 	a.heap = heap.New(heap.Config{
 		Device: device, Limit: config.Limit, Headroom: config.Headroom, MaxStreams: config.MaxStreams,
@@ -99,7 +99,7 @@ func assemble(config Config, device *streams.Device) *Allocator {
 // refusing stands in for a nil or zero allocator. It is closed from the start, so every
 // call fails with no check of its own.
 var refusing = sync.OnceValue(func() *Allocator {
-	a := assemble(Config{}, streams.NewDevice(nil, 0, 0, nil))
+	a := assemble(Config{}, timeline.NewDevice(nil, 0, 0, nil))
 	a.heap.Inspect(func(st *heap.State) {
 		_ = st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid)) // nobody has it yet
 		clear(st.Pools)

@@ -7,10 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A claim is memory that a request is waiting for on the host. It is kept in caches of
@@ -23,14 +23,14 @@ type claim struct {
 // AwaitFreed waits on the host until some more freed memory can move, and reports whether
 // there was any to wait for. It is how pages get to a graph or a plain segment, since they
 // cannot be unmapped under running work. It ignores work that is beyond the horizon.
-func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond func(streams.Fence) bool) (waited bool, err error) {
-	var offers streams.Offers
-	earliest, bytesOn := map[*streams.Timeline]uint64{}, map[*streams.Timeline]int64{}
+func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond func(timeline.Fence) bool) (waited bool, err error) {
+	var offers timeline.Offers
+	earliest, bytesOn := map[*timeline.Timeline]uint64{}, map[*timeline.Timeline]int64{}
 	givers := slices.DeleteFunc(slices.Clone(l.listed), func(c *heap.Cache) bool {
 		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
 	})
-	offer := func(bytes int64, work streams.Fences) {
-		if slices.ContainsFunc(work, func(f streams.Fence) bool { return beyond(f) || !f.NeedsWholeDevice() && f.Seal() != nil }) {
+	offer := func(bytes int64, work timeline.Fences) {
+		if slices.ContainsFunc(work, func(f timeline.Fence) bool { return beyond(f) || !f.NeedsWholeDevice() && f.Seal() != nil }) {
 			return
 		}
 		offers.Add(bytes, work...)
@@ -44,10 +44,10 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 	}
 	if c := d.Cache; c != nil && c.InGraph() { // it gives nothing away, but can reuse its own blocks
 		c.Exclusive(func() {
-			c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
-				var work streams.Fences
+			c.EachPending(func(bytes int64, others timeline.Fences, _ timeline.Fence) {
+				var work timeline.Fences
 				work.Merge(others)
-				if !slices.ContainsFunc(work, func(f streams.Fence) bool { return f.Line.IsLane() || f.Collective() }) {
+				if !slices.ContainsFunc(work, func(f timeline.Fence) bool { return f.Line.IsLane() || f.Collective() }) {
 					offer(bytes, work)
 				}
 			})
@@ -56,20 +56,20 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 	if len(earliest) == 0 {
 		return false, nil
 	}
-	var fences streams.Fences
+	var fences timeline.Fences
 	for line, epoch := range earliest {
-		fences = append(fences, streams.Fence{Line: line, Epoch: epoch})
+		fences = append(fences, timeline.Fence{Line: line, Epoch: epoch})
 	}
 	fences.Sort()
 	// The whole device finishes no sooner than any of its streams.
-	if narrow := slices.DeleteFunc(slices.Clone(fences), streams.Fence.NeedsWholeDevice); len(narrow) > 0 {
+	if narrow := slices.DeleteFunc(slices.Clone(fences), timeline.Fence.NeedsWholeDevice); len(narrow) > 0 {
 		fences = narrow
 	} else {
 		fences = fences[:1]
 		l.heap.DeviceWaits++
 		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
 	}
-	slices.SortStableFunc(fences, func(x, y streams.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
+	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
 	claim := l.claim(givers, d.Size, offers.Choose(need))
 	defer l.endClaim(claim)
 	l.heap.Unlocked(func() { err = fences.WaitAny(d.Context) })
@@ -77,7 +77,7 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 }
 
 // claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
-func (l *List) claim(givers []*heap.Cache, size int64, chosen map[streams.OfferKey]bool) *claim {
+func (l *List) claim(givers []*heap.Cache, size int64, chosen map[timeline.OfferKey]bool) *claim {
 	cl := &claim{ended: make(chan struct{})}
 	l.claims = append(l.claims, cl)
 	for _, donor := range givers {
@@ -87,7 +87,7 @@ func (l *List) claim(givers []*heap.Cache, size int64, chosen map[streams.OfferK
 		var holes []arena.Hole
 		donor.Exclusive(func() {
 			for hole := range l.HolesByAge(donor) {
-				if key, _ := streams.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
+				if key, _ := timeline.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
 					if !donor.Whole {
 						hole.Span = donor.Portion(hole.Span, pages.RoundUp(size, donor.Grain), &donor.Arena)
 					}

@@ -6,7 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Borrow gives the borrower about need bytes of freed memory whose work is unfinished,
@@ -29,18 +29,18 @@ func (l *List) Borrow(d heap.Demand, need int64, only *heap.Pool) (took bool, er
 }
 
 func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took bool, err error) {
-	var offers streams.Offers
+	var offers timeline.Offers
 	var lenders []*heap.Cache
 	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
 	// for a lane would pull the borrower into that capture. The whole device is sealed only
 	// once it has been chosen, since that can break a capture.
-	usable := func(f streams.Fence) bool {
+	usable := func(f timeline.Fence) bool {
 		return f.Passed() || !f.Line.IsLane() && !f.Collective() && (f.NeedsWholeDevice() || f.Seal() == nil)
 	}
-	allUsable := func(work streams.Fences) bool {
-		return !slices.ContainsFunc(work, func(f streams.Fence) bool { return !usable(f) })
+	allUsable := func(work timeline.Fences) bool {
+		return !slices.ContainsFunc(work, func(f timeline.Fence) bool { return !usable(f) })
 	}
-	c.EachPending(func(bytes int64, others streams.Fences, _ streams.Fence) {
+	c.EachPending(func(bytes int64, others timeline.Fences, _ timeline.Fence) {
 		if allUsable(others) {
 			offers.Add(bytes, others...)
 		}
@@ -59,14 +59,14 @@ func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took
 		})
 	}
 	chosen := offers.Choose(need)
-	isChosen := func(work ...streams.Fence) bool {
-		key, _ := streams.KeyOf(work...)
+	isChosen := func(work ...timeline.Fence) bool {
+		key, _ := timeline.KeyOf(work...)
 		return chosen[key] && allUsable(work)
 	}
-	got, err := c.Hasten(size, func(work streams.Fences) bool { return isChosen(work...) })
+	got, err := c.Hasten(size, func(work timeline.Fences) bool { return isChosen(work...) })
 	for _, donor := range lenders {
 		if got < size && err == nil {
-			got += l.takeHoles(c, donor, size, func(past streams.Fence) bool {
+			got += l.takeHoles(c, donor, size, func(past timeline.Fence) bool {
 				if err != nil || !isChosen(past) {
 					return false
 				}

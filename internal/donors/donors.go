@@ -11,13 +11,13 @@
 //
 // If the donor's stream has undeclared uses, "that work" is all that the device had at the
 // free. If the requester's has, all streams stand in for it. A cache's fences and
-// [streams.Timeline.ForMemory] say so, and the four ways need nothing else.
+// [timeline.Timeline.ForMemory] say so, and the four ways need nothing else.
 package donors
 
 import (
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -31,7 +31,7 @@ type List struct {
 	listed   []*heap.Cache
 	families map[family][]*heap.Cache
 	claims   []*claim
-	poller   streams.Poller // of the latest sweep
+	poller   timeline.Poller // of the latest sweep
 
 	// These are reused from sweep to sweep.
 	fresh        []*arena.Arena
@@ -42,7 +42,7 @@ type List struct {
 
 // New returns the list for a heap.
 func New(st *heap.State) heap.Donors {
-	return &List{heap: st, families: map[family][]*heap.Cache{}, poller: streams.Poller{}}
+	return &List{heap: st, families: map[family][]*heap.Cache{}, poller: timeline.Poller{}}
 }
 
 // Of returns a heap's list.
@@ -51,7 +51,7 @@ func Of(st *heap.State) *List { return st.Donors.(*List) }
 // A family is caches with one backing that serve one stream, or one capture.
 type family struct {
 	backing heap.Backing
-	line    *streams.Timeline
+	line    *timeline.Timeline
 	graph   snapshot.GraphID
 }
 
@@ -67,7 +67,7 @@ type notes struct {
 	slackPolicy
 	// nextLook is the first work to end under its holes, if too many are busy to list at every
 	// miss, or if they wait for the whole device, which can take long.
-	nextLook streams.Fence
+	nextLook timeline.Fence
 }
 
 func notesOn(c *heap.Cache) *notes {

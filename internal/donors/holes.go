@@ -4,10 +4,10 @@ import (
 	"iter"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -39,14 +39,14 @@ func (l *List) HolesByAge(c *heap.Cache) iter.Seq[arena.Hole] {
 // EachBusy calls f for each piece of c's freed memory that unfinished work keeps from
 // leaving it, with the fences of that work. It leaves out what waits for a collective,
 // since that may be waiting for us on another rank. The caller holds c's lock.
-func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work streams.Fences)) {
-	var work streams.Fences
-	report := func(bytes int64, others streams.Fences, own streams.Fence) {
+func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work timeline.Fences)) {
+	var work timeline.Fences
+	report := func(bytes int64, others timeline.Fences, own timeline.Fence) {
 		work = work[:0]
 		work.Merge(others)
 		work.Merge(c.BusyUntil())
 		work.Add(own)
-		if bytes > 0 && len(work) > 0 && !slices.ContainsFunc(work, streams.Fence.Collective) {
+		if bytes > 0 && len(work) > 0 && !slices.ContainsFunc(work, timeline.Fence.Collective) {
 			f(bytes, work)
 		}
 	}
@@ -60,13 +60,13 @@ func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work streams.Fences))
 }
 
 // WorkOnIdle returns the work that keeps freed memory from going back to the driver.
-func (l *List) WorkOnIdle() (all streams.Fences) {
+func (l *List) WorkOnIdle() (all timeline.Fences) {
 	fillsPage := l.heap.Releasable(nil) > 0
 	for _, c := range l.listed {
 		c.Exclusive(func() {
 			onlyStranded := c.Kind == snapshot.Mapped && !fillsPage && !c.HasPending()
 			if !c.InGraph() && !c.Account.Suspended() && !onlyStranded {
-				l.EachBusy(c, func(_ int64, work streams.Fences) { all.Merge(work) })
+				l.EachBusy(c, func(_ int64, work timeline.Fences) { all.Merge(work) })
 			}
 		})
 	}
@@ -81,9 +81,9 @@ func isLeaving(c *heap.Cache) bool {
 
 // sparseReport reports the memory that is leaving a sparse cache. It returns how to report
 // the cache's one block, whose size is that of its addresses.
-func sparseReport(c *heap.Cache, sparse heap.Sparse, report func(int64, streams.Fences, streams.Fence)) func(int64, streams.Fences, streams.Fence) {
-	sparse.EachLeaving(func(bytes int64, work streams.Fences) { report(bytes, work, streams.Fence{}) })
-	return func(_ int64, others streams.Fences, own streams.Fence) {
+func sparseReport(c *heap.Cache, sparse heap.Sparse, report func(int64, timeline.Fences, timeline.Fence)) func(int64, timeline.Fences, timeline.Fence) {
+	sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
+	return func(_ int64, others timeline.Fences, own timeline.Fence) {
 		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)
 	}
 }

@@ -3,12 +3,12 @@ package donors
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // givesTo reports whether other could take over c's holes as they are.
@@ -47,7 +47,7 @@ func (l *List) Take(c, donor *heap.Cache, size int64) (took bool) {
 
 // takeHoles moves about size bytes of donor's holes to c, largest first. It takes those
 // that c's stream may use at once, or that wait lets it use. The caller holds c's lock.
-func (l *List) takeHoles(c, donor *heap.Cache, size int64, wait func(streams.Fence) bool) (took int64) {
+func (l *List) takeHoles(c, donor *heap.Cache, size int64, wait func(timeline.Fence) bool) (took int64) {
 	donor.Exclusive(func() {
 		donor.Drain()
 		grain := max(c.Grain, donor.Grain)

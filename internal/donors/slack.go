@@ -2,7 +2,7 @@ package donors
 
 import (
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // A slackPolicy decides how much idle memory a sweep leaves a cache. Streams that

@@ -3,9 +3,9 @@ package donors
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Sweep implements [heap.Donors].
@@ -84,7 +84,7 @@ func (l *List) collect(c *heap.Cache, all bool) (spent bool) {
 		}
 	}
 	const many = 128
-	notesOn(c).nextLook = streams.Fence{}
+	notesOn(c).nextLook = timeline.Fence{}
 	if (left > many || left > 0 && oldest.Line.IsWhole()) && !c.HasPending() {
 		notesOn(c).nextLook = oldest
 	}

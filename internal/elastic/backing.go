@@ -3,11 +3,11 @@ package elastic
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -35,7 +35,7 @@ type backing struct {
 type departure struct {
 	runs  []pages.Run
 	units int // how many of those have not been backed again
-	work  streams.Fences
+	work  timeline.Fences
 }
 
 func newBacking(st *heap.State, p *heap.Pool, graphs Graphs, units int) (*backing, error) {
@@ -75,7 +75,7 @@ func (b *backing) Close() {
 }
 
 // EachLeaving implements [heap.Sparse].
-func (b *backing) EachLeaving(f func(bytes int64, work streams.Fences)) {
+func (b *backing) EachLeaving(f func(bytes int64, work timeline.Fences)) {
 	for _, d := range b.departures {
 		if d.units > 0 {
 			f(int64(d.units)*pages.UnitSize, d.work)
@@ -152,7 +152,7 @@ func eachUnit(runs []pages.Run, f func(unit int)) {
 }
 
 // leave makes units that were owned wait for some work.
-func (b *backing) leave(runs []pages.Run, work streams.Fences) {
+func (b *backing) leave(runs []pages.Run, work timeline.Fences) {
 	work.Sort()
 	for _, fence := range work {
 		_ = fence.Seal() // or later work would keep the memory too; whoever polls it tries again
@@ -166,7 +166,7 @@ func (b *backing) leave(runs []pages.Run, work streams.Fences) {
 }
 
 // workIn returns what the leaving units of a run wait for.
-func (b *backing) workIn(run pages.Run) (work streams.Fences) {
+func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
 	eachUnit(gaps(b.addresses.Owned, run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
 			work.Merge(d.work)
@@ -191,7 +191,7 @@ func (b *backing) unmapFinished() {
 		return
 	}
 	var finished pages.Units
-	busy := func(f streams.Fence) bool { return !f.Finished() }
+	busy := func(f timeline.Fence) bool { return !f.Finished() }
 	for len(b.departures) > 0 {
 		d := b.departures[0]
 		if d.units > 0 && slices.ContainsFunc(d.work, busy) {

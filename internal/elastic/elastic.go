@@ -12,19 +12,19 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/limits"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Graphs is what elastic buffers need to know of an allocator's graphs.
 type Graphs interface {
 	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
-	LaunchesOver(*heap.State, holds.Block) streams.Fences
+	LaunchesOver(*heap.State, holds.Block) timeline.Fences
 }
 
 // Buffer is an elastic buffer.
@@ -156,7 +156,7 @@ func (e Buffer) Back(s heap.Stream, offset, size int64) error {
 	})
 }
 
-func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, tight bool) error {
+func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, tight bool) error {
 	b := e.backing
 	if err := e.whole.Check(); err != nil { // the heap's lock may have been dropped, as for the next check
 		return err
@@ -197,7 +197,7 @@ func (e Buffer) tryBack(st *heap.State, line *streams.Timeline, run pages.Run, t
 
 // poison fills newly backed units, if that is asked for. They are backed whether or not
 // the fill can be queued.
-func poison(h *heap.Heap, line *streams.Timeline, addresses *pages.Range, run pages.Run) {
+func poison(h *heap.Heap, line *timeline.Timeline, addresses *pages.Range, run pages.Run) {
 	if span := addresses.Span(run); h.Poisons() && !line.Undeclared {
 		_ = line.Enqueue(func() error { return h.Device.Driver.MemsetD8Async(span.Addr, heap.Poison, span.Size, line.Raw) })
 	}
@@ -212,7 +212,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 	b, h := e.backing, e.whole.Heap()
 	return h.Exclusive(func(st *heap.State) error {
 		var block holds.Block
-		var work streams.Fences
+		var work timeline.Fences
 		var leaving []pages.Run
 		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
 			block = holds.Block{Cache: c, Index: i}

@@ -1,11 +1,11 @@
 package graph
 
 import (
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
-	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )

@@ -9,14 +9,14 @@ import (
 
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/launch"
-	"github.com/gpumem/gpumem/internal/nodes"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -103,7 +103,7 @@ func (*Capture) busy() bool     { return true }
 func (*Capture) discard() error { return fault.ErrBusy }
 
 // Launches implements [holds.Launcher].
-func (*Capture) Launches() streams.Fences { return nil }
+func (*Capture) Launches() timeline.Fences { return nil }
 
 func (c *Capture) describe(g *snapshot.Graph) { g.Capturing, g.Overdue = true, c.overdue.Load() }
 

@@ -7,7 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -15,7 +15,7 @@ import (
 // it is the timeline's, so there is nothing to destroy.
 type Event struct {
 	heap    *heap.Heap
-	fence   streams.Fence
+	fence   timeline.Fence
 	capture *Capture // set if it was recorded in that capture
 }
 
@@ -89,7 +89,7 @@ func (e Event) Precede(s heap.Stream) error {
 
 // waitInside makes s wait for a fence of the capture, which forks it into the
 // capture unless it already has a part, p.
-func (c *Capture) waitInside(s heap.Stream, p *part, fence streams.Fence) error {
+func (c *Capture) waitInside(s heap.Stream, p *part, fence timeline.Fence) error {
 	if s.Heap() != c.set.heap {
 		return fault.ErrOtherAllocator
 	}
@@ -115,7 +115,7 @@ func (c *Capture) waitInside(s heap.Stream, p *part, fence streams.Fence) error 
 
 // waitOutside puts work from outside the capture before the graph's launches.
 // Making the capturing stream wait for it would break the capture.
-func (c *Capture) waitOutside(fence streams.Fence) error {
+func (c *Capture) waitOutside(fence timeline.Fence) error {
 	return c.whileOpen(func() error {
 		c.before.Add(fence)
 		return nil

@@ -10,12 +10,12 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/launch"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/streams"
-	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/internal/mem/window"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -33,8 +33,8 @@ type footprint struct {
 	member *launch.Member
 
 	// These are guarded by the heap's lock.
-	stage    stage          // nil once the graph is closed
-	final    streams.Fences // after the launches of a closed graph
+	stage    stage           // nil once the graph is closed
+	final    timeline.Fences // after the launches of a closed graph
 	caches   []*heap.Cache
 	window   *window.Window // made by the first allocation
 	execs    []cuda.GraphExec
@@ -44,7 +44,7 @@ type footprint struct {
 	ledger holds.Ledger     // its holds on blocks outside its own caches
 	needs  []*heap.Pool     // those that must be awake for a launch
 	reads  []*launch.Member // the graphs whose transient outputs it uses
-	before streams.Fences   // what its first launch must follow
+	before timeline.Fences  // what its first launch must follow
 }
 
 // A stage is the Capture, Graph or Foreign that a footprint belongs to now.
@@ -71,7 +71,7 @@ func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 
 // destroy lets go of all that the graph has, for reuse once last has passed. It drops
 // the heap's lock.
-func (f *footprint) destroy(st *heap.State, last streams.Fences) {
+func (f *footprint) destroy(st *heap.State, last timeline.Fences) {
 	for _, p := range f.declared {
 		holds.KeepersOf(st, p).Remove(f.stage, last)
 		p.BusyUntil.Merge(last)
@@ -92,7 +92,7 @@ func (f *footprint) destroy(st *heap.State, last streams.Fences) {
 }
 
 // letGo drops the graph's holds, for reuse once last has passed.
-func (f *footprint) letGo(last streams.Fences) {
+func (f *footprint) letGo(last timeline.Fences) {
 	for _, fence := range last {
 		_ = fence.Seal() // or work that the stream is given later would keep the memory
 	}

@@ -6,9 +6,9 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/nodes"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -35,8 +35,7 @@ func (*Foreign) describe(*snapshot.Graph) {}
 func (f *Foreign) discard() error         { return f.Close() }
 
 // Launches follows every stream that we know, since the graph may have been launched on any.
-// If it was captured on a stream with undeclared uses, those that we do not know count too.
-func (f *Foreign) Launches() streams.Fences {
+func (f *Foreign) Launches() timeline.Fences {
 	h := f.capture.set.heap
 	if f.capture.origin.Line.Undeclared {
 		return streams.Fences{h.Device.Whole().Now()}
@@ -83,11 +82,14 @@ func (f *Foreign) Close() error {
 	if f.Capture().zero() {
 		return errZero
 	}
+	if c.origin.Line.Undeclared {
+		return f.CloseAfter(timeline.Fences{c.set.heap.Device.Whole().Now()})
+	}
 	return f.CloseAfter(f.Launches())
 }
 
 // CloseAfter is Close for a graph whose launches are all before last.
-func (f *Foreign) CloseAfter(last streams.Fences) error {
+func (f *Foreign) CloseAfter(last timeline.Fences) error {
 	c := f.capture
 	f.ending.Lock()
 	defer f.ending.Unlock()

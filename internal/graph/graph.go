@@ -7,10 +7,10 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/launch"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -37,7 +37,7 @@ func (g *Graph) discard() error               { return g.Close() }
 func (g *Graph) describe(out *snapshot.Graph) { out.Launches = g.count.Load() }
 
 // Launches implements [holds.Launcher].
-func (g *Graph) Launches() streams.Fences { return streams.Fences{g.member.Last()} }
+func (g *Graph) Launches() timeline.Fences { return timeline.Fences{g.member.Last()} }
 
 // ID returns the graph's number, or 0 if it is nil or zero.
 func (g *Graph) ID() snapshot.GraphID {
@@ -127,7 +127,7 @@ func (g *Graph) queuePiece(piece piece, s heap.Stream) error {
 }
 
 // admit lets line read the transient outputs of some graphs.
-func admit(sources []*launch.Member, line *streams.Timeline) (err error) {
+func admit(sources []*launch.Member, line *timeline.Timeline) (err error) {
 	for _, source := range sources {
 		err = cmp.Or(err, source.Admit(line))
 	}

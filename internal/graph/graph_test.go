@@ -12,8 +12,8 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/limits"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 

@@ -5,11 +5,11 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // This file has the buffers that a capture is told of. Those that it finds are in operands.go.

@@ -7,9 +7,9 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/lend"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
-	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/window"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -21,7 +21,7 @@ func (lentStage) discard() error           { return nil }
 func (lentStage) describe(*snapshot.Graph) {}
 
 // Launches implements [holds.Launcher]. The lender's caches know of all its work.
-func (lentStage) Launches() streams.Fences { return nil }
+func (lentStage) Launches() timeline.Fences { return nil }
 
 // Lend runs work as if it were one of the pool's launches on s.
 func (p *Pool) Lend(s heap.Stream, work func(*lend.Loan) error) error {
@@ -51,7 +51,7 @@ func (p *Pool) Lend(s heap.Stream, work func(*lend.Loan) error) error {
 	return c.lender.Run(s, c.set.checkOpen, work)
 }
 
-func (c *common) addLender(st *heap.State, line *streams.Timeline) error {
+func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 	if !c.pool.Account.Awake() {
 		return fault.ErrAsleep
 	}

@@ -14,12 +14,12 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/nodes"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

@@ -3,12 +3,12 @@ package graph
 import (
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/ordered"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // This file has the calls of pools whose caller orders the launches.
@@ -99,10 +99,10 @@ func (p *Pool) FollowWholeDevice() error {
 	})
 }
 
-type wholeDevice struct{ *streams.Timeline }
+type wholeDevice struct{ *timeline.Timeline }
 
 // Launches implements [holds.Launcher].
-func (w wholeDevice) Launches() streams.Fences { return streams.Fences{w.Now()} }
+func (w wholeDevice) Launches() timeline.Fences { return timeline.Fences{w.Now()} }
 
 // streamCache returns the stream's own cache in the pool, and puts it on the part's lane.
 func (p *part) streamCache(plain bool) (*heap.Cache, error) {
@@ -143,5 +143,5 @@ func (p *part) useShared(cache *heap.Cache, i blocks.Index) error {
 	if cache.Line == p.stream.Line {
 		return nil
 	}
-	return cache.UseAfter(i, p.lane, streams.Fence{})
+	return cache.UseAfter(i, p.lane, timeline.Fence{})
 }

@@ -6,20 +6,20 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A part is one stream's share of a capture. The set's lock guards it.
 type part struct {
 	capture *Capture
 	stream  *lease.Stream
-	lane    *streams.Timeline // the order of the work that the stream adds to the graph
-	caches  []*heap.Cache     // in the window, plain, or one of each
-	froze   bool              // the capture froze the stream's own timeline
+	lane    *timeline.Timeline // the order of the work that the stream adds to the graph
+	caches  []*heap.Cache      // in the window, plain, or one of each
+	froze   bool               // the capture froze the stream's own timeline
 }
 
 // partOf returns a stream's part, adding one if need be.

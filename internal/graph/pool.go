@@ -5,12 +5,12 @@ import (
 
 	"go.uber.org/atomic"
 
+	"github.com/gpumem/gpumem/internal/graph/launch"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/launch"
 	"github.com/gpumem/gpumem/internal/lend"
-	"github.com/gpumem/gpumem/internal/nodes"
+	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/internal/ordered"
-	"github.com/gpumem/gpumem/internal/window"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

@@ -21,12 +21,12 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/nodes"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -89,7 +89,7 @@ func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
 }
 
 // WorkOn implements sleep.Graphs.
-func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences streams.Fences, err error) {
+func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err error) {
 	fences.Merge(p.BusyUntil)
 	for _, f := range s.all {
 		var needed bool

@@ -4,8 +4,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A fleeting stream that has been destroyed can leave memory behind that only a wait for the
@@ -25,7 +25,7 @@ func (c *Cache) needsWholeDevice() (needs bool) {
 // reclaimAbandoned waits on the host, which breaks no capture, if too many have gathered. It
 // drops the heap's lock meanwhile.
 func (st *State) reclaimAbandoned() (err error) {
-	if st.abandoned = slices.DeleteFunc(st.abandoned, streams.Fence.Passed); len(st.abandoned) < mostAbandoned {
+	if st.abandoned = slices.DeleteFunc(st.abandoned, timeline.Fence.Passed); len(st.abandoned) < mostAbandoned {
 		return nil
 	}
 	latest := st.abandoned[len(st.abandoned)-1]

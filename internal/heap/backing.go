@@ -1,7 +1,7 @@
 package heap
 
 import (
-	"github.com/gpumem/gpumem/internal/arena"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/segments"
 )
 

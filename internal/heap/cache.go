@@ -4,16 +4,16 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Cache is an arena and its place in the heap.
 type Cache struct {
-	device *streams.Device
+	device *timeline.Device
 	// direct is the stream on which a use needs no note: the cache's own, if the
 	// cache serves eager work.
 	direct *streamState
@@ -35,7 +35,7 @@ type Cache struct {
 
 	// AsDonor belongs to the heap's [Donors]. The heap's lock guards it and the rest.
 	AsDonor   any
-	busyUntil streams.Fences
+	busyUntil timeline.Fences
 	onRemove  func(*State, *Cache)
 }
 
@@ -60,7 +60,7 @@ const (
 func (c *Cache) Phase() Phase { return c.phase }
 
 // BusyUntil returns the work that must finish before a retired cache gives up any memory.
-func (c *Cache) BusyUntil() streams.Fences { return c.busyUntil }
+func (c *Cache) BusyUntil() timeline.Fences { return c.busyUntil }
 
 // Missing reports whether one of the cache's misses is in progress.
 func (c *Cache) Missing() bool { return c.missing.Load() > 0 }
@@ -68,14 +68,14 @@ func (c *Cache) Missing() bool { return c.missing.Load() > 0 }
 // CacheOf returns the cache that an arena is part of.
 func CacheOf(a *arena.Arena) *Cache { return a.Cache.(*Cache) }
 
-func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *streams.Timeline) *Cache {
+func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *timeline.Timeline) *Cache {
 	c := &Cache{device: p.heap.Device, Pool: p}
 	c.Traits, c.Account, c.Cache = traits, &p.Account, c
 	c.Init(shared, line)
 	return c
 }
 
-func (st *State) addCache(p *Pool, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+func (st *State) addCache(p *Pool, backing Backing, line *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := p.newCache(&st.Arenas, backing.Traits(p), line)
 	c.backing, c.onRemove = backing, onRemove
 	c.SetReaders(p.Readers)
@@ -95,14 +95,14 @@ func (h *Heap) NewHostCache(shared *arena.Shared, traits arena.Traits, afterFree
 
 // NewCaptureCache returns a cache for the allocations on one lane of a capture.
 // onRemove is called when it has been retired and has given up all its memory.
-func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := st.addCache(p, backing, lane, onRemove)
 	c.Graph, c.phase = graph, Capturing
 	return c
 }
 
 // NewLentCache returns a cache for a graph pool's lent work. It goes with the pool.
-func (st *State) NewLentCache(p *Pool, id snapshot.GraphID, backing Backing, line *streams.Timeline, onRemove func(*State, *Cache)) *Cache {
+func (st *State) NewLentCache(p *Pool, id snapshot.GraphID, backing Backing, line *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
 	c := st.NewCaptureCache(p, id, backing, line, onRemove)
 	c.Lent, c.phase = true, Eager
 	return c
@@ -116,7 +116,7 @@ func (st *State) NewClaimCache(donor *Cache) *Cache {
 }
 
 // EndCapture hands a capture's cache, and the buffers left in it, to a running stream.
-func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
+func (st *State) EndCapture(c *Cache, line *timeline.Timeline) {
 	c.Exclusive(func() {
 		c.Drain()
 		c.SetLine(line)
@@ -126,7 +126,7 @@ func (st *State) EndCapture(c *Cache, line *streams.Timeline) {
 
 // Retire says that nobody will allocate from the cache again, and that others may
 // have its memory once some work has finished.
-func (st *State) Retire(c *Cache, after streams.Fences) {
+func (st *State) Retire(c *Cache, after timeline.Fences) {
 	c.busyUntil.Merge(after)
 	c.Exclusive(func() {
 		c.phase = Retired
@@ -199,7 +199,7 @@ func (c *Cache) LiveBuffers() (buffers []Buffer) {
 }
 
 // LetGo undoes a Hold on a block, all of whose work is before last.
-func (c *Cache) LetGo(i blocks.Index, last streams.Fences) {
+func (c *Cache) LetGo(i blocks.Index, last timeline.Fences) {
 	c.Exclusive(func() { c.Unhold(i, last) })
 	if c.afterFree != nil {
 		c.afterFree()

@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Closing has three steps, between which the caller waits for the device and closes
@@ -16,7 +16,7 @@ func (st *State) Shut(cause error) error {
 	h := st.heap
 	// Do counts itself and then looks at closing, so one of the two sees the other.
 	h.closing.Store(true)
-	if h.inDo.Load() > 0 || slices.ContainsFunc(h.Leases.Fences(), func(f streams.Fence) bool { return f.Line.InUse() }) {
+	if h.inDo.Load() > 0 || slices.ContainsFunc(h.Leases.Fences(), func(f timeline.Fence) bool { return f.Line.InUse() }) {
 		h.closing.Store(false)
 		return fmt.Errorf("%w: a call of Do has not returned", fault.ErrBusy)
 	}

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/history"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )

@@ -22,13 +22,13 @@ import (
 
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -37,7 +37,7 @@ import (
 // Config is the heap's share of alloc.Config.
 type Config struct {
 	// Device is connected already.
-	Device          *streams.Device
+	Device          *timeline.Device
 	Limit, Headroom int64
 	MaxStreams      int
 	Poison          bool
@@ -56,7 +56,7 @@ type Heap struct {
 	Captures Captures
 	Owner    any
 	// Device is the way to the driver, and Leases the table of its streams.
-	Device *streams.Device
+	Device *timeline.Device
 	Leases *lease.Table
 	// Events takes the history's events that belong to no arena.
 	Events history.Common
@@ -123,8 +123,8 @@ type State struct {
 	StackEvery, SparsestStacks int
 
 	heap         *Heap
-	leavingPlain []chan struct{} // each is closed when a cuMemFree has returned
-	abandoned    []streams.Fence // one for each fleeting stream that left memory behind
+	leavingPlain []chan struct{}  // each is closed when a cuMemFree has returned
+	abandoned    []timeline.Fence // one for each fleeting stream that left memory behind
 }
 
 // New makes a heap. It takes no device memory yet.

@@ -5,8 +5,8 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/segments"
 )

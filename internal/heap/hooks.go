@@ -3,7 +3,7 @@ package heap
 import (
 	"context"
 
-	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
 // Captures is all that the heap knows of graph captures. It is asked only while a

@@ -3,9 +3,9 @@ package heap
 import (
 	"errors"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )

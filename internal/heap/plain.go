@@ -4,10 +4,10 @@ import (
 	"context"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -95,7 +95,7 @@ func (st *State) idleWhole() int64 { return st.IdlePlain.Bytes() + st.IdleManage
 // waits for every stream, so it does so only at a moment when all are idle.
 func (st *State) shedOutgrown() {
 	h := st.heap
-	busy := func(f streams.Fence) bool { return !f.Finished() }
+	busy := func(f timeline.Fence) bool { return !f.Finished() }
 	if h.plainToKeep.Load() == 0 || slices.ContainsFunc(append(h.Leases.Fences(), h.Device.Retired()...), busy) {
 		return
 	}

@@ -3,8 +3,8 @@ package heap
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/blocks"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Poison is a byte that, repeated, is NaN in every floating-point format from
@@ -33,7 +33,7 @@ func (b Buffer) poisonNew() error {
 // The caller holds the cache's lock.
 func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
-	unfit := func(t *streams.Timeline) bool { return t.Collectives || t.Fleeting || t.IsWhole() }
+	unfit := func(t *timeline.Timeline) bool { return t.Collectives || t.Fleeting || t.IsWhole() }
 	if c.direct == nil || c.Line.Undeclared || c.Pool.Ordered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
 		return
 	}

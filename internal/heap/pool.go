@@ -6,10 +6,10 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -24,7 +24,7 @@ type PoolOptions struct {
 	Managed interface {
 		Backing
 		// Check fails unless the device can have such a pool.
-		Check(*streams.Device) error
+		Check(*timeline.Device) error
 	}
 }
 
@@ -52,7 +52,7 @@ type Pool struct {
 	// Past counts the calls of its caches that are gone.
 	Past arena.Counters
 	// BusyUntil are fences after the launches of closed graphs that may use any of its memory.
-	BusyUntil streams.Fences
+	BusyUntil timeline.Fences
 	// Readers, if set, may use any of its buffers with no note.
 	Readers arena.Readers
 	// OnLastHandle, if set, runs under that lock when the last handle is closed.

@@ -1,8 +1,8 @@
 package heap
 
 import (
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Sparse is the backing of an elastic buffer, whose traits have a Sparse range. Sweeps
@@ -11,7 +11,7 @@ type Sparse interface {
 	Backing
 	// EachLeaving calls f for the memory that was given back and is still mapped, with the
 	// work that it waits for.
-	EachLeaving(f func(bytes int64, work streams.Fences))
+	EachLeaving(f func(bytes int64, work timeline.Fences))
 	// Close gives up all memory and addresses. All work must have finished.
 	Close()
 }

@@ -11,9 +11,9 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/scope"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/scope"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -170,9 +170,9 @@ func (h *Heap) retire(surplus *lease.Stream) {
 }
 
 // AllWork returns fences after all the work so far that may touch the heap's memory.
-func (h *Heap) AllWork() streams.Fences {
+func (h *Heap) AllWork() timeline.Fences {
 	if whole := h.Device.UnseenWork(); whole.Line != nil {
-		return streams.Fences{whole}
+		return timeline.Fences{whole}
 	}
 	return append(h.Leases.Fences(), h.Device.Retired()...)
 }

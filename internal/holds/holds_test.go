@@ -7,12 +7,12 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/lease"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 func must[T any](v T, err error) T {
@@ -59,9 +59,9 @@ func TestEachHoldEndsOnce(t *testing.T) {
 	wantHeld("at the end", ledger.Close(), 0)
 }
 
-type launcher struct{ line *streams.Timeline }
+type launcher struct{ line *timeline.Timeline }
 
-func (l launcher) Launches() streams.Fences { return streams.Fences{l.line.Now()} }
+func (l launcher) Launches() timeline.Fences { return timeline.Fences{l.line.Now()} }
 
 func TestKeepersDelayReuseUntilTheirLaunchesEnd(t *testing.T) {
 	a, d := open(t)

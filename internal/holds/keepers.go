@@ -5,13 +5,13 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Launcher is a graph.
 type Launcher interface {
 	// Launches returns fences after its launches so far. It takes only leaf locks.
-	Launches() streams.Fences
+	Launches() timeline.Fences
 }
 
 // Keepers are the graphs that may reach any buffer of one pool, also one that is younger
@@ -19,7 +19,7 @@ type Launcher interface {
 type Keepers struct {
 	mu     sync.Mutex // taken under an arena's
 	graphs []Launcher
-	closed streams.Fences // after the launches of those that have gone
+	closed timeline.Fences // after the launches of those that have gone
 }
 
 // KeepersOf returns the keepers of a pool.
@@ -39,7 +39,7 @@ func (k *Keepers) Add(g Launcher) {
 }
 
 // Remove takes out a graph whose launches are all before last.
-func (k *Keepers) Remove(g Launcher, last streams.Fences) {
+func (k *Keepers) Remove(g Launcher, last timeline.Fences) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.graphs = slices.DeleteFunc(k.graphs, func(other Launcher) bool { return other == g })
@@ -47,7 +47,7 @@ func (k *Keepers) Remove(g Launcher, last streams.Fences) {
 }
 
 // Work implements [arena.Readers].
-func (k *Keepers) Work() (fences streams.Fences) {
+func (k *Keepers) Work() (fences timeline.Fences) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	fences.Merge(k.closed)

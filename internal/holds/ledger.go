@@ -7,10 +7,10 @@ package holds
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/blocks"
+	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/nodes"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -22,7 +22,7 @@ type Block struct {
 
 // LetGo undoes a hold on each block, all of whose work is before last. It takes their
 // caches' locks.
-func LetGo(held []Block, last streams.Fences) {
+func LetGo(held []Block, last timeline.Fences) {
 	for _, b := range held {
 		b.Cache.LetGo(b.Index, last)
 	}

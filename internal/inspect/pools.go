@@ -5,9 +5,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )

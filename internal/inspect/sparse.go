@@ -3,7 +3,7 @@ package inspect
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

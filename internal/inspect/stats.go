@@ -6,10 +6,10 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/pools"

@@ -2,7 +2,7 @@ package lend
 
 import (
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/window"
+	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/segments"
 )
 

@@ -11,9 +11,9 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/launch"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -28,7 +28,7 @@ type Lender struct {
 
 	// These are reused from loan to loan.
 	buffers []heap.Buffer
-	work    streams.Fences
+	work    timeline.Fences
 }
 
 // NewLender returns the lender of a pool, with its caches. They may be the same.
@@ -75,7 +75,7 @@ func (l *Lender) Run(s heap.Stream, checkOpen func() error, work func(*Loan) err
 }
 
 // follow makes line wait for the pool's earlier launches, and opens the loan.
-func (l *Lender) follow(loan *Loan, line *streams.Timeline) error {
+func (l *Lender) follow(loan *Loan, line *timeline.Timeline) error {
 	if err := loan.member.Begin(line); err != nil {
 		return err
 	}
@@ -91,7 +91,7 @@ func (l *Lender) follow(loan *Loan, line *streams.Timeline) error {
 
 // precedeNextLaunch puts the loan's work before the pool's next launch, also that on other
 // streams. The arena would keep their blocks from being reused, but graphs do not ask it.
-func (l *Lender) precedeNextLaunch(loan *Loan, line *streams.Timeline) {
+func (l *Lender) precedeNextLaunch(loan *Loan, line *timeline.Timeline) {
 	l.work = l.work[:0]
 	l.eachCache(func(c *heap.Cache) { c.OtherWork(&l.work) })
 	l.order.Follow(l.work)

@@ -7,10 +7,10 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/launch"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

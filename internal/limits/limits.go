@@ -10,9 +10,9 @@ import (
 	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/place"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -48,7 +48,7 @@ func trimAndWait(st *heap.State, keep int64, patient bool) (released int64, err 
 	if st.Store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
-	work := slices.DeleteFunc(donors.Of(st).WorkOnIdle(), func(f streams.Fence) bool {
+	work := slices.DeleteFunc(donors.Of(st).WorkOnIdle(), func(f timeline.Fence) bool {
 		return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
 	})
 	if len(work) == 0 {

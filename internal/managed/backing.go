@@ -9,11 +9,11 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/arena"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -36,7 +36,7 @@ const (
 type Backing struct{ Advice Advice }
 
 // Check fails unless the advice makes sense and the device has managed memory.
-func (b Backing) Check(d *streams.Device) error {
+func (b Backing) Check(d *timeline.Device) error {
 	if both := PreferDevice | PreferHost; b.Advice&both == both || b.Advice&^allAdvice != 0 {
 		return fmt.Errorf("%w: the advice %#x is unknown, or prefers both the host and the device", fault.ErrInvalid, b.Advice)
 	}
@@ -47,7 +47,7 @@ func (b Backing) Check(d *streams.Device) error {
 	return err
 }
 
-func has(d *streams.Device, attribute cuda.Attribute) (bool, error) {
+func has(d *timeline.Device, attribute cuda.Attribute) (bool, error) {
 	var value int
 	err := d.Do(func() (err error) {
 		value, err = d.Driver.DeviceGetAttribute(attribute, d.Ordinal)
@@ -75,7 +75,7 @@ func (Backing) Release(st *heap.State, _ *heap.Cache, spans []segments.Span) {
 }
 
 // advise gives a segment the backing's advice, in place of any that it had.
-func (b Backing) advise(d *streams.Device, span segments.Span) error {
+func (b Backing) advise(d *timeline.Device, span segments.Span) error {
 	// Other devices get all managed memory at each launch, and refuse advice about themselves.
 	if onDemand, err := has(d, cuda.AttrConcurrentManagedAccess); !onDemand {
 		return err

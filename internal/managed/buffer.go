@@ -6,10 +6,10 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -46,7 +46,7 @@ func Prefetch(b heap.Buffer, s heap.Stream, toHost bool) error {
 
 // HostBytes waits for the streams that use b, and returns its memory.
 func HostBytes(ctx context.Context, b heap.Buffer) ([]byte, error) {
-	var work streams.Fences
+	var work timeline.Fences
 	err := cmp.Or(fault.RequireContext(ctx), with(b, func(c *heap.Cache, i blocks.Index) { c.WorkOn(i, &work) }))
 	if err == nil {
 		work.Sort()

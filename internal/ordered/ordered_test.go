@@ -11,9 +11,9 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
 	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/ordered"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/snapshot"
 )
 

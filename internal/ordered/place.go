@@ -4,11 +4,11 @@ import (
 	"context"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Place is where a buffer lay. The zero Place is that of the empty buffer.
@@ -34,7 +34,7 @@ func PlaceOf(pool *heap.Pool, b heap.Buffer) (place Place, err error) {
 // other streams that used the buffers freed there.
 func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
 	for {
-		var pending streams.Fences
+		var pending timeline.Fences
 		err := handle.Exclusive(func(_ *heap.State, pool *heap.Pool) (err error) {
 			switch c := place.cache; {
 			case c == nil:
@@ -63,7 +63,7 @@ func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
 	}
 }
 
-func (p Place) take() (heap.Buffer, streams.Fences, error) {
+func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 	ref, pending, err := p.cache.ServeAt(*p.at)
 	if err != nil {
 		return heap.Buffer{}, nil, fmt.Errorf("%w: another buffer is at the place", err)

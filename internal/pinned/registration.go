@@ -10,12 +10,12 @@ import (
 	"unsafe"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/arena"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -181,7 +181,7 @@ func (r *Registration) Unpin(ctx context.Context) error {
 }
 
 // users returns fences after the work that uses the memory. If last, it refuses later uses.
-func (r *Registration) users(last bool) (work streams.Fences, err error) {
+func (r *Registration) users(last bool) (work timeline.Fences, err error) {
 	p := r.owner
 	p.mu.Lock()
 	defer p.mu.Unlock()

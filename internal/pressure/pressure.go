@@ -18,8 +18,8 @@ import (
 
 	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -102,14 +102,14 @@ func makeRoom(st *heap.State, d heap.Demand, only *heap.Pool, waits *horizon) (p
 // A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a
 // demand that seems to fit and never does could otherwise wait for ever.
 type horizon struct {
-	epochs   map[*streams.Timeline]uint64 // each stream's open epoch when it was first asked about
+	epochs   map[*timeline.Timeline]uint64 // each stream's open epoch when it was first asked about
 	hidWork  bool
 	advanced int
 }
 
-func (h *horizon) beyond(f streams.Fence) bool {
+func (h *horizon) beyond(f timeline.Fence) bool {
 	if h.epochs == nil {
-		h.epochs = map[*streams.Timeline]uint64{}
+		h.epochs = map[*timeline.Timeline]uint64{}
 	}
 	if _, ok := h.epochs[f.Line]; !ok {
 		h.epochs[f.Line] = f.Line.Epoch.Load()

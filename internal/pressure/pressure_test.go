@@ -7,7 +7,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/pressure"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )

@@ -5,8 +5,8 @@ import (
 
 	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // withinReach returns the most memory that a demand could get, from one pool or from
@@ -51,7 +51,7 @@ func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64)
 	p.EachCache(func(c *heap.Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Graph != 0 && c.Graph == d.Cache.Graph
 		if !c.InGraph() {
-			donors.Of(st).EachBusy(c, func(bytes int64, _ streams.Fences) { busy += bytes })
+			donors.Of(st).EachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
 		}
 		switch {
 		case c.Sparse != nil:
@@ -91,9 +91,9 @@ func privateBytes(c *heap.Cache) (bytes int64) {
 // The caller holds the cache's lock.
 func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
 	sameStream := d.Cache != nil && c.Line == d.Cache.Line
-	offLimits := func(f streams.Fence) bool { return (!sameStream || f.Line != c.Line) && f.Collective() }
+	offLimits := func(f timeline.Fence) bool { return (!sameStream || f.Line != c.Line) && f.Collective() }
 	var pending, blocked int64
-	c.EachPending(func(size int64, others streams.Fences, own streams.Fence) {
+	c.EachPending(func(size int64, others timeline.Fences, own timeline.Fence) {
 		if offLimits(own) || slices.ContainsFunc(others, offLimits) {
 			blocked += size
 		} else {

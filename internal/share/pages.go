@@ -8,11 +8,11 @@ import (
 	"syscall"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -51,7 +51,7 @@ func ExportPages(b heap.Buffer) (Pages, error) {
 
 // checkExportable refuses memory whose pages can change under a live buffer, since the
 // importer would go on using the old ones.
-func checkExportable(device *streams.Device, c *heap.Cache) error {
+func checkExportable(device *timeline.Device, c *heap.Cache) error {
 	var reason string
 	switch {
 	case c.Whole:
@@ -96,7 +96,7 @@ func pagesUnder(home *pages.Range, c *heap.Cache, i blocks.Index, view heap.Buff
 }
 
 // add exports pages. The caller is inside the device's Do.
-func (p *Pages) add(device *streams.Device, all []*pages.Page) error {
+func (p *Pages) add(device *timeline.Device, all []*pages.Page) error {
 	for _, page := range all {
 		fd, err := device.Driver.MemExportToShareableHandle(page.Handle())
 		if err != nil {
@@ -150,7 +150,7 @@ func (s *Imports) OpenPages(p Pages) (*Import, error) {
 }
 
 // mapPages leaves in m.undo what takes back its work, even if it fails.
-func (m *Import) mapPages(device *streams.Device, p Pages, total int64) (err error) {
+func (m *Import) mapPages(device *timeline.Device, p Pages, total int64) (err error) {
 	driver := device.Driver
 	if m.Base, err = driver.MemAddressReserve(total, 0); err != nil {
 		return err
@@ -170,7 +170,7 @@ func (m *Import) mapPages(device *streams.Device, p Pages, total int64) (err err
 	return driver.MemSetAccess(m.Base, total, device.Access)
 }
 
-func (m *Import) mapNext(device *streams.Device, file *os.File, size int64) error {
+func (m *Import) mapNext(device *timeline.Device, file *os.File, size int64) error {
 	raw, err := file.SyscallConn()
 	if err != nil {
 		return err

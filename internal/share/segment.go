@@ -5,10 +5,10 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/blocks"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -24,7 +24,7 @@ func withBuffer(b heap.Buffer, f func(*heap.State, *heap.Cache, blocks.Index) er
 
 // ExportSegment returns the IPC handle of a buffer's segment, and its offset there.
 func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err error) {
-	var past streams.Fence
+	var past timeline.Fence
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
 		if c.Kind != snapshot.Plain || c.Graph != 0 {
 			return fmt.Errorf("%w: only buffers of a plain eager pool can be shared by IPC; use ExportPages for others", fault.ErrUnsupported)

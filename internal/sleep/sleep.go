@@ -12,9 +12,9 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -23,7 +23,7 @@ type Graphs interface {
 	// WorkOn returns fences after the launches that use a pool. It fails while a
 	// capture or a launch that uses it is in progress. A launch that begins later sees
 	// that the pool is not awake.
-	WorkOn(*heap.State, *heap.Pool) (streams.Fences, error)
+	WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error)
 	// Windows returns the address ranges of the pool's graphs.
 	Windows(*heap.State, *heap.Pool) []*pages.Range
 }

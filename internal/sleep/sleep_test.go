@@ -10,20 +10,20 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/pages"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/sleep"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
 // graphs stands in for an allocator's graphs.
 type graphs struct {
-	work streams.Fences
+	work timeline.Fences
 	err  error
 }
 
-func (g *graphs) WorkOn(*heap.State, *heap.Pool) (streams.Fences, error) { return g.work, g.err }
-func (*graphs) Windows(*heap.State, *heap.Pool) []*pages.Range           { return nil }
+func (g *graphs) WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error) { return g.work, g.err }
+func (*graphs) Windows(*heap.State, *heap.Pool) []*pages.Range            { return nil }
 
 func TestStatesAndWhatAFailedStepLeaves(t *testing.T) {
 	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})
@@ -44,7 +44,7 @@ func TestStatesAndWhatAFailedStepLeaves(t *testing.T) {
 	want("after that", pages.Awake, awake)
 
 	resume := f.Hold(launcher)
-	*users = graphs{work: streams.Fences{heap.Stream(launcher).Entry().Line.Now()}}
+	*users = graphs{work: timeline.Fences{heap.Stream(launcher).Entry().Line.Now()}}
 	ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	testalloc.WantError(t, "behind a queued launch", sleeper.Sleep(ctx, handle, true), context.DeadlineExceeded)

@@ -11,6 +11,7 @@ import (
 	"testing"
 
 	"github.com/google/pprof/profile"
+
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/internal/sample"
 	"github.com/gpumem/gpumem/snapshot/snapfile"

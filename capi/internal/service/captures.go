@@ -11,7 +11,7 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	graphs "github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A graph is one that C captures and launches.
@@ -120,7 +120,7 @@ func (s *Service) closeFinishedGraphs() {
 }
 
 // closeGraph closes a graph whose launches are all before last.
-func (s *Service) closeGraph(g *graph, last streams.Fences) error {
+func (s *Service) closeGraph(g *graph, last timeline.Fences) error {
 	s.forgetGraph(g)
 	return (*graphs.Foreign)(g.Foreign).CloseAfter(last)
 }

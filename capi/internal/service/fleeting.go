@@ -11,7 +11,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lease"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
 // The driver gives a destroyed stream's handle to the next new stream, while the old one's work

@@ -19,7 +19,7 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/streams"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // ErrLeaked is Close's report of buffers that were never freed.
@@ -84,7 +84,7 @@ type device struct {
 }
 
 // wholeNow returns a fence after all the work that the device has now.
-func (d *device) wholeNow() streams.Fences { return streams.Fences{d.heap.Device.Whole().Now()} }
+func (d *device) wholeNow() timeline.Fences { return timeline.Fences{d.heap.Device.Whole().Now()} }
 
 func newService(devices int, queue *Queue) *Service {
 	return &Service{

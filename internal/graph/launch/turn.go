@@ -1,0 +1,160 @@
+package launch
+
+import (
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+)
+
+// A Turn is held for the whole of a launch, its eager work included. That is the user's
+// code, and may launch other graphs, so waits for turns can form a cycle. One that we can
+// see is refused at once. One that passes through the user's own goroutines and channels
+// looks like slow eager work, and is refused after Patience.
+type Turn struct {
+	taken chan struct{}
+	// eager counts the beginnings and ends of eager calls, so it is odd during one.
+	eager atomic.Uint64
+	// holder is set from a launch's first eager call. It changes under both the turn and
+	// the lock of waits.
+	holder caller
+}
+
+// Patience is how long a launch waits for a single eager call of another.
+const Patience = 2 * time.Second
+
+// A caller is who makes a launch. One that shares either field with eager work in
+// progress is taken to be a part of that work.
+type caller struct {
+	goroutine uint64
+	stream    *timeline.Timeline
+}
+
+type wait struct {
+	caller
+	turn *Turn
+}
+
+// waits are the launches that are waiting. A cycle can span allocators, so there is one list.
+var waits struct {
+	mu  sync.Mutex // a leaf
+	all []*wait
+}
+
+var (
+	errCycle   = fmt.Errorf("%w: this launch is part of eager work that the pool's launch in progress waits for", fault.ErrBusy)
+	errStalled = fmt.Errorf("%w: another launch from the pool has been in one call of its eager work for %v, and may be waiting for this one", fault.ErrBusy, Patience)
+)
+
+// NewTurn returns a turn that nobody has.
+func NewTurn() *Turn { return &Turn{taken: make(chan struct{}, 1)} }
+
+// Take waits for the turn, to launch on a stream.
+func (t *Turn) Take(stream *timeline.Timeline) error {
+	select {
+	case t.taken <- struct{}{}:
+		return nil
+	default:
+	}
+	w := &wait{caller{goroutineID(), stream}, t}
+	if !w.begin() {
+		return errCycle
+	}
+	defer w.end()
+	const looks = 8
+	ticker := time.NewTicker(Patience / looks)
+	defer ticker.Stop()
+	for seen, same := t.eager.Load(), 0; same < looks; {
+		select {
+		case t.taken <- struct{}{}:
+			return nil
+		case <-ticker.C:
+		}
+		if now := t.eager.Load(); now == seen && now%2 == 1 {
+			same++
+		} else {
+			seen, same = now, 0
+		}
+	}
+	return errStalled
+}
+
+// Give gives the turn up.
+func (t *Turn) Give() {
+	if t.holder != (caller{}) {
+		t.setHolder(caller{})
+	}
+	<-t.taken
+}
+
+// Eager runs the user's work between two pieces of the holder's launch on a stream.
+func (t *Turn) Eager(stream *timeline.Timeline, work func() error) error {
+	if t.holder == (caller{}) {
+		t.setHolder(caller{goroutineID(), stream})
+	}
+	t.eager.Inc()
+	defer t.eager.Inc()
+	return work()
+}
+
+// Lend is Eager for work that is the whole of a turn. Finding a goroutine's number takes longer
+// than all else in that, so here only the stream shows that a launch is a part of the work.
+func (t *Turn) Lend(stream *timeline.Timeline, work func() error) error {
+	t.setHolder(caller{stream: stream})
+	return t.Eager(stream, work)
+}
+
+func (t *Turn) setHolder(c caller) {
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
+	t.holder = c
+}
+
+// inside reports whether c is a part of the holder's eager work.
+func (t *Turn) inside(c caller) bool {
+	return t.eager.Load()%2 == 1 && (t.holder.goroutine == c.goroutine || t.holder.stream == c.stream)
+}
+
+// begin lists the wait, unless it would close a cycle.
+func (w *wait) begin() bool {
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
+	needed := []*Turn{w.turn}
+	for i := 0; i < len(needed); i++ {
+		if needed[i].inside(w.caller) {
+			return false
+		}
+		for _, other := range waits.all {
+			if needed[i].inside(other.caller) && !slices.Contains(needed, other.turn) {
+				needed = append(needed, other.turn)
+			}
+		}
+	}
+	waits.all = append(waits.all, w)
+	return true
+}
+
+func (w *wait) end() {
+	waits.mu.Lock()
+	defer waits.mu.Unlock()
+	waits.all = slices.DeleteFunc(waits.all, func(other *wait) bool { return other == w })
+}
+
+// goroutineID reads the number from the first line of a stack trace, "goroutine 7 [running]:",
+// which is the only place where the runtime gives it.
+func goroutineID() (id uint64) {
+	var trace [32]byte
+	for _, c := range trace[len("goroutine "):runtime.Stack(trace[:], false)] {
+		if c < '0' || c > '9' {
+			break
+		}
+		id = 10*id + uint64(c-'0')
+	}
+	return id
+}

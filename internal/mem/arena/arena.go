@@ -1,0 +1,368 @@
+// Package arena is the memory that one pool has cached for one stream. It
+// serves cache hits and keeps freed blocks out of use until that is safe.
+//
+// Alloc, Free, FreeAddress and Check take the arena's lock themselves. Any other
+// method must be called inside [Arena.Exclusive]. Only a caller that holds the heap's
+// lock may be inside several arenas at once.
+package arena
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Ref names a buffer by its record and that record's generation, which changes
+// when the buffer is freed. The zero Ref is no buffer.
+type Ref uint64
+
+// View is a bit of Ref that the arena ignores.
+const View Ref = 1 << 31
+
+func makeRef(i blocks.Index, gen uint32) Ref { return Ref(gen)<<32 | Ref(i) }
+
+// Index returns the buffer's record.
+func (r Ref) Index() blocks.Index { return blocks.Index(r &^ View) }
+
+// Counters count buffers. Bytes are as requested.
+type Counters struct {
+	Live, PeakLive int64
+	Allocs, Frees  int64
+}
+
+// Add adds other's counts. The sum of two peaks is an upper bound on the joint one.
+func (c *Counters) Add(other Counters) {
+	c.Live += other.Live
+	c.PeakLive += other.PeakLive
+	c.Allocs += other.Allocs
+	c.Frees += other.Frees
+}
+
+// Traits describe an arena's segments.
+type Traits struct {
+	// Kind names them in snapshots.
+	Kind snapshot.SegmentKind
+	// Grain is the size in which memory can leave the arena.
+	Grain int64
+	// OwnsPagesOf, if set, is the range that the segments lie in, and means that they
+	// come and go only in whole pages.
+	OwnsPagesOf *pages.Range
+	// Whole means that a segment can leave only whole.
+	Whole bool
+	// SharesPages means that other segments map the same pages, so the pool pays for
+	// the pages and not for these addresses.
+	SharesPages bool
+	// Sparse, if set, is the range of an elastic buffer: see sparse.go.
+	Sparse *pages.Range
+}
+
+// Arena is one set of blocks, and the segments that they lie in.
+type Arena struct {
+	mu      sync.Mutex // guards all fields that can change
+	watched bool       // whether any of watch's fields is on
+	listed  bool       // whether Shared has it as a possible donor
+	epoch   *atomic.Uint64
+	Counters
+	ages ages
+	set  blocks.Set
+
+	// Line is the stream whose later work may reuse a freed block at once. It is
+	// nil for host memory. Only SetLine changes it, under the heap's lock too.
+	Line *timeline.Timeline
+	// stamps is the timeline in whose epochs blocks are stamped: Line, or the whole device's.
+	stamps *timeline.Timeline
+	Traits
+	Account *pages.Account
+	// Cache is the heap's record of this arena.
+	Cache any
+	// Serial is its place in the order that arenas were made.
+	Serial uint64
+	// Size is the bytes in its segments.
+	Size int64
+
+	// beforeLane is after the previous lives of the buffers that were live when Line
+	// became a lane.
+	beforeLane timeline.Fence
+
+	shared *Shared
+	parking
+	watch
+	scratch   []blocks.Index
+	landmarks map[cuda.DevicePtr]blocks.Index // see seek
+}
+
+// Shared is what all arenas of a heap have in common.
+type Shared struct {
+	// Index is guarded by the heap's lock.
+	Index *segments.Index[Owner]
+	Sites *history.Sites
+	made  atomic.Uint64
+
+	mu     sync.Mutex // a leaf
+	donors []*Arena
+}
+
+// Init makes the zero arena, with its Traits, Account and Cache set, ready.
+func (a *Arena) Init(shared *Shared, line *timeline.Timeline) {
+	a.shared, a.Serial = shared, shared.made.Inc()
+	a.set.Reset()
+	a.SetLine(line)
+}
+
+// Exclusive runs f under the arena's lock.
+func (a *Arena) Exclusive(f func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	f()
+}
+
+// TryExclusive is Exclusive if the lock is free, and reports whether it was.
+func (a *Arena) TryExclusive(f func()) bool {
+	if !a.mu.TryLock() {
+		return false
+	}
+	defer a.mu.Unlock()
+	f()
+	return true
+}
+
+// Together runs f under the locks of all of arenas.
+func Together(arenas []*Arena, f func()) {
+	for _, a := range arenas {
+		a.mu.Lock()
+	}
+	defer func() {
+		for _, a := range arenas {
+			a.mu.Unlock()
+		}
+	}()
+	f()
+}
+
+// SetLine moves the arena to another timeline, on which no block has a past.
+func (a *Arena) SetLine(line *timeline.Timeline) {
+	if a.Line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
+		a.epoch = a.stamps.Epoch
+	}
+	a.ages = ages{}
+	records := a.set.Records()
+	for i := range records {
+		records[i].Stamp = 0
+	}
+}
+
+// Fence returns the fence after the work on memory that has a stamp.
+func (a *Arena) Fence(stamp uint64) timeline.Fence {
+	return timeline.Fence{Line: a.stamps, Epoch: stamp}
+}
+
+// Now returns the fence that memory would have if it were freed now.
+func (a *Arena) Now() timeline.Fence { return a.Fence(a.epoch.Load()) }
+
+// Stream returns the ID of the arena's stream.
+func (a *Arena) Stream() snapshot.StreamID {
+	if a.Line == nil {
+		return snapshot.NoStream
+	}
+	return a.Line.ID
+}
+
+// Close forgets every block, so that each later call misses or fails.
+func (a *Arena) Close() {
+	a.set.Reset()
+	a.parking, a.Size = parking{}, 0
+	a.Watch(nil, 0)
+	a.byAddress, a.landmarks = nil, nil
+}
+
+// Alloc returns a cached block for n bytes, from 1 to blocks.MaxSize, or the
+// zero Ref.
+func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
+	size := pages.RoundUp(n, blocks.Granule)
+	a.mu.Lock()
+	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && a.Account.Awake() {
+		i = a.set.Take(i, size)
+		b := a.set.At(i)
+		b.Note, b.Site, b.Slack = 0, 0, uint32(size-n)
+		a.count(n)
+		ref, addr = makeRef(i, b.Gen), b.Addr
+		if a.watched {
+			a.sawAlloc(i, b, false)
+		}
+	}
+	a.mu.Unlock()
+	return ref, addr
+}
+
+func (a *Arena) count(n int64) {
+	a.Allocs++
+	a.Live += n
+	a.PeakLive = max(a.PeakLive, a.Live)
+}
+
+// Request is an allocation with all its options.
+type Request struct {
+	// N is the bytes asked for, and Align a power of two up to a unit, or 0.
+	N, Align int64
+	// Missed says that the cache could not serve it.
+	Missed bool
+	// Thorough asks for a look at every free block that might fit. Otherwise the
+	// search takes constant time, and can overlook a block that only just fits.
+	Thorough bool
+}
+
+// Size returns the size of the block.
+func (r Request) Size() int64 { return pages.RoundUp(r.N, blocks.Granule) }
+
+// Padded returns the size of a free block that fits wherever it starts.
+func (r Request) Padded() int64 { return r.Size() + max(r.Align-blocks.Granule, 0) }
+
+// Class returns the class that serves the request.
+func (r Request) Class() blocks.Class { return blocks.ClassOf(r.Padded()) }
+
+// start returns the first address in a block that the request could have.
+func (r Request) start(b *blocks.Block) cuda.DevicePtr {
+	return cuda.DevicePtr(pages.RoundUp(int64(b.Addr), max(r.Align, 1)))
+}
+
+// find returns a free block that can serve the request, or None.
+func (a *Arena) find(r Request) blocks.Index {
+	fits := func(i blocks.Index) bool { return r.start(a.set.At(i)).Add(r.Size()) <= a.set.At(i).End() }
+	i := a.set.Find(r.Size(), r.Class())
+	if i != blocks.None && !fits(i) {
+		i = a.set.Find(r.Padded(), r.Class())
+	}
+	if i != blocks.None || !r.Thorough {
+		return i
+	}
+	for i := range a.set.Largest(r.Size(), r.Class()) {
+		if fits(i) {
+			return i
+		}
+	}
+	return blocks.None
+}
+
+// Serve is Alloc for any request.
+func (a *Arena) Serve(r Request) Ref {
+	i := a.find(r)
+	if i == blocks.None || !a.Account.Awake() {
+		return 0
+	}
+	i = a.set.TakeAt(i, r.start(a.set.At(i)), r.Size())
+	a.set.At(i).Note = 0
+	return a.begin(i, r)
+}
+
+func (a *Arena) begin(i blocks.Index, r Request) Ref {
+	b := a.set.At(i)
+	b.Site, b.Slack = 0, uint32(b.Size-r.N)
+	a.count(r.N)
+	if a.watched {
+		a.sawAlloc(i, b, r.Missed)
+	}
+	return makeRef(i, b.Gen)
+}
+
+// Block returns the record of a live buffer, or nil.
+func (a *Arena) Block(ref Ref) *blocks.Block {
+	records := a.set.Records()
+	if i := ref.Index(); int(i) < len(records) {
+		if b := &records[i]; b.Gen == uint32(ref>>32) && b.State == blocks.Live {
+			return b
+		}
+	}
+	return nil
+}
+
+// At returns a record, which is valid until the arena next changes.
+func (a *Arena) At(i blocks.Index) *blocks.Block { return a.set.At(i) }
+
+// RefOf returns the Ref of a live record.
+func (a *Arena) RefOf(i blocks.Index) Ref { return makeRef(i, a.set.At(i).Gen) }
+
+// Check reports whether a buffer is live and awake.
+func (a *Arena) Check(ref Ref) bool {
+	a.mu.Lock()
+	live := a.Block(ref) != nil && a.Account.Awake()
+	a.mu.Unlock()
+	return live
+}
+
+// Free frees a buffer in stream order.
+func (a *Arena) Free(ref Ref) error {
+	a.mu.Lock()
+	b := a.Block(ref)
+	if b == nil {
+		a.mu.Unlock()
+		return fault.ErrFreed
+	}
+	a.End(ref.Index(), b)
+	a.mu.Unlock()
+	return nil
+}
+
+// End is Free for a record that is known to be live.
+func (a *Arena) End(i blocks.Index, b *blocks.Block) {
+	b.Gen++
+	a.Frees++
+	a.Live -= b.Size - int64(b.Slack)
+	if a.watched {
+		a.sawFree(i, b)
+	}
+	if !a.listed {
+		a.List()
+	}
+	if b.Note != 0 {
+		a.park(i, b)
+		return
+	}
+	epoch := a.epoch.Load()
+	a.ages.note(b.Addr, b.Size, epoch) // as put does, but this is half of every hit
+	a.set.Put(i, epoch)
+}
+
+// put makes a block free.
+func (a *Arena) put(i blocks.Index, stamp uint64) {
+	b := a.set.At(i)
+	a.ages.note(b.Addr, b.Size, stamp)
+	a.set.Put(i, stamp)
+}
+
+// List makes the arena one that Donors returns.
+func (a *Arena) List() {
+	if !a.listed {
+		a.listed = true
+		a.shared.mu.Lock()
+		a.shared.donors = append(a.shared.donors, a)
+		a.shared.mu.Unlock()
+	}
+}
+
+// Unlist marks an arena that Donors returned as having nothing left to give.
+func (a *Arena) Unlist() { a.listed = false }
+
+// Donors appends the arenas that were listed since the last call, which is all
+// that have had a free since they were unlisted. A miss looks at these only, so
+// its cost does not grow with the number of pools.
+func (s *Shared) Donors(dst []*Arena) []*Arena {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	// Some are listed in the order of a map, which must not decide who gives first.
+	slices.SortFunc(s.donors, func(x, y *Arena) int { return cmp.Compare(x.Serial, y.Serial) })
+	dst = append(dst, s.donors...)
+	clear(s.donors)
+	s.donors = s.donors[:0]
+	return dst
+}

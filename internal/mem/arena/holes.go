@@ -1,0 +1,227 @@
+package arena
+
+import (
+	"cmp"
+	"iter"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// The methods in this file change or read the index, so their caller holds the
+// heap's lock as well as the arena's.
+
+// Owner says whose a segment is.
+type Owner struct {
+	Arena *Arena
+	// Run is zero if the addresses are those of a stitched buffer.
+	Run   blocks.Run
+	Class blocks.Class
+	// cursor is the record last looked up here, or the stitched buffer's.
+	cursor blocks.Index
+}
+
+// Segment is an entry of the index.
+type Segment = segments.Segment[Owner]
+
+// Segments yields the segments that hold blocks, in order of address. The index also
+// has the second addresses of stitched buffers.
+func (s *Shared) Segments() iter.Seq[*Segment] {
+	return func(yield func(*Segment) bool) {
+		for seg := range s.Index.All() {
+			if seg.Owner.Run != (blocks.Run{}) && !yield(seg) {
+				return
+			}
+		}
+	}
+}
+
+// Hole is free memory that could leave an arena.
+type Hole struct {
+	segments.Span
+	Class blocks.Class
+	Stamp uint64
+	// block is the free block's record, which stays at its top as it is split.
+	block blocks.Index
+}
+
+// Holes appends the free memory that is aligned to grain, by class and then
+// roughly by size.
+func (a *Arena) Holes(dst []Hole, grain int64) []Hole {
+	a.scratch = a.set.AppendFree(a.set.AppendFree(a.scratch[:0], grain, blocks.Small), grain, blocks.Large)
+	for _, i := range a.scratch {
+		b := a.set.At(i)
+		start, end := b.Addr, b.End()
+		if !a.Whole {
+			start, end = cuda.DevicePtr(pages.RoundUp(int64(start), grain)), end&^cuda.DevicePtr(grain-1)
+		} else if !a.set.Alone(i) {
+			continue
+		}
+		span := segments.Span{Addr: start, Size: int64(end - start)}
+		if span.Size > 0 && a.OwnsPagesOf != nil {
+			span = a.OwnsPagesOf.InnerSpan(span)
+		}
+		if span.Size > 0 {
+			dst = append(dst, Hole{span, b.Class, b.Stamp, i})
+		}
+	}
+	return dst
+}
+
+// LargestHoles yields the free blocks of a class that have at least size bytes, roughly
+// from the largest down. Unlike those of Holes they can start and end anywhere.
+func (a *Arena) LargestHoles(class blocks.Class, size int64) iter.Seq[Hole] {
+	return func(yield func(Hole) bool) {
+		for i := range a.set.Largest(size, class) {
+			if b := a.set.At(i); !yield(Hole{segments.Span{Addr: b.Addr, Size: b.Size}, class, b.Stamp, i}) {
+				return
+			}
+		}
+	}
+}
+
+// FreeAfter returns the size of the free block that follows a block, or 0.
+func (a *Arena) FreeAfter(i blocks.Index) int64 {
+	if next := a.set.At(a.set.At(i).Next); next.State == blocks.Free {
+		return next.Size
+	}
+	return 0
+}
+
+// Portion returns the start of a hole, with about size bytes, in a shape that the arena can
+// give and that taker can take. It is empty if there is none.
+func (a *Arena) Portion(hole segments.Span, size int64, taker *Arena) segments.Span {
+	r := cmp.Or(taker.OwnsPagesOf, a.OwnsPagesOf)
+	if r != nil {
+		hole = r.InnerSpan(hole)
+	}
+	hole.Size = min(hole.Size, size)
+	if r != nil && hole.Size > 0 {
+		hole = r.Span(r.Outer(r.Run(hole)))
+	}
+	return hole
+}
+
+// After returns the fence after the work that last used a hole.
+func (a *Arena) After(h Hole) timeline.Fence { return a.Fence(h.Stamp) }
+
+// SortHoles puts holes in order of address, as Stitch needs them.
+func SortHoles(holes []Hole) {
+	slices.SortFunc(holes, func(x, y Hole) int { return cmp.Compare(x.Addr, y.Addr) })
+}
+
+func (a *Arena) resize(delta int64) {
+	a.Size += delta
+	if !a.SharesPages {
+		a.Account.Add(delta)
+	}
+}
+
+// Adopt adds free memory whose last work is before a stamp.
+// Large runs join their neighbours. Small ones stay apart, which keeps the walk
+// from an address to its block short.
+func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
+	a.resize(span.Size)
+	a.ages.note(span.Addr, span.Size, stamp)
+	index := a.shared.Index
+	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
+		if class == blocks.Large && !a.Whole {
+			if s := index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
+				return s, s.Owner.Run
+			}
+		}
+		return nil, blocks.Run{}
+	}
+	before, beforeRun := neighbour(span.Addr - 1)
+	after, afterRun := neighbour(span.End())
+	run := a.set.Add(span.Addr, span.Size, class, stamp, beforeRun, afterRun)
+	if after != nil {
+		index.Delete(after)
+		span.Size += after.Size
+	}
+	if before != nil {
+		before.Size, before.Owner.Run = before.Size+span.Size, run
+	} else {
+		a.insert(span, run, class)
+	}
+}
+
+func (a *Arena) insert(span segments.Span, run blocks.Run, class blocks.Class) {
+	a.shared.Index.Insert(&Segment{Span: span, Pool: a.Account.Pool, Owner: Owner{Arena: a, Run: run, Class: class}})
+}
+
+// Cut removes a hole, or a part of it, from the arena. Other holes stay valid
+// as long as nothing is adopted.
+func (a *Arena) Cut(h Hole) {
+	a.resize(-h.Size)
+	s := a.shared.Index.Find(h.Addr)
+	before, after := a.set.Cut(s.Owner.Run, h.block, h.Addr, h.Size)
+	if after != (blocks.Run{}) {
+		a.insert(segments.Span{Addr: h.End(), Size: int64(s.End() - h.End())}, after, h.Class)
+	}
+	if before != (blocks.Run{}) {
+		s.Size, s.Owner.Run = int64(h.Addr-s.Addr), before
+	} else {
+		a.shared.Index.Delete(s)
+	}
+}
+
+// Locate returns the live or parked buffer that contains p, an address in one of
+// the arena's segments, or None.
+func (a *Arena) Locate(s *Segment, p cuda.DevicePtr) blocks.Index {
+	i := s.Owner.cursor
+	if s.Owner.Run != (blocks.Run{}) {
+		i = a.seek(s, p)
+	}
+	if b := a.set.At(i); (b.State == blocks.Live || b.State == blocks.Parked) && p >= b.Addr && p < b.End() {
+		return i
+	}
+	return blocks.None
+}
+
+// seek returns the block of s that contains p. It starts from a block that was
+// once in the same stretch of at most 256 blocks, and remembers one in each stretch
+// that it crosses, so that lookups do not slow down as a segment grows.
+func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
+	if a.landmarks == nil {
+		a.landmarks = map[cuda.DevicePtr]blocks.Index{}
+	}
+	stretch := cuda.DevicePtr(pages.UsualPageSize)
+	if s.Owner.Class == blocks.Small {
+		stretch = 256 * blocks.Granule
+	}
+	mark := func(p cuda.DevicePtr) cuda.DevicePtr { return p &^ (stretch - 1) }
+	usable := func(i blocks.Index) bool { return a.set.At(i).State > blocks.Edge && s.Contains(a.set.At(i).Addr) }
+	i := s.Owner.cursor
+	if !usable(i) {
+		i = a.set.At(s.Owner.Run.Head).Next
+	}
+	if near := a.landmarks[mark(p)]; usable(near) && mark(a.set.At(near).Addr) == mark(p) {
+		i = near
+	}
+	for b := a.set.At(i); p < b.Addr || p >= b.End(); b = a.set.At(i) {
+		if i = b.Next; p < b.Addr {
+			i = b.Prev
+		}
+		if at := mark(a.set.At(i).Addr); at != mark(b.Addr) {
+			a.landmarks[at] = i
+		}
+	}
+	s.Owner.cursor, a.landmarks[mark(a.set.At(i).Addr)] = i, i
+	return i
+}
+
+// walk returns the block that contains p, in the same run as block i.
+func (a *Arena) walk(i blocks.Index, p cuda.DevicePtr) blocks.Index {
+	for p < a.set.At(i).Addr {
+		i = a.set.At(i).Prev
+	}
+	for p >= a.set.At(i).End() {
+		i = a.set.At(i).Next
+	}
+	return i
+}

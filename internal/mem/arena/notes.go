@@ -1,0 +1,245 @@
+package arena
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A note is what is known of a buffer beyond its record. Most have none.
+type note struct {
+	block  blocks.Index
+	uses   []*timeline.Timeline // other streams that have used it
+	fences timeline.Fences      // what must pass before it is reused
+	holds  int                  // graphs and open captures that keep it
+	pieces []blocks.Index       // if stitched
+	alias  *Alias               // if stitched
+	guard  Guard
+	queued bool // whether it is on a waitlist
+}
+
+type parking struct {
+	notes      []note // Block.Note is an index plus 1
+	spareNotes []uint32
+	pending
+	// The bytes of parked blocks, without and with a hold.
+	pendingBytes, heldBytes int64
+}
+
+func (a *Arena) note(i blocks.Index) *note {
+	b := a.set.At(i)
+	if b.Note == 0 {
+		if n := len(a.spareNotes); n > 0 {
+			b.Note, a.spareNotes = a.spareNotes[n-1], a.spareNotes[:n-1]
+		} else {
+			a.notes = append(a.notes, note{})
+			b.Note = uint32(len(a.notes))
+		}
+		a.notes[b.Note-1].block = i
+	}
+	return &a.notes[b.Note-1]
+}
+
+// Past returns the fence after the work of a block's previous life.
+func (a *Arena) Past(i blocks.Index) timeline.Fence { return a.Fence(a.set.At(i).Stamp) }
+
+// Use notes that line uses a live block. The first use makes line wait for the
+// block's previous life.
+func (a *Arena) Use(i blocks.Index, line *timeline.Timeline) error {
+	return a.UseAfter(i, line, a.BeforeFirstUse(i, line.IsLane()))
+}
+
+// UseAfter is Use with the fence that the first use must wait for.
+func (a *Arena) UseAfter(i blocks.Index, line *timeline.Timeline, past timeline.Fence) error {
+	line.NoteWork()
+	if line == a.Line || slices.Contains(a.Users(i), line) {
+		return nil
+	}
+	if !past.Precedes(line) {
+		if err := past.Order(line); err != nil {
+			return err
+		}
+	}
+	n := a.note(i)
+	n.uses = append(forgetRetired(n.uses), line)
+	if a.Line == nil || a.Line.Device() == line.Device() { // a history has no number for another device's stream
+		a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
+	}
+	return nil
+}
+
+// forgetRetired keeps a long-lived buffer from remembering every stream that has come and gone.
+// A fleeting stream is never known to have finished, so its whole device takes its place.
+func forgetRetired(uses []*timeline.Timeline) []*timeline.Timeline {
+	for k, t := range uses {
+		if whole := t.Device().Whole(); t.Fleeting && t.Retired() && !slices.Contains(uses, whole) {
+			uses[k] = whole
+		}
+	}
+	return slices.DeleteFunc(uses, func(t *timeline.Timeline) bool {
+		return t.Gone() || t.Fleeting && t.Retired() && slices.Contains(uses, t.Device().Whole())
+	})
+}
+
+// EndUse notes that line's later work does not touch a live block.
+func (a *Arena) EndUse(i blocks.Index, line *timeline.Timeline) {
+	if at := slices.Index(a.Users(i), line); at >= 0 {
+		n := a.note(i)
+		n.uses = slices.Delete(n.uses, at, at+1)
+		n.endUse(line)
+		a.events.Add(snapshot.Event{Action: snapshot.Done, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
+	}
+}
+
+func (n *note) endUse(line *timeline.Timeline) {
+	fence := line.Now()
+	// Sealing now keeps the stream's later work from delaying reuse. Should
+	// it fail, whoever polls the fence seals it.
+	_ = fence.Seal()
+	n.fences.Add(fence)
+}
+
+// Users returns the other streams that have used a live block.
+func (a *Arena) Users(i blocks.Index) []*timeline.Timeline {
+	if a.set.At(i).Note == 0 {
+		return nil
+	}
+	return a.note(i).uses
+}
+
+// A Guard is asked before each use of a buffer whose bytes are not always its own,
+// such as a graph's transient output.
+type Guard interface {
+	// Admit notes that a running stream is about to use the buffer, or refuses.
+	Admit(user *timeline.Timeline) error
+}
+
+// SetGuard gives a live block a guard until it is released.
+func (a *Arena) SetGuard(i blocks.Index, guard Guard) { a.note(i).guard = guard }
+
+// Guard returns the guard of a live or parked block, or nil.
+func (a *Arena) Guard(i blocks.Index) Guard {
+	if a.set.At(i).Note == 0 {
+		return nil
+	}
+	return a.note(i).guard
+}
+
+// Kept reports whether a graph holds a block, or it waits for work beside that of its Users.
+func (a *Arena) Kept(i blocks.Index) bool {
+	return a.readers != nil || a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
+}
+
+// Held reports whether a graph or a capture holds a block.
+func (a *Arena) Held(i blocks.Index) bool { return a.set.At(i).Note != 0 && a.note(i).holds > 0 }
+
+// Hold keeps a live or parked block from reuse until Unhold.
+func (a *Arena) Hold(i blocks.Index) { a.addHolds(i, 1) }
+
+func (a *Arena) addHolds(i blocks.Index, delta int) *note {
+	n := a.note(i)
+	a.countParked(n, -1)
+	n.holds += delta
+	a.countParked(n, 1)
+	return n
+}
+
+// countParked adds a block to the sum that it belongs in, or takes it out.
+func (a *Arena) countParked(n *note, sign int64) {
+	switch b := a.set.At(n.block); {
+	case b.State != blocks.Parked:
+	case n.holds > 0:
+		a.heldBytes += sign * b.Size
+	default:
+		a.pendingBytes += sign * b.Size
+	}
+}
+
+// Unhold undoes a Hold whose work is all before last.
+func (a *Arena) Unhold(i blocks.Index, last timeline.Fences) {
+	n := a.addHolds(i, -1)
+	n.fences.Merge(last)
+	if a.set.At(i).State == blocks.Parked {
+		a.List()
+		a.settle(i, n)
+	}
+}
+
+func (a *Arena) park(i blocks.Index, b *blocks.Block) {
+	b.State, b.Stamp = blocks.Parked, a.epoch.Load()
+	n := a.note(i)
+	a.countParked(n, 1)
+	for _, line := range n.uses {
+		n.endUse(line)
+	}
+	clear(n.uses)
+	n.uses = n.uses[:0]
+	a.settle(i, n)
+}
+
+// settle releases or queues a parked block, unless it is held.
+func (a *Arena) settle(i blocks.Index, n *note) {
+	switch {
+	case n.holds > 0 || n.queued:
+	case len(n.fences) == 0:
+		a.release(i, n)
+	default:
+		a.enqueue(i, n)
+	}
+}
+
+func (a *Arena) release(i blocks.Index, n *note) {
+	b := a.set.At(i)
+	a.countParked(n, -1)
+	a.spareNotes = append(a.spareNotes, b.Note)
+	if n.alias == nil {
+		a.put(i, b.Stamp)
+	} else {
+		for _, piece := range n.pieces {
+			a.put(piece, b.Stamp)
+		}
+		n.alias.freedAt.Store(b.Stamp)
+		a.set.Discard(i)
+	}
+	*n = note{uses: n.uses, fences: n.fences[:0], pieces: n.pieces[:0]}
+}
+
+// AllWork adds fences after all queued work that may touch the arena's memory,
+// other than that of live graphs.
+func (a *Arena) AllWork(fences *timeline.Fences) {
+	fences.Add(a.Now())
+	a.OtherWork(fences)
+}
+
+// WorkOn adds fences after the queued work that may touch a live block, other than that of
+// live graphs.
+func (a *Arena) WorkOn(i blocks.Index, fences *timeline.Fences) {
+	fences.Add(a.Now())
+	if a.set.At(i).Note != 0 {
+		a.note(i).addWork(fences)
+	}
+}
+
+func (n *note) addWork(fences *timeline.Fences) {
+	fences.Merge(n.fences)
+	for _, line := range n.uses {
+		fences.Add(line.Now())
+	}
+}
+
+// OtherWork is AllWork without the arena's own stream.
+func (a *Arena) OtherWork(fences *timeline.Fences) {
+	for i := range a.notes {
+		a.notes[i].addWork(fences)
+	}
+}
+
+// Parked returns the freed bytes that wait for other streams, and for graphs.
+func (a *Arena) Parked() (pending, held int64) {
+	if a.Sparse != nil {
+		return a.sparseParked()
+	}
+	return a.pendingBytes, a.heldBytes
+}

@@ -1,0 +1,111 @@
+package arena
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// A Position is where a buffer lies in its arena.
+type Position struct {
+	addr   cuda.DevicePtr
+	n      int64
+	class  blocks.Class
+	alias  *Alias          // if stitched
+	pieces []segments.Span // the memory behind it
+}
+
+// PositionOf returns the position of a live block.
+func (a *Arena) PositionOf(i blocks.Index) Position {
+	b := a.set.At(i)
+	at := Position{addr: b.Addr, n: b.Size - int64(b.Slack), class: b.Class}
+	if b.Note != 0 && a.note(i).alias != nil {
+		at.alias, at.class = a.note(i).alias, blocks.Large
+	}
+	a.Backing(i, func(span segments.Span) { at.pieces = append(at.pieces, span) })
+	return at
+}
+
+// ServeAt makes a buffer at a position again. Since then the arena must have given up
+// no memory and lost no alias. If freed buffers are in the way, it returns the zero Ref
+// and what they wait for. The caller holds the heap's lock too.
+func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error) {
+	a.Drain()
+	for _, piece := range at.pieces {
+		if err := a.obstaclesIn(piece, &pending); err != nil {
+			return 0, nil, err
+		}
+	}
+	if len(pending) > 0 {
+		return 0, pending, nil
+	}
+	for _, piece := range at.pieces {
+		if i := a.freeBlockOver(piece); i == blocks.None || a.set.At(i).Class != at.class {
+			a.reclassify(piece, at.class)
+		}
+	}
+	holes := make([]Hole, len(at.pieces))
+	for k, piece := range at.pieces {
+		if holes[k] = (Hole{Span: piece, block: a.freeBlockOver(piece)}); holes[k].block == blocks.None {
+			return 0, nil, fault.ErrBusy
+		}
+	}
+	request := Request{N: at.n}
+	if at.alias != nil {
+		SortHoles(holes)
+		return a.Stitch(request, at.alias, int64(at.addr-at.alias.Addr), at.pieces, holes), nil, nil
+	}
+	i := a.set.TakeAt(holes[0].block, at.addr, request.Size())
+	a.set.At(i).Note = 0
+	return a.begin(i, request), nil, nil
+}
+
+// obstaclesIn adds the fences that the freed buffers in a span wait for. It fails if one
+// is live or held.
+func (a *Arena) obstaclesIn(span segments.Span, pending *timeline.Fences) error {
+	for p := span.Addr; p < span.End(); {
+		i := a.seek(a.shared.Index.Find(p), p)
+		if p = a.set.At(i).End(); a.set.At(i).State == blocks.Piece {
+			i = blocks.Index(a.set.At(i).Note)
+		}
+		switch state := a.set.At(i).State; {
+		case state == blocks.Free:
+		case state == blocks.Live || a.note(i).holds > 0:
+			return fault.ErrBusy
+		default:
+			*pending = append(*pending, a.note(i).fences...)
+		}
+	}
+	return nil
+}
+
+// freeBlockOver returns the free block that contains all of a span, or None.
+func (a *Arena) freeBlockOver(span segments.Span) blocks.Index {
+	i := a.seek(a.shared.Index.Find(span.Addr), span.Addr)
+	if b := a.set.At(i); b.State != blocks.Free || b.End() < span.End() {
+		return blocks.None
+	}
+	return i
+}
+
+// reclassify gives a class to the holes of the other class that a span touches.
+func (a *Arena) reclassify(span segments.Span, class blocks.Class) {
+	if r := a.OwnsPagesOf; r != nil { // a page of two classes could never leave
+		span = r.Span(r.Outer(r.Run(span)))
+	}
+	start, end := span.Addr&^cuda.DevicePtr(a.Grain-1), cuda.DevicePtr(pages.RoundUp(int64(span.End()), a.Grain))
+	holes := slices.DeleteFunc(a.Holes(nil, a.Grain), func(h Hole) bool { return h.Class == class || h.End() <= start || h.Addr >= end })
+	for k, h := range holes {
+		first := max(h.Addr, start)
+		holes[k].Span = segments.Span{Addr: first, Size: int64(min(h.End(), end) - first)}
+		a.Cut(holes[k])
+	}
+	for _, h := range holes {
+		a.Adopt(h.Span, class, h.Stamp)
+	}
+}

@@ -1,0 +1,77 @@
+package arena
+
+import (
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A sparse arena has one block, an elastic buffer, which has memory only in places. The
+// Owned units of its range are those that the user has backed. Any other unit that has a
+// page was given back, and waits for earlier work. Counters count memory and not
+// addresses, and histories and snapshots show each unit as a buffer.
+
+// Occupy makes units of a sparse arena's live block owned. The caller holds the heap's
+// lock too.
+func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
+	a.Sparse.Owned.Add(run)
+	a.Live += run.Size()
+	a.PeakLive = max(a.PeakLive, a.Live)
+	a.logUnits(snapshot.Alloc, a.set.At(i), run)
+}
+
+// Vacate undoes Occupy.
+func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
+	a.Sparse.Owned.Remove(run)
+	a.Live -= run.Size()
+	a.logUnits(snapshot.Free, a.set.At(i), run)
+}
+
+func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run) {
+	for unit := run.Start; unit < run.End && a.events.On(); unit++ {
+		addr := b.Addr.Add(int64(unit) * pages.UnitSize)
+		a.events.Put(action, uint64(addr), pages.UnitSize, a.Line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+	}
+}
+
+// sawSparse stands in for the event of an allocation or a free. The caller has just
+// counted the block's addresses as memory.
+func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block) {
+	a.Live = 0
+	if action == snapshot.Alloc {
+		a.PeakLive = 0
+		return
+	}
+	for run := range a.Sparse.Owned.Runs() {
+		a.logUnits(action, b, run)
+	}
+}
+
+// Memory returns the bytes of the arena's segments that have memory, or will on a wake.
+// The caller holds the heap's lock too.
+func (a *Arena) Memory() int64 {
+	if a.Sparse == nil {
+		return a.Size
+	}
+	return int64(a.Sparse.Backed.Len()) * pages.UnitSize
+}
+
+func (a *Arena) sparseParked() (pending, held int64) {
+	owned := int64(a.Sparse.Owned.Len()) * pages.UnitSize
+	return a.Memory() - owned + min(a.pendingBytes, owned), min(a.heldBytes, owned)
+}
+
+// appendContent appends a block's memory. A sparse one's comes unit by unit, so that those
+// which remain are the same contents after some have been given back.
+func (a *Arena) appendContent(contents []Content, i blocks.Index) []Content {
+	if a.Sparse == nil {
+		return append(contents, Content{segments.Span{Addr: a.set.At(i).Addr, Size: a.set.At(i).Size}, a.LifeOf(i)})
+	}
+	for run := range a.Sparse.Owned.Runs() {
+		for unit := run.Start; unit < run.End; unit++ {
+			contents = append(contents, Content{a.Sparse.Span(pages.Run{Start: unit, End: unit + 1}), a.LifeOf(i)})
+		}
+	}
+	return contents
+}

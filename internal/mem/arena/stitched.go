@@ -1,0 +1,77 @@
+package arena
+
+import (
+	"math"
+	"sort"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// Alias is a second address for some pages, and who last had a buffer there.
+type Alias struct {
+	Segment
+	line    *timeline.Timeline
+	freedAt atomic.Uint64 // the buffer's last epoch, or inUse
+}
+
+const inUse = math.MaxUint64
+
+// Past returns the fence after the work on the last buffer at the alias, if that has been freed.
+func (al *Alias) Past() (_ timeline.Fence, freed bool) {
+	epoch := al.freedAt.Load()
+	return timeline.Fence{Line: al.line, Epoch: epoch}, epoch != inUse
+}
+
+// Idle reports whether the last buffer at the alias is gone and its work finished.
+func (al *Alias) Idle(poller timeline.Poller) bool {
+	past, freed := al.Past()
+	return freed && !poller.Busy(past)
+}
+
+// Stitch serves a request at an offset in an alias by claiming the memory behind
+// it, which is free in the arena. Those pieces that lie in holes, which are sorted, are
+// found more quickly. The caller holds the heap's lock too.
+func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.Span, holes []Hole) Ref {
+	i := a.set.New()
+	b := a.set.At(i)
+	b.Addr, b.Size, b.Note, b.State = alias.Addr.Add(offset), r.Size(), 0, blocks.Live
+	n := a.note(i)
+	n.alias = alias
+	var stamp uint64
+	for _, span := range pieces {
+		piece := a.set.TakeAt(a.blockAt(span.Addr, holes), span.Addr, span.Size)
+		p := a.set.At(piece)
+		p.State, p.Note, p.Slack = blocks.Piece, uint32(i), 0
+		n.pieces, stamp = append(n.pieces, piece), max(stamp, p.Stamp)
+	}
+	a.set.At(n.pieces[len(n.pieces)-1]).Slack = uint32(r.Size() - r.N)
+	a.set.At(i).Stamp = stamp
+	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.stamps
+	alias.freedAt.Store(inUse)
+	return a.begin(i, r)
+}
+
+// blockAt returns the block that contains p.
+func (a *Arena) blockAt(p cuda.DevicePtr, sorted []Hole) blocks.Index {
+	k := sort.Search(len(sorted), func(k int) bool { return sorted[k].End() > p })
+	if k < len(sorted) && sorted[k].Contains(p) {
+		return a.walk(sorted[k].block, p)
+	}
+	return a.seek(a.shared.Index.Find(p), p)
+}
+
+// Backing yields the spans of the arena's segments that a buffer occupies.
+func (a *Arena) Backing(i blocks.Index, yield func(segments.Span)) {
+	parts := []blocks.Index{i}
+	if a.set.At(i).Note != 0 && a.note(i).alias != nil {
+		parts = a.note(i).pieces
+	}
+	for _, part := range parts {
+		yield(segments.Span{Addr: a.set.At(part).Addr, Size: a.set.At(part).Size})
+	}
+}

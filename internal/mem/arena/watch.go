@@ -1,0 +1,123 @@
+package arena
+
+import (
+	"iter"
+	"math/rand/v2"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// watch is the bookkeeping that a hit does only when someone has asked for it.
+type watch struct {
+	events     history.Writer
+	stackEvery int // take the stack of one hit in this many, or of none
+	untilStack int
+	stride     rand.PCG
+	byAddress  *addresses // built by the first ByAddress
+	readers    Readers
+}
+
+// Readers may use any of an arena's buffers with no note.
+type Readers interface {
+	// Work returns fences after what they have queued so far. It runs under the arena's lock.
+	Work() timeline.Fences
+}
+
+// SetReaders makes each buffer that is freed from now on wait for the work of r, which may be nil.
+func (a *Arena) SetReaders(r Readers) { a.readers, a.watched = r, a.watched || r != nil }
+
+// Watch sets where events go, and how often a call stack is taken.
+func (a *Arena) Watch(log *history.Log, stackEvery int) {
+	a.events.Attach(log)
+	a.stackEvery, a.untilStack = stackEvery, stackEvery
+	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil || a.Sparse != nil
+}
+
+func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
+	if a.byAddress != nil {
+		a.byAddress.add(b.Addr, i)
+	}
+	// Misses are what make the allocator grow, and are slow anyway.
+	if a.untilStack--; a.stackEvery > 0 && (a.untilStack <= 0 || missed) {
+		// A fixed stride would see only one site of a loop whose length divides it.
+		a.untilStack = 1 + int(a.stride.Uint64()%(2*uint64(a.stackEvery)-1))
+		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !missed))
+	}
+	if a.Sparse != nil {
+		a.sawSparse(snapshot.Alloc, b)
+		return
+	}
+	if !a.events.On() {
+		return
+	}
+	a.log(snapshot.Alloc, b)
+	if b.Note != 0 {
+		a.Backing(i, func(piece segments.Span) {
+			a.events.Add(snapshot.Event{Action: snapshot.Piece, Addr: uint64(piece.Addr), Size: piece.Size})
+		})
+	}
+}
+
+func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
+	if a.byAddress != nil {
+		a.byAddress.remove(b.Addr, i)
+	}
+	if a.readers != nil {
+		for _, fence := range a.readers.Work() {
+			_ = fence.Seal() // or later launches would delay reuse; whoever polls it tries again
+			a.note(i).fences.Add(fence)
+		}
+	}
+	if a.Sparse != nil {
+		a.sawSparse(snapshot.Free, b)
+	} else if a.events.On() {
+		a.log(snapshot.Free, b)
+	}
+}
+
+func (a *Arena) log(action snapshot.Action, b *blocks.Block) {
+	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.Line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+}
+
+// FreeAddress frees the live buffer that starts at p, and reports whether there was one.
+func (a *Arena) FreeAddress(p cuda.DevicePtr) bool {
+	a.mu.Lock()
+	i := a.ByAddress(p)
+	if i != blocks.None {
+		a.End(i, a.set.At(i))
+	}
+	a.mu.Unlock()
+	return i != blocks.None
+}
+
+// ByAddress returns the live buffer that starts at p, or None.
+func (a *Arena) ByAddress(p cuda.DevicePtr) blocks.Index {
+	if a.byAddress == nil {
+		a.indexAddresses()
+	}
+	return a.byAddress.find(p, a.set.Records())
+}
+
+func (a *Arena) indexAddresses() {
+	a.byAddress, a.watched = new(addresses), true
+	a.byAddress.grow()
+	for i := range a.LiveBlocks() {
+		a.byAddress.add(a.set.At(i).Addr, i)
+	}
+}
+
+// LiveBlocks yields the record of each live buffer. It may be freed meanwhile.
+func (a *Arena) LiveBlocks() iter.Seq[blocks.Index] {
+	return func(yield func(blocks.Index) bool) {
+		for i := range blocks.Index(len(a.set.Records())) {
+			if a.set.At(i).State == blocks.Live && !yield(i) {
+				return
+			}
+		}
+	}
+}

@@ -1,0 +1,159 @@
+package pages
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// Range is a run of addresses that is backed by pages on demand. Where the
+// addresses cannot be had in one piece it is several extents, with one unused unit
+// at the end of each so that no run crosses from one to the next.
+type Range struct {
+	// Backed are the units that have a page, and Owned those in a segment.
+	Backed, Owned Units
+
+	device    *timeline.Device
+	access    []cuda.Device
+	addresses Addresses
+	usual     int64 // the size of extent to ask for
+	extents   []extent
+	vacant    Units  // the units of the extents that have no page
+	slots     []slot // one for each unit, as far as any has been used
+}
+
+type extent struct {
+	segments.Span
+	units Run // without the unused one
+}
+
+// NewRange returns a range with no addresses yet, whose memory the devices in
+// access may use. It takes addresses usual bytes at a time.
+func NewRange(device *timeline.Device, addresses Addresses, usual int64, access []cuda.Device) *Range {
+	return &Range{device: device, access: access, addresses: addresses, usual: RoundUp(usual, UnitSize)}
+}
+
+// Extend adds an extent with room for at least n units.
+func (r *Range) Extend(n int) error {
+	need := int64(n+1) * UnitSize
+	span, err := r.addresses.Take(need, max(need, r.usual))
+	if err != nil {
+		return err
+	}
+	start := 0
+	if last := len(r.extents) - 1; last >= 0 {
+		start = r.extents[last].units.End + 1
+	}
+	units := Run{start, start + int(span.Size/UnitSize) - 1}
+	r.extents = append(r.extents, extent{span, units})
+	r.vacant.Add(units)
+	return nil
+}
+
+// Base returns the first address, or 0.
+func (r *Range) Base() cuda.DevicePtr {
+	if len(r.extents) == 0 {
+		return 0
+	}
+	return r.extents[0].Addr
+}
+
+// Contains reports whether an address is in the range.
+func (r *Range) Contains(p cuda.DevicePtr) bool {
+	return slices.ContainsFunc(r.extents, func(e extent) bool { return e.Contains(p) })
+}
+
+// FirstExtent returns the addresses that were reserved first, which are usually all.
+func (r *Range) FirstExtent() segments.Span {
+	if len(r.extents) == 0 {
+		return segments.Span{}
+	}
+	return r.extents[0].Span
+}
+
+// Span returns the addresses of a run.
+func (r *Range) Span(run Run) segments.Span {
+	e := &r.extents[0]
+	for i := 1; run.Start >= e.units.End; i++ {
+		e = &r.extents[i]
+	}
+	return segments.Span{Addr: e.Addr.Add(int64(run.Start-e.units.Start) * UnitSize), Size: run.Size()}
+}
+
+// Position returns how many bytes into the range an address is.
+func (r *Range) Position(p cuda.DevicePtr) int64 {
+	e := &r.extents[0]
+	for i := 1; !e.Contains(p); i++ {
+		e = &r.extents[i]
+	}
+	return int64(e.units.Start)*UnitSize + int64(p-e.Addr)
+}
+
+// Run returns the units that a span touches.
+func (r *Range) Run(span segments.Span) Run {
+	at := r.Position(span.Addr)
+	return Run{int(at / UnitSize), UnitsFor(at + span.Size)}
+}
+
+// Idle appends to dst[:0] the units that have a page and no owner.
+func (r *Range) Idle(dst Units) Units { return r.Backed.Without(r.Owned, dst) }
+
+// VacantFrom returns how many units in a row have no page, from one on.
+func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
+
+// Vacancy returns the first n units in a row that have no page. It takes more
+// addresses if there are none.
+func (r *Range) Vacancy(n int) (Run, error) {
+	for {
+		for run := range r.vacant.LongRuns(n) {
+			return Run{run.Start, run.Start + n}, nil
+		}
+		if err := r.Extend(n); err != nil {
+			return Run{}, err
+		}
+	}
+}
+
+// Vacancies is Vacancy for units that need not be in a row.
+func (r *Range) Vacancies(n int) (runs []Run, err error) {
+	for r.vacant.Len() < n {
+		if err := r.Extend(1); err != nil {
+			return nil, err
+		}
+	}
+	for run := range r.vacant.Runs() {
+		if n == 0 {
+			break
+		}
+		run.End = min(run.End, run.Start+n)
+		runs, n = append(runs, run), n-run.Len()
+	}
+	return runs, nil
+}
+
+// Used returns the number of units up to the last one that has had a page.
+func (r *Range) Used() int { return len(r.slots) }
+
+// Shorten cuts the last extent short, so that it ends at a unit that is not before
+// [Range.Used], and returns the addresses that this frees.
+func (r *Range) Shorten(end int) (rest segments.Span) {
+	if len(r.extents) == 0 {
+		return rest
+	}
+	e := &r.extents[len(r.extents)-1]
+	end = min(max(end, e.units.Start), e.units.End)
+	r.vacant.Remove(Run{end, e.units.End})
+	e.units.End = end
+	e.Span, rest = e.Split(e.units.Size() + UnitSize)
+	return rest
+}
+
+// Close gives back all addresses. Nothing may be mapped.
+func (r *Range) Close() {
+	for _, e := range r.extents {
+		r.addresses.Give(e.Span)
+	}
+	r.extents, r.vacant, r.slots = nil, nil, nil
+}

@@ -1,0 +1,319 @@
+package pages
+
+import (
+	"fmt"
+	"math"
+	"slices"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// Page is physical memory: a whole number of units, up to MaxPageSize.
+type Page struct {
+	Size   int64
+	handle cuda.MemHandle // 0 while its pool sleeps
+}
+
+func (p *Page) suspended() bool { return p.handle == 0 }
+
+// Store is all the physical memory held from the driver, and the limits on it.
+// Pages that nobody maps are spare: they count as reserved, and are used before
+// new ones are made.
+type Store struct {
+	Device *timeline.Device
+	// Paged is false on a device with no virtual memory.
+	Paged bool
+	// Limit is the most to reserve, or 0. Headroom is what to leave free.
+	Limit, Headroom int64
+	// Reserved is the bytes held now, and Peak the most since it was last set.
+	Reserved, Peak int64
+	// Traffic counts the driver's allocations, each of which is a page or a whole segment.
+	Traffic Traffic
+	// Managed is the part of Reserved that is managed memory.
+	Managed int64
+	// RoomScale, if set, makes pages as large as if there were so many times the room. It
+	// lets the fuzzer meet pages of every size on a tiny device.
+	RoomScale int64
+	// Changed is called with each change to Reserved.
+	Changed func(delta int64)
+
+	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
+	spareBytes int64
+	outside    int64      // roughly what others hold of the device, as of the last growth
+	others     int64      // the same as of the last call of Room, for when managed memory hides it
+	floors     []*Account // the accounts that have reserved ahead
+}
+
+// Traffic is how many allocations the driver has made and released for a store.
+type Traffic struct {
+	Made, Released int64
+	// Peak is the most that there have been at once since it was last set.
+	Peak int64
+	// Bytes is the sum of the sizes of those that were made.
+	Bytes int64
+}
+
+// count notes that the driver has made or released one allocation.
+func (s *Store) count(delta int64) {
+	if t := &s.Traffic; delta > 0 {
+		t.Made, t.Bytes = t.Made+1, t.Bytes+delta
+		t.Peak = max(t.Peak, t.Made-t.Released)
+	} else {
+		t.Released++
+	}
+	s.Reserved += delta
+	s.Peak = max(s.Peak, s.Reserved)
+	s.Changed(delta)
+}
+
+// Room returns how much more the limit allows, and how much the device has
+// left beyond the headroom.
+func (s *Store) Room() (underLimit, onDevice int64, err error) {
+	underLimit = math.MaxInt64
+	if s.Limit > 0 {
+		underLimit = s.Limit - s.Reserved
+	}
+	var total int64
+	err = s.Device.Do(func() (err error) {
+		onDevice, total, err = cuda.FreeMemory(s.Device.Driver, s.Device.Integrated)
+		return err
+	})
+	if err == nil {
+		// The driver calls managed memory free until it has moved to the device, and does not
+		// say how much has. So others are taken to hold what they did, as far as that can be.
+		least := total - onDevice - s.Reserved
+		s.others = min(max(s.others, least), least+s.Managed)
+		onDevice = total - s.Reserved - s.others
+	}
+	return underLimit, onDevice - s.Headroom, err
+}
+
+// Spare returns the spare bytes that are not set aside for accounts other than
+// payer, which may be nil. It is negative if those are owed more than there is.
+func (s *Store) Spare(payer *Account) int64 {
+	spare := s.spareBytes
+	for _, a := range s.floors {
+		if a != payer {
+			spare -= a.Owed()
+		}
+	}
+	return spare
+}
+
+// SpareBytes returns all spare bytes, set aside or not.
+func (s *Store) SpareBytes() int64 { return s.spareBytes }
+
+// Admit checks that payer can have size bytes, so that a hopeless request does
+// not first fill the device.
+func (s *Store) Admit(size int64, payer *Account) error {
+	growth := size - s.Spare(payer)
+	if growth <= 0 {
+		return nil
+	}
+	if s.Limit > 0 && s.Reserved+growth > s.Limit {
+		return OverLimit
+	}
+	_, onDevice, err := s.Room()
+	if err != nil {
+		return err
+	}
+	s.noteOutside(onDevice + s.Headroom)
+	if growth > onDevice {
+		return DeviceFull
+	}
+	return nil
+}
+
+// Take returns pages that add up to each length in turn, or none. New ones are no
+// larger than largest, nor than the room that is left allows.
+func (s *Store) Take(lengths []int64, largest int64, payer *Account) ([]*Page, error) {
+	if err := s.Admit(Sum(lengths), payer); err != nil {
+		return nil, err
+	}
+	return s.obtain(s.cut(lengths, largest, payer), payer)
+}
+
+// TakeSizes returns a page of each size, or none.
+func (s *Store) TakeSizes(sizes []int64, payer *Account) ([]*Page, error) {
+	if err := s.Admit(Sum(sizes), payer); err != nil {
+		return nil, err
+	}
+	return s.obtain(sizes, payer)
+}
+
+// Sum adds sizes up.
+func Sum(sizes []int64) (total int64) {
+	for _, size := range sizes {
+		total += size
+	}
+	return total
+}
+
+func (s *Store) obtain(sizes []int64, payer *Account) ([]*Page, error) {
+	total := Sum(sizes)
+	pages, usable := make([]*Page, len(sizes)), s.Spare(payer)
+	for i, size := range sizes {
+		if usable >= size && len(s.spare[size/UnitSize]) > 0 {
+			pages[i], usable, total = s.popSpare(size), usable-size, total-size
+		}
+	}
+	s.dropSpare(min(total, usable)) // these are of the wrong size
+	for i, size := range sizes {
+		if pages[i] != nil {
+			continue
+		}
+		page, err := s.create(size)
+		if err != nil {
+			s.Put(slices.DeleteFunc(pages, func(p *Page) bool { return p == nil })...)
+			return nil, err
+		}
+		pages[i] = page
+	}
+	return pages, nil
+}
+
+// Put makes unmapped pages spare.
+func (s *Store) Put(pages ...*Page) {
+	for _, p := range pages {
+		if !p.suspended() {
+			s.spare[p.Size/UnitSize] = append(s.spare[p.Size/UnitSize], p)
+			s.spareBytes += p.Size
+		}
+	}
+}
+
+func (s *Store) popSpare(size int64) *Page {
+	list := s.spare[size/UnitSize]
+	s.spare[size/UnitSize], s.spareBytes = list[:len(list)-1], s.spareBytes-size
+	return list[len(list)-1]
+}
+
+func (s *Store) dropSpare(bytes int64) {
+	for size := int64(UnitSize); size <= MaxPageSize; size += UnitSize {
+		for ; bytes > 0 && len(s.spare[size/UnitSize]) > 0; bytes -= size {
+			s.Suspend(s.popSpare(size))
+		}
+	}
+}
+
+// Trim releases spare pages that are not set aside, until at most keep bytes
+// are reserved.
+func (s *Store) Trim(keep int64) {
+	if excess := min(s.Reserved-keep, s.Spare(nil)); excess > 0 {
+		s.dropSpare(excess)
+		s.KeepFloors() // a large page may have gone where a part of it was set aside
+	}
+}
+
+// Close releases the spare pages and forgets the rest, which the caller frees.
+func (s *Store) Close() {
+	s.dropSpare(s.spareBytes)
+	s.Reserved, s.Managed, s.floors = 0, 0, nil
+}
+
+func (s *Store) create(size int64) (*Page, error) {
+	page := &Page{Size: size}
+	err := s.acquire("create a page", size, func() (err error) {
+		page.handle, err = s.Device.Driver.MemCreateWithOptions(size, s.Device.Ordinal, s.Device.PageOptions)
+		return err
+	})
+	return page, err
+}
+
+func (s *Store) acquire(what string, size int64, call func() error) error {
+	if s.Managed > 0 { // the driver would give away the room of pages that are on the host
+		if err := s.checkRoom(size); err != nil {
+			return err
+		}
+	}
+	err := s.Device.Do(call)
+	if err == nil {
+		s.count(size)
+	}
+	return driverError(what, err)
+}
+
+func (s *Store) checkRoom(size int64) error {
+	_, onDevice, err := s.Room()
+	if err == nil && size > onDevice {
+		return DeviceFull
+	}
+	return err
+}
+
+// driverError makes the driver's lack of memory a Shortage, like our own.
+func driverError(what string, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case cuda.IsOutOfMemory(err):
+		return DeviceFull
+	}
+	return fmt.Errorf("%s: %w", what, err)
+}
+
+// Suspend releases an unmapped page's memory.
+func (s *Store) Suspend(p *Page) {
+	if !p.suspended() {
+		s.Device.Undo(func() error { return s.Device.Driver.MemRelease(p.handle) })
+		p.handle = 0
+		s.count(-p.Size)
+	}
+}
+
+// Resume gives memory to every suspended page, or to none.
+func (s *Store) Resume(pages []*Page, payer *Account) error {
+	sizes := make([]int64, len(pages))
+	for i, p := range pages {
+		sizes[i] = p.Size
+	}
+	fresh, err := s.TakeSizes(sizes, payer)
+	for i, p := range fresh {
+		pages[i].handle = p.handle
+	}
+	return err
+}
+
+// AllocPlain returns memory that has its own addresses.
+func (s *Store) AllocPlain(size int64, payer *Account) (segments.Span, error) {
+	if err := s.Admit(size, payer); err != nil {
+		return segments.Span{}, err
+	}
+	s.dropSpare(min(size, s.Spare(payer)))
+	span := segments.Span{Size: size}
+	err := s.acquire("allocate a plain segment", size, func() (err error) {
+		span.Addr, err = s.Device.Driver.MemAlloc(size)
+		return err
+	})
+	return span, err
+}
+
+// AllocManaged is AllocPlain for managed memory. The driver would grant more than the device
+// has, which can hang it, so this never does. The caller lowers Managed when it frees the memory.
+func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) {
+	if err := s.Admit(size, payer); err != nil {
+		return segments.Span{}, err
+	}
+	s.dropSpare(min(size, s.Spare(payer)))
+	if err := s.checkRoom(size); err != nil {
+		return segments.Span{}, err
+	}
+	span := segments.Span{Size: size}
+	err := s.acquire("allocate managed memory", size, func() (err error) {
+		span.Addr, err = s.Device.Driver.MemAllocManaged(size)
+		return err
+	})
+	if err == nil {
+		s.Managed += size
+	}
+	return span, err
+}
+
+// FreePlain frees plain memory. That waits for the device, so it happens inside
+// unlocked, which must drop the caller's locks around the call that it is given.
+func (s *Store) FreePlain(span segments.Span, unlocked func(func())) {
+	unlocked(func() { s.Device.Undo(func() error { return s.Device.Driver.MemFree(span.Addr) }) })
+	s.count(-span.Size)
+}

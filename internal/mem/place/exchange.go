@@ -1,0 +1,74 @@
+package place
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+)
+
+// An Exchanger is the heap's part in exchanging pages.
+//
+// Pages that were made while there was plenty of room strand too much once there is
+// little. A new mapping calls the driver anyway, so it is the time to exchange the free
+// pages that go into it for small ones. That never waits for the device, and a workload
+// that repeats soon stops doing it.
+type Exchanger interface {
+	// NearlyFull reports whether memory is that short, with so many bytes of pages idle.
+	NearlyFull(idle int64) bool
+	// Evict takes pages out of the range and all mappings, and gives them to the source.
+	Evict([]pages.Binding)
+}
+
+// exchangeable returns the plan's pages that should be exchanged, and can be now.
+func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
+	if j.Exchanger == nil || r.Permanent { // a graph may use even free memory
+		return nil
+	}
+	var units pages.Units
+	for _, run := range p.whole {
+		units.Add(run)
+	}
+	isSmall := func(b pages.Binding) bool { return b.Page.Size == unit }
+	large := slices.DeleteFunc(r.Range.Bindings(units), isSmall)
+	if len(large) == 0 || !j.Exchanger.NearlyFull(p.left) {
+		return nil
+	}
+	unfinished := timeline.Poller{} // so that the driver is asked about few of the holes
+	for i, hole := range r.free.holes {
+		run := r.free.places[i].inner()
+		if run.Len() <= 0 || units.Count(run) == 0 {
+			continue
+		}
+		past := j.Arena.After(hole)
+		if past.NeedsWholeDevice() {
+			_ = past.Insist() // memory is short; if this fails, the pages stay as they are
+		}
+		if unfinished.Busy(past) {
+			units.Remove(run)
+		}
+	}
+	return slices.DeleteFunc(r.Range.Bindings(units), isSmall)
+}
+
+// exchange puts pages of one unit in the place of free ones. If that fails, the memory
+// is gone, from the arena too.
+func (r *Region) exchange(j *Job, large []pages.Binding) error {
+	var units pages.Units
+	for _, b := range large {
+		units.Add(b.Run())
+	}
+	j.Exchanger.Evict(large)
+	_, err := r.Range.Back(slices.Collect(units.Runs()), unit, j.Source)
+	if err == nil {
+		return nil
+	}
+	for i, hole := range r.free.holes {
+		for gone := range units.RunsIn(r.free.places[i].inner()) {
+			hole.Span = r.Range.Span(gone)
+			j.Arena.Cut(hole)
+			r.Range.Owned.Remove(gone)
+		}
+	}
+	return err
+}

@@ -1,0 +1,201 @@
+package place
+
+import (
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+)
+
+const unit = pages.UnitSize
+
+// position returns how many bytes into its range a unit starts.
+func position(at int) int64 { return int64(at) * unit }
+
+// A stretch is bytes of a range, by their positions in it.
+type stretch struct{ start, end int64 }
+
+func stretchOf(run pages.Run) stretch { return stretch{position(run.Start), position(run.End)} }
+
+func (s stretch) size() int64 { return s.end - s.start }
+
+// inner returns the units that lie wholly within s, with a length of 0 or less if none.
+func (s stretch) inner() pages.Run {
+	return pages.Run{Start: pages.UnitsFor(s.start), End: int(s.end / unit)}
+}
+
+// outer returns the units that s touches.
+func (s stretch) outer() pages.Run {
+	return pages.Run{Start: int(s.start / unit), End: pages.UnitsFor(s.end)}
+}
+
+// A miss must not slow down as holes pile up. It looks only at holes of leastHole bytes
+// or more and, unless it is tight, at about enough of them.
+const (
+	leastHole = 256 << 10
+	enough    = 128
+)
+
+// A search counts what a miss has seen of the free memory.
+type search struct {
+	seen, pageless int
+	inPages        int64 // bytes of whole pages
+}
+
+func (s *search) count(r *pages.Range, free pages.Run) {
+	s.seen++
+	if whole := r.Inner(free); whole.Len() > 0 {
+		s.inPages += whole.Size()
+	} else {
+		s.pageless++
+	}
+}
+
+// done reports whether the search has found pages enough for the job, or is unlikely to.
+func (s *search) done(j *Job) bool {
+	return !j.Tight && s.seen >= enough && (s.inPages >= j.Size() || s.pageless >= enough)
+}
+
+// smallSlack is the idle memory that large blocks leave to small ones, unless the job is
+// tight. Otherwise the two classes could pass one unit back and forth for ever.
+const smallSlack = 4 << 20
+
+// freeMap is the memory that a job can have with no driver call: units that nobody
+// owns, and the holes of its own arena.
+type freeMap struct {
+	units pages.Units // those that are wholly free
+	edges []edge      // one for the start of each unit
+	// holes are those of the arena that have been looked at, and places says where each is.
+	holes  []arena.Hole
+	places []stretch
+	runs   []pages.Run // of units, as far as listRuns has looked
+}
+
+// An edge is the free bytes just below and just above the boundary between two units,
+// where those units are partly in use.
+type edge struct{ below, above int32 }
+
+// reset starts again with the unowned units alone.
+func (f *freeMap) reset(r *pages.Range, j *Job) {
+	for _, place := range f.places {
+		inner := place.inner()
+		f.edges[inner.Start], f.edges[inner.End] = edge{}, edge{}
+	}
+	f.edges = append(f.edges, make([]edge, max(0, r.Used()+1-len(f.edges)))...)
+	f.holes, f.places, f.units = f.holes[:0], f.places[:0], r.Idle(f.units)
+	switch {
+	case j.OwnOnly:
+		clear(f.units)
+	case j.Arena.OwnsPagesOf != nil:
+		for run := range f.units.Runs() {
+			f.units.Remove(run)
+			f.units.Add(r.Inner(run))
+		}
+	}
+}
+
+// addHoles adds the arena's holes of a class, largest first.
+func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
+	// A unit holds blocks of one class, so the other class can use only whole ones.
+	withEdges, least := class == blocks.Large && j.Class() == blocks.Large, int64(unit)
+	if withEdges {
+		least = leastHole
+	}
+	var found search
+	var spared int64
+	for hole := range j.Arena.LargestHoles(class, least) {
+		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= smallSlack {
+			spared += hole.Size
+			continue
+		}
+		if found.done(j) {
+			return
+		}
+		start := r.Position(hole.Addr)
+		place := stretch{start, start + hole.Size}
+		inner := place.inner()
+		found.count(r, inner)
+		if inner.Len() < 0 {
+			continue // it touches neither end of its unit
+		}
+		if class != j.Class() && j.Arena.OwnsPagesOf != nil { // a page of two classes could never leave
+			inner = r.Inner(inner)
+			if inner.Len() <= 0 {
+				continue
+			}
+			place = stretch{position(inner.Start), position(inner.End)}
+		}
+		f.holes, f.places = append(f.holes, hole), append(f.places, place)
+		f.units.Add(inner)
+		if withEdges {
+			f.edges[inner.Start].below = int32(position(inner.Start) - place.start)
+			f.edges[inner.End].above = int32(place.end - position(inner.End))
+		}
+	}
+}
+
+// listRuns lists the runs of free units: the first ones, and after those the long ones.
+func (f *freeMap) listRuns(r *pages.Range, j *Job) {
+	f.runs = f.runs[:0]
+	listed := 0 // the unit up to which they have been
+	for _, least := range [...]int{1, pages.UsualPageSize / unit} {
+		var found search
+		for run := range f.units.LongRuns(least) {
+			if found.done(j) {
+				break
+			}
+			if run.Start >= listed {
+				found.count(r, run)
+				f.runs, listed = append(f.runs, run), run.End
+			}
+		}
+	}
+}
+
+// below returns how many bytes in a row are free just below the start of a unit.
+func (f *freeMap) below(at int) int64 {
+	start := f.units.RunStart(at)
+	return position(at) - position(start) + int64(f.edges[start].below)
+}
+
+// above returns how many bytes in a row are free from the start of a unit on.
+func (f *freeMap) above(at int) int64 {
+	end := f.units.RunEnd(at)
+	return position(end) - position(at) + int64(f.edges[end].above)
+}
+
+// holesUnder returns the holes in which pieces start, in order of address. The map is of no
+// more use afterwards.
+func (f *freeMap) holesUnder(pieces []stretch) []arena.Hole {
+	starts, under := f.units[:0], f.holes[:0]
+	for _, piece := range pieces {
+		first := piece.outer().Start
+		starts.Add(pages.Run{Start: first, End: first + 1})
+	}
+	for i, place := range f.places {
+		if starts.Count(place.outer()) > 0 {
+			under = append(under, f.holes[i])
+		}
+	}
+	arena.SortHoles(under)
+	return under
+}
+
+// bestFit returns where the job lies at the start of the shortest free stretch that holds it.
+func (f *freeMap) bestFit(j *Job) (best stretch, found bool) {
+	shortest, seen := int64(0), 0
+	for run := range f.units.LongRuns(max(1, pages.UnitsFor(j.Size())-2)) { // each edge is less than a unit
+		free := stretch{position(run.Start) - int64(f.edges[run.Start].below), position(run.End) + int64(f.edges[run.End].above)}
+		start := j.aligned(free.start)
+		if start+j.Size() > free.end {
+			continue
+		}
+		if !found || free.size() < shortest {
+			best, shortest, found = stretch{start, start + j.Size()}, free.size(), true
+		}
+		seen++
+		if seen == enough {
+			break
+		}
+	}
+	return best, found
+}

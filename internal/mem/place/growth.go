@@ -1,0 +1,72 @@
+package place
+
+import (
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+)
+
+// An extension is a way to serve a job in one piece, by adding pages.
+type extension struct {
+	// fit is where the job lies. If it is empty, the job uses no free memory and can go
+	// to any vacant units, so only the length of growth counts.
+	fit    stretch
+	growth pages.Run
+}
+
+// unitsToAdd returns the growth for a job that lacks so many bytes.
+func (j *Job) unitsToAdd(lack int64) int {
+	return pages.UnitsFor(pages.RoundUp(max(lack, 0), j.Step))
+}
+
+// extension returns the way with the least growth: new pages that lengthen a free
+// stretch, or that join two.
+func (r *Region) extension(j *Job) (best extension) {
+	best.growth.End = j.unitsToAdd(j.Size())
+	consider := func(at int) {
+		vacant := r.Range.VacantFrom(at)
+		if vacant == 0 {
+			return
+		}
+		start := j.aligned(position(at) - r.free.below(at))
+		fit := stretch{start, start + j.Size()}
+		n := j.unitsToAdd(fit.end - position(at))
+		if next := at + vacant; n > vacant && r.Range.Backed.Has(next) && fit.end <= position(next)+r.free.above(next) {
+			n = vacant
+		}
+		if least := best.growth.Len(); n <= vacant && (n < least || n == least && best.fit.size() == 0) {
+			best = extension{fit, pages.Run{Start: at, End: at + n}}
+		}
+	}
+	for _, run := range r.free.runs {
+		consider(run.End)
+	}
+	for _, place := range r.free.places {
+		if place.end%unit == 0 {
+			consider(place.inner().End)
+		}
+	}
+	return best
+}
+
+func (r *Region) growInPlace(j *Job, e extension) (_ arena.Ref, err error) {
+	if j.Source == nil {
+		return 0, ErrMustGrow
+	}
+	if e.fit.size() == 0 {
+		if e.growth, err = r.Range.Vacancy(e.growth.Len()); err != nil {
+			return 0, err
+		}
+		start := position(e.growth.Start)
+		e.fit = stretch{start, start + j.Size()}
+	}
+	return r.contiguous(j, e.fit, e.growth)
+}
+
+// back gives new pages to a run. They end where the run does, so when the buffer that
+// they were made for is freed, they are free too.
+func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
+	if run.Len() == 0 {
+		return nil, nil
+	}
+	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j), j.Source)
+}

@@ -1,0 +1,71 @@
+package place
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/segments"
+)
+
+// PlainPiece is the largest plain segment that any request may take. A larger one goes
+// only to a request of like size, since it cannot be shared or released in part.
+const PlainPiece = 32 << 20
+
+// PlainClass returns the class that a whole segment takes to serve a request.
+// Small blocks get only the smallest segments, since one of them would keep a
+// larger one for good.
+func PlainClass(segment, request int64) blocks.Class {
+	if segment > pages.UnitSize {
+		return blocks.Large
+	}
+	return blocks.ClassOf(request)
+}
+
+// IdlePlain is the plain segments that no arena owns, the longest idle first.
+type IdlePlain []segments.Span
+
+// Bytes returns their total size.
+func (idle IdlePlain) Bytes() (bytes int64) {
+	for _, span := range idle {
+		bytes += span.Size
+	}
+	return bytes
+}
+
+// Take removes and returns the smallest segment that suits a request, and that payer may have.
+func (idle *IdlePlain) Take(request arena.Request, store *pages.Store, payer *pages.Account) (_ segments.Span, ok bool) {
+	all, best := *idle, -1
+	size := pages.RoundUp(request.Padded(), pages.UnitSize)
+	for i, span := range all {
+		fits := span.Size >= size && span.Size <= max(4*size, PlainPiece) && PlainClass(span.Size, request.Padded()) == request.Class()
+		if fits && payer.Admit(span.Size) == nil && (best < 0 || span.Size < all[best].Size) {
+			best = i
+		}
+	}
+	// What other pools have reserved must still fit once the rest is released.
+	if best < 0 || store.Admit(all[best].Size-all.Bytes(), payer) != nil {
+		return segments.Span{}, false
+	}
+	span := all[best]
+	*idle = slices.Delete(all, best, best+1)
+	return span, true
+}
+
+// TakeSmallest removes and returns the segment that is the least use to keep, unless it is
+// larger than most. There must be one.
+func (idle *IdlePlain) TakeSmallest(most int64) (_ segments.Span, ok bool) {
+	all, least := *idle, 0
+	for i, span := range all {
+		if span.Size < all[least].Size {
+			least = i
+		}
+	}
+	span := all[least]
+	if span.Size > most {
+		return segments.Span{}, false
+	}
+	*idle = slices.Delete(all, least, least+1)
+	return span, true
+}

@@ -1,0 +1,144 @@
+package window
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/pages"
+)
+
+// Supply is a graph pool's way to physical memory.
+type Supply struct {
+	Store   *pages.Store
+	Account *pages.Account
+	// Reclaim tries to make so many more bytes spare.
+	Reclaim func(bytes int64)
+}
+
+// Take charges the pool for pages that add up to each length in turn.
+func (s *Supply) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(lengths), func() ([]*pages.Page, error) { return s.Store.Take(lengths, largest, s.Account) })
+}
+
+// takeSizes charges the pool for a page of each size.
+func (s *Supply) takeSizes(sizes []int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(sizes), func() ([]*pages.Page, error) { return s.Store.TakeSizes(sizes, s.Account) })
+}
+
+func (s *Supply) charge(total int64, take func() ([]*pages.Page, error)) ([]*pages.Page, error) {
+	if total == 0 {
+		return nil, nil
+	}
+	if err := s.Account.Admit(total); err != nil {
+		return nil, err
+	}
+	if short := total - s.Store.Spare(s.Account); short > 0 {
+		s.Reclaim(short)
+	}
+	batch, err := take()
+	if err == nil {
+		s.Account.Add(total)
+	}
+	return batch, err
+}
+
+// fullPageSize returns the size of page that suits the limits. It depends on nothing
+// that can differ between ranks with the same settings, since a window's layout does.
+func (s *Supply) fullPageSize() int64 {
+	return min(pages.UsualPageSize, s.Store.LargestAtStart(), pages.LargestFor(s.Account, 0))
+}
+
+// Put gives pages back.
+func (s *Supply) Put(batch ...*pages.Page) {
+	for _, p := range batch {
+		s.Account.Add(-p.Size)
+	}
+	s.Store.Put(batch...)
+}
+
+// Shared is the pages that a pool's graphs take turns to use as scratch, in two
+// numbered lists: full pages, and pages of one unit. Every window maps the start of each
+// list, so the pool costs what its hungriest graph needs, and a page goes with its last window.
+type Shared struct {
+	supply *Supply
+	// full is the size of a full page. It changes only while no window is open.
+	full    int64
+	windows int
+	pages   map[position]*pages.Page
+	shares  map[*pages.Page]*share
+}
+
+// position is a place in the list for a size.
+type position struct {
+	size   int64
+	number int
+}
+
+type share struct {
+	position
+	windows int
+}
+
+// NewShared returns empty lists.
+func NewShared(supply *Supply) *Shared {
+	return &Shared{supply: supply, pages: map[position]*pages.Page{}, shares: map[*pages.Page]*share{}}
+}
+
+// claims are the shared pages that one window maps. They are a pages.Source
+// that hands out the first pages that the window does not have yet.
+type claims struct {
+	*Shared
+	held  map[position]struct{}
+	first map[int64]int // by size: no lower number is missing from held
+}
+
+// Take cuts each length into full pages and then units.
+func (c *claims) Take(lengths []int64, _ int64) ([]*pages.Page, error) {
+	var sizes []int64
+	for _, length := range lengths {
+		sizes = append(sizes, slices.Repeat([]int64{c.full}, int(length/c.full))...)
+		sizes = append(sizes, slices.Repeat([]int64{pages.UnitSize}, pages.UnitsFor(length%c.full))...)
+	}
+	positions, next := make([]position, len(sizes)), map[int64]int{}
+	var missing []int64
+	for i, size := range sizes {
+		at := position{size, max(next[size], c.first[size])}
+		for _, ok := c.held[at]; ok; _, ok = c.held[at] {
+			at.number++
+		}
+		positions[i], next[size] = at, at.number+1
+		if c.pages[at] == nil {
+			missing = append(missing, size)
+		}
+	}
+	fresh, err := c.supply.takeSizes(missing)
+	if err != nil {
+		return nil, err
+	}
+	batch := make([]*pages.Page, len(sizes))
+	for i, at := range positions {
+		if c.pages[at] == nil {
+			c.pages[at], c.shares[fresh[0]] = fresh[0], &share{position: at}
+			fresh = fresh[1:]
+		}
+		batch[i] = c.pages[at]
+		c.shares[batch[i]].windows++
+		c.held[at], c.first[at.size] = struct{}{}, at.number+1
+	}
+	return batch, nil
+}
+
+// Put takes private pages too.
+func (c *claims) Put(batch ...*pages.Page) {
+	for _, page := range slices.Backward(batch) {
+		if s := c.shares[page]; s != nil {
+			delete(c.held, s.position)
+			c.first[s.size] = min(c.first[s.size], s.number)
+			if s.windows--; s.windows > 0 {
+				continue
+			}
+			delete(c.pages, s.position)
+			delete(c.shares, page)
+		}
+		c.supply.Put(page)
+	}
+}

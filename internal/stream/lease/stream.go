@@ -1,0 +1,118 @@
+package lease
+
+import (
+	"fmt"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+)
+
+// Number names one lease of a stream. No lease has the zero Number.
+type Number uint64
+
+// oneLease is the step between lease numbers. It leaves the low bits of a stream's
+// state for a count.
+const oneLease = 1 << 20
+
+// Stream is an entry of the table. It outlives its leases.
+type Stream struct {
+	// state is the current lease's Number, or the next one's while the stream is idle,
+	// plus a count of the reasons why its calls must take their slow paths. A cache
+	// hit thus checks both with one comparison.
+	state  atomic.Uint64
+	device *timeline.Device
+	// Line tells which of the stream's work has finished.
+	Line *timeline.Timeline
+	// Owner is the heap's record of the stream.
+	Owner any
+
+	table    *Table
+	options  Options
+	ours     bool
+	foreign  Foreign      // if it is adopted
+	captures atomic.Int32 // those that involve the stream, and so forbid its release
+	ending   sync.Mutex   // held while a lease ends, or is kept from ending
+	held     atomic.Bool  // it has a holder; cleared under ending
+	lent     bool         // guarded by ending
+}
+
+// Begin starts the next lease of a stream that the table has just handed out.
+func (s *Stream) Begin() Number {
+	s.Line.Thaw()
+	s.held.Store(true)
+	return s.Current()
+}
+
+// Current returns the number of the current lease.
+func (s *Stream) Current() Number { return Number(s.state.Load() &^ (oneLease - 1)) }
+
+// Fast reports whether n is the current lease and nothing calls for a slow path.
+func (s *Stream) Fast(n Number) bool {
+	return s.state.Load() == uint64(n) && s.device.Alerts.Load() == 0
+}
+
+// Slow adds delta to the reasons why the stream's calls must take their slow paths.
+func (s *Stream) Slow(delta int64) { s.state.Add(uint64(delta)) }
+
+// slowIf adds a reason when a condition has become true, and takes it away when false.
+func (s *Stream) slowIf(condition bool) {
+	if condition {
+		s.Slow(1)
+	} else {
+		s.Slow(-1)
+	}
+}
+
+// CountCapture adds delta to the captures that involve the stream.
+func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
+
+// ErrLent is the error for a call that must wait until a stream's lent work has returned.
+var ErrLent = fmt.Errorf("%w: the stream is running lent work", fault.ErrBusy)
+
+// SetLent says whether the stream is running lent work. The caller is inside While.
+func (s *Stream) SetLent(lent bool) {
+	s.lent = lent
+	s.slowIf(lent)
+}
+
+// While runs f and keeps lease n from ending meanwhile. It fails if n has ended.
+func (s *Stream) While(n Number, f func() error) error {
+	s.ending.Lock()
+	defer s.ending.Unlock()
+	if s.Current() != n {
+		return fault.ErrReleased
+	}
+	return f()
+}
+
+// End ends lease n. It may return a stream that the table has no more use for, which the
+// caller must Remove.
+func (s *Stream) End(n Number) (surplus *Stream, err error) {
+	err = s.While(n, func() error {
+		if s.lent {
+			return ErrLent
+		}
+		if s.captures.Load() > 0 {
+			return fmt.Errorf("%w: release a stream", fault.ErrCapturing)
+		}
+		if err := s.Line.Freeze(); err != nil {
+			return fmt.Errorf("gpumem: release a stream: %w", err)
+		}
+		s.state.Add(oneLease)
+		s.held.Store(false)
+		return nil
+	})
+	switch {
+	case err != nil:
+		return nil, err
+	case s.ours:
+		s.table.putIdle(s)
+		return nil, nil
+	case s.foreign.fleeting:
+		return s, nil
+	}
+	return s.table.giveBack(s), nil
+}

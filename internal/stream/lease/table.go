@@ -1,0 +1,224 @@
+// Package lease is the table of an allocator's streams, and says who holds each.
+//
+// A CUDA stream is costly to make, and has memory cached for it, so streams are
+// kept and lent out. Each loan is a lease with a new [Number]. A caller that shows
+// an old number is refused, which is how a released stream is caught.
+package lease
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Options never change for a stream, so only an idle one with the same options can
+// serve a new lease.
+type Options struct {
+	Priority    int
+	Collectives bool
+	Undeclared  bool
+}
+
+// Table is the streams of one device.
+type Table struct {
+	device  *timeline.Device
+	permits chan struct{} // one for each lease of our own streams, or nil if unbounded
+
+	mu       sync.Mutex // guards the fields below
+	lastID   snapshot.StreamID
+	all      map[*Stream]struct{}
+	byHandle map[cuda.Stream]*Stream // all but the fleeting ones, and the adopted ones that were released
+	// idle are ours with no holder. returned are adopted ones that were released, and may
+	// have been destroyed since. In both, the most recently used is last.
+	idle, returned []*Stream
+	// forgotten are the latest to be pushed out of returned, and cameBack counts those of
+	// them that were adopted again.
+	forgotten []Foreign
+	cameBack  int
+}
+
+// NewTable returns an empty table that lends at most so many of its own streams at
+// once, or any number if that is 0.
+func NewTable(device *timeline.Device, most int) *Table {
+	t := &Table{device: device, all: map[*Stream]struct{}{}, byHandle: map[cuda.Stream]*Stream{}}
+	if most > 0 {
+		t.permits = make(chan struct{}, most)
+	}
+	return t
+}
+
+// Acquire waits for the right to lease one of our streams, unless ctx or open ends.
+//
+// It returns the matching idle stream that was used last, since its cache is the
+// likeliest to be full. If there is none, the caller must Create one or Forfeit
+// the right, and first Remove the surplus stream that makes way for it, if any.
+func (t *Table) Acquire(ctx, open context.Context, options Options) (idle, surplus *Stream, err error) {
+	if t.permits != nil {
+		select {
+		case t.permits <- struct{}{}:
+		case <-ctx.Done():
+			return nil, nil, context.Cause(ctx)
+		case <-open.Done():
+			return nil, nil, context.Cause(open)
+		case <-t.device.Failed:
+			return nil, nil, t.device.Failure()
+		}
+	}
+	options = t.normalize(options)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for i, s := range slices.Backward(t.idle) {
+		if s.options == options {
+			t.idle = slices.Delete(t.idle, i, i+1)
+			return s, nil, nil
+		}
+	}
+	if t.permits != nil && len(t.idle) > 0 && len(t.idle)+len(t.permits) > cap(t.permits) {
+		surplus, t.idle = t.idle[0], t.idle[1:]
+	}
+	return nil, surplus, nil
+}
+
+func (t *Table) normalize(options Options) Options {
+	options.Priority = min(max(options.Priority, t.device.GreatestPriority), t.device.LeastPriority)
+	return options
+}
+
+// Forfeit gives up the right that Acquire gave.
+func (t *Table) Forfeit() {
+	if t.permits != nil {
+		<-t.permits
+	}
+}
+
+// Create makes s, which is zero but for its Owner, a new stream of ours.
+func (t *Table) Create(s *Stream, options Options) error {
+	d := t.device
+	s.options, s.ours = t.normalize(options), true
+	var raw cuda.Stream
+	err := d.Do(func() (err error) {
+		raw, err = d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, s.options.Priority)
+		return err
+	})
+	if err != nil {
+		return fmt.Errorf("gpumem: create a stream: %w", err)
+	}
+	if !t.add(s, raw) {
+		d.Undo(func() error { return d.Driver.StreamDestroy(raw) })
+		return fmt.Errorf("%w: an adopted stream was destroyed before its release", fault.ErrBusy)
+	}
+	return nil
+}
+
+// add enters s in the table, unless its handle is there already.
+func (t *Table) add(s *Stream, raw cuda.Stream) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !s.foreign.fleeting { // whose handle can come to mean another stream at any time
+		if t.byHandle[raw] != nil {
+			return false
+		}
+		t.byHandle[raw] = s
+	}
+	t.lastID++
+	s.table, s.device = t, t.device
+	s.Line = t.device.NewTimeline(t.lastID, raw, timeline.Traits{
+		Collectives: s.options.Collectives, Undeclared: s.options.Undeclared,
+		Exposed: s.foreign.exposed, Adopted: !s.ours, Fleeting: s.foreign.fleeting,
+	})
+	s.Line.OnSuspect = s.slowIf
+	s.state.Store(oneLease)
+	if s.foreign.exposed {
+		s.Slow(1)
+	}
+	t.all[s] = struct{}{}
+	return true
+}
+
+func (t *Table) putIdle(s *Stream) {
+	t.mu.Lock()
+	t.idle = append(t.idle, s)
+	t.mu.Unlock()
+	t.Forfeit()
+}
+
+// Remove forgets a stream that has no holder, so that its handle can come to mean
+// another stream.
+func (t *Table) Remove(s *Stream) {
+	t.mu.Lock()
+	delete(t.all, s)
+	if s.ours {
+		delete(t.byHandle, s.Line.Raw)
+	}
+	t.mu.Unlock()
+	t.device.Retire(s.Line)
+	if s.ours {
+		t.destroy(s)
+	}
+}
+
+func (t *Table) destroy(s *Stream) {
+	t.device.Undo(func() error { return t.device.Driver.StreamDestroy(s.Line.Raw) })
+}
+
+// Fences returns a fence after each stream's work so far, in order of stream. It leaves out
+// the fleeting streams, which cannot be followed.
+func (t *Table) Fences() timeline.Fences {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	fences := make(timeline.Fences, 0, len(t.all))
+	for s := range t.all {
+		if !s.Line.Fleeting {
+			fences = append(fences, s.Line.Now())
+		}
+	}
+	fences.Sort()
+	return fences
+}
+
+// Capturing asks the driver which held streams are in a capture, and returns their handles
+// in order. It includes those of which the driver will not say.
+func (t *Table) Capturing() (handles []cuda.Stream) {
+	t.mu.Lock()
+	known := slices.Collect(maps.Keys(t.all))
+	t.mu.Unlock()
+	for _, s := range known {
+		_ = s.While(s.Current(), func() error { // once released, it may be destroyed
+			if s.held.Load() && s.Line.Raw != cuda.StreamLegacy {
+				if capturing, err := s.Line.Capturing(); capturing || err != nil {
+					handles = append(handles, s.Line.Raw)
+				}
+			}
+			return nil
+		})
+	}
+	slices.Sort(handles)
+	return slices.Compact(handles)
+}
+
+// Count returns the number of streams, and of those that have a holder.
+func (t *Table) Count() (all, leased int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.byHandle), len(t.byHandle) - len(t.idle)
+}
+
+// Close empties the table, and destroys the streams that are ours.
+func (t *Table) Close() {
+	t.mu.Lock()
+	all := t.all
+	t.all, t.byHandle, t.idle, t.returned = nil, nil, nil, nil
+	t.mu.Unlock()
+	for s := range all {
+		if s.ours {
+			t.destroy(s)
+		}
+	}
+}

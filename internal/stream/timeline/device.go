@@ -1,0 +1,230 @@
+// Package timeline knows which work on a device has finished, and orders one
+// stream after another, both for running streams and inside a capture.
+package timeline
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"slices"
+	"sync"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Device is a context, and the only way that the allocator calls the driver.
+type Device struct {
+	Driver  cuda.Driver
+	Context cuda.Context
+	Ordinal cuda.Device
+	Log     *slog.Logger
+	// Failed is closed when the device fails.
+	Failed chan struct{}
+	Properties
+	retained []cuda.Device // those whose primary contexts we hold; it grows under mu
+
+	// Alerts counts the reasons why no call may take its fast path. Cache hits
+	// read it and never write it, so it has a cache line to itself.
+	_      [64]byte
+	Alerts atomic.Int32
+	_      [64]byte
+
+	whole    wholeDevice
+	captures atomic.Int32
+	failure  atomic.Error
+	closed   atomic.Bool
+
+	mu         sync.Mutex // a leaf; guards the fields below
+	events     []cuda.Event
+	lines      map[*Timeline]struct{} // those of streams, until they are retired
+	unseenWork bool                   // see ExpectUnseenWork
+	retired    []*Timeline
+	nextCheck  int // the length at which retired is next pruned
+}
+
+// NewDevice returns a device that is not connected yet. If ctx is 0, it will take the primary context.
+func NewDevice(driver cuda.Driver, ordinal cuda.Device, ctx cuda.Context, log *slog.Logger) *Device {
+	d := &Device{Driver: driver, Context: ctx, Ordinal: ordinal, Log: log, Failed: make(chan struct{}), lines: map[*Timeline]struct{}{}}
+	d.whole.Timeline = d.newTimeline(snapshot.NoStream, 0)
+	return d
+}
+
+// Err returns why the device cannot be used any more, or nil.
+func (d *Device) Err() error {
+	if d.closed.Load() {
+		return fault.ErrClosed
+	}
+	return d.failure.Load()
+}
+
+// Do runs f on a thread that is set up for driver calls.
+func (d *Device) Do(f func() error) error {
+	if err := d.Err(); err != nil {
+		return err
+	}
+	return d.do(f)
+}
+
+func (d *Device) do(f func() error) error { return d.doIn(d.Context, f) }
+
+func (d *Device) doIn(ctx cuda.Context, f func() error) error {
+	thread, err := cuda.Enter(d.Driver, ctx)
+	if err == nil {
+		defer d.leave(thread)
+		err = f()
+	}
+	return d.observe(err)
+}
+
+func (d *Device) observe(err error) error {
+	if Sticky(err) {
+		d.fail(err)
+	}
+	return err
+}
+
+// Sticky reports whether err has left the context unusable, and its work dead.
+func Sticky(err error) bool {
+	result, ok := errors.AsType[cuda.Result](err)
+	return ok && result.Sticky()
+}
+
+// leave only logs a failure: the work is done, and an error would make the
+// caller forget what it made.
+func (d *Device) leave(thread cuda.Thread) {
+	if err := thread.Leave(); err != nil {
+		d.Log.Error("gpumem: cannot restore the thread's CUDA state", "error", err)
+	}
+}
+
+// Undo runs one call that gives something back to the driver. The books have
+// already let go of it, so a call that fails again on a second try ends the
+// device's use rather than leave the two in disagreement.
+func (d *Device) Undo(f func() error) {
+	if d.do(f) == nil {
+		return
+	}
+	if err := d.do(f); err != nil {
+		d.fail(err)
+	}
+}
+
+// UndoAll is Undo for each of calls.
+func (d *Device) UndoAll(calls []func() error) {
+	for _, call := range calls {
+		d.Undo(call)
+	}
+}
+
+func (d *Device) fail(err error) {
+	if d.failure.CompareAndSwap(nil, fmt.Errorf("gpumem: the device has failed: %w", err)) {
+		d.Alerts.Inc()
+		close(d.Failed)
+	}
+}
+
+// Failure returns the error that ended the device's use, or nil.
+func (d *Device) Failure() error { return d.failure.Load() }
+
+// CountCapture adds delta to the number of captures that any stream might join.
+func (d *Device) CountCapture(delta int32) {
+	d.NoteCapture(delta)
+	d.captures.Add(delta)
+	d.Alerts.Add(delta)
+}
+
+// Capturing reports whether a capture that any stream might join is open.
+func (d *Device) Capturing() bool { return d.captures.Load() > 0 }
+
+// record returns an event recorded on s. The caller is inside Do.
+func (d *Device) record(s cuda.Stream) (cuda.Event, error) {
+	return d.recordBy(func(event cuda.Event) error { return d.Driver.EventRecord(event, s) })
+}
+
+func (d *Device) recordBy(record func(cuda.Event) error) (event cuda.Event, err error) {
+	d.mu.Lock()
+	if n := len(d.events); n > 0 {
+		event, d.events = d.events[n-1], d.events[:n-1]
+	}
+	d.mu.Unlock()
+	if event == 0 {
+		if event, err = d.Driver.EventCreate(cuda.EventDisableTiming); err != nil {
+			return 0, err
+		}
+	}
+	if err := record(event); err != nil {
+		d.recycle(event)
+		return 0, err
+	}
+	return event, nil
+}
+
+func (d *Device) recycle(event cuda.Event) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.events = append(d.events, event)
+}
+
+// Retire takes over a frozen timeline whose stream is going away, and gets its
+// events back once its work has finished.
+func (d *Device) Retire(t *Timeline) {
+	t.SetRetired(true)
+	t.forgetWaits()
+	var unchecked []*Timeline
+	d.mu.Lock()
+	delete(d.lines, t)
+	d.retired = append(d.retired, t)
+	// Each check polls them all, so with many it waits until their number has doubled.
+	const few = 8
+	if len(d.retired) <= few || len(d.retired) >= d.nextCheck {
+		unchecked = slices.Clone(d.retired)
+	}
+	d.mu.Unlock()
+	if unchecked == nil {
+		return
+	}
+	spent := map[*Timeline]bool{}
+	for _, line := range unchecked {
+		spent[line] = line.Now().Finished() || line.Fleeting && !line.hasMarks()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.retired = slices.DeleteFunc(d.retired, func(line *Timeline) bool { return spent[line] })
+	d.nextCheck = 2 * len(d.retired)
+}
+
+// Retired returns the last fence of each retired timeline that may be unfinished, but for
+// the fleeting ones, which have no last fence.
+func (d *Device) Retired() (fences Fences) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, t := range d.retired {
+		if !t.Fleeting {
+			fences = append(fences, t.Now())
+		}
+	}
+	return fences
+}
+
+// Close refuses further calls other than Undo, and destroys the events of every timeline.
+func (d *Device) Close() {
+	d.closed.Store(true)
+	d.mu.Lock()
+	lines := slices.AppendSeq(append(slices.Clone(d.retired), d.whole.Timeline), maps.Keys(d.lines))
+	d.mu.Unlock()
+	for _, t := range lines {
+		t.Abandon(true)
+	}
+	d.mu.Lock()
+	events := d.events
+	d.events, d.retired = nil, nil
+	d.mu.Unlock()
+	for _, event := range events {
+		d.Undo(func() error { return d.Driver.EventDestroy(event) })
+	}
+}

@@ -1,0 +1,100 @@
+package timeline
+
+import (
+	"maps"
+	"reflect"
+	"slices"
+	"sync"
+
+	"github.com/gpumem/gpumem/cuda"
+)
+
+// A context event breaks every capture in its context. This file looks for those captures.
+// They may be another allocator's, such as that of a peer, so all open devices are listed.
+
+var enrolled = struct {
+	mu       sync.Mutex        // a leaf
+	byDriver map[any][]*Device // each list is replaced and never changed, so a copy needs no lock
+}{byDriver: map[any][]*Device{}}
+
+// driverKey is the driver or, if that cannot be a map's key, something that no other device has.
+func (d *Device) driverKey() any {
+	if reflect.ValueOf(d.Driver).Comparable() {
+		return d.Driver
+	}
+	return d
+}
+
+func (d *Device) enrol() {
+	enrolled.mu.Lock()
+	defer enrolled.mu.Unlock()
+	key := d.driverKey()
+	enrolled.byDriver[key] = append(slices.Clip(enrolled.byDriver[key]), d)
+}
+
+// Withdraw takes a device that is closing off the list of open ones.
+func (d *Device) Withdraw() {
+	enrolled.mu.Lock()
+	defer enrolled.mu.Unlock()
+	key := d.driverKey()
+	enrolled.byDriver[key] = slices.DeleteFunc(slices.Clone(enrolled.byDriver[key]), func(other *Device) bool { return other == d })
+	if len(enrolled.byDriver[key]) == 0 {
+		delete(enrolled.byDriver, key)
+	}
+}
+
+// siblings returns the open devices of d's driver, with d, oldest first.
+func (d *Device) siblings() []*Device {
+	enrolled.mu.Lock()
+	defer enrolled.mu.Unlock()
+	return enrolled.byDriver[d.driverKey()]
+}
+
+// NoteCapture adds delta to the captures that a context event must not break. Once it has
+// returned, a capture can safely begin.
+func (d *Device) NoteCapture(delta int32) {
+	d.whole.gate.Lock()
+	defer d.whole.gate.Unlock()
+	d.whole.captures += int(delta)
+}
+
+// KnowsOfCapture reports whether NoteCapture has counted any.
+func (d *Device) KnowsOfCapture() bool {
+	d.whole.gate.Lock()
+	defer d.whole.gate.Unlock()
+	return d.whole.captures > 0
+}
+
+// unlessCapturing makes a call that would break the captures of a context, if we can find none.
+func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
+	for _, other := range d.siblings() {
+		if other.Context != ctx {
+			continue
+		}
+		other.whole.gate.Lock()
+		defer other.whole.gate.Unlock()
+		if other.whole.captures > 0 || other.anyStreamCapturing() {
+			return errOutOfReach
+		}
+	}
+	return d.doIn(ctx, func() error {
+		// The legacy stream has no status while any blocking stream is being captured.
+		if _, err := d.Driver.StreamIsCapturing(cuda.StreamLegacy); err != nil {
+			return errOutOfReach
+		}
+		return withoutEvents(call())
+	})
+}
+
+// anyStreamCapturing asks the driver about each stream that may be touched. One of which it
+// will not say counts as capturing.
+func (d *Device) anyStreamCapturing() bool {
+	d.mu.Lock()
+	lines := slices.Collect(maps.Keys(d.lines))
+	d.mu.Unlock()
+	return slices.ContainsFunc(lines, func(t *Timeline) bool {
+		t.mu.Lock() // keeps its lease, or its visit, from ending
+		defer t.mu.Unlock()
+		return !t.frozen && t.checkRunning() != nil
+	})
+}

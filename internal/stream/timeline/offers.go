@@ -1,0 +1,71 @@
+package timeline
+
+import (
+	"cmp"
+	"slices"
+)
+
+// Offers sums freed memory by the set of streams whose work it waits for, so that a
+// request can wait for as few streams as will do. One of the others may be stuck.
+type Offers struct {
+	// Bytes is the sum of all that was added.
+	Bytes int64
+	all   []offer
+	index map[OfferKey]int
+}
+
+type offer struct {
+	key     OfferKey
+	streams int64
+	bytes   int64
+}
+
+// An OfferKey stands for a set of streams. It is a hash: were two sets to share one, the
+// choice between them would be poorer, and no less safe.
+type OfferKey uint64
+
+// streamsOfWholeDevice puts a wait for the whole device after any wait for single streams.
+const streamsOfWholeDevice = 1 << 20
+
+// KeyOf returns the key for the streams of those fences that have not passed.
+func KeyOf(fences ...Fence) (key OfferKey, streams int64) {
+	for _, f := range fences {
+		if !f.Passed() {
+			mixed := (uint64(f.Line.ID) + 1) * 0x9e3779b97f4a7c15
+			key, streams = key+OfferKey(mixed^mixed>>29), streams+1
+			if f.NeedsWholeDevice() {
+				streams += streamsOfWholeDevice
+			}
+		}
+	}
+	return key, streams
+}
+
+// Add adds memory that waits for fences.
+func (o *Offers) Add(bytes int64, fences ...Fence) {
+	key, streams := KeyOf(fences...)
+	i, ok := o.index[key]
+	if !ok {
+		if o.index == nil {
+			o.index = map[OfferKey]int{}
+		}
+		i, o.all = len(o.all), append(o.all, offer{key: key, streams: streams})
+		o.index[key] = i
+	}
+	o.all[i].bytes += bytes
+	o.Bytes += bytes
+}
+
+// Choose returns the offers that give the most of need for each stream waited for, until
+// they cover it or there are no more.
+func (o *Offers) Choose(need int64) map[OfferKey]bool {
+	need = max(need, 1)
+	best := slices.SortedStableFunc(slices.Values(o.all), func(x, y offer) int {
+		return cmp.Or(cmp.Compare(min(y.bytes, need)*x.streams, min(x.bytes, need)*y.streams), cmp.Compare(y.bytes, x.bytes))
+	})
+	chosen := map[OfferKey]bool{}
+	for ; need > 0 && len(best) > 0; best = best[1:] {
+		chosen[best[0].key], need = true, need-best[0].bytes
+	}
+	return chosen
+}

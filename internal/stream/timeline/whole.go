@@ -1,0 +1,253 @@
+package timeline
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"unsafe"
+
+	"go.uber.org/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/fault"
+)
+
+// wholeDevice is a timeline of all the work of a device and its peers, also on streams that
+// we have never heard of. There are three ways to learn that one of its epochs has ended:
+//
+//   - The program waits for the device itself, through [Device.Synchronize].
+//   - We record a context event. The host goes on, but a capture that we do not know of
+//     breaks. So Seal and Poll never record one, and only [Fence.Insist] and an order do.
+//   - We free some memory, which the driver does only after all earlier work. That breaks no
+//     capture, but stalls the host. [Fence.Wait] does it if there is no event.
+type wholeDevice struct {
+	*Timeline
+	contexts []member // the device's own and then its peers'; guarded by the timeline's mu
+	blocks   atomic.Int64
+
+	// gate makes one step of looking for captures and using a context event. It comes after
+	// the whole device's timeline in the order of locks, and before those of streams.
+	gate     sync.Mutex
+	captures int // that we know to be open, or cannot tell to have ended
+}
+
+// A member is a context whose kernels can reach the device's memory.
+type member struct {
+	context cuda.Context
+	waited  uint64 // the latest epoch whose work there the host has waited for
+}
+
+// Whole returns the timeline of all work that can reach the device's memory.
+func (d *Device) Whole() *Timeline { return d.whole.Timeline }
+
+// IsWhole reports whether t is what [Device.Whole] returns.
+func (t *Timeline) IsWhole() bool { return t != nil && t == t.device.whole.Timeline }
+
+// ForMemory returns the timeline of the work that may touch the stream's buffers unannounced:
+// the stream's own or, if it has undeclared uses, the whole device's.
+func (t *Timeline) ForMemory() *Timeline {
+	if t != nil && t.Undeclared && t.lane == nil {
+		return t.device.Whole()
+	}
+	return t
+}
+
+// ExpectUnseenWork says that streams which we cannot follow may use the device's memory. A
+// stream that is fleeting or has undeclared uses implies it.
+func (d *Device) ExpectUnseenWork() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.unseenWork = true
+}
+
+// UnseenWork returns a fence after the whole device's work, or the zero Fence if the timelines
+// of streams tell all.
+func (d *Device) UnseenWork() Fence {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if !d.unseenWork {
+		return Fence{}
+	}
+	return d.whole.Now()
+}
+
+// HostWaits returns how many times we have stalled the host for the whole device.
+func (d *Device) HostWaits() int64 { return d.whole.blocks.Load() }
+
+func (d *Device) addContext(ctx cuda.Context) {
+	w := &d.whole
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if !slices.ContainsFunc(w.contexts, func(m member) bool { return m.context == ctx }) {
+		w.contexts = append(w.contexts, member{ctx, w.Epoch.Load() - 1})
+	}
+}
+
+func (d *Device) members() []member {
+	d.whole.mu.Lock()
+	defer d.whole.mu.Unlock()
+	return slices.Clone(d.whole.contexts)
+}
+
+// Insist is Seal for when memory is short: it records a context event if nothing else will do.
+func (f Fence) Insist() error {
+	f, err := f.withinReach()
+	if err != nil {
+		return err
+	}
+	return f.Seal()
+}
+
+// withinReach returns a fence, no earlier than f, that an event covers or that Seal can seal.
+func (f Fence) withinReach() (Fence, error) {
+	if f = f.widened(); f.Passed() || !f.Line.IsWhole() {
+		return f, nil
+	}
+	return f, f.Line.locked(func() (err error) {
+		if _, found := f.Line.markFor(f.Epoch); !found {
+			_, err = f.Line.seal()
+		}
+		return err
+	})
+}
+
+// markWhole ends an epoch with context events. The caller holds the timeline's mu, inside Do.
+func (d *Device) markWhole(epoch uint64) error {
+	w := &d.whole
+	record := func(event cuda.Event) error { return d.recordContext(d.Context, event) }
+	if len(w.contexts) > 1 {
+		record = d.recordWithPeers
+	}
+	event, err := d.recordBy(record)
+	if err == nil {
+		w.marks = append(w.marks, mark{epoch: epoch, event: event, work: epoch})
+	}
+	return err
+}
+
+func (d *Device) recordContext(ctx cuda.Context, event cuda.Event) error {
+	return d.unlessCapturing(ctx, func() error { return d.Driver.CtxRecordEvent(ctx, event) })
+}
+
+// recordWithPeers records one event after several contexts, on a stream that waits for each.
+func (d *Device) recordWithPeers(event cuda.Event) error {
+	joiner, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
+	if err != nil {
+		return withoutEvents(err)
+	}
+	defer d.Undo(func() error { return d.Driver.StreamDestroy(joiner) })
+	for _, m := range d.whole.contexts {
+		var part cuda.Event
+		err := d.doIn(m.context, func() (err error) { // an event must be of the context that records it
+			if part, err = d.Driver.EventCreate(cuda.EventDisableTiming); err != nil {
+				return err
+			}
+			return d.recordContext(m.context, part)
+		})
+		if err == nil {
+			err = d.Driver.StreamWaitEvent(joiner, part)
+		}
+		if part != 0 {
+			d.Undo(func() error { return d.Driver.EventDestroy(part) })
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return d.Driver.EventRecord(event, joiner)
+}
+
+// withoutEvents turns the errors of an old driver, or of a full device, into one that makes
+// the caller wait on the host instead.
+func withoutEvents(err error) error {
+	if errors.Is(err, cuda.ErrNotSupported) || cuda.IsOutOfMemory(err) {
+		return errOutOfReach
+	}
+	return err
+}
+
+// waitEverywhere makes all later work of the device and its peers wait for a mark of a line.
+func (d *Device) waitEverywhere(line *Timeline, m mark) error {
+	for _, each := range d.members() {
+		err := d.Do(func() error {
+			return d.unlessCapturing(each.context, func() error { return d.Driver.CtxWaitEvent(each.context, m.event) })
+		})
+		if err != nil {
+			return err
+		}
+	}
+	d.whole.learn(line, m)
+	return nil
+}
+
+// blockOnWhole stalls the host until the work so far of the device and its peers has finished.
+func (d *Device) blockOnWhole() error {
+	if err := d.Err(); err != nil {
+		return err
+	}
+	d.whole.blocks.Inc()
+	epoch := d.whole.Epoch.Inc() - 1
+	for _, m := range d.members() {
+		if err := d.doIn(m.context, d.AwaitEveryStream); err != nil {
+			return fmt.Errorf("gpumem: wait for the whole device: %w", err)
+		}
+		d.noteWaited(m.context, epoch)
+	}
+	return nil
+}
+
+// AwaitEveryStream waits for all work of the current context, also that of destroyed streams.
+// cuMemFree does so and, unlike cuCtxSynchronize, breaks no capture. A full device has nothing
+// to free, and then cuMemFreeHost serves, though it waits for other devices too.
+func (d *Device) AwaitEveryStream() error {
+	const size = 256
+	p, err := d.Driver.MemAlloc(size)
+	free := func() error { return d.Driver.MemFree(p) }
+	if cuda.IsOutOfMemory(err) {
+		var host unsafe.Pointer
+		host, err = d.Driver.MemHostAlloc(size)
+		free = func() error { return d.Driver.MemFreeHost(host) }
+	}
+	if err != nil || free() == nil {
+		return err
+	}
+	if err = free(); err != nil { // a second try, as every release gets
+		d.fail(err)
+	}
+	return err
+}
+
+func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
+	w := &d.whole
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	everywhere := epoch
+	for i := range w.contexts {
+		m := &w.contexts[i]
+		if m.context == ctx {
+			m.waited = max(m.waited, epoch)
+		}
+		everywhere = min(everywhere, m.waited)
+	}
+	w.finish(everywhere)
+}
+
+// Synchronize is a wait for this one device that the program has asked for. It counts for every
+// allocator whose memory the device can reach, and only for what was freed before it began.
+func (d *Device) Synchronize() error {
+	if d.KnowsOfCapture() {
+		return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
+	}
+	epochs := map[*Device]uint64{}
+	for _, other := range d.siblings() {
+		epochs[other] = other.whole.Epoch.Inc() - 1
+	}
+	if err := d.Do(d.Driver.CtxSynchronize); err != nil {
+		return err
+	}
+	for other, epoch := range epochs {
+		other.noteWaited(d.Context, epoch)
+	}
+	return nil
+}
