@@ -18,7 +18,6 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -40,13 +39,11 @@ func Open(config Config) (*Allocator, error) {
 	if err != nil {
 		return nil, err
 	}
-	var a *Allocator
-	resolved.Explain = func(failure core.Failure) error { return a.outOfMemory(failure, config.SnapshotOnOutOfMemory) }
 	opened, err := core.Open(resolved)
 	if err != nil {
 		return nil, err
 	}
-	a = (*Allocator)(opened)
+	a := (*Allocator)(opened)
 	if err := errors.Join(a.SetHistory(config.History), a.SetStacks(config.Stacks)); err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
@@ -106,7 +103,7 @@ func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.inner().Finde
 // touch stays. Trim waits for the device only to free a plain segment, or memory of a
 // stream with [UndeclaredUses].
 func (a *Allocator) Trim(keep int64) (released int64, err error) {
-	return limits.Trim(a.heap(), keep)
+	return a.heap().Trim(keep)
 }
 
 // Synchronize waits for all the work so far of the device and its peers, on any stream.
@@ -123,23 +120,23 @@ func (a *Allocator) Synchronize() error {
 // Reserve grows the cache until total bytes are reserved, so that a shortage
 // shows at start-up. With the same figure as the limit, the allocator never grows
 // again. [Allocator.Trim] undoes it.
-func (a *Allocator) Reserve(total int64) error { return limits.Reserve(a.heap(), total) }
+func (a *Allocator) Reserve(total int64) error { return a.heap().Reserve(total) }
 
 // SetLimit replaces the limit in bytes, and trims towards it. 0 means no limit.
-func (a *Allocator) SetLimit(bytes int64) error { return limits.SetLimit(a.heap(), bytes) }
+func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes) }
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
 // beyond them, less what [Allocator.Budget] has set aside. It holds for every kind of pool,
 // up to that pool's own limit. Idle plain segments count too, and releasing one waits for
 // every stream.
-func (a *Allocator) Available() (int64, error) { return limits.Available(a.heap()) }
+func (a *Allocator) Available() (int64, error) { return a.heap().Available() }
 
 // Stats returns the allocator's counters.
 func (a *Allocator) Stats() snapshot.Stats { return a.inner().Stats() }
 
 // ResetPeaks sets every peak in [Allocator.Stats] to the current value.
-func (a *Allocator) ResetPeaks() { a.inner().ResetPeaks() }
+func (a *Allocator) ResetPeaks() { a.heap().ResetPeaks() }
 
 // Snapshot returns every segment and block at one instant. It changes nothing.
 func (a *Allocator) Snapshot() *snapshot.Snapshot { return a.inner().Snapshot() }
@@ -151,7 +148,7 @@ func (a *Allocator) SnapshotOf(ids ...pools.ID) *snapshot.Snapshot { return a.in
 
 // SetHistory starts an empty history of the latest events, which snapshots then
 // include. Each event takes 24 to 64 bytes. 0 turns it off.
-func (a *Allocator) SetHistory(events int) error { return a.inner().SetHistory(events) }
+func (a *Allocator) SetHistory(events int) error { return a.heap().SetHistory(events) }
 
 // SetStacks changes which allocations record their call stack.
 func (a *Allocator) SetStacks(rate StackRate) error { return a.inner().SetStacks(int(rate)) }

@@ -94,6 +94,7 @@ func (c Config) resolve() (resolved core.Config, err error) {
 		Peers: slices.DeleteFunc(peers, func(d cuda.Device) bool { return d == c.Device }),
 		Limit: c.Limit, Fraction: c.Fraction, Headroom: c.Headroom, MaxStreams: c.MaxStreams,
 		PinnedCache:   max(0, cmp.Or(c.PinnedCache, defaultPinnedCache)),
+		Explainer:     explainer(c.SnapshotOnOutOfMemory),
 		OnOutOfMemory: c.OnOutOfMemory, Poison: c.Poison, NoVirtualMemory: c.NoVirtualMemory, Monitor: c.Monitor, Log: cmp.Or(c.Logger, slog.Default()),
 	}, err
 }

@@ -5,7 +5,6 @@ import (
 
 	"github.com/gpumem/gpumem/internal/elastic"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
@@ -86,5 +85,5 @@ func (e Elastic) Free() error { return e.Buffer().Free() }
 // can take it. Budget waits for the work of every stream before and after warmUp, or until
 // ctx ends.
 func (a *Allocator) Budget(ctx context.Context, warmUp func() error) (int64, error) {
-	return limits.Budget(ctx, a.heap(), warmUp)
+	return a.heap().Budget(ctx, warmUp)
 }

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -72,7 +73,11 @@ type OutOfMemoryError struct {
 	Stats    snapshot.Stats
 }
 
-func (a *Allocator) outOfMemory(failure core.Failure, report func(*snapshot.Snapshot)) error {
+// An explainer is Config.SnapshotOnOutOfMemory.
+type explainer func(*snapshot.Snapshot)
+
+// OutOfMemory implements [core.Explainer].
+func (report explainer) OutOfMemory(a *core.Allocator, failure heap.Failure) error {
 	if report != nil {
 		report(a.Snapshot())
 	}

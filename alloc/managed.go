@@ -4,7 +4,6 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/managed"
 )
 
 // Advice is a hint to the driver about how managed memory is used. It changes only speed.
@@ -13,15 +12,15 @@ type Advice uint8
 // The hints for [Managed].
 const (
 	// ReadMostly lets each side keep a copy of what it reads, and makes writes slow.
-	ReadMostly = Advice(managed.ReadMostly)
+	ReadMostly = Advice(heap.ReadMostly)
 	// PreferDevice keeps pages on the device where it can.
-	PreferDevice = Advice(managed.PreferDevice)
+	PreferDevice = Advice(heap.PreferDevice)
 	// PreferHost keeps pages on the host where it can.
-	PreferHost = Advice(managed.PreferHost)
+	PreferHost = Advice(heap.PreferHost)
 	// AccessedByDevice lets the device reach pages where they are, with no fault.
-	AccessedByDevice = Advice(managed.AccessedByDevice)
+	AccessedByDevice = Advice(heap.AccessedByDevice)
 	// AccessedByHost does the same for the host.
-	AccessedByHost = Advice(managed.AccessedByHost)
+	AccessedByHost = Advice(heap.AccessedByHost)
 )
 
 // Managed gives an eager pool managed memory, which the host can use too: see
@@ -30,11 +29,11 @@ const (
 // It counts towards limits wherever its pages are, and the pool never takes more than the
 // device has free. Like [PlainSegments] it wastes more than other pools, and cannot sleep.
 func Managed(advice ...Advice) PoolOption {
-	var backing managed.Backing
+	var backing heap.Managed
 	for _, hint := range advice {
-		backing.Advice |= managed.Advice(hint)
+		backing.Advice |= heap.Advice(hint)
 	}
-	return func(o *heap.PoolOptions) { o.Managed = backing }
+	return func(o *heap.PoolOptions) { o.Managed = &backing }
 }
 
 // Side is the device or the host.
@@ -50,7 +49,7 @@ const (
 // its next use there. It cannot be captured. On a device that does not move pages on demand,
 // as under Windows, it and all advice do nothing.
 func (b Buffer) Prefetch(s Stream, to Side) error {
-	return managed.Prefetch(heap.Buffer(b), heap.Stream(s), bool(to))
+	return heap.Prefetch(heap.Buffer(b), heap.Stream(s), bool(to))
 }
 
 // HostBytes returns the memory of a managed buffer, once the work so far has finished on its
@@ -58,5 +57,5 @@ func (b Buffer) Prefetch(s Stream, to Side) error {
 // elsewhere. The slice must not be touched after Free, or while later work uses the buffer.
 // On a device that does not move pages on demand, no kernel at all may run meanwhile.
 func (b Buffer) HostBytes(ctx context.Context) ([]byte, error) {
-	return managed.HostBytes(ctx, heap.Buffer(b))
+	return heap.HostBytes(ctx, heap.Buffer(b))
 }

@@ -5,7 +5,6 @@ import (
 
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -70,10 +69,10 @@ func (p *Pool) Share() (*Pool, error) {
 }
 
 // Close closes this handle. The pool's buffers stay valid until they are freed.
-func (p *Pool) Close() error { return p.inner().Close() }
+func (p *Pool) Close() error { return core.ClosePool(p.inner()) }
 
 // SetLimit replaces the pool's limit, which bounds its further growth. 0 means none.
-func (p *Pool) SetLimit(bytes int64) error { return limits.SetPoolLimit(p.inner(), bytes) }
+func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }

@@ -5,7 +5,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lend"
 )
 
 // Lend runs eager work as if it were one of the pool's launches on s, so that the two
@@ -27,22 +26,22 @@ func (p *Pool) Lend(s alloc.Stream, work func(*Lent) error) error {
 	if err := fault.Require("the work", work != nil); err != nil {
 		return err
 	}
-	return (*graph.Pool)(p).Lend(heap.Stream(s), func(l *lend.Loan) error { return work((*Lent)(l)) })
+	return (*graph.Pool)(p).Lend(heap.Stream(s), func(l *graph.Loan) error { return work((*Lent)(l)) })
 }
 
 // Lent is a call of [Pool.Lend] in progress.
-type Lent lend.Loan
+type Lent graph.Loan
 
 // Transient keeps a buffer of the work as an output, on the shared pages. It is valid until
 // the pool's next launch or Lend, and a use after that is [alloc.ErrTransient]. Free it
 // before the next Lend, which cannot otherwise use its room.
 func (l *Lent) Transient(output alloc.Buffer) error {
-	return (*lend.Loan)(l).MarkTransient(heap.Buffer(output))
+	return (*graph.Loan)(l).MarkTransient(heap.Buffer(output))
 }
 
 // AllocLasting returns a buffer in the pool that overlaps no scratch, and is valid until
 // it is freed. Graphs can use it.
 func (l *Lent) AllocLasting(size int64) (alloc.Buffer, error) {
-	b, err := (*lend.Loan)(l).AllocLasting(size)
+	b, err := (*graph.Loan)(l).AllocLasting(size)
 	return alloc.Buffer(b), err
 }

@@ -4,7 +4,6 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/ordered"
 )
 
 // CallerOrdered makes a graph pool for other code's graphs that share memory, as PyTorch's
@@ -24,7 +23,7 @@ func (p *Pool) Alloc(s alloc.Stream, size int64) (alloc.Buffer, error) {
 }
 
 // Place is a buffer's stream, address and size. It is a plain value that holds no memory.
-type Place ordered.Place
+type Place graph.Place
 
 // PlaceOf returns the place of a live buffer of a [CallerOrdered] pool. For a view it
 // returns that of the whole buffer.
@@ -37,7 +36,7 @@ func (p *Pool) PlaceOf(b alloc.Buffer) (Place, error) {
 // are. If a buffer that was freed there is still in use on another stream, it waits for that
 // work. If one is live, or held by another pool's graph, the error is [alloc.ErrBusy].
 func (p *Pool) AllocAt(place Place) (alloc.Buffer, error) {
-	b, err := (*graph.Pool)(p).AllocAt(ordered.Place(place))
+	b, err := (*graph.Pool)(p).AllocAt(graph.Place(place))
 	return alloc.Buffer(b), err
 }
 

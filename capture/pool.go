@@ -20,7 +20,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -49,16 +48,16 @@ func (p *Pool) Share() (*Pool, error) {
 }
 
 // Close closes this handle. The pool's graphs and their outputs stay valid.
-func (p *Pool) Close() error { return p.inner().Close() }
+func (p *Pool) Close() error { return core.ClosePool(p.inner()) }
 
 // Reserve sets memory aside so that the pool can grow to total bytes, whatever is
 // allocated elsewhere meanwhile. It lasts until the next Reserve, or until the
 // pool's last handle is closed. [Measure] gives the figure. A pool needs a little
 // more during a capture than after it, so Reserve(0) once the last one is done.
-func (p *Pool) Reserve(total int64) error { return limits.ReservePool(p.inner(), total) }
+func (p *Pool) Reserve(total int64) error { return p.inner().Reserve(total) }
 
 // SetLimit is as [alloc.Pool.SetLimit].
-func (p *Pool) SetLimit(bytes int64) error { return limits.SetPoolLimit(p.inner(), bytes) }
+func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }

@@ -82,10 +82,10 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 	})
 	st.AwaitCallers()
 	a.sleeper.Close(st)
-	if stats := a.view(st).Stats(); stats.Live+stats.PinnedLive > 0 {
-		leaks = a.view(st).Snapshot()
+	if stats := a.stats(st); stats.Live+stats.PinnedLive > 0 {
+		leaks = a.beginSnapshot(st)()
 	}
-	a.restartHistory(st, 0)
+	st.RestartHistory(0)
 	if err != nil {
 		return leaks, fmt.Errorf("gpumem: memory stays reserved, since work may still be using it: %w", err)
 	}

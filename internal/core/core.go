@@ -8,18 +8,13 @@ import (
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lookup"
 	"github.com/gpumem/gpumem/internal/pinned"
-	"github.com/gpumem/gpumem/internal/pressure"
 	"github.com/gpumem/gpumem/internal/share"
 	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
-	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Config is alloc.Config with its defaults filled in.
@@ -38,18 +33,12 @@ type Config struct {
 	Log             *slog.Logger
 	// OnOutOfMemory is the user's hook, or nil.
 	OnOutOfMemory func(size int64)
-	// Explain makes the error for a request that failed. No lock is held.
-	Explain func(Failure) error
+	Explainer     Explainer
 }
 
-// Failure has the fields of alloc.OutOfMemoryError.
-type Failure struct {
-	Requested           int64
-	Pool                pools.ID
-	Reason              string
-	DeviceFree, Outside int64
-	Stranded            int64
-	Stats               snapshot.Stats
+// An Explainer makes the public error for a request that failed. No lock is held.
+type Explainer interface {
+	OutOfMemory(*Allocator, heap.Failure) error
 }
 
 // Allocator is the parts of one device's allocator.
@@ -60,7 +49,7 @@ type Allocator struct {
 	graphs  *graph.Set
 	sleeper *sleep.Sleeper
 	imports *share.Imports
-	finder  *lookup.Finder
+	finder  *heap.Finder
 
 	attachments map[any]Attachment // guarded by the heap's lock
 }
@@ -84,11 +73,10 @@ func assemble(config Config, device *timeline.Device) *Allocator {
 	a := &Allocator{config: config, attachments: map[any]Attachment{}}
 	a.heap = heap.New(heap.Config{
 		Device: device, Limit: config.Limit, Headroom: config.Headroom, MaxStreams: config.MaxStreams,
-		Poison: config.Poison, NewDonors: donors.New, Explain: a.explain,
-		UnderPressure: func(st *heap.State, d heap.Demand) error { return pressure.Relieve(st, d, config.OnOutOfMemory) },
+		Poison: config.Poison, OnOutOfMemory: config.OnOutOfMemory,
 	})
 	a.heap.Owner = a
-	a.finder = lookup.New(a.heap)
+	a.finder = heap.NewFinder(a.heap)
 	a.host = pinned.New(a.heap, config.PinnedCache)
 	a.graphs = graph.NewSet(a.heap, a.host)
 	a.sleeper = sleep.New(a.graphs, a.host)
@@ -102,7 +90,7 @@ var refusing = sync.OnceValue(func() *Allocator {
 	a := assemble(Config{}, timeline.NewDevice(nil, 0, 0, nil))
 	a.heap.Inspect(func(st *heap.State) {
 		_ = st.Shut(fmt.Errorf("%w: the allocator is nil or zero", fault.ErrInvalid)) // nobody has it yet
-		clear(st.Pools)
+		st.Empty()
 	})
 	a.heap.Device.Close()
 	return a
@@ -132,11 +120,20 @@ func OfPool(handle *heap.Handle) *Allocator {
 	return refusing()
 }
 
+// ClosePool closes a handle of any kind of pool.
+func ClosePool(handle *heap.Handle) error {
+	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
+		st.CloseHandle(handle)
+		Of(p.Heap()).sleeper.DropIfUnneeded(st, p)
+		return nil
+	})
+}
+
 // Heap returns the device memory and the streams.
 func (a *Allocator) Heap() *heap.Heap { return a.heap }
 
 // Finder returns what finds buffers by their addresses.
-func (a *Allocator) Finder() *lookup.Finder { return a.finder }
+func (a *Allocator) Finder() *heap.Finder { return a.finder }
 
 // Host returns the pinned memory.
 func (a *Allocator) Host() *pinned.Cache { return a.host }

@@ -1,12 +1,12 @@
-package inspect
+package core
 
 import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Processes returns who uses a device, or nil if that is not wholly known.
-func Processes(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
+// processesOn returns who uses a device, or nil if that is not wholly known.
+func processesOn(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
 	if monitor == nil {
 		return nil
 	}

@@ -18,7 +18,6 @@ import (
 //	bare ──Back──→ owned ──GiveBack──→ leaving ──its work finishes──→ bare
 //	                 ↑──────Back──────────┘
 type backing struct {
-	st        *heap.State
 	pool      *heap.Pool
 	graphs    Graphs
 	addresses *pages.Range
@@ -39,9 +38,8 @@ type departure struct {
 }
 
 func newBacking(st *heap.State, p *heap.Pool, graphs Graphs, units int) (*backing, error) {
-	device := st.Heap().Device
 	b := &backing{
-		st: st, pool: p, graphs: graphs, addresses: pages.NewRange(device, st.Space, 0, device.Access),
+		pool: p, graphs: graphs, addresses: st.NewRange(),
 		all: pages.Run{End: units}, departureOf: map[int]*departure{},
 	}
 	return b, b.addresses.Extend(units)
@@ -83,30 +81,6 @@ func (b *backing) EachLeaving(f func(bytes int64, work timeline.Fences)) {
 	}
 }
 
-// Take implements [pages.Source], from the allocator's common memory.
-func (b *backing) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
-	st, account, total := b.st, &b.pool.Account, pages.Sum(lengths)
-	if err := account.Admit(total); err != nil {
-		return nil, err
-	}
-	if short := total - st.Store.Spare(account); short > 0 {
-		// Idle pages that a budget keeps for other work stay mapped.
-		idle := int64(st.Home.Range.Backed.Len()-st.Home.Range.Owned.Len()) * pages.UnitSize
-		st.Evict(min(short, idle-st.KeptForWork()))
-	}
-	batch, err := st.Store.Take(lengths, largest, account)
-	if err == nil {
-		account.AddAlone(total)
-	}
-	return batch, err
-}
-
-// Put implements [pages.Source].
-func (b *backing) Put(batch ...*pages.Page) {
-	b.pool.Account.AddAlone(-int64(len(batch)) * pages.UnitSize)
-	b.st.Store.Put(batch...)
-}
-
 // gaps returns the parts of a run that are not in a set.
 func gaps(set pages.Units, within pages.Run) (runs []pages.Run) {
 	at := within.Start
@@ -132,14 +106,14 @@ func (b *backing) missing(run pages.Run) int64 {
 
 // mapMissing gives a page to each bare unit of a run, or to none.
 func (b *backing) mapMissing(run pages.Run) error {
-	_, err := b.addresses.Back(gaps(b.addresses.Backed, run), pages.UnitSize, b)
+	_, err := b.addresses.Back(gaps(b.addresses.Backed, run), pages.UnitSize, b.pool.Supply(true))
 	return err
 }
 
 func (b *backing) unmap(units pages.Units) {
 	bindings := b.addresses.Bindings(units)
 	b.addresses.Unbind(bindings)
-	b.Put(pages.Pages(bindings)...)
+	b.pool.Supply(true).Put(pages.Pages(bindings)...)
 }
 
 // eachUnit calls f for the units of runs.

@@ -14,8 +14,6 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -24,7 +22,7 @@ import (
 // Graphs is what elastic buffers need to know of an allocator's graphs.
 type Graphs interface {
 	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
-	LaunchesOver(*heap.State, holds.Block) timeline.Fences
+	LaunchesOver(*heap.State, heap.Block) timeline.Fences
 }
 
 // Buffer is an elastic buffer.
@@ -37,7 +35,7 @@ var errZero = fmt.Errorf("%w: the elastic buffer is zero", fault.ErrInvalid)
 
 // Alloc returns a buffer of at least size bytes with no memory, in the default pool.
 func Alloc(graphs Graphs, s heap.Stream, size int64) (Buffer, error) {
-	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return st.Default, nil })
+	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return st.Heap().DefaultPool(), nil })
 }
 
 // AllocIn is Alloc in a named pool.
@@ -166,11 +164,11 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	}
 	if tight {
 		st.SweepAll()
-	} else if b.missing(run) > max(0, st.Store.Spare(&b.pool.Account)) {
+	} else if b.missing(run) > b.pool.Supply(true).Spare() {
 		st.Sweep()
 	}
 	// A free takes no heap's lock, so one may have come before that sweep, and closed the range.
-	if err := cmp.Or(e.whole.Check(), limits.SpareWork(st, b.missing(run))); err != nil {
+	if err := cmp.Or(e.whole.Check(), heap.SpareWork(st, b.missing(run))); err != nil {
 		return err
 	}
 	for _, fence := range b.workIn(run) {
@@ -211,11 +209,11 @@ func (e Buffer) GiveBack(offset, size int64) error {
 	}
 	b, h := e.backing, e.whole.Heap()
 	return h.Exclusive(func(st *heap.State) error {
-		var block holds.Block
+		var block heap.Block
 		var work timeline.Fences
 		var leaving []pages.Run
 		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
-			block = holds.Block{Cache: c, Index: i}
+			block = heap.Block{Cache: c, Index: i}
 			for owned := range b.addresses.Owned.RunsIn(run) {
 				leaving = append(leaving, owned)
 			}

@@ -45,9 +45,9 @@ func (c *Capture) backing(st *heap.State, plain bool) (heap.Backing, error) {
 	if c.window == nil {
 		scratch := c.scratch
 		if c.foreign { // we cannot order its launches, so it shares nothing
-			scratch = window.NewShared(&c.supply)
+			scratch = window.NewShared(c.pool.Supply(false))
 		}
-		w, err := window.Open(scratch, st.Space, st.Arenas.Index)
+		w, err := st.OpenWindow(scratch)
 		if err != nil {
 			return nil, err
 		}

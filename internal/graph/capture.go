@@ -14,7 +14,6 @@ import (
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
-	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
@@ -34,7 +33,7 @@ type Capture struct {
 	// It comes between the heap's lock and the arenas'.
 	reading sync.Mutex
 	reader  nodes.Reader
-	leaving []holds.Block // no longer held in the ledger, and still to be let go
+	leaving []Block // no longer held in the ledger, and still to be let go
 
 	nccl string // the name of a kernel of NCCL's; guarded by the heap's lock
 
@@ -77,7 +76,7 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 			origin.CountCapture(1)
 		}
 		f.stage, set.all[f.id], set.open = c, f, append(slices.Clip(set.open), c)
-		set.byPool[pool] = append(set.byPool[pool], f)
+		set.byPool[pool.Account.Pool] = append(set.byPool[pool.Account.Pool], f)
 		h.Device.CountCapture(1)
 		return nil
 	})
@@ -102,7 +101,7 @@ func (c *Capture) sealOthers() {
 func (*Capture) busy() bool     { return true }
 func (*Capture) discard() error { return fault.ErrBusy }
 
-// Launches implements [holds.Launcher].
+// Launches implements [heap.Launcher].
 func (*Capture) Launches() timeline.Fences { return nil }
 
 func (c *Capture) describe(g *snapshot.Graph) { g.Capturing, g.Overdue = true, c.overdue.Load() }
@@ -194,7 +193,7 @@ func (c *Capture) finish(next stage) error {
 			c.letGo(nil)
 		}
 		for _, p := range c.declared {
-			holds.KeepersOf(st, p).Add(next)
+			heap.KeepersOf(st, p).Add(next)
 		}
 		c.use.Finish()
 		c.stage = next
@@ -235,7 +234,7 @@ func (c *Capture) endPiece(last bool) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	c.reader = nodes.Reader{Device: c.reader.Device}
-	var dropped []holds.Block
+	var dropped []Block
 	c.set.locked(func() {
 		c.driverID, c.allRead = 0, true
 		for _, p := range c.parts {
@@ -246,7 +245,7 @@ func (c *Capture) endPiece(last bool) {
 		}
 		dropped = c.ledger.EndPiece()
 	})
-	holds.LetGo(append(c.leaving, dropped...), nil)
+	LetGo(append(c.leaving, dropped...), nil)
 	c.leaving = nil
 }
 

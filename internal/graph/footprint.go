@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -41,7 +40,7 @@ type footprint struct {
 	declared []*heap.Pool // those whose every buffer it may use
 
 	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
-	ledger holds.Ledger     // its holds on blocks outside its own caches
+	ledger Ledger           // its holds on blocks outside its own caches
 	needs  []*heap.Pool     // those that must be awake for a launch
 	reads  []*launch.Member // the graphs whose transient outputs it uses
 	before timeline.Fences  // what its first launch must follow
@@ -51,7 +50,7 @@ type footprint struct {
 type stage interface {
 	// busy reports whether it is being captured or launched.
 	busy() bool
-	holds.Launcher
+	heap.Launcher
 	describe(*snapshot.Graph)
 	// discard closes it, unless its capture is open.
 	discard() error
@@ -73,7 +72,7 @@ func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 // the heap's lock.
 func (f *footprint) destroy(st *heap.State, last timeline.Fences) {
 	for _, p := range f.declared {
-		holds.KeepersOf(st, p).Remove(f.stage, last)
+		heap.KeepersOf(st, p).Remove(f.stage, last)
 		p.BusyUntil.Merge(last)
 	}
 	f.stage, f.final = nil, last
@@ -96,9 +95,9 @@ func (f *footprint) letGo(last timeline.Fences) {
 	for _, fence := range last {
 		_ = fence.Seal() // or work that the stream is given later would keep the memory
 	}
-	var held []holds.Block
+	var held []Block
 	f.set.locked(func() { held = f.ledger.Close() })
-	holds.LetGo(held, last)
+	LetGo(held, last)
 }
 
 // detachExecs returns the calls that destroy the graph in the driver.

@@ -36,7 +36,7 @@ func (g *Graph) busy() bool                   { return g.launching.Load() }
 func (g *Graph) discard() error               { return g.Close() }
 func (g *Graph) describe(out *snapshot.Graph) { out.Launches = g.count.Load() }
 
-// Launches implements [holds.Launcher].
+// Launches implements [heap.Launcher].
 func (g *Graph) Launches() timeline.Fences { return timeline.Fences{g.member.Last()} }
 
 // ID returns the graph's number, or 0 if it is nil or zero.

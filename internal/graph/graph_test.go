@@ -12,7 +12,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
@@ -88,7 +87,7 @@ func TestAFootprintLastsAsLongAsItsMemory(t *testing.T) {
 		t.Errorf("with only its output left, the set has %+v", all)
 	}
 	r.ok(errors.Join(out.Free(), r.s.Sync(context.Background())))
-	must(limits.Trim(r.heap, 0))
+	must(r.heap.Trim(0))
 	if all := r.describe(); len(all) != 0 {
 		t.Errorf("at the end the set has %+v", all)
 	}

@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
@@ -16,7 +15,7 @@ import (
 
 // hold holds a block firmly. The caller holds the cache's lock and the set's, as for keep.
 func (c *Capture) hold(cache *heap.Cache, i blocks.Index) {
-	if c.ledger.Hold(holds.Block{Cache: cache, Index: i}) {
+	if c.ledger.Hold(Block{Cache: cache, Index: i}) {
 		c.before.Add(cache.BeforeFirstUse(i, false))
 		c.need(cache.Pool)
 	}

@@ -1,24 +1,18 @@
-// Package holds keeps the buffers that a graph uses from being reused.
-//
-// A hold lets a buffer be freed, but parks its block until the hold is let go. A [Ledger]
-// has one graph's holds. [Keepers] stand in for holds on buffers that do not exist yet.
-package holds
+package graph
 
 import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A Block is a buffer's record in its cache, which lasts as long as it is held.
-type Block struct {
-	Cache *heap.Cache
-	Index blocks.Index
-}
+// A hold lets a buffer be freed, but parks its block until the hold is let go.
+
+// Block is what a graph holds.
+type Block = heap.Block
 
 // LetGo undoes a hold on each block, all of whose work is before last. It takes their
 // caches' locks.

@@ -6,25 +6,23 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lend"
 	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
 // lentStage gives a pool's lent work a footprint, so that sleep, Close and snapshots find it.
-type lentStage struct{ *lend.Lender }
+type lentStage struct{ *Lender }
 
 func (s lentStage) busy() bool             { return s.Busy() }
 func (lentStage) discard() error           { return nil }
 func (lentStage) describe(*snapshot.Graph) {}
 
-// Launches implements [holds.Launcher]. The lender's caches know of all its work.
+// Launches implements [heap.Launcher]. The lender's caches know of all its work.
 func (lentStage) Launches() timeline.Fences { return nil }
 
 // Lend runs work as if it were one of the pool's launches on s.
-func (p *Pool) Lend(s heap.Stream, work func(*lend.Loan) error) error {
+func (p *Pool) Lend(s heap.Stream, work func(*Loan) error) error {
 	if err := s.Running("lend a pool's memory"); err != nil {
 		return err
 	}
@@ -58,9 +56,9 @@ func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 	f, set := &footprint{common: c, needs: []*heap.Pool{c.pool}}, c.set
 	var shared heap.Backing
 	if !c.pool.Plain {
-		w, err := window.Open(c.scratch, st.Space, st.Arenas.Index)
+		w, err := st.OpenWindow(c.scratch)
 		if err == nil {
-			f.window, shared = w, lend.Backing(w, windowBacking{w})
+			f.window, shared = w, newLentBacking(w, windowBacking{w})
 		} else if !errors.Is(err, pages.ErrNoAddresses) {
 			return err
 		}
@@ -78,7 +76,7 @@ func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 	if shared != nil {
 		usual = add(shared)
 	}
-	c.lender = lend.NewLender(c.turn, &c.order, usual, plain)
-	f.stage, set.all[f.id], set.byPool[c.pool] = lentStage{c.lender}, f, append(set.byPool[c.pool], f)
+	c.lender = NewLender(c.turn, &c.order, usual, plain)
+	f.stage, set.all[f.id], set.byPool[c.pool.Account.Pool] = lentStage{c.lender}, f, append(set.byPool[c.pool.Account.Pool], f)
 	return nil
 }

@@ -1,4 +1,4 @@
-package lend
+package graph
 
 import (
 	"github.com/gpumem/gpumem/internal/heap"
@@ -6,21 +6,21 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// backing places buffers in a window as a capture's does, but gives up only the pages that
+// lentBacking places buffers in a window as a capture's does, but gives up only the pages that
 // no graph needs.
-type backing struct {
+type lentBacking struct {
 	heap.Backing
 	window *window.Window
 }
 
-// Backing returns the backing for lent work in a new window, given that for a capture there.
-func Backing(w *window.Window, ofCapture heap.Backing) heap.Backing {
+// newLentBacking returns the backing for lent work in a new window, given that for a capture there.
+func newLentBacking(w *window.Window, ofCapture heap.Backing) heap.Backing {
 	w.Loosen()
-	return backing{ofCapture, w}
+	return lentBacking{ofCapture, w}
 }
 
 // Release implements [heap.Backing].
-func (b backing) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
+func (b lentBacking) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
 	r := b.window.Range
 	for _, span := range spans {
 		r.Owned.Remove(r.Run(span))

@@ -1,9 +1,4 @@
-// Package lend runs eager work on the scratch of a pool's graphs.
-//
-// The work takes a place in the order of the pool's launches, and allocates from a window
-// over the same shared pages as theirs. The graphs keep those pages mapped throughout, so a
-// launch needs no memory. The window stays too, so the next loan needs no driver call.
-package lend
+package graph
 
 import (
 	"fmt"
@@ -16,6 +11,12 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
+
+// Lent work is eager work that runs on the scratch of a pool's graphs.
+//
+// The work takes a place in the order of the pool's launches, and allocates from a window
+// over the same shared pages as theirs. The graphs keep those pages mapped throughout, so a
+// launch needs no memory. The window stays too, so the next loan needs no driver call.
 
 // Lender is what one pool keeps from loan to loan. But for busy, the pool's turn guards it.
 type Lender struct {

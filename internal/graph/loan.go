@@ -1,4 +1,4 @@
-package lend
+package graph
 
 import (
 	"cmp"

@@ -1,4 +1,4 @@
-package lend_test
+package graph_test
 
 import (
 	"testing"

@@ -10,15 +10,12 @@ package graph
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
-	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -67,7 +64,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line && s.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:
-				c.ledger.Freeing(b, holds.Block{Cache: cache, Index: i})
+				c.ledger.Freeing(b, Block{Cache: cache, Index: i})
 			}
 		}
 		return nil
@@ -90,13 +87,13 @@ func (p *part) ReadNodes() {
 	}
 	defer c.reading.Unlock()
 	c.judgeDoubts()
-	c.leaving = slices.DeleteFunc(c.leaving, func(b holds.Block) bool { return b.Cache.TryLetGo(b.Index) })
+	c.leaving = slices.DeleteFunc(c.leaving, func(b Block) bool { return b.Cache.TryLetGo(b.Index) })
 }
 
 // judgeDoubts reads the new nodes if any hold depends on them. If the driver fails, the
 // holds stay.
 func (c *Capture) judgeDoubts() {
-	var doubts []holds.Doubt
+	var doubts []Doubt
 	c.set.locked(func() { doubts = c.ledger.Doubts() })
 	if len(doubts) == 0 {
 		return
@@ -128,7 +125,7 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 			err = cmp.Or(err, c.whileOpen(func() error { return c.keep(cache, i) }))
 		}
 		for _, p := range addresses {
-			heap.Locate(&st.Arenas, p, keep)
+			st.Locate(p, keep)
 			c.set.host.Locate(p, keep)
 		}
 		if err != nil || reader.Unread == nodes.Nothing {
@@ -147,18 +144,12 @@ func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
 		}
 		return c.keep(cache, i)
 	}
-	c.set.host.Inspect(func(arenas *arena.Shared, _ int64) {
-		seen := map[*arena.Arena]bool{}
-		for segment := range arenas.Segments() {
-			if a := segment.Owner.Arena; !seen[a] {
-				seen[a], err = true, cmp.Or(err, c.onLiveIn(heap.CacheOf(a), keep))
-			}
-		}
-	})
+	caches := c.set.host.Caches()
 	if reach == nodes.AllMemory {
-		for _, id := range slices.Sorted(maps.Keys(st.Pools)) {
-			err = cmp.Or(err, c.onLive(st.Pools[id], keep))
-		}
+		caches = append(caches, st.Caches()...)
+	}
+	for _, cache := range caches {
+		cache.Exclusive(func() { err = cmp.Or(err, c.onLiveIn(cache, keep)) })
 	}
 	return err
 }
@@ -167,7 +158,7 @@ func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
 func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 	c.reading.Lock() // so that none is let go meanwhile
 	defer c.reading.Unlock()
-	var freed []holds.Block
+	var freed []Block
 	c.set.locked(func() { freed = c.ledger.Provisional() })
 	for _, b := range freed {
 		if reaches(reach, b.Cache) {

@@ -5,9 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
-	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
@@ -44,7 +42,7 @@ func (p *Pool) Alloc(s heap.Stream, n int64) (heap.Buffer, error) {
 	b, err := p.handle.Alloc(s, n)
 	if part == nil && p.common.captured.Load() {
 		_ = b.With(func(c *heap.Cache, i blocks.Index) error { // the next call reports a failed device
-			ordered.FollowLaunches(c, i)
+			FollowLaunches(c, i)
 			return nil
 		})
 	}
@@ -52,20 +50,20 @@ func (p *Pool) Alloc(s heap.Stream, n int64) (heap.Buffer, error) {
 }
 
 // PlaceOf returns where a live buffer of the pool lies.
-func (p *Pool) PlaceOf(b heap.Buffer) (ordered.Place, error) {
+func (p *Pool) PlaceOf(b heap.Buffer) (Place, error) {
 	pool, err := p.orderedPool()
 	if err != nil {
-		return ordered.Place{}, err
+		return Place{}, err
 	}
-	return ordered.PlaceOf(pool, b)
+	return PlaceOf(pool, b)
 }
 
 // AllocAt returns a buffer at a place of the pool.
-func (p *Pool) AllocAt(place ordered.Place) (heap.Buffer, error) {
+func (p *Pool) AllocAt(place Place) (heap.Buffer, error) {
 	if _, err := p.orderedPool(); err != nil {
 		return heap.Buffer{}, err
 	}
-	return ordered.AllocAt(p.handle, place)
+	return AllocAt(p.handle, place)
 }
 
 // ReleaseInputs makes the pool's graphs hold no buffer once their captures have ended.
@@ -94,14 +92,14 @@ func (p *Pool) FollowWholeDevice() error {
 		pool.Heap().Device.ExpectUnseenWork()
 		whole := wholeDevice{pool.Heap().Device.Whole()}
 		pool.BusyUntil.Merge(whole.Launches())
-		holds.KeepersOf(st, pool).Add(whole)
+		heap.KeepersOf(st, pool).Add(whole)
 		return nil
 	})
 }
 
 type wholeDevice struct{ *timeline.Timeline }
 
-// Launches implements [holds.Launcher].
+// Launches implements [heap.Launcher].
 func (w wholeDevice) Launches() timeline.Fences { return timeline.Fences{w.Now()} }
 
 // streamCache returns the stream's own cache in the pool, and puts it on the part's lane.

@@ -1,4 +1,4 @@
-package ordered_test
+package graph_test
 
 import (
 	"context"
@@ -11,8 +11,6 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
-	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -62,7 +60,7 @@ func TestCheckpointsRestore(t *testing.T) {
 			}
 			checkpoints = append(checkpoints, now)
 			freeAll()
-			must(limits.Trim(h, 0))
+			must(h.Trim(0))
 			for _, old := range checkpoints[random.IntN(len(checkpoints))] {
 				b, err := ordered.AllocAt(handle, old.place)
 				if err != nil || b.Addr() != old.was.Addr() || b.Size() != old.was.Size() {
@@ -82,7 +80,7 @@ func TestCheckpointsRestore(t *testing.T) {
 		}
 		freeAll()
 		must(0, handle.Close())
-		must(limits.Trim(h, 0))
+		must(h.Trim(0))
 		if left := d.Usage().PhysicalBytes; left != 0 || annexes() != 0 {
 			t.Errorf("seed %d: the closed pool leaves %d bytes and %d sets of mappings", seed, left, annexes())
 		}

@@ -1,4 +1,4 @@
-package ordered
+package graph
 
 import (
 	"context"

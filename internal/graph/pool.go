@@ -8,9 +8,7 @@ import (
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/lend"
 	"github.com/gpumem/gpumem/internal/mem/window"
-	"github.com/gpumem/gpumem/internal/ordered"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -28,9 +26,8 @@ type common struct {
 	order launch.Order
 	// captured is set once a capture into the pool has begun.
 	captured atomic.Bool
-	lender   *lend.Lender // made by the first Lend; guarded by the turn
+	lender   *Lender // made by the first Lend; guarded by the turn
 	// These are guarded by the heap's lock.
-	supply  window.Supply
 	scratch *window.Shared
 	// holdsNothing means that its graphs let go of their inputs when their captures end.
 	holdsNothing bool
@@ -50,13 +47,7 @@ func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Opt
 		return nil, err
 	}
 	c := &common{set: s, pool: handle.Pool(), turn: launch.NewTurn()}
-	s.heap.Inspect(func(st *heap.State) {
-		c.supply = window.Supply{Store: &st.Store, Account: &c.pool.Account, Reclaim: st.Evict}
-		if c.pool.Ordered {
-			c.pool.Backing = ordered.NewBacking(st)
-		}
-	})
-	c.scratch = window.NewShared(&c.supply)
+	c.scratch = window.NewShared(c.pool.Supply(false))
 	return &Pool{handle, c}, nil
 }
 

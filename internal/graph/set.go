@@ -27,6 +27,7 @@ import (
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -42,7 +43,7 @@ type Set struct {
 
 	// These are guarded by the heap's lock.
 	all    map[snapshot.GraphID]*footprint // until their memory is gone
-	byPool map[*heap.Pool][]*footprint     // the same, in order
+	byPool map[pools.ID][]*footprint       // the same, in order
 	lastID snapshot.GraphID
 
 	// mu guards the fields below, open captures, and the holds of every footprint. Cache
@@ -58,7 +59,7 @@ type Set struct {
 func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
 		heap: h, host: host, registration: nodes.NCCLRegistration(),
-		all: map[snapshot.GraphID]*footprint{}, byPool: map[*heap.Pool][]*footprint{},
+		all: map[snapshot.GraphID]*footprint{}, byPool: map[pools.ID][]*footprint{},
 		joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
 	}
 	h.Captures = s
@@ -74,9 +75,9 @@ func (s *Set) locked(f func()) {
 // forget drops a footprint whose memory is gone. The caller holds the heap's lock.
 func (s *Set) forget(f *footprint) {
 	delete(s.all, f.id)
-	s.byPool[f.pool] = slices.DeleteFunc(s.byPool[f.pool], func(other *footprint) bool { return other == f })
-	if len(s.byPool[f.pool]) == 0 {
-		delete(s.byPool, f.pool)
+	s.byPool[f.pool.Account.Pool] = slices.DeleteFunc(s.byPool[f.pool.Account.Pool], func(other *footprint) bool { return other == f })
+	if len(s.byPool[f.pool.Account.Pool]) == 0 {
+		delete(s.byPool, f.pool.Account.Pool)
 	}
 }
 
@@ -115,27 +116,23 @@ func (s *Set) Windows(_ *heap.State, p *heap.Pool) (ranges []*pages.Range) {
 	return ranges
 }
 
-// Description is a graph as a snapshot needs it.
-type Description struct {
-	snapshot.Graph
-	// Closed means that it is memory with no graph: that of a closed one, or of lent work.
-	Closed bool
-	// Range is that of its window, or nil.
-	Range *pages.Range
-}
-
 // Describe lists the graphs that are open or still have memory, in order.
-func (s *Set) Describe(*heap.State) []Description {
+func (s *Set) Describe(*heap.State) []heap.GraphInfo {
 	return s.describe(s.sorted(func(*footprint) bool { return true }))
 }
 
-// DescribePool is Describe for one pool, in time proportional to it.
-func (s *Set) DescribePool(_ *heap.State, p *heap.Pool) []Description { return s.describe(s.byPool[p]) }
+// DescribePools is Describe for some pools, in time proportional to them.
+func (s *Set) DescribePools(_ *heap.State, ids []pools.ID) (all []heap.GraphInfo) {
+	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
+		all = append(all, s.describe(s.byPool[id])...)
+	}
+	return all
+}
 
-func (s *Set) describe(footprints []*footprint) (all []Description) {
+func (s *Set) describe(footprints []*footprint) (all []heap.GraphInfo) {
 	for _, f := range footprints {
 		_, lent := f.stage.(lentStage)
-		d := Description{Closed: f.stage == nil || lent, Graph: snapshot.Graph{
+		d := heap.GraphInfo{Closed: f.stage == nil || lent, Graph: snapshot.Graph{
 			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
 		s.locked(func() { d.Holds = f.ledger.Len() })

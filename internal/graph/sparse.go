@@ -2,12 +2,11 @@ package graph
 
 import (
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/holds"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // LaunchesOver implements elastic.Graphs.
-func (s *Set) LaunchesOver(_ *heap.State, b holds.Block) (fences timeline.Fences) {
+func (s *Set) LaunchesOver(_ *heap.State, b Block) (fences timeline.Fences) {
 	for _, f := range s.all {
 		var held bool
 		s.locked(func() { held = f.ledger.Holds(b) })

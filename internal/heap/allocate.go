@@ -173,7 +173,7 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 			return err
 		}
 		st.Misses++
-		st.Donors.Missed(c)
+		c.asDonor.missed()
 		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {
 			if tight && part != nil { // other streams may have freed memory while it waited
 				part.ReadNodes()
@@ -209,13 +209,13 @@ func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, e
 	if b := c.Hit(request); b.cache != nil {
 		return b, nil
 	}
-	st.Donors.Sweep(c, tight)
-	for _, donor := range st.Donors.Neighbours(c, tight) {
+	st.sweep(c, tight)
+	for _, donor := range st.neighbours(c, tight) {
 		for took := true; took; {
 			if b, err := st.place(c, request, Effort{Tight: tight}); !errors.Is(err, place.ErrMustGrow) {
 				return b, err
 			}
-			took = st.Donors.Take(c, donor, request.Padded())
+			took = st.takeHoles(c, donor, request.Padded(), nil) > 0
 		}
 	}
 	return st.place(c, request, Effort{Grow: true, Tight: tight})

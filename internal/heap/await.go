@@ -1,4 +1,4 @@
-package donors
+package heap
 
 import (
 	"cmp"
@@ -7,7 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -16,17 +15,17 @@ import (
 // A claim is memory that a request is waiting for on the host. It is kept in caches of
 // its own, or the streams that freed it could use it again, and the wait would be in vain.
 type claim struct {
-	caches []*heap.Cache
+	caches []*Cache
 	ended  chan struct{}
 }
 
-// AwaitFreed waits on the host until some more freed memory can move, and reports whether
+// awaitFreed waits on the host until some more freed memory can move, and reports whether
 // there was any to wait for. It is how pages get to a graph or a plain segment, since they
 // cannot be unmapped under running work. It ignores work that is beyond the horizon.
-func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond func(timeline.Fence) bool) (waited bool, err error) {
+func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeline.Fence) bool) (waited bool, err error) {
 	var offers timeline.Offers
 	earliest, bytesOn := map[*timeline.Timeline]uint64{}, map[*timeline.Timeline]int64{}
-	givers := slices.DeleteFunc(slices.Clone(l.listed), func(c *heap.Cache) bool {
+	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
 		return c.InGraph() || c.Account.Suspended() || only != nil && c.Pool != only
 	})
 	offer := func(bytes int64, work timeline.Fences) {
@@ -40,7 +39,7 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 		}
 	}
 	for _, c := range givers {
-		c.Exclusive(func() { l.EachBusy(c, offer) })
+		c.Exclusive(func() { st.eachBusy(c, offer) })
 	}
 	if c := d.Cache; c != nil && c.InGraph() { // it gives nothing away, but can reuse its own blocks
 		c.Exclusive(func() {
@@ -66,27 +65,27 @@ func (l *List) AwaitFreed(d heap.Demand, need int64, only *heap.Pool, beyond fun
 		fences = narrow
 	} else {
 		fences = fences[:1]
-		l.heap.DeviceWaits++
+		st.DeviceWaits++
 		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
 	}
 	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
-	claim := l.claim(givers, d.Size, offers.Choose(need))
-	defer l.endClaim(claim)
-	l.heap.Unlocked(func() { err = fences.WaitAny(d.Context) })
+	claim := st.claim(givers, d.Size, offers.Choose(need))
+	defer st.endClaim(claim)
+	st.Unlocked(func() { err = fences.WaitAny(d.Context) })
 	return true, err
 }
 
 // claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
-func (l *List) claim(givers []*heap.Cache, size int64, chosen map[timeline.OfferKey]bool) *claim {
+func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey]bool) *claim {
 	cl := &claim{ended: make(chan struct{})}
-	l.claims = append(l.claims, cl)
+	st.claims = append(st.claims, cl)
 	for _, donor := range givers {
-		if donor.Phase() != heap.Eager || donor.Lent || !donor.Account.Awake() { // no other stream can use those
+		if donor.Phase() != Eager || donor.Lent || !donor.Account.Awake() { // no other stream can use those
 			continue
 		}
 		var holes []arena.Hole
 		donor.Exclusive(func() {
-			for hole := range l.HolesByAge(donor) {
+			for hole := range st.holesByAge(donor) {
 				if key, _ := timeline.KeyOf(donor.After(hole)); size > 0 && chosen[key] && !donor.After(hole).Collective() {
 					if !donor.Whole {
 						hole.Span = donor.Portion(hole.Span, pages.RoundUp(size, donor.Grain), &donor.Arena)
@@ -99,7 +98,7 @@ func (l *List) claim(givers []*heap.Cache, size int64, chosen map[timeline.Offer
 		if len(holes) == 0 {
 			continue
 		}
-		c := l.heap.NewClaimCache(donor)
+		c := st.NewClaimCache(donor)
 		c.Exclusive(func() {
 			for _, hole := range holes {
 				c.Adopt(hole.Span, hole.Class, hole.Stamp)
@@ -111,28 +110,28 @@ func (l *List) claim(givers []*heap.Cache, size int64, chosen map[timeline.Offer
 }
 
 // endClaim makes a claim's memory anyone's, unless that has been done.
-func (l *List) endClaim(cl *claim) {
-	if i := slices.Index(l.claims, cl); i >= 0 {
-		l.claims = slices.Delete(l.claims, i, i+1)
+func (st *State) endClaim(cl *claim) {
+	if i := slices.Index(st.claims, cl); i >= 0 {
+		st.claims = slices.Delete(st.claims, i, i+1)
 		for _, c := range cl.caches {
-			if c.Phase() == heap.Claimed {
-				l.heap.Retire(c, nil)
+			if c.Phase() == Claimed {
+				st.Retire(c, nil)
 			}
 		}
 		close(cl.ended)
 	}
 }
 
-// AwaitClaim lets a request that began to wait earlier go first, and reports whether there
+// awaitClaim lets a request that began to wait earlier go first, and reports whether there
 // was one. That request's streams may be stuck, so in the end it loses its claim.
-func (l *List) AwaitClaim(ctx context.Context) (waited bool, err error) {
+func (st *State) awaitClaim(ctx context.Context) (waited bool, err error) {
 	const patience = time.Second
-	i := slices.IndexFunc(l.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
+	i := slices.IndexFunc(st.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
 	if i < 0 {
 		return false, nil
 	}
-	cl := l.claims[i]
-	l.heap.Unlocked(func() {
+	cl := st.claims[i]
+	st.Unlocked(func() {
 		select {
 		case <-cl.ended:
 		case <-time.After(patience):
@@ -141,7 +140,7 @@ func (l *List) AwaitClaim(ctx context.Context) (waited bool, err error) {
 		}
 	})
 	if err == nil {
-		l.endClaim(cl)
+		st.endClaim(cl)
 	}
 	return true, err
 }

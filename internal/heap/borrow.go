@@ -1,17 +1,16 @@
-package donors
+package heap
 
 import (
 	"errors"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Borrow gives the borrower about need bytes of freed memory whose work is unfinished,
+// borrow gives the borrower about need bytes of freed memory whose work is unfinished,
 // and has the device order the two uses.
-func (l *List) Borrow(d heap.Demand, need int64, only *heap.Pool) (took bool, err error) {
+func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error) {
 	c := d.Cache
 	// The lease may have ended while the heap's lock was dropped, and must not end now:
 	// a wait on a released stream is in no epoch, and could break another holder's capture.
@@ -19,7 +18,7 @@ func (l *List) Borrow(d heap.Demand, need int64, only *heap.Pool) (took bool, er
 		if !c.Line.Frozen() {
 			c.Exclusive(func() {
 				if err = c.Serves(); err == nil { // a sweep may have removed it since the last try
-					took, err = l.borrowFor(c, d.Size, need, only)
+					took, err = st.borrowFor(c, d.Size, need, only)
 				}
 			})
 		}
@@ -28,9 +27,9 @@ func (l *List) Borrow(d heap.Demand, need int64, only *heap.Pool) (took bool, er
 	return took, err
 }
 
-func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took bool, err error) {
+func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, err error) {
 	var offers timeline.Offers
-	var lenders []*heap.Cache
+	var lenders []*Cache
 	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
 	// for a lane would pull the borrower into that capture. The whole device is sealed only
 	// once it has been chosen, since that can break a capture.
@@ -45,13 +44,13 @@ func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took
 			offers.Add(bytes, others...)
 		}
 	})
-	for _, donor := range l.listed {
+	for _, donor := range st.listed {
 		if !givesTo(donor, c) || only != nil && donor.Pool != only {
 			continue
 		}
 		lenders = append(lenders, donor)
 		donor.Exclusive(func() {
-			for hole := range l.HolesByAge(donor) {
+			for hole := range st.holesByAge(donor) {
 				if (!c.Whole || hole.Size >= size) && usable(donor.After(hole)) {
 					offers.Add(hole.Size, donor.After(hole))
 				}
@@ -66,7 +65,7 @@ func (l *List) borrowFor(c *heap.Cache, size, need int64, only *heap.Pool) (took
 	got, err := c.Hasten(size, func(work timeline.Fences) bool { return isChosen(work...) })
 	for _, donor := range lenders {
 		if got < size && err == nil {
-			got += l.takeHoles(c, donor, size, func(past timeline.Fence) bool {
+			got += st.takeHoles(c, donor, size, func(past timeline.Fence) bool {
 				if err != nil || !isChosen(past) {
 					return false
 				}

@@ -1,4 +1,4 @@
-package limits
+package heap
 
 import (
 	"cmp"
@@ -7,7 +7,6 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
@@ -17,11 +16,11 @@ import (
 
 // Budget runs warmUp, makes its peak the working set, and returns the memory that is left
 // for elastic buffers, with what they have now.
-func Budget(ctx context.Context, h *heap.Heap, warmUp func() error) (bytes int64, err error) {
+func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, err error) {
 	if err := cmp.Or(fault.RequireContext(ctx), fault.Require("the function", warmUp != nil)); err != nil {
 		return 0, err
 	}
-	err = h.Exclusive(func(st *heap.State) error {
+	err = h.Exclusive(func(st *State) error {
 		if st.Budgeting {
 			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
 		}
@@ -58,7 +57,7 @@ func allowance(transient int64) int64 {
 }
 
 // settle waits for every stream's work, and takes the caches' idle memory from them.
-func settle(ctx context.Context, st *heap.State) (err error) {
+func settle(ctx context.Context, st *State) (err error) {
 	h := st.Heap()
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
 		return err
@@ -72,12 +71,12 @@ func settle(ctx context.Context, st *heap.State) (err error) {
 }
 
 // setAside changes the working set, and reserves it.
-func setAside(st *heap.State, workingSet int64) (left int64, err error) {
+func setAside(st *State, workingSet int64) (left int64, err error) {
 	// A warm-up has room to spare, and so gets large pages, which would strand memory later.
 	promised := min(st.Promised, st.Store.Reserved)
 	st.Evict(st.Store.Reserved)
 	st.Store.Trim(0)
-	free, err := obtainable(st)
+	free, err := unowned(st)
 	if err != nil {
 		return 0, err
 	}
@@ -99,9 +98,9 @@ func shortageAsError(err error) error {
 }
 
 // elasticBytes returns the memory of the elastic buffers that are awake.
-func elasticBytes(st *heap.State) (bytes int64) {
+func elasticBytes(st *State) (bytes int64) {
 	for _, p := range st.Pools {
-		p.EachCache(func(c *heap.Cache) {
+		p.EachCache(func(c *Cache) {
 			if c.Sparse != nil && !p.Account.Suspended() {
 				bytes += c.Live
 			}
@@ -112,7 +111,7 @@ func elasticBytes(st *heap.State) (bytes int64) {
 
 // SpareWork returns a [pages.Shortage] if taking size bytes would leave too little for the
 // working set.
-func SpareWork(st *heap.State, size int64) error {
+func SpareWork(st *State, size int64) error {
 	kept := st.KeptForWork()
 	if kept == 0 || size == 0 {
 		return nil

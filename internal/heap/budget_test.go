@@ -1,4 +1,4 @@
-package limits_test
+package heap_test
 
 import (
 	"context"

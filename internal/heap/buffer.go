@@ -156,7 +156,7 @@ func (b Buffer) Free() error {
 }
 
 // FreesFast reports whether a free concerns the arena alone.
-func (c *Cache) FreesFast() bool { return c.afterFree == nil && c.device.Alerts.Load() == 0 }
+func (c *Cache) FreesFast() bool { return c.observer == nil && c.device.Calm() }
 
 func (b Buffer) free() error {
 	if b.cache == nil {
@@ -166,9 +166,7 @@ func (b Buffer) free() error {
 		return cmp.Or(b.Check(), fault.ErrView)
 	}
 	h := b.Heap()
-	if b.cache.afterFree != nil {
-		defer b.cache.afterFree()
-	}
+	defer b.cache.tellObserver()
 	if h.Device.Capturing() {
 		h.Captures.Freeing(b)
 	}
@@ -186,9 +184,7 @@ func (b Buffer) free() error {
 func (b Buffer) Discard() {
 	if c := b.cache; c != nil {
 		_ = c.Free(b.ref) // the user may have freed it already
-		if c.afterFree != nil {
-			c.afterFree()
-		}
+		c.tellObserver()
 	}
 }
 
@@ -202,4 +198,10 @@ func (b Buffer) SetLabel(label string) error {
 		c.At(i).Site = uint32(site)
 		return nil
 	})
+}
+
+// A Block is a buffer's record in its cache, which lasts as long as a graph holds it.
+type Block struct {
+	Cache *Cache
+	Index blocks.Index
 }

@@ -3,7 +3,6 @@ package heap
 import (
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -16,9 +15,8 @@ type Cache struct {
 	device *timeline.Device
 	// direct is the stream on which a use needs no note: the cache's own, if the
 	// cache serves eager work.
-	direct *streamState
-	// afterFree, if set, runs with no arena's lock whenever a block may have become free.
-	afterFree func()
+	direct   *streamState
+	observer FreeObserver // may be nil
 	arena.Arena
 
 	// Pool pays for the cache's memory.
@@ -33,8 +31,8 @@ type Cache struct {
 	phase   Phase // changes under both the heap's lock and the arena's
 	missing atomic.Int32
 
-	// AsDonor belongs to the heap's [Donors]. The heap's lock guards it and the rest.
-	AsDonor   any
+	// The heap's lock guards the rest.
+	asDonor   donorNotes
 	busyUntil timeline.Fences
 	onRemove  func(*State, *Cache)
 }
@@ -62,34 +60,12 @@ func (c *Cache) Phase() Phase { return c.phase }
 // BusyUntil returns the work that must finish before a retired cache gives up any memory.
 func (c *Cache) BusyUntil() timeline.Fences { return c.busyUntil }
 
-// Missing reports whether one of the cache's misses is in progress.
-func (c *Cache) Missing() bool { return c.missing.Load() > 0 }
-
-// CacheOf returns the cache that an arena is part of.
-func CacheOf(a *arena.Arena) *Cache { return a.Cache.(*Cache) }
-
-func (p *Pool) newCache(shared *arena.Shared, traits arena.Traits, line *timeline.Timeline) *Cache {
-	c := &Cache{device: p.heap.Device, Pool: p}
-	c.Traits, c.Account, c.Cache = traits, &p.Account, c
-	c.Init(shared, line)
-	return c
-}
-
 func (st *State) addCache(p *Pool, backing Backing, line *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
-	c := p.newCache(&st.Arenas, backing.Traits(p), line)
+	c := st.index.add(p, backing.Traits(p), line)
 	c.backing, c.onRemove = backing, onRemove
 	c.SetReaders(p.Readers)
 	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
-	return c
-}
-
-// NewHostCache returns a cache that is outside the heap's books, and that the caller
-// fills and empties. It has no stream, so every use counts as another stream's and
-// must finish before a block is reused.
-func (h *Heap) NewHostCache(shared *arena.Shared, traits arena.Traits, afterFree func()) *Cache {
-	c := (&Pool{heap: h}).newCache(shared, traits, nil)
-	c.afterFree = afterFree
 	return c
 }
 
@@ -168,18 +144,9 @@ func (st *State) RemoveIfEmpty(c *Cache) {
 	c.Watch(nil, 0)
 	c.Pool.Past.Add(c.Counters)
 	delete(c.Pool.caches, c)
+	delete(st.index.caches, &c.Arena)
 	c.onRemove(st, c)
 	st.forgetIfEmpty(c.Pool)
-}
-
-// AllArenas returns the arena of every cache.
-func (st *State) AllArenas() (arenas []*arena.Arena) {
-	for _, p := range st.Pools {
-		for c := range p.caches {
-			arenas = append(arenas, &c.Arena)
-		}
-	}
-	return arenas
 }
 
 // Buffer returns a live record as a Buffer. The caller holds the cache's lock.
@@ -201,31 +168,20 @@ func (c *Cache) LiveBuffers() (buffers []Buffer) {
 // LetGo undoes a Hold on a block, all of whose work is before last.
 func (c *Cache) LetGo(i blocks.Index, last timeline.Fences) {
 	c.Exclusive(func() { c.Unhold(i, last) })
-	if c.afterFree != nil {
-		c.afterFree()
+	c.tellObserver()
+}
+
+func (c *Cache) tellObserver() {
+	if c.observer != nil {
+		c.observer.Freed()
 	}
 }
 
 // TryLetGo is LetGo for a hold with no work, unless that would wait for the cache's lock.
 func (c *Cache) TryLetGo(i blocks.Index) (done bool) {
 	done = c.TryExclusive(func() { c.Unhold(i, nil) })
-	if done && c.afterFree != nil {
-		c.afterFree()
+	if done {
+		c.tellObserver()
 	}
 	return done
-}
-
-// Locate calls found, with the cache locked, if a live or parked block of arenas
-// contains p. The caller holds the lock that guards their index.
-func Locate(arenas *arena.Shared, p cuda.DevicePtr, found func(*Cache, blocks.Index)) {
-	s := arenas.Index.Find(p)
-	if s == nil || s.Owner.Arena == nil {
-		return
-	}
-	c := CacheOf(s.Owner.Arena)
-	c.Exclusive(func() {
-		if i := c.Locate(s, p); i != blocks.None {
-			found(c, i)
-		}
-	})
 }

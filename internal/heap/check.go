@@ -1,18 +1,16 @@
-package inspect
+package heap
 
 import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Check compares the allocator's separate sets of books, for tests. No other call may
-// be in progress.
-func (v View) Check() error {
-	snap, stats := v.Snapshot(), v.Stats()
+// Check compares the allocator's counters with a snapshot of the same instant, for tests.
+func (st *State) Check(snap *snapshot.Snapshot) error {
+	stats := st.Stats()
 	errs := []error{snap.Validate()}
 	same := func(what string, blocks, counter int64) {
 		if blocks != counter {
@@ -20,13 +18,6 @@ func (v View) Check() error {
 		}
 	}
 	same("reserved", snap.All().Reserved(), stats.Reserved)
-	v.Host.Inspect(func(arenas *arena.Shared, reserved int64) { // it may be trimming in the background
-		var sum int64
-		for seg := range arenas.Segments() {
-			sum += seg.Size
-		}
-		same("pinned", sum, reserved)
-	})
 	live, byPool := map[uint64]int64{}, snap.All().ByPool()
 	var mapped int64
 	for _, seg := range snap.Segments {
@@ -42,7 +33,7 @@ func (v View) Check() error {
 			}
 		}
 	}
-	same("the home range's owned units", mapped, int64(v.Home.Range.Owned.Len())*pages.UnitSize)
+	same("the home range's owned units", mapped, int64(st.Home.Range.Owned.Len())*pages.UnitSize)
 	for _, p := range stats.Pools {
 		same(fmt.Sprintf("pool %v reserved", p.ID), byPool[p.ID].Reserved(), p.Reserved)
 		same(fmt.Sprintf("pool %v live", p.ID), live[uint64(p.ID)], p.Live)

@@ -21,7 +21,7 @@ func (st *State) Shut(cause error) error {
 		return fmt.Errorf("%w: a call of Do has not returned", fault.ErrBusy)
 	}
 	h.shut(cause)
-	h.Device.Alerts.Inc()
+	h.Device.Alert()
 	return nil
 }
 
@@ -49,7 +49,6 @@ func (st *State) Empty() (releases []func() error) {
 			if sparse, ok := c.backing.(Sparse); ok {
 				sparse.Close()
 			}
-			c.Close()
 		})
 	}
 	for _, annex := range st.Annexes {
@@ -58,7 +57,7 @@ func (st *State) Empty() (releases []func() error) {
 	st.Home.Close()
 	st.releaseHome(st.Home.Range.Bindings(st.Home.Range.Backed))
 	st.Home.Range.Close()
-	for s := range st.Arenas.Index.All() {
+	for s := range st.index.shared.Index.All() {
 		if s.Owner.Arena.Whole {
 			st.IdlePlain = append(st.IdlePlain, s.Span)
 		}
@@ -67,8 +66,8 @@ func (st *State) Empty() (releases []func() error) {
 		releases = append(releases, func() error { return st.heap.Device.Driver.MemFree(span.Addr) })
 	}
 	st.Store.Close()
-	st.Arenas.Index.Clear()
+	st.index.Clear()
 	clear(st.Pools)
-	st.IdlePlain, st.IdleManaged, st.Donors = nil, nil, st.heap.config.NewDonors(st)
+	st.IdlePlain, st.IdleManaged, st.donors = nil, nil, newDonors()
 	return releases
 }

@@ -7,7 +7,6 @@ import (
 
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -31,15 +30,6 @@ type Demand struct {
 	Borrower Stream
 }
 
-// Failure is a demand that could not be met, and the bound that it ran into.
-type Failure struct {
-	Requested int64
-	Pool      pools.ID
-	Shortage  pages.Shortage
-	// Elastic is as in the demand.
-	Elastic bool
-}
-
 // Satisfy tries a demand, with ever dearer means until it succeeds. It drops the
 // heap's lock at times.
 func (st *State) Satisfy(d Demand) error {
@@ -51,7 +41,7 @@ func (st *State) Satisfy(d Demand) error {
 		return nil
 	}
 	if _, short := errors.AsType[pages.Shortage](err); short {
-		err = st.heap.config.UnderPressure(st, d)
+		err = relieve(st, d)
 	}
 	h := st.heap
 	shortage, short := errors.AsType[pages.Shortage](err)
@@ -63,7 +53,7 @@ func (st *State) Satisfy(d Demand) error {
 	if st.Log != nil {
 		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool, Site: h.Sites.Here(false)})
 	}
-	return h.config.Explain(st, Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Shortage: shortage, Elastic: d.Elastic})
+	return st.explain(d, shortage)
 }
 
 // Try tries a demand once, and releases the pages of a growth that failed halfway.

@@ -1,5 +1,14 @@
-// Package donors decides who gives memory to whom. A cache that has had a free is a
-// donor, and its idle memory can reach a request in four ways, cheapest first:
+package heap
+
+import (
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// Who gives memory to whom. A cache that has had a free is a donor, and its idle memory can
+// reach a request in four ways, cheapest first:
 //
 //	sweep.go        its work has finished, so it goes back to the backing for anyone
 //	neighbours.go   the requester's stream runs after that work anyway
@@ -12,67 +21,44 @@
 // If the donor's stream has undeclared uses, "that work" is all that the device had at the
 // free. If the requester's has, all streams stand in for it. A cache's fences and
 // [timeline.Timeline.ForMemory] say so, and the four ways need nothing else.
-package donors
 
-import (
-	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/mem/arena"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
-	"github.com/gpumem/gpumem/segments"
-	"github.com/gpumem/gpumem/snapshot"
-)
-
-// List is one heap's donors. The heap's lock guards it.
-type List struct {
-	heap *heap.State
+// donors is the part of State that lists them.
+type donors struct {
 	// listed are the caches that may have something to give, and families the same by
 	// who could take it with no wait. A miss looks at these only, so its cost does not
 	// grow with the number of pools.
-	listed   []*heap.Cache
-	families map[family][]*heap.Cache
+	listed   []*Cache
+	families map[family][]*Cache
 	claims   []*claim
 	poller   timeline.Poller // of the latest sweep
 
 	// These are reused from sweep to sweep.
 	fresh        []*arena.Arena
-	near         []*heap.Cache
+	near         []*Cache
 	holes, parts []arena.Hole
 	spans        []segments.Span
 }
 
-// New returns the list for a heap.
-func New(st *heap.State) heap.Donors {
-	return &List{heap: st, families: map[family][]*heap.Cache{}, poller: timeline.Poller{}}
-}
-
-// Of returns a heap's list.
-func Of(st *heap.State) *List { return st.Donors.(*List) }
+func newDonors() donors { return donors{families: map[family][]*Cache{}, poller: timeline.Poller{}} }
 
 // A family is caches with one backing that serve one stream, or one capture.
 type family struct {
-	backing heap.Backing
+	backing Backing
 	line    *timeline.Timeline
 	graph   snapshot.GraphID
 }
 
-func familyOf(c *heap.Cache) family {
+func familyOf(c *Cache) family {
 	if c.Graph != 0 {
-		return family{backing: c.Source(), graph: c.Graph}
+		return family{backing: c.backing, graph: c.Graph}
 	}
-	return family{backing: c.Source(), line: c.Line}
+	return family{backing: c.backing, line: c.Line}
 }
 
-// notes are what the list remembers of one cache.
-type notes struct {
+// donorNotes are what the list remembers of one cache.
+type donorNotes struct {
 	slackPolicy
 	// nextLook is the first work to end under its holes, if too many are busy to list at every
 	// miss, or if they wait for the whole device, which can take long.
 	nextLook timeline.Fence
-}
-
-func notesOn(c *heap.Cache) *notes {
-	if c.AsDonor == nil {
-		c.AsDonor = &notes{}
-	}
-	return c.AsDonor.(*notes)
 }

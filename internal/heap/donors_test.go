@@ -1,4 +1,4 @@
-package donors_test
+package heap_test
 
 import (
 	"testing"

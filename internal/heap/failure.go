@@ -1,18 +1,43 @@
-package inspect
+package heap
 
 import (
-	"github.com/gpumem/gpumem/internal/heap"
+	"fmt"
+
 	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// KeepFailure stores the figures of a failure for all later snapshots, and returns how
-// much is stranded in the whole allocator. It takes them from the counters, since listing every block would stall a caller that tries again.
-func (v View) KeepFailure(f heap.Failure, stats snapshot.Stats, deviceFree, outside int64) (stranded int64) {
-	kept := &snapshot.Failure{DeviceFree: deviceFree, Outside: outside, Count: v.Failures}
-	switch f.Shortage {
+// Failure has the fields of alloc.OutOfMemoryError.
+type Failure struct {
+	Requested           int64
+	Pool                pools.ID
+	Reason              string
+	DeviceFree, Outside int64
+	Stranded            int64
+	Stats               snapshot.Stats
+}
+
+// explain makes the error for a demand that could not be met. It drops the heap's lock.
+func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
+	f := Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Reason: shortage.Error(), Stats: st.Stats()}
+	if kept := st.KeptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
+		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
+	}
+	f.DeviceFree, f.Outside, _ = st.DeviceUse()
+	f.Stranded = max(0, f.Stats.Cached-st.Releasable(nil))
+	st.keepFailure(f, shortage)
+	st.InUserCode(func() { err = st.heap.Owner.Explain(f) })
+	return err
+}
+
+// keepFailure stores the figures of a failure for all later snapshots. It takes them from the
+// counters, since listing every block would stall a caller that tries again.
+func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
+	kept, stats := &snapshot.Failure{DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.Failures}, f.Stats
+	switch shortage {
 	case pages.DeviceFull:
-		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, v.Heap().Device.Total-v.Store.Headroom)
+		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.Heap().Device.Total-st.Store.Headroom)
 	case pages.OverLimit:
 		kept.Bound, kept.Limit = snapshot.AllocatorLimit, stats.Limit
 	case pages.OverPoolLimit:
@@ -25,14 +50,12 @@ func (v View) KeepFailure(f heap.Failure, stats snapshot.Stats, deviceFree, outs
 			kept.Usage, kept.Limit = usageOf(p), p.Limit
 		}
 	}
-	stranded = max(0, stats.Cached-v.Releasable(nil))
-	kept.Usage.Stranded = stranded
+	kept.Usage.Stranded = f.Stranded
 	if kept.Bound == snapshot.PoolLimit {
-		kept.Usage.Stranded = max(0, kept.Usage.Idle-v.Releasable(v.Pools[f.Pool]))
+		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.Releasable(st.Pools[f.Pool]))
 	}
 	kept.Usage.Idle = max(0, kept.Usage.Idle-kept.Usage.Stranded)
-	v.LatestFailure = kept
-	return stranded
+	st.LatestFailure = kept
 }
 
 func usageOf(p snapshot.PoolStats) snapshot.Usage {
@@ -43,10 +66,10 @@ func usageOf(p snapshot.PoolStats) snapshot.Usage {
 }
 
 // describeRequests adds the latest failure and the peak to a snapshot.
-func (v View) describeRequests(s *snapshot.Snapshot) {
-	if v.LatestFailure != nil {
-		s.Failure = new(*v.LatestFailure)
-		s.Failure.Request = v.FailedRequest.Describe()
+func (st *State) describeRequests(s *snapshot.Snapshot) {
+	if st.LatestFailure != nil {
+		s.Failure = new(*st.LatestFailure)
+		s.Failure.Request = st.FailedRequest.Describe()
 	}
-	s.Peak = snapshot.Peak{Request: v.PeakRequest.Describe(), Reserved: v.Store.Peak, Live: v.Stats().PeakLive}
+	s.Peak = snapshot.Peak{Request: st.PeakRequest.Describe(), Reserved: st.Store.Peak, Live: st.Stats().PeakLive}
 }

@@ -1,10 +1,8 @@
-package pressure
+package heap
 
 import (
 	"context"
 	"time"
-
-	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // A grace is the time that a demand gives open captures to let go of what other streams have
@@ -12,7 +10,7 @@ import (
 type grace struct{ end time.Time }
 
 // await pauses if held bytes more could make the demand fit, and reports whether it did.
-func (g *grace) await(st *heap.State, d heap.Demand, only *heap.Pool, held int64) (waited bool, err error) {
+func (g *grace) await(st *State, d Demand, only *Pool, held int64) (waited bool, err error) {
 	const nap = time.Millisecond
 	if held == 0 {
 		return false, nil
@@ -28,12 +26,12 @@ func (g *grace) await(st *heap.State, d heap.Demand, only *heap.Pool, held int64
 }
 
 // heldDuringCapture returns the freed bytes that are held, or 0 if no open capture could let any go.
-func heldDuringCapture(st *heap.State) (bytes int64) {
+func heldDuringCapture(st *State) (bytes int64) {
 	if h := st.Heap(); !h.Device.Capturing() || !h.Captures.MayLetGo() {
 		return 0
 	}
 	for _, p := range st.Pools {
-		p.EachCache(func(c *heap.Cache) {
+		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
 			bytes += held
 		})

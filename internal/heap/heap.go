@@ -30,7 +30,6 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -41,20 +40,15 @@ type Config struct {
 	Limit, Headroom int64
 	MaxStreams      int
 	Poison          bool
-	// NewDonors returns an empty list of donors.
-	NewDonors func(*State) Donors
-	// UnderPressure goes on with a demand that has run into a shortage.
-	UnderPressure func(*State, Demand) error
-	// Explain makes the error for a request that has failed for lack of memory.
-	Explain func(*State, Failure) error
+	// OnOutOfMemory is the user's hook, or nil.
+	OnOutOfMemory func(size int64)
 }
 
 // Heap is one device's memory.
 type Heap struct {
-	// Captures and Owner are set once, before the heap's first use. Owner is the
-	// allocator that the heap is a part of.
+	// Captures and Owner are set once, before the heap's first use.
 	Captures Captures
-	Owner    any
+	Owner    Owner
 	// Device is the way to the driver, and Leases the table of its streams.
 	Device *timeline.Device
 	Leases *lease.Table
@@ -63,7 +57,8 @@ type Heap struct {
 	// Sites are the call stacks and labels of buffers.
 	Sites history.Sites
 
-	config Config
+	config  Config
+	streams sync.Map // the streamState of each entry of Leases
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	// inDo counts the calls of Do, and closing is set while Close looks at them.
@@ -88,10 +83,9 @@ type State struct {
 	Home  place.Region
 	// Annexes are further sets of stitched mappings over the home range.
 	Annexes []*place.Region
-	// Arenas has the btree of all segments.
-	Arenas arena.Shared
-	// Donors are the caches that may have memory to give.
-	Donors Donors
+	// index has the btree of all segments.
+	index *Index
+	donors
 	// IdlePlain are the plain segments that no cache owns, and IdleManaged the managed ones.
 	IdlePlain, IdleManaged place.IdlePlain
 	// Promised is what the user has reserved ahead, and not trimmed since.
@@ -134,33 +128,28 @@ func New(config Config) *Heap {
 	h.returned.L = &h.mu
 	h.open, h.shut = context.WithCancelCause(context.Background())
 	if config.Poison {
-		d.Alerts.Inc()
+		d.Alert()
 	}
 	st := &h.state
 	st.heap, st.Pools, st.Grace = h, map[pools.ID]*Pool{}, time.Second
-	st.Donors = config.NewDonors(st)
+	st.donors = newDonors()
 	st.Store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
-		Limit: config.Limit, Headroom: config.Headroom, Changed: h.logReserved,
+		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events,
 	}
-	st.Arenas.Index, st.Arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
+	st.index = h.NewIndex()
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
 	st.Space = pages.NewSpace(d, 5*d.Total)
-	st.Home.Range = pages.NewRange(d, st.Space, d.Total+d.Total/4, d.Access)
-	st.Home.Addresses, st.Home.Index = st.Space, st.Arenas.Index
+	st.Home.Range = pages.NewRange(d, st.Space, d.Total+d.Total/4)
+	st.Home.Addresses, st.Home.Index = st.Space, st.index.shared.Index
 	st.GraphPools.Group = &st.Ordinary
 	st.Default = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }
 
-func (h *Heap) logReserved(delta int64) {
-	action := snapshot.Reserve
-	if delta < 0 {
-		action, delta = snapshot.Release, -delta
-	}
-	h.Events.Add(snapshot.Event{Action: action, Size: delta, Stream: snapshot.NoStream})
-}
+// DefaultPool returns the pool of the allocations that name none.
+func (h *Heap) DefaultPool() *Pool { return h.state.Default }
 
 // Err returns why the heap cannot be used, or nil.
 func (h *Heap) Err() error { return cmp.Or(h.Closed(), h.Device.Failure()) }

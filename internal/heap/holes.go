@@ -1,10 +1,9 @@
-package donors
+package heap
 
 import (
 	"iter"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -12,15 +11,15 @@ import (
 )
 
 // byAge yields holes of c, with those that look busy split into their older and newer parts.
-func (l *List) byAge(c *heap.Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
+func (st *State) byAge(c *Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
 	return func(yield func(arena.Hole) bool) {
 		for _, hole := range holes {
 			if c.After(hole).Passed() {
-				l.parts = append(l.parts[:0], hole)
+				st.parts = append(st.parts[:0], hole)
 			} else {
-				l.parts = c.AppendByAge(l.parts[:0], hole)
+				st.parts = c.AppendByAge(st.parts[:0], hole)
 			}
-			for _, part := range l.parts {
+			for _, part := range st.parts {
 				if !yield(part) {
 					return
 				}
@@ -29,17 +28,17 @@ func (l *List) byAge(c *heap.Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
 	}
 }
 
-// HolesByAge is byAge for all of c's holes. The caller holds c's lock, and lists no other
+// holesByAge is byAge for all of c's holes. The caller holds c's lock, and lists no other
 // holes meanwhile.
-func (l *List) HolesByAge(c *heap.Cache) iter.Seq[arena.Hole] {
-	l.holes = c.Holes(l.holes[:0], c.Grain)
-	return l.byAge(c, l.holes)
+func (st *State) holesByAge(c *Cache) iter.Seq[arena.Hole] {
+	st.holes = c.Holes(st.holes[:0], c.Grain)
+	return st.byAge(c, st.holes)
 }
 
-// EachBusy calls f for each piece of c's freed memory that unfinished work keeps from
+// eachBusy calls f for each piece of c's freed memory that unfinished work keeps from
 // leaving it, with the fences of that work. It leaves out what waits for a collective,
 // since that may be waiting for us on another rank. The caller holds c's lock.
-func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work timeline.Fences)) {
+func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 	var work timeline.Fences
 	report := func(bytes int64, others timeline.Fences, own timeline.Fence) {
 		work = work[:0]
@@ -50,23 +49,23 @@ func (l *List) EachBusy(c *heap.Cache, f func(bytes int64, work timeline.Fences)
 			f(bytes, work)
 		}
 	}
-	if sparse, ok := c.Source().(heap.Sparse); ok {
+	if sparse, ok := c.backing.(Sparse); ok {
 		report = sparseReport(c, sparse, report)
 	}
-	for hole := range l.HolesByAge(c) {
+	for hole := range st.holesByAge(c) {
 		report(hole.Size, nil, c.After(hole))
 	}
 	c.EachPending(report)
 }
 
-// WorkOnIdle returns the work that keeps freed memory from going back to the driver.
-func (l *List) WorkOnIdle() (all timeline.Fences) {
-	fillsPage := l.heap.Releasable(nil) > 0
-	for _, c := range l.listed {
+// workOnIdle returns the work that keeps freed memory from going back to the driver.
+func (st *State) workOnIdle() (all timeline.Fences) {
+	fillsPage := st.Releasable(nil) > 0
+	for _, c := range st.listed {
 		c.Exclusive(func() {
 			onlyStranded := c.Kind == snapshot.Mapped && !fillsPage && !c.HasPending()
 			if !c.InGraph() && !c.Account.Suspended() && !onlyStranded {
-				l.EachBusy(c, func(_ int64, work timeline.Fences) { all.Merge(work) })
+				st.eachBusy(c, func(_ int64, work timeline.Fences) { all.Merge(work) })
 			}
 		})
 	}
@@ -75,13 +74,13 @@ func (l *List) WorkOnIdle() (all timeline.Fences) {
 }
 
 // isLeaving reports whether the cache has memory that was given back and is still mapped.
-func isLeaving(c *heap.Cache) bool {
+func isLeaving(c *Cache) bool {
 	return c.Sparse != nil && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
 }
 
 // sparseReport reports the memory that is leaving a sparse cache. It returns how to report
 // the cache's one block, whose size is that of its addresses.
-func sparseReport(c *heap.Cache, sparse heap.Sparse, report func(int64, timeline.Fences, timeline.Fence)) func(int64, timeline.Fences, timeline.Fence) {
+func sparseReport(c *Cache, sparse Sparse, report func(int64, timeline.Fences, timeline.Fence)) func(int64, timeline.Fences, timeline.Fence) {
 	sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
 	return func(_ int64, others timeline.Fences, own timeline.Fence) {
 		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)

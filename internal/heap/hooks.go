@@ -6,6 +6,12 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
+// Owner is the allocator that a heap is a part of.
+type Owner interface {
+	// Explain makes the error for a request that has failed for lack of memory. No lock is held.
+	Explain(Failure) error
+}
+
 // Captures is all that the heap knows of graph captures. It is asked only while a
 // capture may be open.
 type Captures interface {

@@ -1,4 +1,4 @@
-package inspect_test
+package heap_test
 
 import (
 	"strings"
@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/inspect"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/snapshot"
 )

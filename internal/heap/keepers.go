@@ -1,10 +1,9 @@
-package holds
+package heap
 
 import (
 	"slices"
 	"sync"
 
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
@@ -23,10 +22,10 @@ type Keepers struct {
 }
 
 // KeepersOf returns the keepers of a pool.
-func KeepersOf(_ *heap.State, p *heap.Pool) *Keepers {
+func KeepersOf(_ *State, p *Pool) *Keepers {
 	if p.Readers == nil {
 		p.Readers = new(Keepers)
-		p.EachCache(func(c *heap.Cache) { c.SetReaders(p.Readers) })
+		p.EachCache(func(c *Cache) { c.SetReaders(p.Readers) })
 	}
 	return p.Readers.(*Keepers)
 }

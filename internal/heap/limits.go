@@ -1,15 +1,11 @@
-// Package limits has the calls by which a program bounds, reserves and gives back memory.
-// The bounds themselves are kept in package pages.
-package limits
+package heap
 
 import (
 	"cmp"
 	"context"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/donors"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/place"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -17,7 +13,7 @@ import (
 )
 
 // withAmount is Exclusive for a call that takes an amount.
-func withAmount(h *heap.Heap, what string, amount int64, f func(*heap.State) error) error {
+func withAmount(h *Heap, what string, amount int64, f func(*State) error) error {
 	if err := fault.NotNegative(what, amount); err != nil {
 		return err
 	}
@@ -26,15 +22,15 @@ func withAmount(h *heap.Heap, what string, amount int64, f func(*heap.State) err
 
 // Trim releases idle memory until at most keep bytes are reserved. It waits only for work that
 // needs a wait for the whole device, since nothing else would ever set that memory free.
-func Trim(h *heap.Heap, keep int64) (released int64, err error) { return trimTo(h, keep, false) }
+func (h *Heap) Trim(keep int64) (released int64, err error) { return trimTo(h, keep, false) }
 
 // TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
-func TrimPatiently(h *heap.Heap, keep int64) (released int64, err error) {
+func (h *Heap) TrimPatiently(keep int64) (released int64, err error) {
 	return trimTo(h, keep, true)
 }
 
-func trimTo(h *heap.Heap, keep int64, patient bool) (released int64, err error) {
-	err = withAmount(h, "the size to keep", keep, func(st *heap.State) (err error) {
+func trimTo(h *Heap, keep int64, patient bool) (released int64, err error) {
+	err = withAmount(h, "the size to keep", keep, func(st *State) (err error) {
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep})
 		released, err = trimAndWait(st, keep, patient)
 		return err
@@ -42,13 +38,13 @@ func trimTo(h *heap.Heap, keep int64, patient bool) (released int64, err error) 
 	return released, err
 }
 
-func trimAndWait(st *heap.State, keep int64, patient bool) (released int64, err error) {
+func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
 	h := st.Heap()
 	released = trim(st, keep)
 	if st.Store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
-	work := slices.DeleteFunc(donors.Of(st).WorkOnIdle(), func(f timeline.Fence) bool {
+	work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
 		return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
 	})
 	if len(work) == 0 {
@@ -61,7 +57,7 @@ func trimAndWait(st *heap.State, keep int64, patient bool) (released int64, err 
 	return released + trim(st, keep), h.Device.Failure()
 }
 
-func trim(st *heap.State, keep int64) (released int64) {
+func trim(st *State, keep int64) (released int64) {
 	before := st.Store.Reserved
 	st.Promised = min(st.Promised, keep)
 	st.SweepAll()
@@ -72,8 +68,8 @@ func trim(st *heap.State, keep int64) (released int64) {
 }
 
 // SetLimit changes the limit, and trims towards it.
-func SetLimit(h *heap.Heap, bytes int64) error {
-	return withAmount(h, "the limit", bytes, func(st *heap.State) error {
+func (h *Heap) SetLimit(bytes int64) error {
+	return withAmount(h, "the limit", bytes, func(st *State) error {
 		st.Store.Limit = bytes
 		if bytes == 0 || st.Store.Reserved <= bytes {
 			return nil
@@ -84,8 +80,8 @@ func SetLimit(h *heap.Heap, bytes int64) error {
 }
 
 // Reserve grows the cache until total bytes are reserved.
-func Reserve(h *heap.Heap, total int64) error {
-	return withAmount(h, "the size to reserve", total, func(st *heap.State) error {
+func (h *Heap) Reserve(total int64) error {
+	return withAmount(h, "the size to reserve", total, func(st *State) error {
 		store := &st.Store
 		if total <= store.Limit { // which need not be whole units
 			total = min(total, store.Limit&^(pages.UnitSize-1))
@@ -94,7 +90,7 @@ func Reserve(h *heap.Heap, total int64) error {
 		if total <= store.Reserved {
 			return nil
 		}
-		return st.Satisfy(heap.Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
+		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
 			if total > h.Device.Total {
 				return pages.DeviceFull
 			}
@@ -110,7 +106,7 @@ func Reserve(h *heap.Heap, total int64) error {
 	})
 }
 
-func growIdle(st *heap.State, size int64) error {
+func growIdle(st *State, size int64) error {
 	if err := st.Store.Admit(size, nil); err != nil {
 		return err
 	}
@@ -125,18 +121,18 @@ func growIdle(st *heap.State, size int64) error {
 }
 
 // Available returns the size of the largest buffer that can be had now.
-func Available(h *heap.Heap) (bytes int64, err error) {
-	err = h.Exclusive(func(st *heap.State) error {
+func (h *Heap) Available() (bytes int64, err error) {
+	err = h.Exclusive(func(st *State) error {
 		st.SweepAll()
-		bytes, err = obtainable(st)
+		bytes, err = unowned(st)
 		bytes -= st.KeptForWork()
 		return err
 	})
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
 }
 
-// obtainable returns the memory that no pool holds and that anyone can have, in whole units.
-func obtainable(st *heap.State) (int64, error) {
+// unowned returns the memory that no pool holds and that anyone can have, in whole units.
+func unowned(st *State) (int64, error) {
 	underLimit, onDevice, err := st.Store.Room()
 	if err != nil {
 		return 0, err
@@ -147,32 +143,32 @@ func obtainable(st *heap.State) (int64, error) {
 }
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.
-func idleBytes(st *heap.State) (bytes int64) {
+func idleBytes(st *State) (bytes int64) {
 	for _, b := range st.IdlePages() {
 		bytes += b.Page.Size
 	}
 	return bytes + st.IdlePlain.Bytes() + st.IdleManaged.Bytes()
 }
 
-// SetPoolLimit changes the most that the pool may hold from now on.
-func SetPoolLimit(p *heap.Handle, bytes int64) error {
+// SetLimit changes the most that the pool may hold from now on.
+func (p *Handle) SetLimit(bytes int64) error {
 	if err := fault.NotNegative("the pool's limit", bytes); err != nil {
 		return err
 	}
-	return p.Exclusive(func(_ *heap.State, pool *heap.Pool) error {
+	return p.Exclusive(func(_ *State, pool *Pool) error {
 		pool.Account.Limit = bytes
 		return nil
 	})
 }
 
-// ReservePool sets memory aside so that the pool can grow to total bytes.
-func ReservePool(p *heap.Handle, total int64) error {
+// Reserve sets memory aside so that the pool can grow to total bytes.
+func (p *Handle) Reserve(total int64) error {
 	if err := fault.NotNegative("the size to reserve", total); err != nil {
 		return err
 	}
-	return p.Exclusive(func(st *heap.State, pool *heap.Pool) error {
+	return p.Exclusive(func(st *State, pool *Pool) error {
 		account := &pool.Account
-		return st.Satisfy(heap.Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
+		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
 			switch _, err := p.PoolIn(st.Heap()); {
 			case err != nil: // it was closed while the lock was dropped
 				return err

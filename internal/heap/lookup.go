@@ -1,5 +1,4 @@
-// Package lookup finds device buffers by their addresses, for callers that keep only a pointer.
-package lookup
+package heap
 
 import (
 	"fmt"
@@ -8,22 +7,21 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // Finder finds the buffers of one heap.
 type Finder struct {
-	heap *heap.Heap
+	heap *Heap
 	// hints remember which cache last had a buffer in each unit of addresses, so
 	// that a free by address can skip the heap's lock. A hint may be wrong, and is
 	// never updated when memory moves: the cache itself has the last word.
-	hints [1 << 13]atomic.Pointer[heap.Cache]
+	hints [1 << 13]atomic.Pointer[Cache]
 }
 
-// New returns a Finder for h.
-func New(h *heap.Heap) *Finder { return &Finder{heap: h} }
+// NewFinder returns a Finder for h.
+func NewFinder(h *Heap) *Finder { return &Finder{heap: h} }
 
 // Free frees the buffer that starts at p.
 func (f *Finder) Free(p cuda.DevicePtr) error {
@@ -53,7 +51,7 @@ func (f *Finder) Free(p cuda.DevicePtr) error {
 	return b.Free()
 }
 
-func startingAt(c *heap.Cache, p cuda.DevicePtr) (b heap.Buffer) {
+func startingAt(c *Cache, p cuda.DevicePtr) (b Buffer) {
 	c.Exclusive(func() {
 		if i := c.ByAddress(p); i != blocks.None {
 			b = c.Buffer(i)
@@ -63,15 +61,15 @@ func startingAt(c *heap.Cache, p cuda.DevicePtr) (b heap.Buffer) {
 }
 
 // Lookup returns the live buffer that contains p.
-func (f *Finder) Lookup(p cuda.DevicePtr) (heap.Buffer, error) {
+func (f *Finder) Lookup(p cuda.DevicePtr) (Buffer, error) {
 	b, _, err := f.search(p)
 	return b, err
 }
 
 // search asks the btree.
-func (f *Finder) search(p cuda.DevicePtr) (b heap.Buffer, owner *heap.Cache, err error) {
-	err = f.heap.Exclusive(func(st *heap.State) error {
-		heap.Locate(&st.Arenas, p, func(c *heap.Cache, i blocks.Index) {
+func (f *Finder) search(p cuda.DevicePtr) (b Buffer, owner *Cache, err error) {
+	err = f.heap.Exclusive(func(st *State) error {
+		st.Locate(p, func(c *Cache, i blocks.Index) {
 			if c.At(i).State == blocks.Live {
 				b, owner = c.Buffer(i), c
 			}
@@ -79,7 +77,7 @@ func (f *Finder) search(p cuda.DevicePtr) (b heap.Buffer, owner *heap.Cache, err
 		return nil
 	})
 	if err == nil && p >= b.Addr().Add(b.Size()) {
-		return heap.Buffer{}, nil, fmt.Errorf("%w: %#x", fault.ErrUnknownAddress, p)
+		return Buffer{}, nil, fmt.Errorf("%w: %#x", fault.ErrUnknownAddress, p)
 	}
 	return b, owner, err
 }

@@ -1,18 +1,18 @@
-package lookup_test
+package heap_test
 
 import (
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda/sim"
-	"github.com/gpumem/gpumem/internal/lookup"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
 func TestStaleHintFreesNothingElse(t *testing.T) {
 	const size = 32 * testalloc.MiB
 	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})
-	finder, first, second := lookup.New(f.Heap), f.Lease(), f.Lease()
+	finder, first, second := heap.NewFinder(f.Heap), f.Lease(), f.Lease()
 	p := f.On(first, f.Alloc(first, size))
 	f.Must(finder.Free(p))
 	testalloc.WantError(t, "a second free", finder.Free(p), alloc.ErrUnknownAddress)

@@ -1,22 +1,22 @@
-// Package managed is the memory of managed pools, which the host and the device both use at
-// one address, and which the driver moves to whichever touches it.
-//
-// It comes in whole segments, as plain memory does. Advice applies to pages, which buffers
-// share and reuse, so it belongs to a pool and is given whenever a segment joins one.
-package managed
+package heap
 
 import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
+
+// Managed memory is used by the host and the device at one address, and the driver moves
+// it to whichever touches it.
+//
+// It comes in whole segments, as plain memory does. Advice applies to pages, which buffers
+// share and reuse, so it belongs to a pool and is given whenever a segment joins one.
 
 // Advice is a set of hints, which package alloc documents.
 type Advice uint8
@@ -31,12 +31,12 @@ const (
 	allAdvice = 1<<iota - 1
 )
 
-// Backing is managed memory with some advice. Pools with the same advice have equal
+// Managed is the backing of managed memory with some advice. Pools with the same advice have equal
 // backings, and so hand segments straight to each other.
-type Backing struct{ Advice Advice }
+type Managed struct{ Advice Advice }
 
 // Check fails unless the advice makes sense and the device has managed memory.
-func (b Backing) Check(d *timeline.Device) error {
+func (b Managed) Check(d *timeline.Device) error {
 	if both := PreferDevice | PreferHost; b.Advice&both == both || b.Advice&^allAdvice != 0 {
 		return fmt.Errorf("%w: the advice %#x is unknown, or prefers both the host and the device", fault.ErrInvalid, b.Advice)
 	}
@@ -56,26 +56,26 @@ func has(d *timeline.Device, attribute cuda.Attribute) (bool, error) {
 	return value != 0, err
 }
 
-// Traits implements [heap.Backing].
-func (Backing) Traits(*heap.Pool) arena.Traits {
+// Traits implements [Backing].
+func (Managed) Traits(*Pool) arena.Traits {
 	return arena.Traits{Kind: snapshot.Managed, Grain: pages.UnitSize, Whole: true}
 }
 
-// Place implements [heap.Backing].
-func (b Backing) Place(st *heap.State, c *heap.Cache, request arena.Request, effort heap.Effort) (arena.Ref, error) {
-	return st.PlaceWhole(c, request, effort, heap.WholeSource{
+// Place implements [Backing].
+func (b Managed) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+	return st.PlaceWhole(c, request, effort, WholeSource{
 		Idle: &st.IdleManaged, Alloc: st.Store.AllocManaged,
 		Prepare: func(span segments.Span) error { return b.advise(st.Heap().Device, span) },
 	})
 }
 
-// Release implements [heap.Backing].
-func (Backing) Release(st *heap.State, _ *heap.Cache, spans []segments.Span) {
+// Release implements [Backing].
+func (Managed) Release(st *State, _ *Cache, spans []segments.Span) {
 	st.IdleManaged = append(st.IdleManaged, spans...)
 }
 
 // advise gives a segment the backing's advice, in place of any that it had.
-func (b Backing) advise(d *timeline.Device, span segments.Span) error {
+func (b Managed) advise(d *timeline.Device, span segments.Span) error {
 	// Other devices get all managed memory at each launch, and refuse advice about themselves.
 	if onDemand, err := has(d, cuda.AttrConcurrentManagedAccess); !onDemand {
 		return err

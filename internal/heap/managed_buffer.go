@@ -1,4 +1,4 @@
-package managed
+package heap
 
 import (
 	"cmp"
@@ -7,15 +7,14 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// with is [heap.Buffer.With] for a buffer that must be managed.
-func with(b heap.Buffer, f func(*heap.Cache, blocks.Index)) error {
-	return b.With(func(c *heap.Cache, i blocks.Index) error {
+// with is [Buffer.With] for a buffer that must be managed.
+func with(b Buffer, f func(*Cache, blocks.Index)) error {
+	return b.With(func(c *Cache, i blocks.Index) error {
 		if c.Kind != snapshot.Managed {
 			return fmt.Errorf("%w: the buffer is not of a managed pool", fault.ErrInvalid)
 		}
@@ -25,8 +24,8 @@ func with(b heap.Buffer, f func(*heap.Cache, blocks.Index)) error {
 }
 
 // Prefetch queues a move of b's pages to the host or the device.
-func Prefetch(b heap.Buffer, s heap.Stream, toHost bool) error {
-	if err := cmp.Or(s.Running("prefetch"), with(b, func(*heap.Cache, blocks.Index) {})); err != nil {
+func Prefetch(b Buffer, s Stream, toHost bool) error {
+	if err := cmp.Or(s.Running("prefetch"), with(b, func(*Cache, blocks.Index) {})); err != nil {
 		return err
 	}
 	addr, err := b.On(s)
@@ -45,9 +44,9 @@ func Prefetch(b heap.Buffer, s heap.Stream, toHost bool) error {
 }
 
 // HostBytes waits for the streams that use b, and returns its memory.
-func HostBytes(ctx context.Context, b heap.Buffer) ([]byte, error) {
+func HostBytes(ctx context.Context, b Buffer) ([]byte, error) {
 	var work timeline.Fences
-	err := cmp.Or(fault.RequireContext(ctx), with(b, func(c *heap.Cache, i blocks.Index) { c.WorkOn(i, &work) }))
+	err := cmp.Or(fault.RequireContext(ctx), with(b, func(c *Cache, i blocks.Index) { c.WorkOn(i, &work) }))
 	if err == nil {
 		work.Sort()
 		err = work.Wait(ctx)

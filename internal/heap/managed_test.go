@@ -1,4 +1,4 @@
-package managed_test
+package heap_test
 
 import (
 	"bytes"

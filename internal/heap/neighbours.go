@@ -1,9 +1,8 @@
-package donors
+package heap
 
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -12,49 +11,45 @@ import (
 )
 
 // givesTo reports whether other could take over c's holes as they are.
-func givesTo(c, other *heap.Cache) bool {
-	return c != other && c.Source() == other.Source() && c.Graph == other.Graph && c.Phase() != heap.Claimed && !c.Pool.Ordered && c.Account.Awake()
+func givesTo(c, other *Cache) bool {
+	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.Phase() != Claimed && !c.Pool.Ordered && c.Account.Awake()
 }
 
-// Neighbours implements [heap.Donors]. They are c's own family, and those of the streams
-// that its stream has waited for. Unless asked for all, it keeps to the latest few of each.
-func (l *List) Neighbours(c *heap.Cache, all bool) []*heap.Cache {
-	latest := func(key family) []*heap.Cache {
-		members := l.families[key]
+// neighbours returns the caches whose unfinished memory c may be able to take with no wait: its
+// own family, and those of the streams that its stream has waited for. Unless asked for all, it
+// keeps to the latest few of each. The slice is good until the next call.
+func (st *State) neighbours(c *Cache, all bool) []*Cache {
+	latest := func(key family) []*Cache {
+		members := st.families[key]
 		return members[max(0, len(members)-arena.PatienceFor(all)):]
 	}
-	clear(l.near)
-	l.near = l.near[:0]
+	clear(st.near)
+	st.near = st.near[:0]
 	for _, donor := range latest(familyOf(c)) {
 		if givesTo(donor, c) {
-			l.near = append(l.near, donor)
+			st.near = append(st.near, donor)
 		}
 	}
 	for _, f := range c.Line.Followed() {
-		for _, donor := range latest(family{backing: c.Source(), line: f.Line}) {
-			if givesTo(donor, c) && !notesOn(donor).spared {
-				l.near = append(l.near, donor)
+		for _, donor := range latest(family{backing: c.backing, line: f.Line}) {
+			if givesTo(donor, c) && !donor.asDonor.spared {
+				st.near = append(st.near, donor)
 			}
 		}
 	}
-	return l.near
-}
-
-// Take implements [heap.Donors].
-func (l *List) Take(c, donor *heap.Cache, size int64) (took bool) {
-	return l.takeHoles(c, donor, size, nil) > 0
+	return st.near
 }
 
 // takeHoles moves about size bytes of donor's holes to c, largest first. It takes those
 // that c's stream may use at once, or that wait lets it use. The caller holds c's lock.
-func (l *List) takeHoles(c, donor *heap.Cache, size int64, wait func(timeline.Fence) bool) (took int64) {
+func (st *State) takeHoles(c, donor *Cache, size int64, wait func(timeline.Fence) bool) (took int64) {
 	donor.Exclusive(func() {
 		donor.Drain()
 		grain := max(c.Grain, donor.Grain)
-		l.holes = donor.Holes(l.holes[:0], grain)
-		slices.Reverse(l.holes)
+		st.holes = donor.Holes(st.holes[:0], grain)
+		slices.Reverse(st.holes)
 		wanted := pages.RoundUp(size, grain)
-		for hole := range l.byAge(donor, l.holes) {
+		for hole := range st.byAge(donor, st.holes) {
 			class := blocks.Large
 			if c.Whole {
 				class = place.PlainClass(hole.Size, size)

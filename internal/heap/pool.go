@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -21,11 +20,7 @@ type PoolOptions struct {
 	Ordered          bool
 	ReadOnly         bool
 	// Managed, if set, is the backing of a pool of managed memory.
-	Managed interface {
-		Backing
-		// Check fails unless the device can have such a pool.
-		Check(*timeline.Device) error
-	}
+	Managed *Managed
 }
 
 // PoolOption sets an option.
@@ -55,10 +50,9 @@ type Pool struct {
 	BusyUntil timeline.Fences
 	// Readers, if set, may use any of its buffers with no note.
 	Readers arena.Readers
-	// OnLastHandle, if set, runs under that lock when the last handle is closed.
-	OnLastHandle func()
-	caches       map[*Cache]struct{}
-	dead         bool // its use count has reached 0
+	saved   int64 // the bytes of its contents on the host
+	caches  map[*Cache]struct{}
+	dead    bool // its use count has reached 0
 }
 
 // Handle is one holder's use of a pool.
@@ -110,7 +104,10 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 	}
 	p.Account.Limit, p.Account.Group = options.Limit, &st.Ordinary
 	if options.Managed != nil {
-		p.Plain, p.Backing = true, options.Managed
+		p.Plain, p.Backing = true, *options.Managed
+	}
+	if options.Ordered {
+		p.Backing = newOrderedBacking(st)
 	}
 	if first != nil {
 		p.Account.Pool = first.ID()
@@ -144,9 +141,7 @@ func (p *Pool) Counts() pools.Counts {
 
 // Caches returns the pool's caches in the order that they were made. The caller holds
 // the heap's lock, as for EachCache.
-func (p *Pool) Caches() []*Cache {
-	return slices.SortedFunc(maps.Keys(p.caches), func(a, b *Cache) int { return cmp.Compare(a.Serial, b.Serial) })
-}
+func (p *Pool) Caches() []*Cache { return inOrder(maps.Keys(p.caches)) }
 
 // EachCache calls f under the lock of each cache, in no fixed order.
 func (p *Pool) EachCache(f func(*Cache)) {
@@ -162,9 +157,6 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 	if handles > 0 && left[pools.Handle] == 0 {
 		st.heap.Events.Add(snapshot.Event{Action: snapshot.ClosePool, Pool: p.Account.Pool})
 		_ = st.Store.SetFloor(&p.Account, 0) // nobody can capture any more, and lowering cannot fail
-		if p.OnLastHandle != nil {
-			p.OnLastHandle()
-		}
 	}
 	if left.Total() == 0 {
 		p.dead = true
@@ -252,10 +244,18 @@ func (p *Handle) Share() (other *Handle, err error) {
 	return other, err
 }
 
-// Close drops the handle's count.
-func (p *Handle) Close() error {
-	return p.Exclusive(func(st *State, pool *Pool) error {
-		st.Release(pool, p.use)
-		return nil
-	})
+// SetSaved notes how much host memory holds the contents of a pool that has slept.
+func (*State) SetSaved(p *Pool, bytes int64) { p.saved = bytes }
+
+// CloseHandle drops the count of an open handle.
+func (st *State) CloseHandle(p *Handle) { st.Release(p.pool, p.use) }
+
+// HeldUnderName returns the bytes of the pools of a name, open or not, and their ids.
+func (st *State) HeldUnderName(name string) (bytes int64, ids []pools.ID) {
+	for id, p := range st.Pools {
+		if p.Name == name && p != st.Default {
+			bytes, ids = bytes+p.Account.Bytes, append(ids, id)
+		}
+	}
+	return bytes, ids
 }

@@ -1,5 +1,15 @@
-// Package pressure takes the steps that may make room for a request when memory is short,
-// cheapest first:
+package heap
+
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/pools"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// relieve tries a demand until it succeeds or no step is left. The steps are, cheapest first:
 //
 //  1. It gives up at once if the request cannot fit, whatever finishes.
 //  2. It reshapes memory whose work has finished.
@@ -8,24 +18,8 @@
 //  5. It releases idle plain segments.
 //  6. It gives open captures a moment to let go of what other streams have freed.
 //  7. It calls the user's hook, and starts again if that freed something.
-//
-// Whose memory a step takes is decided in package donors. All of it runs under the heap's lock,
-// which the waits drop.
-package pressure
-
-import (
-	"errors"
-
-	"github.com/gpumem/gpumem/internal/donors"
-	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
-	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/snapshot"
-)
-
-// Relieve tries a demand until it succeeds or no step is left. hook is the user's, or nil.
-func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
+func relieve(st *State, d Demand) error {
+	hook := st.heap.config.OnOutOfMemory
 	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {
 		if err := st.Heap().Err(); err != nil {
@@ -36,7 +30,7 @@ func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
 		if !short {
 			return err
 		}
-		var only *heap.Pool // whose memory can help, or nil for anyone's
+		var only *Pool // whose memory can help, or nil for anyone's
 		if shortage == pages.OverPoolLimit {
 			only = d.Pool
 		}
@@ -60,7 +54,7 @@ func Relieve(st *heap.State, d heap.Demand, hook func(size int64)) error {
 }
 
 // makeRoom takes the cheapest step that may help a demand, and reports whether there was one.
-func makeRoom(st *heap.State, d heap.Demand, only *heap.Pool, waits *horizon) (progress bool, err error) {
+func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, err error) {
 	all, busy := withinReach(st, d, only)
 	if d.Size > all { // a hopeless request must neither stall nor empty the cache
 		return false, nil
@@ -69,19 +63,19 @@ func makeRoom(st *heap.State, d heap.Demand, only *heap.Pool, waits *horizon) (p
 	if need <= 0 && reshapeIdle(st, only) {
 		return true, nil
 	}
-	if d.Borrower != (heap.Stream{}) {
-		if took, err := donors.Of(st).Borrow(d, need, only); took || err != nil {
+	if d.Borrower != (Stream{}) {
+		if took, err := st.borrow(d, need, only); took || err != nil {
 			return took, err
 		}
 	}
 	if reshapeIdle(st, only) {
 		return true, nil
 	}
-	if waited, err := donors.Of(st).AwaitClaim(d.Context); waited {
+	if waited, err := st.awaitClaim(d.Context); waited {
 		return true, err
 	}
 	for {
-		if waited, err := donors.Of(st).AwaitFreed(d, need, only, waits.beyond); waited {
+		if waited, err := st.awaitFreed(d, need, only, waits.beyond); waited {
 			return true, err
 		}
 		if !waits.advance() {
@@ -131,7 +125,7 @@ func (h *horizon) advance() bool {
 
 // committed measures what only the user can give up. It falls whenever they free a
 // buffer, close a graph, lower a reservation or put a pool to sleep.
-func committed(st *heap.State) (measure int64) {
+func committed(st *State) (measure int64) {
 	for _, p := range st.Pools {
 		measure += int64(p.Counts()[pools.Graph])
 		if p.Account.Suspended() {
@@ -140,7 +134,7 @@ func committed(st *heap.State) (measure int64) {
 		if p.Kind == snapshot.GraphPool {
 			measure += p.Account.Bytes + p.Account.Owed()
 		}
-		p.EachCache(func(c *heap.Cache) {
+		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
 			measure += c.Live + held
 		})
@@ -150,7 +144,7 @@ func committed(st *heap.State) (measure int64) {
 
 // reshapeIdle makes room out of idle memory that is in the wrong shape: pages in partly
 // backed slots, and the requester's own holes.
-func reshapeIdle(st *heap.State, only *heap.Pool) bool {
+func reshapeIdle(st *State, only *Pool) bool {
 	if only != nil {
 		before := only.Account.Bytes
 		st.SweepAll()
@@ -163,7 +157,7 @@ func reshapeIdle(st *heap.State, only *heap.Pool) bool {
 	return st.Store.Reserved+ownedBytes(st) < before
 }
 
-func ownedBytes(st *heap.State) (bytes int64) {
+func ownedBytes(st *State) (bytes int64) {
 	for _, p := range st.Pools {
 		bytes += p.Account.Bytes
 	}

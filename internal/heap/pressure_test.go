@@ -1,4 +1,4 @@
-package pressure_test
+package heap_test
 
 import (
 	"context"
@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/internal/pressure"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 

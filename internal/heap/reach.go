@@ -1,10 +1,8 @@
-package pressure
+package heap
 
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/donors"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
@@ -12,7 +10,7 @@ import (
 // withinReach returns the most memory that a demand could get, from one pool or from
 // anywhere, unless the user gives something up. busy is the part of it that unfinished
 // work may still use. It errs on the side of too much.
-func withinReach(st *heap.State, d heap.Demand, only *heap.Pool) (all, busy int64) {
+func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	if only != nil {
 		kept, busy := beyondReach(st, d, only)
 		return only.Account.Limit - kept, busy
@@ -41,17 +39,17 @@ func withinReach(st *heap.State, d heap.Demand, only *heap.Pool) (all, busy int6
 
 // beyondReach returns how much of a pool's memory a demand cannot get, and how much of
 // the rest is busy.
-func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64) {
+func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 	if p.Account.Suspended() {
 		return 0, 0
 	}
 	// Graphs' windows share pages, so their caches' sizes do not add up.
 	windows, closing := p.Account.Bytes, false
 	var outputs, hungriest int64
-	p.EachCache(func(c *heap.Cache) {
+	p.EachCache(func(c *Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Graph != 0 && c.Graph == d.Cache.Graph
 		if !c.InGraph() {
-			donors.Of(st).EachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
+			st.eachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
 		}
 		switch {
 		case c.Sparse != nil:
@@ -78,7 +76,7 @@ func beyondReach(st *heap.State, d heap.Demand, p *heap.Pool) (kept, busy int64)
 }
 
 // privateBytes returns the live bytes of a window's cache, less its transient outputs.
-func privateBytes(c *heap.Cache) (bytes int64) {
+func privateBytes(c *Cache) (bytes int64) {
 	for i := range c.LiveBlocks() {
 		if c.Guard(i) == nil {
 			bytes += c.At(i).Size
@@ -89,7 +87,7 @@ func privateBytes(c *heap.Cache) (bytes int64) {
 
 // obtainable returns the most of a cache's memory that could come to serve a demand.
 // The caller holds the cache's lock.
-func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
+func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
 	sameStream := d.Cache != nil && c.Line == d.Cache.Line
 	offLimits := func(f timeline.Fence) bool { return (!sameStream || f.Line != c.Line) && f.Collective() }
 	var pending, blocked int64
@@ -100,7 +98,7 @@ func obtainable(st *heap.State, c *heap.Cache, d heap.Demand) (bytes int64) {
 			pending += size
 		}
 	})
-	for hole := range donors.Of(st).HolesByAge(c) {
+	for hole := range st.holesByAge(c) {
 		if offLimits(c.After(hole)) {
 			blocked += hole.Size
 		} else {

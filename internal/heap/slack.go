@@ -1,7 +1,6 @@
-package donors
+package heap
 
 import (
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
@@ -18,19 +17,19 @@ type slackPolicy struct {
 	spared        bool // the last sweep left it alone
 }
 
-// Missed implements [heap.Donors].
-func (*List) Missed(c *heap.Cache) {
-	if p := notesOn(c); p.gaveWhileBusy {
+// missed is told of each request that the cache could not serve alone.
+func (p *slackPolicy) missed() {
+	if p.gaveWhileBusy {
 		p.earned += pages.UnitSize
 	}
 }
 
 // spares is called at each sweep. It reports whether the cache is in use, and has no
 // more idle memory than its live bytes are likely to swing by.
-func (p *slackPolicy) spares(c *heap.Cache) bool {
+func (p *slackPolicy) spares(c *Cache) bool {
 	const patience, leastSlack = 8, 4 * pages.UnitSize
 	p.quietSweeps++
-	if calls := c.Allocs + c.Frees; calls != p.seenCalls || c.Missing() {
+	if calls := c.Allocs + c.Frees; calls != p.seenCalls || c.missing.Load() > 0 {
 		p.seenCalls, p.quietSweeps = calls, 0
 	}
 	if p.quietSweeps >= patience {

@@ -1,4 +1,4 @@
-package inspect
+package heap
 
 import (
 	"cmp"
@@ -6,8 +6,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -17,47 +15,48 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Snapshot returns the allocator at one instant, but for who else uses the device.
-func (v View) Snapshot() *snapshot.Snapshot { return v.BeginSnapshot()() }
+// GraphInfo is a graph as a snapshot needs it.
+type GraphInfo struct {
+	snapshot.Graph
+	// Closed means that it is memory with no graph: that of a closed one, or of lent work.
+	Closed bool
+	// Range is that of its window, or nil.
+	Range *pages.Range
+}
 
-// BeginSnapshot does the part of Snapshot that needs locks. finish does the rest with none,
-// so that a long history holds nobody up. It must be called once.
-func (v View) BeginSnapshot() (finish func() *snapshot.Snapshot) {
+// BeginSnapshot does the part of a snapshot of device memory that needs locks. finish does the
+// rest with none, so that a long history holds nobody up. It must be called once.
+func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snapshot) {
 	var events history.View
-	h, s, all := v.Heap(), v.emptySnapshot(), v.sortedPools()
-	if free, _, err := v.DeviceUse(); err == nil {
+	h, s, all := st.Heap(), st.emptySnapshot(), st.sortedPools()
+	if free, _, err := st.DeviceUse(); err == nil {
 		s.Device.Free = free
 	}
 	for _, p := range all {
 		s.Pools = append(s.Pools, describePool(p))
 	}
-	windows := v.describeGraphs(s, v.Graphs.Describe(v.State))
-	unowned := v.unowned(all, windows)
-	arena.Together(v.AllArenas(), func() {
+	windows := st.describeGraphs(s, graphs)
+	unowned := st.unowned(all, windows)
+	st.index.together(func() {
 		s.Time = time.Now()
-		s.Segments = listSegments(v.Arenas.Segments(), v.Arenas.Index.Len(), windows, unowned)
-		if v.Log != nil {
-			h.Events.Paused(func() { events = v.Log.View() })
+		s.Segments = st.index.list(st.index.shared.Segments(), st.index.shared.Index.Len(), windows, unowned)
+		if st.Log != nil {
+			h.Events.Paused(func() { events = st.Log.View() })
 		}
 	})
-	v.Host.Inspect(func(arenas *arena.Shared, _ int64) {
-		if arenas.Index.Len() > 0 {
-			s.HostSegments = listSegments(arenas.Segments(), arenas.Index.Len(), nil, nil)
-		}
-	})
-	v.describePages(s.Segments, windows)
-	v.describeRequests(s)
+	st.describePages(s.Segments, windows)
+	st.describeRequests(s)
 	return func() *snapshot.Snapshot {
 		s.History, s.Sites = events.Events(), h.Sites.Table()
 		return s
 	}
 }
 
-func (v View) emptySnapshot() *snapshot.Snapshot {
-	d := v.Heap().Device
-	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: v.Store.Limit}}
-	if v.SparsestStacks > 1 {
-		s.StackRate = v.SparsestStacks
+func (st *State) emptySnapshot() *snapshot.Snapshot {
+	d := st.Heap().Device
+	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.Store.Limit}}
+	if st.SparsestStacks > 1 {
+		s.StackRate = st.SparsestStacks
 	}
 	return s
 }
@@ -65,11 +64,11 @@ func (v View) emptySnapshot() *snapshot.Snapshot {
 // A windowShare is the part of a pool's pages that one window counts: those that it is
 // the first to map. A sum over segments then counts each page once.
 type windowShare struct {
-	graph.Description
+	GraphInfo
 	counted pages.Units
 }
 
-func (v View) describeGraphs(s *snapshot.Snapshot, graphs []graph.Description) map[snapshot.GraphID]windowShare {
+func (st *State) describeGraphs(s *snapshot.Snapshot, graphs []GraphInfo) map[snapshot.GraphID]windowShare {
 	windows, seen := map[snapshot.GraphID]windowShare{}, map[*pages.Page]bool{}
 	for _, g := range graphs {
 		if !g.Closed {
@@ -78,8 +77,8 @@ func (v View) describeGraphs(s *snapshot.Snapshot, graphs []graph.Description) m
 		if g.Range == nil {
 			continue
 		}
-		share := windowShare{Description: g}
-		if !v.Pools[g.Pool].Account.Suspended() {
+		share := windowShare{GraphInfo: g}
+		if !st.Pools[g.Pool].Account.Suspended() {
 			for _, b := range g.Range.Bindings(g.Range.Backed) {
 				if !seen[b.Page] {
 					seen[b.Page] = true
@@ -92,13 +91,13 @@ func (v View) describeGraphs(s *snapshot.Snapshot, graphs []graph.Description) m
 	return windows
 }
 
-// listSegments merges at most count segments, whose arenas are all locked, with unowned
+// list merges at most count segments, whose arenas are all locked, with unowned
 // ones. All are in order of address.
-func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
+func (x *Index) list(owned iter.Seq[*arena.Segment], count int, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
 	all := make([]snapshot.Segment, 0, count+len(unowned))
 	listers, sparse := map[*arena.Arena]*arena.Lister{}, map[uint64]*pages.Range{}
 	for seg := range owned {
-		a, out := seg.Owner.Arena, describeSegment(seg, windows)
+		a, out := seg.Owner.Arena, describeSegment(x.caches[seg.Owner.Arena], seg, windows)
 		if listers[a] == nil {
 			listers[a] = a.Lister()
 		}
@@ -112,7 +111,7 @@ func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapsho
 		all = append(all, out)
 	}
 	for a, lister := range listers {
-		if c := heap.CacheOf(a); c.InGraph() || c.Lent && c.SharesPages {
+		if c := x.caches[a]; c.InGraph() || c.Lent && c.SharesPages {
 			lister.Fill(snapshot.Scratch)
 		} else {
 			lister.Fill(snapshot.Idle)
@@ -121,8 +120,7 @@ func listSegments(owned iter.Seq[*arena.Segment], count int, windows map[snapsho
 	return splitSparse(append(all, unowned...), sparse)
 }
 
-func describeSegment(seg *arena.Segment, windows map[snapshot.GraphID]windowShare) snapshot.Segment {
-	c := heap.CacheOf(seg.Owner.Arena)
+func describeSegment(c *Cache, seg *arena.Segment, windows map[snapshot.GraphID]windowShare) snapshot.Segment {
 	out := snapshot.Segment{
 		Addr: uint64(seg.Addr), Size: seg.Size, Reserved: seg.Size, Pool: seg.Pool, Stream: c.Stream(),
 		Graph: c.Graph, Kind: c.Kind, Small: seg.Owner.Class == blocks.Small,
@@ -137,7 +135,7 @@ func describeSegment(seg *arena.Segment, windows map[snapshot.GraphID]windowShar
 }
 
 // unowned returns the memory of some pools that is in no arena, in order of address.
-func (v View) unowned(of []*heap.Pool, windows map[snapshot.GraphID]windowShare) (all []snapshot.Segment) {
+func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (all []snapshot.Segment) {
 	add := func(span segments.Span, kind snapshot.SegmentKind, pool pools.ID) *snapshot.Segment {
 		all = append(all, snapshot.Segment{
 			Addr: uint64(span.Addr), Size: span.Size, Reserved: span.Size, Pool: pool, Stream: snapshot.NoStream, Kind: kind,
@@ -151,21 +149,21 @@ func (v View) unowned(of []*heap.Pool, windows map[snapshot.GraphID]windowShare)
 		}
 	}
 	for _, p := range of {
-		if aside := v.Store.SetAside(&p.Account); aside > 0 {
+		if aside := st.Store.SetAside(&p.Account); aside > 0 {
 			add(segments.Span{Size: aside}, snapshot.Spare, p.Account.Pool)
 		}
 	}
-	if slices.Contains(of, v.Default) { // it counts what is nobody's
-		for run := range v.Home.Range.Idle(nil).Runs() {
-			add(v.Home.Range.Span(run), snapshot.Mapped, pools.Default)
+	if slices.Contains(of, st.Default) { // it counts what is nobody's
+		for run := range st.Home.Range.Idle(nil).Runs() {
+			add(st.Home.Range.Span(run), snapshot.Mapped, pools.Default)
 		}
-		for _, span := range v.IdlePlain {
+		for _, span := range st.IdlePlain {
 			add(span, snapshot.Plain, pools.Default)
 		}
-		for _, span := range v.IdleManaged {
+		for _, span := range st.IdleManaged {
 			add(span, snapshot.Managed, pools.Default)
 		}
-		if spare := v.Store.Spare(nil); spare > 0 {
+		if spare := st.Store.Spare(nil); spare > 0 {
 			add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)
 		}
 	}

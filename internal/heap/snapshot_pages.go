@@ -1,4 +1,4 @@
-package inspect
+package heap
 
 import (
 	"slices"
@@ -10,10 +10,10 @@ import (
 
 // describePages tells each segment where its pages start and end, from which a report
 // works out what is stranded.
-func (v View) describePages(all []snapshot.Segment, windows map[snapshot.GraphID]windowShare) {
+func (st *State) describePages(all []snapshot.Segment, windows map[snapshot.GraphID]windowShare) {
 	var bounds []uint64 // of all segments, to spare an allocation for each
 	for i := range all {
-		seg, within := &all[i], v.Home.Range
+		seg, within := &all[i], st.Home.Range
 		switch {
 		case seg.Reserved == 0:
 			continue

@@ -1,38 +1,34 @@
-package inspect
+package heap
 
 import (
 	"cmp"
 	"slices"
 	"time"
 
-	"github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// SnapshotOf returns some pools at one instant, and looks at no others. It skips the ids
+// SnapshotOf returns some pools, with their graphs, at one instant, and looks at no others. It skips the ids
 // of pools that are gone.
-func (v View) SnapshotOf(ids []pools.ID) *snapshot.Snapshot {
-	s := v.emptySnapshot()
-	var chosen []*heap.Pool
-	var graphs []graph.Description
+func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapshot {
+	s := st.emptySnapshot()
+	var chosen []*Pool
 	var arenas []*arena.Arena
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
-		p := v.Pools[id]
+		p := st.Pools[id]
 		if p == nil {
 			continue
 		}
 		chosen, s.Pools = append(chosen, p), append(s.Pools, describePool(p))
-		graphs = append(graphs, v.Graphs.DescribePool(v.State, p)...)
 		for _, c := range p.Caches() {
 			arenas = append(arenas, &c.Arena)
 		}
 	}
-	slices.SortFunc(graphs, func(a, b graph.Description) int { return cmp.Compare(a.ID, b.ID) })
-	windows := v.describeGraphs(s, graphs)
-	unowned := v.unowned(chosen, windows)
+	slices.SortFunc(graphs, func(a, b GraphInfo) int { return cmp.Compare(a.ID, b.ID) })
+	windows := st.describeGraphs(s, graphs)
+	unowned := st.unowned(chosen, windows)
 	arena.Together(arenas, func() {
 		var owned []*arena.Segment
 		for _, a := range arenas {
@@ -40,11 +36,11 @@ func (v View) SnapshotOf(ids []pools.ID) *snapshot.Snapshot {
 		}
 		slices.SortFunc(owned, func(a, b *arena.Segment) int { return cmp.Compare(a.Addr, b.Addr) })
 		s.Time = time.Now()
-		s.Segments = listSegments(slices.Values(owned), len(owned), windows, unowned)
+		s.Segments = st.index.list(slices.Values(owned), len(owned), windows, unowned)
 	})
-	v.describePages(s.Segments, windows)
+	st.describePages(s.Segments, windows)
 	if used := renumberSites(s.Segments); len(used) > 1 {
-		s.Sites = v.Heap().Sites.Pick(used)
+		s.Sites = st.Heap().Sites.Pick(used)
 	}
 	return s
 }

@@ -1,28 +1,16 @@
-// Package inspect has the read-only views of an allocator: counters, snapshots, and the
-// consistency check. None of them changes a use count or moves memory.
-package inspect
+package heap
 
 import (
 	"maps"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/internal/pinned"
-	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// View is an allocator's parts, while the heap's lock is held.
-type View struct {
-	*heap.State
-	Graphs  *graph.Set
-	Host    *pinned.Cache
-	Sleeper *sleep.Sleeper
-}
+// The views of the heap in this file and in snapshot*.go change no use count, and move no memory.
 
 func tallyOf(c arena.Counters) snapshot.Tally {
 	return snapshot.Tally{Live: c.Live, PeakLive: c.PeakLive, Allocs: c.Allocs, Frees: c.Frees}
@@ -42,9 +30,9 @@ func add(t *snapshot.Tally, other snapshot.Tally) {
 }
 
 // tally counts what a pool owns or has set aside.
-func (v View) tally(p *heap.Pool) snapshot.Tally {
+func (st *State) tally(p *Pool) snapshot.Tally {
 	t, suspended := tallyOf(p.Past), p.Account.Suspended()
-	p.EachCache(func(c *heap.Cache) {
+	p.EachCache(func(c *Cache) {
 		own := tallyOf(c.Counters)
 		own.Pending, own.Held = c.Parked()
 		if c.Graph == 0 && !suspended {
@@ -53,17 +41,17 @@ func (v View) tally(p *heap.Pool) snapshot.Tally {
 		add(&t, own)
 	})
 	if !suspended {
-		aside := v.Store.SetAside(&p.Account)
+		aside := st.Store.SetAside(&p.Account)
 		t.Reserved, t.Cached = p.Account.Bytes+aside, t.Cached+aside
 		t.Scratch = max(0, t.Reserved-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
 	}
-	t.Saved = v.Sleeper.Saved(v.State, p)
+	t.Saved = p.saved
 	t.PeakReserved = max(p.Account.Peak, t.Reserved)
 	t.PeakLive = max(t.Live, min(t.PeakLive, t.PeakReserved))
 	return t
 }
 
-func describePool(p *heap.Pool) snapshot.Pool {
+func describePool(p *Pool) snapshot.Pool {
 	counts := p.Counts()
 	return snapshot.Pool{
 		ID: p.Account.Pool, Name: p.Name, Kind: p.Kind, Limit: p.Account.Limit, Asleep: p.Account.Suspended(),
@@ -72,31 +60,31 @@ func describePool(p *heap.Pool) snapshot.Pool {
 }
 
 // PoolStats returns a pool's counters, even if the pool is gone.
-func (v View) PoolStats(p *heap.Pool) snapshot.PoolStats {
-	if v.Pools[p.Account.Pool] == nil {
+func (st *State) PoolStats(p *Pool) snapshot.PoolStats {
+	if st.Pools[p.Account.Pool] == nil {
 		return snapshot.PoolStats{Pool: describePool(p), Tally: snapshot.Tally{PeakReserved: p.Account.Peak}}
 	}
-	return snapshot.PoolStats{Pool: describePool(p), Tally: v.tally(p)}
+	return snapshot.PoolStats{Pool: describePool(p), Tally: st.tally(p)}
 }
 
-func (v View) sortedPools() []*heap.Pool {
-	sorted := make([]*heap.Pool, 0, len(v.Pools))
-	for _, id := range slices.Sorted(maps.Keys(v.Pools)) {
-		sorted = append(sorted, v.Pools[id])
+func (st *State) sortedPools() []*Pool {
+	sorted := make([]*Pool, 0, len(st.Pools))
+	for _, id := range slices.Sorted(maps.Keys(st.Pools)) {
+		sorted = append(sorted, st.Pools[id])
 	}
 	return sorted
 }
 
-// Stats returns the allocator's counters.
-func (v View) Stats() snapshot.Stats {
+// Stats returns the allocator's counters, but for those of pinned memory.
+func (st *State) Stats() snapshot.Stats {
 	s := snapshot.Stats{
-		Tally: tallyOf(v.Past), Limit: v.Store.Limit, Misses: v.Misses, OutOfMemory: v.Failures,
-		Stitches: v.Home.Made, KeptMappings: v.Home.Len(), GraphPeakReserved: v.GraphPools.Peak,
+		Tally: tallyOf(st.Past), Limit: st.Store.Limit, Misses: st.Misses, OutOfMemory: st.Failures,
+		Stitches: st.Home.Made, KeptMappings: st.Home.Len(), GraphPeakReserved: st.GraphPools.Peak,
 	}
-	s.Reserved, s.PeakReserved = v.Store.Reserved, v.Store.Peak
+	s.Reserved, s.PeakReserved = st.Store.Reserved, st.Store.Peak
 	unowned := s.Reserved
-	for _, p := range v.sortedPools() {
-		pool := v.PoolStats(p)
+	for _, p := range st.sortedPools() {
+		pool := st.PoolStats(p)
 		add(&s.Tally, pool.Tally)
 		unowned -= pool.Reserved
 		s.Pools = append(s.Pools, pool)
@@ -109,9 +97,7 @@ func (v View) Stats() snapshot.Stats {
 		s.Cached += unowned
 	}
 	s.PeakLive = max(s.Live, min(s.PeakLive, s.PeakReserved))
-	s.PinnedReserved, s.PinnedLive = v.Host.Bytes()
-	s.PinnedLive -= s.Saved
-	s.Streams, s.LeasedStreams = v.Heap().Leases.Count()
+	s.Streams, s.LeasedStreams = st.Heap().Leases.Count()
 	return s
 }
 
@@ -124,11 +110,11 @@ type Layout struct {
 }
 
 // Layout takes time in proportion to the caches and their holes.
-func (v View) Layout() Layout {
-	l := Layout{Traffic: v.Store.Traffic, Reserved: v.Store.Reserved, PeakReserved: v.Store.Peak}
-	l.Stranded = max(0, v.Stats().Cached-v.Releasable(nil))
-	for _, p := range v.Pools {
-		p.EachCache(func(c *heap.Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
+func (st *State) Layout() Layout {
+	l := Layout{Traffic: st.Store.Traffic, Reserved: st.Store.Reserved, PeakReserved: st.Store.Peak}
+	l.Stranded = max(0, st.Stats().Cached-st.Releasable(nil))
+	for _, p := range st.Pools {
+		p.EachCache(func(c *Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
 	}
 	return l
 }

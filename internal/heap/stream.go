@@ -39,6 +39,12 @@ type cacheKey struct {
 	backing Backing
 }
 
+// stateOf returns the heap's record of an entry of the table.
+func (h *Heap) stateOf(entry *lease.Stream) *streamState {
+	s, _ := h.streams.Load(entry)
+	return s.(*streamState)
+}
+
 // recentOf returns where the stream remembers its cache of a pool, unless another
 // pool has taken that place since.
 func (s *streamState) recentOf(p *Pool) *atomic.Pointer[Cache] {
@@ -69,7 +75,7 @@ func (s *streamState) cacheOf(p *Pool, plain bool) (c *Cache, err error) {
 
 // CacheOn returns a stream's cache for eager work from the pool.
 func (p *Pool) CacheOn(stream *lease.Stream, plain bool) (*Cache, error) {
-	return stream.Owner.(*streamState).cacheOf(p, plain)
+	return p.heap.stateOf(stream).cacheOf(p, plain)
 }
 
 func (s *streamState) addCache(st *State, key cacheKey) *Cache {
@@ -94,7 +100,7 @@ func (h *Heap) Lease(ctx context.Context, options lease.Options) (Stream, error)
 	case err != nil:
 		return Stream{}, err
 	case idle != nil:
-		return Stream{idle.Owner.(*streamState), idle.Begin()}, nil
+		return Stream{h.stateOf(idle), idle.Begin()}, nil
 	}
 	h.retire(surplus)
 	s, err := h.addStream(func(s *lease.Stream) error { return h.Leases.Create(s, options) })
@@ -114,7 +120,7 @@ func (h *Heap) Adopt(raw cuda.Stream, options lease.Options, neverCaptured bool)
 		return Stream{}, err
 	}
 	if again := h.Leases.Readopt(foreign); again != nil {
-		return Stream{again.Owner.(*streamState), again.Begin()}, nil
+		return Stream{h.stateOf(again), again.Begin()}, nil
 	}
 	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, foreign) })
 }
@@ -127,12 +133,12 @@ func (h *Heap) AdoptFleeting(raw cuda.Stream, options lease.Options) (Stream, er
 // addStream leases the stream that enter puts in the table.
 func (h *Heap) addStream(enter func(*lease.Stream) error) (leased Stream, err error) {
 	s := &streamState{heap: h, caches: map[cacheKey]*Cache{}}
-	s.Owner = s
 	err = h.Exclusive(func(st *State) error {
 		if err := enter(&s.Stream); err != nil {
 			return err
 		}
 		s.cache = s.addCache(st, cacheKey{st.Default, st.Default.backing(false)})
+		h.streams.Store(&s.Stream, s)
 		leased = Stream{s, s.Begin()}
 		return nil
 	})
@@ -157,7 +163,8 @@ func (h *Heap) retire(surplus *lease.Stream) {
 	}
 	_ = h.Exclusive(func(st *State) error { // if the heap is closed, Close sees to the stream
 		h.Leases.Remove(surplus)
-		caches := slices.Collect(maps.Values(surplus.Owner.(*streamState).caches))
+		caches := slices.Collect(maps.Values(h.stateOf(surplus).caches))
+		h.streams.Delete(surplus)
 		for _, c := range caches {
 			st.Retire(c, nil)
 		}
@@ -185,7 +192,7 @@ func (s Stream) Check() error {
 	if s.state == nil {
 		return fault.ErrReleased
 	}
-	if h := s.state.heap; h.Device.Alerts.Load() != 0 {
+	if h := s.state.heap; !h.Device.Calm() {
 		if err := h.Err(); err != nil {
 			return err
 		}

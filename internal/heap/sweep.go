@@ -1,98 +1,107 @@
-package donors
+package heap
 
 import (
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Sweep implements [heap.Donors].
-func (l *List) Sweep(except *heap.Cache, all bool) {
-	clear(l.poller)
-	visit := func(c *heap.Cache) (fruitful, stays bool) {
+// Sweep returns to the backings the idle memory whose work has finished. It leaves busy
+// caches their slack, and looks at only a few of them.
+func (st *State) Sweep() { st.sweep(nil, false) }
+
+// SweepAll is Sweep that looks at every donor, and leaves no slack.
+func (st *State) SweepAll() { st.sweep(nil, true) }
+
+// sweep passes over one cache, whose lock the caller may hold.
+func (st *State) sweep(except *Cache, all bool) {
+	clear(st.poller)
+	visit := func(c *Cache) (fruitful, stays bool) {
 		if c == except {
 			return false, true
 		}
 		c.Exclusive(func() {
 			before := c.Size
-			stays = !l.collect(c, all)
+			stays = !st.collect(c, all)
 			fruitful = c.Size < before
 			if !stays {
 				c.Unlist()
 			}
 		})
 		if !stays {
-			l.leaveFamily(c)
+			st.leaveFamily(c)
 		}
 		return fruitful, stays
 	}
-	l.listed = arena.Rotate(l.listed, arena.PatienceFor(all), visit)
-	l.fresh = l.heap.Arenas.Donors(l.fresh[:0])
-	for _, a := range l.fresh {
-		c := heap.CacheOf(a)
-		l.families[familyOf(c)] = append(l.families[familyOf(c)], c)
+	st.listed = arena.Rotate(st.listed, arena.PatienceFor(all), visit)
+	st.fresh = st.index.shared.Donors(st.fresh[:0])
+	for _, a := range st.fresh {
+		c := st.index.caches[a]
+		if c == nil { // it has been removed since
+			continue
+		}
+		st.families[familyOf(c)] = append(st.families[familyOf(c)], c)
 		if _, stays := visit(c); stays {
-			l.listed = append(l.listed, c)
+			st.listed = append(st.listed, c)
 		}
 	}
-	clear(l.fresh)
+	clear(st.fresh)
 }
 
-func (l *List) leaveFamily(c *heap.Cache) {
+func (st *State) leaveFamily(c *Cache) {
 	key := familyOf(c)
-	if rest := slices.DeleteFunc(l.families[key], func(other *heap.Cache) bool { return other == c }); len(rest) > 0 {
-		l.families[key] = rest
+	if rest := slices.DeleteFunc(st.families[key], func(other *Cache) bool { return other == c }); len(rest) > 0 {
+		st.families[key] = rest
 	} else {
-		delete(l.families, key)
+		delete(st.families, key)
 	}
 }
 
 // collect takes the cache's finished holes, and reports whether it can leave the list
 // until its next free. The caller holds its lock.
-func (l *List) collect(c *heap.Cache, all bool) (spent bool) {
-	notesOn(c).spared = c.Phase() == heap.Eager && !all && !c.Line.Retired() && notesOn(c).spares(c)
+func (st *State) collect(c *Cache, all bool) (spent bool) {
+	c.asDonor.spared = c.Phase() == Eager && !all && !c.Line.Retired() && c.asDonor.spares(c)
 	// Nobody else can use a lent window's pages unless they are unmapped, which only a
 	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
-	lentWindow := c.Lent && c.SharesPages && c.Phase() == heap.Eager
+	lentWindow := c.Lent && c.SharesPages && c.Phase() == Eager
 	switch {
-	case c.Phase() == heap.Capturing || lentWindow && !all:
+	case c.Phase() == Capturing || lentWindow && !all:
 		return false
-	case c.InGraph() || c.Phase() == heap.Claimed || c.Phase() == heap.Removed:
+	case c.InGraph() || c.Phase() == Claimed || c.Phase() == Removed:
 		return true
 	case c.Account.InTransition() && !c.Whole:
 		return false
-	case notesOn(c).spared || slices.ContainsFunc(c.BusyUntil(), l.poller.Busy) || !all && l.poller.Busy(notesOn(c).nextLook):
+	case c.asDonor.spared || slices.ContainsFunc(c.BusyUntil(), st.poller.Busy) || !all && st.poller.Busy(c.asDonor.nextLook):
 		return false
 	}
 	c.DrainUpTo(arena.PatienceFor(all), false)
-	l.holes = c.Holes(l.holes[:0], c.Grain)
+	st.holes = c.Holes(st.holes[:0], c.Grain)
 	latest := c.Fence(0)
-	for _, hole := range l.holes {
+	for _, hole := range st.holes {
 		latest.Epoch = max(latest.Epoch, hole.Stamp)
 	}
-	busy := l.poller.Busy(latest)
-	l.spans = l.spans[:0]
+	busy := st.poller.Busy(latest)
+	st.spans = st.spans[:0]
 	oldest, left := latest, 0
-	for hole := range l.byAge(c, l.holes) {
-		if c.Account.Suspended() || c.After(hole).Passed() { // no work can touch a sleeping pool
+	for hole := range st.byAge(c, st.holes) {
+		if c.After(hole).Passed() {
 			c.Cut(hole)
-			l.spans = append(l.spans, hole.Span)
+			st.spans = append(st.spans, hole.Span)
 		} else {
 			oldest.Epoch, left = min(oldest.Epoch, hole.Stamp), left+1
 		}
 	}
 	const many = 128
-	notesOn(c).nextLook = timeline.Fence{}
+	c.asDonor.nextLook = timeline.Fence{}
 	if (left > many || left > 0 && oldest.Line.IsWhole()) && !c.HasPending() {
-		notesOn(c).nextLook = oldest
+		c.asDonor.nextLook = oldest
 	}
-	c.Source().Release(l.heap, c, l.spans)
-	l.heap.RemoveIfEmpty(c)
-	if len(l.spans) > 0 && !all && notesOn(c).quietSweeps == 0 {
-		notesOn(c).gaveWhileBusy = true
+	c.backing.Release(st, c, st.spans)
+	st.RemoveIfEmpty(c)
+	if len(st.spans) > 0 && !all && c.asDonor.quietSweeps == 0 {
+		c.asDonor.gaveWhileBusy = true
 	}
 	// Later sweeps must see whether a cache that gave while busy falls quiet.
-	return !lentWindow && !busy && !c.HasPending() && !isLeaving(c) && (c.Phase() != heap.Eager || !notesOn(c).gaveWhileBusy)
+	return !lentWindow && !busy && !c.HasPending() && !isLeaving(c) && (c.Phase() != Eager || !c.asDonor.gaveWhileBusy)
 }

@@ -40,7 +40,7 @@ type Cache struct {
 	trimming atomic.Bool
 
 	mu         sync.Mutex // guards the fields below, and is never held across a driver call that waits
-	arenas     arena.Shared
+	index      *heap.Index
 	regions    map[cuda.DevicePtr]Region
 	registered map[*Registration]struct{}
 	stackEvery int
@@ -49,9 +49,7 @@ type Cache struct {
 
 // New returns an empty cache that keeps at most keep bytes of idle memory.
 func New(h *heap.Heap, keep int64) *Cache {
-	p := &Cache{heap: h, keep: keep, regions: map[cuda.DevicePtr]Region{}, registered: map[*Registration]struct{}{}}
-	p.arenas.Index, p.arenas.Sites = segments.NewIndex[arena.Owner](), &h.Sites
-	return p
+	return &Cache{heap: h, keep: keep, index: h.NewIndex(), regions: map[cuda.DevicePtr]Region{}, registered: map[*Registration]struct{}{}}
 }
 
 // Alloc allocates n bytes.
@@ -175,7 +173,7 @@ func (p *Cache) grow(request arena.Request) (b heap.Buffer, err error) {
 	p.regions[region.Addr()] = region
 	tier := &p.tiers[tierOf(request.N)]
 	if tier.Load() == nil {
-		c := p.heap.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: hugePage, Whole: true}, p.enforceCap)
+		c := p.heap.NewHostCache(p.index, arena.Traits{Kind: snapshot.Pinned, Grain: hugePage, Whole: true}, p)
 		c.Watch(nil, p.stackEvery)
 		tier.Store(c)
 	}
@@ -253,10 +251,10 @@ func (p *Cache) overCap() bool {
 	return u.pending || u.loose > 0 && u.idle() > p.keep
 }
 
-// enforceCap keeps the idle memory within its cap. Unpinning waits for the
+// Freed implements [heap.FreeObserver]. It keeps the idle memory within its cap. Unpinning waits for the
 // device, which a Free must not do, so a goroutine does it. That polls, since
 // waiting for one stuck copy would let the other frees pile up.
-func (p *Cache) enforceCap() {
+func (p *Cache) Freed() {
 	const nap = 2 * time.Millisecond
 	if p.trimming.Load() || p.heap.Err() != nil || !p.overCap() || p.trimming.Swap(true) {
 		return
@@ -269,7 +267,7 @@ func (p *Cache) enforceCap() {
 			time.Sleep(nap)
 		}
 		p.trimming.Store(false)
-		p.enforceCap()
+		p.Freed()
 	}()
 }
 
@@ -283,23 +281,42 @@ func (p *Cache) Bytes() (reserved, live int64) {
 	return reserved, live
 }
 
-// Inspect runs f while the cache's segments and blocks stand still.
-func (p *Cache) Inspect(f func(arenas *arena.Shared, reserved int64)) {
+// Segments describes the cache at one instant.
+func (p *Cache) Segments() []snapshot.Segment {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var all []*arena.Arena
-	var reserved int64
-	add := func(c *heap.Cache) { all, reserved = append(all, &c.Arena), reserved+c.Size }
-	p.each(add)
-	p.eachRegistered(add)
-	arena.Together(all, func() { f(&p.arenas, reserved) })
+	return p.index.Segments()
 }
 
-// Locate is [heap.Locate] for pinned memory.
+// Caches returns the caches of all tiers and registrations.
+func (p *Cache) Caches() []*heap.Cache {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.index.Caches()
+}
+
+// Check compares the cache's counters with its segments, for tests.
+func (p *Cache) Check() error {
+	p.mu.Lock() // it may be trimming in the background
+	defer p.mu.Unlock()
+	var inSegments, counted int64
+	for _, seg := range p.index.Segments() {
+		inSegments += seg.Size
+	}
+	for _, c := range p.index.Caches() {
+		c.Exclusive(func() { counted += c.Size })
+	}
+	if inSegments != counted {
+		return fmt.Errorf("pinned: the segments hold %d bytes, the counters say %d", inSegments, counted)
+	}
+	return nil
+}
+
+// Locate is [heap.Index.Locate] for pinned memory.
 func (p *Cache) Locate(addr cuda.DevicePtr, found func(*heap.Cache, blocks.Index)) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	heap.Locate(&p.arenas, addr, found)
+	p.index.Locate(addr, found)
 }
 
 // SetStacks takes the stack of one allocation in every, or of none. The history is of
@@ -321,10 +338,8 @@ func (p *Cache) AwaitCallers() {
 func (p *Cache) Close() {
 	p.mu.Lock()
 	regions, registered := p.regions, p.registered
-	p.each((*heap.Cache).Close)
-	p.eachRegistered((*heap.Cache).Close)
 	p.regions, p.registered = nil, nil
-	p.arenas.Index.Clear()
+	p.index.Clear()
 	p.mu.Unlock()
 	for _, region := range regions {
 		p.unpin(region)

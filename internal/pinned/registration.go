@@ -68,7 +68,7 @@ func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
 		return nil, err
 	}
 	request := arena.Request{N: offset + size, Thorough: true, Missed: true}
-	r.cache = p.heap.NewHostCache(&p.arenas, arena.Traits{Kind: snapshot.Pinned, Grain: blocks.Granule, Whole: true}, nil)
+	r.cache = p.heap.NewHostCache(p.index, arena.Traits{Kind: snapshot.Pinned, Grain: blocks.Granule, Whole: true}, nil)
 	r.cache.Exclusive(func() {
 		r.cache.Watch(nil, p.stackEvery)
 		r.cache.Adopt(r.span, request.Class(), 0)
@@ -191,8 +191,7 @@ func (r *Registration) users(last bool) (work timeline.Fences, err error) {
 		}
 		c.OtherWork(&work)
 		if last {
-			c.Close()
-			p.arenas.Index.Delete(p.arenas.Index.Find(r.span.Addr))
+			p.index.Drop(c, r.span.Addr)
 		}
 		return nil
 	})

@@ -40,7 +40,7 @@ func ExportPages(b heap.Buffer) (Pages, error) {
 			return err
 		}
 		var under []*pages.Page
-		under, exported.Offset = pagesUnder(st.Home.Range, c, i, b)
+		under, exported.Offset = pagesUnder(st.HomeRange(), c, i, b)
 		return device.Do(func() error { return exported.add(device, under) })
 	})
 	if err != nil {
@@ -167,7 +167,7 @@ func (m *Import) mapPages(device *timeline.Device, p Pages, total int64) (err er
 			return fmt.Errorf("page %d of %d, of %d bytes: %w", i+1, len(p.Files), p.Sizes[i], err)
 		}
 	}
-	return driver.MemSetAccess(m.Base, total, device.Access)
+	return driver.MemSetAccess(m.Base, total, device.Access())
 }
 
 func (m *Import) mapNext(device *timeline.Device, file *os.File, size int64) error {

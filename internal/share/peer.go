@@ -15,11 +15,11 @@ import (
 func AddPeer(peer cuda.Device, graphs *graph.Set, imports *Imports) error {
 	h := imports.heap
 	return h.Exclusive(func(st *heap.State) (err error) {
-		if slices.Contains(h.Device.Access, peer) {
+		if slices.Contains(h.Device.Access(), peer) {
 			return nil
 		}
 		st.Unlocked(func() { err = h.Device.AdmitPeer(peer) }) // this may have to make its context
-		if err = cmp.Or(err, h.Err()); err == nil && !slices.Contains(h.Device.Access, peer) {
+		if err = cmp.Or(err, h.Err()); err == nil && !slices.Contains(h.Device.Access(), peer) {
 			err = grant(st, peer, graphs, imports)
 		}
 		if err != nil {
@@ -33,13 +33,13 @@ func AddPeer(peer cuda.Device, graphs *graph.Set, imports *Imports) error {
 func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports) error {
 	device := st.Heap().Device
 	return device.Do(func() error {
-		err := st.Home.Range.Grant(peer)
+		err := st.HomeRange().Grant(peer)
 		for _, g := range graphs.Describe(st) {
 			if err == nil && g.Range != nil {
 				err = g.Range.Grant(peer)
 			}
 		}
-		for _, a := range st.AllArenas() {
+		for _, a := range st.Caches() {
 			if err == nil && a.Sparse != nil {
 				err = a.Sparse.Grant(peer)
 			}
@@ -50,7 +50,7 @@ func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports
 			}
 		}
 		if err == nil {
-			device.Access = append(slices.Clip(device.Access), peer)
+			device.AddAccess(peer)
 		}
 		return err
 	})

@@ -29,7 +29,7 @@ func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err erro
 		if c.Kind != snapshot.Plain || c.Graph != 0 {
 			return fmt.Errorf("%w: only buffers of a plain eager pool can be shared by IPC; use ExportPages for others", fault.ErrUnsupported)
 		}
-		base, device := st.Arenas.Index.Find(c.At(i).Addr).Addr, b.Heap().Device
+		base, device := st.SegmentStart(c.At(i).Addr), b.Heap().Device
 		offset, past = int64(b.Addr()-base), c.Past(i)
 		return device.Do(func() (err error) {
 			handle, err = device.Driver.IpcGetMemHandle(base)

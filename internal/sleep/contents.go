@@ -33,10 +33,8 @@ type place struct {
 
 // contents returns the blocks whose bytes matter, in order of address.
 func contents(st *heap.State, p *heap.Pool) (all []arena.Content) {
-	for seg := range st.Arenas.Segments() {
-		if a := seg.Owner.Arena; a.Account == &p.Account {
-			a.Exclusive(func() { all = a.AppendContents(all, seg) })
-		}
+	for c, seg := range st.SegmentsOf(p) {
+		c.Exclusive(func() { all = c.AppendContents(all, seg) })
 	}
 	return all
 }
@@ -47,7 +45,6 @@ func (s *Sleeper) save(st *heap.State, p *heap.Pool) error {
 	all := contents(st, p)
 	if s.saved[p] == nil {
 		s.saved[p] = &hostCopy{chunks: map[*chunk]struct{}{}}
-		p.OnLastHandle = func() { s.dropIfUnneeded(p) }
 	}
 	saved := s.saved[p]
 	saved.keepOnly(all)
@@ -177,12 +174,20 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 	})
 }
 
-// dropIfUnneeded lets the host copy go, unless a wake may still need it or a sleep reuse it.
-func (s *Sleeper) dropIfUnneeded(p *heap.Pool) {
+// DropIfUnneeded lets the host copy go, unless a wake may still need it or a sleep reuse it. It
+// follows every sleep, wake and close of a handle.
+func (s *Sleeper) DropIfUnneeded(st *heap.State, p *heap.Pool) {
 	wanted := p.Counts()[pools.Handle] > 0 && (p.Account.Suspended() || p.ReadOnly)
 	if !wanted && !p.Account.InTransition() {
 		s.drop(p)
 	}
+	var bytes int64
+	if saved := s.saved[p]; saved != nil {
+		for ch := range saved.chunks {
+			bytes += ch.Size()
+		}
+	}
+	st.SetSaved(p, bytes)
 }
 
 func (s *Sleeper) drop(p *heap.Pool) {
@@ -194,19 +199,10 @@ func (s *Sleeper) drop(p *heap.Pool) {
 	}
 }
 
-// Saved returns the bytes of host memory that hold a pool's contents.
-func (s *Sleeper) Saved(_ *heap.State, p *heap.Pool) (bytes int64) {
-	if saved := s.saved[p]; saved != nil {
-		for ch := range saved.chunks {
-			bytes += ch.Size()
-		}
-	}
-	return bytes
-}
-
 // Close drops all saved contents.
-func (s *Sleeper) Close(*heap.State) {
+func (s *Sleeper) Close(st *heap.State) {
 	for p := range s.saved {
 		s.drop(p)
+		st.SetSaved(p, 0)
 	}
 }

@@ -19,15 +19,14 @@ type layout struct {
 // layouts returns where the pool's pages are: in the home range, in its graphs' windows,
 // and under its elastic buffers.
 func (s *Sleeper) layouts(st *heap.State, p *heap.Pool) []layout {
-	home := st.Home.Range
+	home := st.HomeRange()
 	var units pages.Units
 	others := s.graphs.Windows(st, p)
-	for seg := range st.Arenas.Segments() {
-		switch a := seg.Owner.Arena; {
-		case a.Account != &p.Account:
-		case a.Sparse != nil:
-			others = append(others, a.Sparse)
-		case heap.CacheOf(a).Graph == 0:
+	for c, seg := range st.SegmentsOf(p) {
+		switch {
+		case c.Sparse != nil:
+			others = append(others, c.Sparse)
+		case c.Graph == 0:
 			units.Add(home.Run(seg.Span))
 		}
 	}
@@ -57,9 +56,7 @@ func suspend(st *heap.State, layouts []layout, mapped int) {
 		l.r.Unmap(l.bindings)
 	}
 	all, _ := distinctPages(layouts)
-	for _, page := range all {
-		st.Store.Suspend(page)
-	}
+	st.Suspend(all)
 }
 
 // resume gives memory to all of the pool's pages, maps them and restores their contents,
@@ -68,8 +65,7 @@ func (s *Sleeper) resume(ctx context.Context, st *heap.State, p *heap.Pool) erro
 	layouts := s.layouts(st, p)
 	all, size := distinctPages(layouts)
 	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx, Try: func(bool) error {
-		st.Evict(size - st.Store.Spare(nil))
-		if err := st.Store.Resume(all, nil); err != nil {
+		if err := st.Resume(all, size); err != nil {
 			return err
 		}
 		return fill(st, inBatches(layouts), s.saved[p].present(contents(st, p)))

@@ -46,32 +46,25 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 		if err := cmp.Or(fault.RequireContext(ctx), canSleep(p)); err != nil {
 			return err
 		}
-		defer s.dropIfUnneeded(p)
-		setState(p, pages.FallingAsleep)
+		defer s.DropIfUnneeded(st, p)
+		st.SetSleepState(p, pages.FallingAsleep)
 		err := s.awaitWork(ctx, st, p)
 		if err == nil && keepContents {
 			err = s.save(st, p)
 		}
 		if err = cmp.Or(err, st.Heap().Err()); err != nil {
-			setState(p, pages.Awake)
+			st.SetSleepState(p, pages.Awake)
 			return err
 		}
 		if !keepContents {
 			s.drop(p)
 		}
-		reserved, setAside := st.Store.Reserved, p.Account.Owed()
-		setState(p, pages.Asleep)
+		st.SetSleepState(p, pages.Asleep)
 		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.Account.Pool, Stream: snapshot.NoStream})
-		st.Store.Trim(reserved - setAside)
 		layouts := s.layouts(st, p)
 		suspend(st, layouts, len(layouts))
 		return st.Heap().Device.Failure()
 	})
-}
-
-func setState(p *heap.Pool, state pages.SleepState) {
-	p.Account.SetSleepState(state)
-	p.EachCache((*heap.Cache).List) // sweeps treat each state differently
 }
 
 func canSleep(p *heap.Pool) error {
@@ -126,12 +119,11 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 			return fmt.Errorf("%w: the pool is falling asleep or waking", fault.ErrBusy)
 		}
 		st.SweepAll() // what was freed in sleep needs no pages
-		setState(p, pages.Waking)
+		st.SetSleepState(p, pages.Waking)
 		outcome := pages.Asleep
 		defer func() { // also if the out-of-memory hook panics
-			setState(p, outcome)
-			st.Store.KeepFloors()
-			s.dropIfUnneeded(p)
+			st.SetSleepState(p, outcome)
+			s.DropIfUnneeded(st, p)
 		}()
 		if err := s.resume(ctx, st, p); err != nil {
 			return err

@@ -11,7 +11,6 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/limits"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -60,7 +59,7 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	if pool != nil {
 		keep = max(0, d.Stats().Reserved-ofPool)
 	}
-	_, err = limits.TrimPatiently(d.heap, keep)
+	_, err = d.heap.TrimPatiently(keep)
 	return errors.Join(err, s.locked(func() error {
 		s.note(d, note{action: snapshot.Trim, tag: tag})
 		return nil
@@ -69,13 +68,7 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 
 // heldUnderName returns the bytes of the pools of a name, open or not.
 func (d *device) heldUnderName(name string) (bytes int64) {
-	d.heap.Inspect(func(st *heap.State) {
-		for _, p := range st.Pools {
-			if p.Name == name && p != st.Default {
-				bytes += p.Account.Bytes
-			}
-		}
-	})
+	d.heap.Inspect(func(st *heap.State) { bytes, _ = st.HeldUnderName(name) })
 	return bytes
 }
 

@@ -4,7 +4,6 @@ package service
 
 import (
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
@@ -119,7 +118,8 @@ func (s *Service) Layout(ordinal cuda.Device) (layout Layout, err error) {
 }
 
 func (d *device) measure() Layout {
-	now := (*core.Allocator)(d.Allocator).Layout()
+	var now heap.Layout
+	d.heap.Inspect(func(st *heap.State) { now = st.Layout() })
 	d.freeBlocks.moveTo(now.FreeBlocks)
 	d.stranded.moveTo(now.Stranded)
 	return Layout{

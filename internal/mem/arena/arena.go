@@ -84,8 +84,6 @@ type Arena struct {
 	stamps *timeline.Timeline
 	Traits
 	Account *pages.Account
-	// Cache is the heap's record of this arena.
-	Cache any
 	// Serial is its place in the order that arenas were made.
 	Serial uint64
 	// Size is the bytes in its segments.
@@ -113,7 +111,7 @@ type Shared struct {
 	donors []*Arena
 }
 
-// Init makes the zero arena, with its Traits, Account and Cache set, ready.
+// Init makes the zero arena, with its Traits and Account set, ready.
 func (a *Arena) Init(shared *Shared, line *timeline.Timeline) {
 	a.shared, a.Serial = shared, shared.made.Inc()
 	a.set.Reset()
@@ -210,6 +208,9 @@ func (a *Arena) count(n int64) {
 	a.Live += n
 	a.PeakLive = max(a.PeakLive, a.Live)
 }
+
+// ResetPeak makes the peak of live bytes the current value.
+func (a *Arena) ResetPeak() { a.PeakLive = a.Live }
 
 // Request is an allocation with all its options.
 type Request struct {

@@ -29,10 +29,10 @@ type extent struct {
 	units Run // without the unused one
 }
 
-// NewRange returns a range with no addresses yet, whose memory the devices in
-// access may use. It takes addresses usual bytes at a time.
-func NewRange(device *timeline.Device, addresses Addresses, usual int64, access []cuda.Device) *Range {
-	return &Range{device: device, access: access, addresses: addresses, usual: RoundUp(usual, UnitSize)}
+// NewRange returns a range with no addresses yet, whose memory the device and its
+// peers may use. It takes addresses usual bytes at a time.
+func NewRange(device *timeline.Device, addresses Addresses, usual int64) *Range {
+	return &Range{device: device, access: device.Access(), addresses: addresses, usual: RoundUp(usual, UnitSize)}
 }
 
 // Extend adds an extent with room for at least n units.

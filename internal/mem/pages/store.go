@@ -6,8 +6,10 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Page is physical memory: a whole number of units, up to MaxPageSize.
@@ -36,8 +38,8 @@ type Store struct {
 	// RoomScale, if set, makes pages as large as if there were so many times the room. It
 	// lets the fuzzer meet pages of every size on a tiny device.
 	RoomScale int64
-	// Changed is called with each change to Reserved.
-	Changed func(delta int64)
+	// Events takes each change to Reserved.
+	Events *history.Common
 
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
@@ -57,15 +59,15 @@ type Traffic struct {
 
 // count notes that the driver has made or released one allocation.
 func (s *Store) count(delta int64) {
-	if t := &s.Traffic; delta > 0 {
+	t, action := &s.Traffic, snapshot.Reserve
+	if delta > 0 {
 		t.Made, t.Bytes = t.Made+1, t.Bytes+delta
-		t.Peak = max(t.Peak, t.Made-t.Released)
 	} else {
-		t.Released++
+		t.Released, action = t.Released+1, snapshot.Release
 	}
 	s.Reserved += delta
-	s.Peak = max(s.Peak, s.Reserved)
-	s.Changed(delta)
+	s.Peak, t.Peak = max(s.Peak, s.Reserved), max(t.Peak, t.Made-t.Released)
+	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 
 // Room returns how much more the limit allows, and how much the device has

@@ -7,59 +7,19 @@ import (
 )
 
 // Supply is a graph pool's way to physical memory.
-type Supply struct {
-	Store   *pages.Store
-	Account *pages.Account
-	// Reclaim tries to make so many more bytes spare.
-	Reclaim func(bytes int64)
-}
-
-// Take charges the pool for pages that add up to each length in turn.
-func (s *Supply) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
-	return s.charge(pages.Sum(lengths), func() ([]*pages.Page, error) { return s.Store.Take(lengths, largest, s.Account) })
-}
-
-// takeSizes charges the pool for a page of each size.
-func (s *Supply) takeSizes(sizes []int64) ([]*pages.Page, error) {
-	return s.charge(pages.Sum(sizes), func() ([]*pages.Page, error) { return s.Store.TakeSizes(sizes, s.Account) })
-}
-
-func (s *Supply) charge(total int64, take func() ([]*pages.Page, error)) ([]*pages.Page, error) {
-	if total == 0 {
-		return nil, nil
-	}
-	if err := s.Account.Admit(total); err != nil {
-		return nil, err
-	}
-	if short := total - s.Store.Spare(s.Account); short > 0 {
-		s.Reclaim(short)
-	}
-	batch, err := take()
-	if err == nil {
-		s.Account.Add(total)
-	}
-	return batch, err
-}
-
-// fullPageSize returns the size of page that suits the limits. It depends on nothing
-// that can differ between ranks with the same settings, since a window's layout does.
-func (s *Supply) fullPageSize() int64 {
-	return min(pages.UsualPageSize, s.Store.LargestAtStart(), pages.LargestFor(s.Account, 0))
-}
-
-// Put gives pages back.
-func (s *Supply) Put(batch ...*pages.Page) {
-	for _, p := range batch {
-		s.Account.Add(-p.Size)
-	}
-	s.Store.Put(batch...)
+type Supply interface {
+	pages.Source
+	// TakeSizes returns a page of each size, or none.
+	TakeSizes(sizes []int64) ([]*pages.Page, error)
+	// FullPageSize returns the size of page that suits the limits.
+	FullPageSize() int64
 }
 
 // Shared is the pages that a pool's graphs take turns to use as scratch, in two
 // numbered lists: full pages, and pages of one unit. Every window maps the start of each
 // list, so the pool costs what its hungriest graph needs, and a page goes with its last window.
 type Shared struct {
-	supply *Supply
+	supply Supply
 	// full is the size of a full page. It changes only while no window is open.
 	full    int64
 	windows int
@@ -79,7 +39,7 @@ type share struct {
 }
 
 // NewShared returns empty lists.
-func NewShared(supply *Supply) *Shared {
+func NewShared(supply Supply) *Shared {
 	return &Shared{supply: supply, pages: map[position]*pages.Page{}, shares: map[*pages.Page]*share{}}
 }
 
@@ -110,7 +70,7 @@ func (c *claims) Take(lengths []int64, _ int64) ([]*pages.Page, error) {
 			missing = append(missing, size)
 		}
 	}
-	fresh, err := c.supply.takeSizes(missing)
+	fresh, err := c.supply.TakeSizes(missing)
 	if err != nil {
 		return nil, err
 	}

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -24,18 +25,17 @@ type Window struct {
 }
 
 // Open returns a window with no pages, and with addresses for more than the device holds.
-func Open(shared *Shared, space *pages.Space, index *segments.Index[arena.Owner]) (*Window, error) {
-	device := shared.supply.Store.Device
+func Open(shared *Shared, device *timeline.Device, space *pages.Space, index *segments.Index[arena.Owner]) (*Window, error) {
 	span, err := space.Take(4*pages.UsualPageSize, 2*pages.RoundUp(device.Total, pages.UnitSize))
 	if err != nil {
 		return nil, err
 	}
 	if shared.windows == 0 {
-		shared.full = shared.supply.fullPageSize()
+		shared.full = shared.supply.FullPageSize()
 	}
 	shared.windows++
 	w := &Window{space: space, unused: span, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
-	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(device, w, span.Size, device.Access), w, index, true
+	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(device, w, span.Size), w, index, true
 	return w, w.Range.Extend(0) // which cannot fail, since the addresses are there
 }
 

@@ -85,7 +85,7 @@ func (t *Table) Readopt(f Foreign) *Stream {
 	return s
 }
 
-// Adopt makes s, which is zero but for its Owner, stand for a stream of other code's.
+// Adopt makes s, which is zero, stand for a stream of other code's.
 func (t *Table) Adopt(s *Stream, f Foreign) error {
 	s.options, s.foreign = f.options, f
 	if !t.add(s, f.raw) {

@@ -26,8 +26,6 @@ type Stream struct {
 	device *timeline.Device
 	// Line tells which of the stream's work has finished.
 	Line *timeline.Timeline
-	// Owner is the heap's record of the stream.
-	Owner any
 
 	table    *Table
 	options  Options
@@ -51,20 +49,11 @@ func (s *Stream) Current() Number { return Number(s.state.Load() &^ (oneLease - 
 
 // Fast reports whether n is the current lease and nothing calls for a slow path.
 func (s *Stream) Fast(n Number) bool {
-	return s.state.Load() == uint64(n) && s.device.Alerts.Load() == 0
+	return s.state.Load() == uint64(n) && s.device.Calm()
 }
 
 // Slow adds delta to the reasons why the stream's calls must take their slow paths.
 func (s *Stream) Slow(delta int64) { s.state.Add(uint64(delta)) }
-
-// slowIf adds a reason when a condition has become true, and takes it away when false.
-func (s *Stream) slowIf(condition bool) {
-	if condition {
-		s.Slow(1)
-	} else {
-		s.Slow(-1)
-	}
-}
 
 // CountCapture adds delta to the captures that involve the stream.
 func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
@@ -74,8 +63,11 @@ var ErrLent = fmt.Errorf("%w: the stream is running lent work", fault.ErrBusy)
 
 // SetLent says whether the stream is running lent work. The caller is inside While.
 func (s *Stream) SetLent(lent bool) {
-	s.lent = lent
-	s.slowIf(lent)
+	if s.lent = lent; lent {
+		s.Slow(1)
+	} else {
+		s.Slow(-1)
+	}
 }
 
 // While runs f and keeps lease n from ending meanwhile. It fails if n has ended.

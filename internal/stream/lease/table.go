@@ -98,7 +98,7 @@ func (t *Table) Forfeit() {
 	}
 }
 
-// Create makes s, which is zero but for its Owner, a new stream of ours.
+// Create makes s, which is zero, a new stream of ours.
 func (t *Table) Create(s *Stream, options Options) error {
 	d := t.device
 	s.options, s.ours = t.normalize(options), true
@@ -133,7 +133,7 @@ func (t *Table) add(s *Stream, raw cuda.Stream) bool {
 		Collectives: s.options.Collectives, Undeclared: s.options.Undeclared,
 		Exposed: s.foreign.exposed, Adopted: !s.ours, Fleeting: s.foreign.fleeting,
 	})
-	s.Line.OnSuspect = s.slowIf
+	s.Line.CountSuspicionIn(&s.state)
 	s.state.Store(oneLease)
 	if s.foreign.exposed {
 		s.Slow(1)

@@ -3,6 +3,7 @@ package timeline
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
@@ -21,14 +22,11 @@ type Properties struct {
 	PageOptions cuda.MemOptions
 	// Lower priorities are more urgent.
 	LeastPriority, GreatestPriority int
-	// Access is this device and the peers that may use its memory. It can grow, under
-	// the heap's lock.
-	Access []cuda.Device
 }
 
 // Connect readies a new Device for use.
 func (d *Device) Connect(peers []cuda.Device) error {
-	d.Access = append([]cuda.Device{d.Ordinal}, peers...)
+	d.access = append([]cuda.Device{d.Ordinal}, peers...)
 	if err := d.connect(peers); err != nil {
 		return errors.Join(fmt.Errorf("gpumem: open device %d: %w", d.Ordinal, err), d.Disconnect())
 	}
@@ -113,6 +111,20 @@ func (d *Device) AdmitPeer(peer cuda.Device) error {
 		d.addContext(ctx)
 	}
 	return errors.Join(err, thread.Leave())
+}
+
+// Access returns this device and the peers that may use its memory. The caller must not change it.
+func (d *Device) Access() []cuda.Device {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.access
+}
+
+// AddAccess adds a peer that has been admitted, and can reach all that is mapped.
+func (d *Device) AddAccess(peer cuda.Device) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.access = append(slices.Clip(d.access), peer)
 }
 
 // Disconnect lets go of the primary contexts that Connect took.

@@ -28,10 +28,10 @@ type Device struct {
 	Properties
 	retained []cuda.Device // those whose primary contexts we hold; it grows under mu
 
-	// Alerts counts the reasons why no call may take its fast path. Cache hits
+	// alerts counts the reasons why no call may take its fast path. Cache hits
 	// read it and never write it, so it has a cache line to itself.
 	_      [64]byte
-	Alerts atomic.Int32
+	alerts atomic.Int32
 	_      [64]byte
 
 	whole    wholeDevice
@@ -40,6 +40,7 @@ type Device struct {
 	closed   atomic.Bool
 
 	mu         sync.Mutex // a leaf; guards the fields below
+	access     []cuda.Device
 	events     []cuda.Event
 	lines      map[*Timeline]struct{} // those of streams, until they are retired
 	unseenWork bool                   // see ExpectUnseenWork
@@ -53,6 +54,12 @@ func NewDevice(driver cuda.Driver, ordinal cuda.Device, ctx cuda.Context, log *s
 	d.whole.Timeline = d.newTimeline(snapshot.NoStream, 0)
 	return d
 }
+
+// Calm reports whether calls may take their fast paths.
+func (d *Device) Calm() bool { return d.alerts.Load() == 0 }
+
+// Alert sends every call to its slow path, for good.
+func (d *Device) Alert() { d.alerts.Inc() }
 
 // Err returns why the device cannot be used any more, or nil.
 func (d *Device) Err() error {
@@ -123,7 +130,7 @@ func (d *Device) UndoAll(calls []func() error) {
 
 func (d *Device) fail(err error) {
 	if d.failure.CompareAndSwap(nil, fmt.Errorf("gpumem: the device has failed: %w", err)) {
-		d.Alerts.Inc()
+		d.alerts.Inc()
 		close(d.Failed)
 	}
 }
@@ -135,7 +142,7 @@ func (d *Device) Failure() error { return d.failure.Load() }
 func (d *Device) CountCapture(delta int32) {
 	d.NoteCapture(delta)
 	d.captures.Add(delta)
-	d.Alerts.Add(delta)
+	d.alerts.Add(delta)
 }
 
 // Capturing reports whether a capture that any stream might join is open.

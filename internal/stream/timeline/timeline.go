@@ -38,13 +38,12 @@ type Timeline struct {
 	ID    snapshot.StreamID
 	Raw   cuda.Stream
 	Traits
-	// OnSuspect, if set, is told each change of Suspect.
-	OnSuspect func(bool)
 
 	device   *Device
-	ownEpoch atomic.Uint64 // what Epoch points to, unless the stream is fleeting
-	visits   atomic.Int32  // if it is fleeting; it falls only under mu
-	finished atomic.Uint64 // the latest epoch known to have finished
+	slow     *atomic.Uint64 // if set, it is 1 more while the stream is suspect
+	ownEpoch atomic.Uint64  // what Epoch points to, unless the stream is fleeting
+	visits   atomic.Int32   // if it is fleeting; it falls only under mu
+	finished atomic.Uint64  // the latest epoch known to have finished
 	retired  atomic.Bool
 	lastWork atomic.Uint64 // the latest epoch in which we saw it get work
 	lentOut  atomic.Int32  // the calls in which the user's code has its handle

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"runtime"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 )
@@ -52,10 +54,16 @@ func (t *Timeline) Recheck() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	suspect := !t.surelyRunning()
-	if t.suspect.Swap(suspect) != suspect && t.OnSuspect != nil {
-		t.OnSuspect(suspect)
+	switch changed := t.suspect.Swap(suspect) != suspect && t.slow != nil; {
+	case changed && suspect:
+		t.slow.Inc()
+	case changed:
+		t.slow.Dec()
 	}
 }
+
+// CountSuspicionIn makes a new timeline keep a counter 1 higher while Suspect is true.
+func (t *Timeline) CountSuspicionIn(counter *atomic.Uint64) { t.slow = counter }
 
 // MayBeCapturing reports whether it takes a driver call to rule out a capture.
 func (t *Timeline) MayBeCapturing() bool {

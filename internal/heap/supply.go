@@ -1,0 +1,134 @@
+package heap
+
+import (
+	"iter"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/window"
+)
+
+// This file has what graphs, elastic buffers, sleep and sharing do with pages and addresses.
+
+// A Supply gives pages to a range of a pool's own, and charges the pool for them. Its methods
+// run under the heap's lock.
+type Supply struct {
+	pool *Pool
+	// elastic pages do not count towards a budget's working set, and must leave room for it.
+	elastic bool
+}
+
+// Supply returns the source of pages for the pool's graphs or, if elastic, its elastic buffers.
+func (p *Pool) Supply(elastic bool) Supply { return Supply{p, elastic} }
+
+// Take implements [pages.Source].
+func (s Supply) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(lengths), func(store *pages.Store) ([]*pages.Page, error) { return store.Take(lengths, largest, &s.pool.Account) })
+}
+
+// TakeSizes returns a page of each size.
+func (s Supply) TakeSizes(sizes []int64) ([]*pages.Page, error) {
+	return s.charge(pages.Sum(sizes), func(store *pages.Store) ([]*pages.Page, error) { return store.TakeSizes(sizes, &s.pool.Account) })
+}
+
+func (s Supply) charge(total int64, take func(*pages.Store) ([]*pages.Page, error)) ([]*pages.Page, error) {
+	if total == 0 {
+		return nil, nil
+	}
+	st, account := &s.pool.heap.state, &s.pool.Account
+	if err := account.Admit(total); err != nil {
+		return nil, err
+	}
+	short := total - st.Store.Spare(account)
+	if s.elastic && short > 0 { // idle pages that a budget keeps for other work stay mapped
+		short = min(short, int64(st.Home.Range.Backed.Len()-st.Home.Range.Owned.Len())*pages.UnitSize-st.KeptForWork())
+	}
+	st.Evict(short)
+	batch, err := take(&st.Store)
+	if err == nil {
+		s.add(total)
+	}
+	return batch, err
+}
+
+// Put implements [pages.Source].
+func (s Supply) Put(batch ...*pages.Page) {
+	for _, page := range batch {
+		s.add(-page.Size)
+	}
+	s.pool.heap.state.Store.Put(batch...)
+}
+
+func (s Supply) add(bytes int64) {
+	if s.elastic {
+		s.pool.Account.AddAlone(bytes)
+	} else {
+		s.pool.Account.Add(bytes)
+	}
+}
+
+// FullPageSize returns the size of page that suits the limits. It depends on nothing
+// that can differ between ranks with the same settings, since a window's layout does.
+func (s Supply) FullPageSize() int64 {
+	return min(pages.UsualPageSize, s.pool.heap.state.Store.LargestAtStart(), pages.LargestFor(&s.pool.Account, 0))
+}
+
+// Spare returns the bytes that the supply can give with no sweep.
+func (s Supply) Spare() int64 { return max(0, s.pool.heap.state.Store.Spare(&s.pool.Account)) }
+
+// OpenWindow returns new addresses for a graph, over shared pages.
+func (st *State) OpenWindow(shared *window.Shared) (*window.Window, error) {
+	return window.Open(shared, st.heap.Device, st.Space, st.index.shared.Index)
+}
+
+// NewRange returns a range with no addresses yet, for an elastic buffer.
+func (st *State) NewRange() *pages.Range { return pages.NewRange(st.heap.Device, st.Space, 0) }
+
+// HomeRange returns the addresses that all mapped caches share. The caller may read it, and let
+// a peer reach it.
+func (st *State) HomeRange() *pages.Range { return st.Home.Range }
+
+// Caches returns every cache of device memory, in the order that they were made.
+func (st *State) Caches() []*Cache { return st.index.Caches() }
+
+// SegmentsOf yields the segments of a pool in order of address, each with its cache.
+func (st *State) SegmentsOf(p *Pool) iter.Seq2[*Cache, *arena.Segment] {
+	return func(yield func(*Cache, *arena.Segment) bool) {
+		for seg := range st.index.shared.Segments() {
+			if c := st.index.caches[seg.Owner.Arena]; c.Pool == p && !yield(c, seg) {
+				return
+			}
+		}
+	}
+}
+
+// SegmentStart returns the first address of the segment that contains p.
+func (st *State) SegmentStart(p cuda.DevicePtr) cuda.DevicePtr {
+	return st.index.shared.Index.Find(p).Addr
+}
+
+// SetSleepState says how far a pool is in going to sleep or in waking. The memory that was
+// reserved ahead for it goes when it has fallen asleep, and comes back with it.
+func (st *State) SetSleepState(p *Pool, state pages.SleepState) {
+	setAside := p.Account.Owed()
+	p.Account.SetSleepState(state)
+	p.EachCache((*Cache).List) // sweeps treat each state differently
+	if state == pages.Asleep {
+		st.Store.Trim(st.Store.Reserved - setAside)
+	}
+	st.Store.KeepFloors()
+}
+
+// Suspend releases the memory of unmapped pages, which keep their places.
+func (st *State) Suspend(all []*pages.Page) {
+	for _, page := range all {
+		st.Store.Suspend(page)
+	}
+}
+
+// Resume gives memory to all of some suspended pages, which have size bytes, or to none.
+func (st *State) Resume(all []*pages.Page, size int64) error {
+	st.Evict(size - st.Store.Spare(nil))
+	return st.Store.Resume(all, nil)
+}

@@ -1,0 +1,60 @@
+package heap
+
+import (
+	"fmt"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/history"
+)
+
+// MaxHistory bounds the events that a history keeps.
+const MaxHistory = 1 << 28
+
+// ResetPeaks makes each peak the current value.
+func (h *Heap) ResetPeaks() {
+	h.Inspect(func(st *State) {
+		st.Store.Peak, st.GraphPools.Peak, st.Past.PeakLive = st.Store.Reserved, st.GraphPools.Bytes, 0
+		st.Store.Traffic.Peak, st.PeakRequest = st.Store.Traffic.Made-st.Store.Traffic.Released, Request{}
+		for _, p := range st.Pools {
+			p.Account.Peak, p.Past.PeakLive = p.Account.Bytes, 0
+			p.EachCache((*Cache).ResetPeak)
+		}
+	})
+}
+
+// SetHistory starts a new history of so many events, or ends it.
+func (h *Heap) SetHistory(events int) error {
+	if events < 0 || events > MaxHistory {
+		return fmt.Errorf("%w: a history of %d events is not between 0 and %d", fault.ErrInvalid, events, MaxHistory)
+	}
+	return h.Exclusive(func(st *State) error {
+		st.RestartHistory(events)
+		return nil
+	})
+}
+
+// RestartHistory is SetHistory for a valid length.
+func (st *State) RestartHistory(events int) {
+	st.Log.Stop()
+	st.Log = nil
+	if events > 0 {
+		st.Log = history.Start(events)
+	}
+	st.rewire()
+}
+
+// SetStacks takes the stack of one allocation in every, or of none.
+func (st *State) SetStacks(every int) {
+	st.StackEvery, st.SparsestStacks = every, max(st.SparsestStacks, every)
+	st.rewire()
+}
+
+// rewire points every writer of events at the log, at one instant.
+func (st *State) rewire() {
+	st.index.together(func() {
+		for each := range st.index.caches {
+			each.Watch(st.Log, st.StackEvery)
+		}
+		st.heap.Events.Attach(st.Log)
+	})
+}
