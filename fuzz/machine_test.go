@@ -188,9 +188,10 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 	m.a, err = alloc.Open(config)
 	m.must(err)
 	m.parts().Heap().Inspect(func(st *heap.State) {
-		st.Grace = 0 // a script has one goroutine, so no capture can go on while a request waits
-		if !m.has(unitPages) {
-			st.Store.RoomScale = 1024
+		if m.has(unitPages) {
+			st.Miniaturize(0)
+		} else {
+			st.Miniaturize(1024)
 		}
 	})
 	if !onGPU {

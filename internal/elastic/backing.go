@@ -25,8 +25,7 @@ type backing struct {
 	// undeclared is set if the buffer's stream has undeclared uses.
 	undeclared bool
 
-	// departures are in the order of their calls. Each waits for all that the one before does.
-	departures  []*departure
+	departures  arena.Waitlist[*departure]
 	departureOf map[int]*departure // for each unit that is leaving
 }
 
@@ -69,12 +68,12 @@ func (b *backing) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
 func (b *backing) Close() {
 	b.unmap(b.addresses.Backed)
 	b.addresses.Close()
-	b.addresses.Owned, b.departures, b.departureOf = nil, nil, nil
+	b.addresses.Owned, b.departures, b.departureOf = nil, arena.Waitlist[*departure]{}, nil
 }
 
 // EachLeaving implements [heap.Sparse].
 func (b *backing) EachLeaving(f func(bytes int64, work timeline.Fences)) {
-	for _, d := range b.departures {
+	for d := range b.departures.All {
 		if d.units > 0 {
 			f(int64(d.units)*pages.UnitSize, d.work)
 		}
@@ -133,10 +132,10 @@ func (b *backing) leave(runs []pages.Run, work timeline.Fences) {
 	}
 	d := &departure{runs: runs, work: work}
 	eachUnit(runs, func(unit int) { b.departureOf[unit], d.units = d, d.units+1 })
-	if len(b.departures) > 2*len(b.departureOf) { // a range that comes and goes behind a stuck stream
-		b.departures = slices.DeleteFunc(b.departures, func(old *departure) bool { return old.units == 0 })
+	if b.departures.Len() > 2*len(b.departureOf) { // a range that comes and goes behind a stuck stream
+		b.departures.Take(func(old *departure) bool { return old.units == 0 })
 	}
-	b.departures = append(b.departures, d)
+	b.departures.Add(d, append(work, timeline.Fence{})) // the zero Fence lists one that has no work
 }
 
 // workIn returns what the leaving units of a run wait for.
@@ -161,15 +160,13 @@ func (b *backing) cancelLeaving(run pages.Run) {
 
 // unmapFinished unmaps the leaving units whose work has finished.
 func (b *backing) unmapFinished() {
-	if b.pool.Account.InTransition() { // its sleep or wake has a list of the pages
+	if b.pool.SleepState().InTransition() { // its sleep or wake has a list of the pages
 		return
 	}
 	var finished pages.Units
-	busy := func(f timeline.Fence) bool { return !f.Finished() }
-	for len(b.departures) > 0 {
-		d := b.departures[0]
-		if d.units > 0 && slices.ContainsFunc(d.work, busy) {
-			break
+	for _, d := range b.departures.TakeReady(arena.PatienceFor(true), timeline.Fence.Finished) {
+		if d.work = slices.DeleteFunc(d.work, timeline.Fence.Finished); b.departures.Add(d, d.work) {
+			continue
 		}
 		eachUnit(d.runs, func(unit int) {
 			if b.departureOf[unit] == d {
@@ -177,7 +174,6 @@ func (b *backing) unmapFinished() {
 				finished.Add(pages.Run{Start: unit, End: unit + 1})
 			}
 		})
-		b.departures[0], b.departures = nil, b.departures[1:]
 	}
 	if len(finished) > 0 {
 		b.unmap(finished)

@@ -77,11 +77,11 @@ func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*
 
 func canServe(p *heap.Pool) error {
 	switch {
-	case p.Plain || p.Backing != nil:
+	case p.Plain || p.Role != heap.Ordinary:
 		return fmt.Errorf("%w: an elastic buffer needs a pool of mapped pages, on a device with virtual memory", fault.ErrUnsupported)
 	case p.ReadOnly: // its host copy would take a range that was backed anew for the old one
 		return fmt.Errorf("%w: a read-only pool cannot have an elastic buffer", fault.ErrUnsupported)
-	case !p.Account.Awake():
+	case !p.Awake():
 		return fault.ErrAsleep
 	}
 	return nil
@@ -109,7 +109,7 @@ func (e Buffer) Whole() heap.Buffer { return e.whole }
 // Backed returns the bytes that are backed, which is 0 once the buffer is freed.
 func (e Buffer) Backed() (bytes int64) {
 	_ = e.whole.With(func(c *heap.Cache, _ blocks.Index) error {
-		bytes = c.Live
+		bytes = c.Counts().Live
 		return nil
 	})
 	return bytes
@@ -148,9 +148,9 @@ func (e Buffer) Back(s heap.Stream, offset, size int64) error {
 	}
 	b := e.backing
 	return s.Heap().Exclusive(func(st *heap.State) error {
-		return st.Satisfy(heap.Demand{Size: b.missing(run), Pool: b.pool, Stream: s.ID(), Elastic: true, Try: func(tight bool) error {
+		return st.Satisfy(heap.Demand{Size: b.missing(run), Pool: b.pool, Stream: s.ID(), Elastic: true}, func(tight bool) error {
 			return e.tryBack(st, s.Entry().Line, run, tight)
-		}})
+		})
 	})
 }
 
@@ -159,7 +159,7 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	if err := e.whole.Check(); err != nil { // the heap's lock may have been dropped, as for the next check
 		return err
 	}
-	if !b.pool.Account.Awake() {
+	if !b.pool.Awake() {
 		return fault.ErrAsleep
 	}
 	if tight {
@@ -228,9 +228,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 			return err
 		}
 		work.Merge(b.graphs.LaunchesOver(st, block))
-		if b.pool.Readers != nil {
-			work.Merge(b.pool.Readers.Work())
-		}
+		work.Merge(b.pool.Launches())
 		b.leave(leaving, work)
 		b.unmapFinished()
 		return h.Device.Failure()

@@ -44,7 +44,7 @@ func (c *Capture) backing(st *heap.State, plain bool) (heap.Backing, error) {
 	}
 	if c.window == nil {
 		scratch := c.scratch
-		if c.foreign { // we cannot order its launches, so it shares nothing
+		if c.foreign() { // we cannot order its launches, so it shares nothing
 			scratch = window.NewShared(c.pool.Supply(false))
 		}
 		w, err := st.OpenWindow(scratch)
@@ -73,8 +73,8 @@ func (c *Capture) privatizeOutputs(st *heap.State) error {
 		})
 	}
 	fill := c.window.Settle(outputs)
-	return st.Satisfy(heap.Demand{Size: int64(outputs.Len()) * pages.UnitSize, Pool: c.pool, Stream: c.origin.Line.ID, Context: c.ctx, Try: func(bool) error {
+	return st.Satisfy(heap.Demand{Size: int64(outputs.Len()) * pages.UnitSize, Pool: c.pool, Stream: c.origin.Line.ID, Context: c.ctx}, func(bool) error {
 		st.Sweep()
 		return fill()
-	}})
+	})
 }

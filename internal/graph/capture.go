@@ -1,6 +1,7 @@
 package graph
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -24,7 +25,6 @@ import (
 type Capture struct {
 	*footprint
 	stream  heap.Stream     // the lease that it began on
-	foreign bool            // other code makes the driver's calls
 	ctx     context.Context // ends its waits for memory; nil if it is foreign
 	overdue atomic.Bool
 	recorder
@@ -46,7 +46,7 @@ type Capture struct {
 }
 
 // begin registers an open capture.
-func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
+func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 	caller := history.Caller()
 	err = p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
 		set, h, origin := p.common.set, pool.Heap(), s.Entry()
@@ -55,9 +55,9 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 		switch {
 		case h != s.Heap():
 			return fault.ErrOtherAllocator
-		case pool.Ordered && !foreign:
+		case pool.Role == heap.CallerOrdered && role == heap.Recorded:
 			return errOrdered
-		case !pool.Account.Awake():
+		case !pool.Awake():
 			return fault.ErrAsleep
 		case set.announced[origin] != nil || set.joined[origin] != nil:
 			return fmt.Errorf("%w: the stream has a capture already", fault.ErrCapturing)
@@ -65,18 +65,18 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 		set.lastID++
 		p.common.captured.Store(true)
 		f := &footprint{
-			common: p.common, id: set.lastID, began: time.Now(), caller: caller, origin: origin,
+			common: p.common, id: set.lastID, role: cmp.Or(pool.Role, role), began: time.Now(), caller: caller, origin: origin,
 			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool}, member: &launch.Member{Order: &p.common.order},
 		}
 		f.name.Store(pool.Name)
-		c = &Capture{footprint: f, stream: s, foreign: foreign, reader: nodes.Reader{Device: h.Device}}
+		c = &Capture{footprint: f, stream: s, reader: nodes.Reader{Device: h.Device}}
 		c.partOf(origin)
-		if foreign {
+		if c.foreign() {
 			set.announced[origin] = c
 			origin.CountCapture(1)
 		}
 		f.stage, set.all[f.id], set.open = c, f, append(slices.Clip(set.open), c)
-		set.byPool[pool.Account.Pool] = append(set.byPool[pool.Account.Pool], f)
+		set.byPool[pool.ID()] = append(set.byPool[pool.ID()], f)
 		h.Device.CountCapture(1)
 		return nil
 	})
@@ -92,11 +92,14 @@ func (p *Pool) begin(s heap.Stream, foreign bool) (c *Capture, err error) {
 // sealed now is only slower to give up its memory.
 func (c *Capture) sealOthers() {
 	for _, fence := range c.set.heap.Leases.Fences() {
-		if fence.Line != c.origin.Line || c.foreign {
+		if fence.Line != c.origin.Line || c.foreign() {
 			_ = fence.Seal()
 		}
 	}
 }
+
+// foreign reports whether other code makes the driver's calls.
+func (c *Capture) foreign() bool { return c.role != heap.Recorded }
 
 func (*Capture) busy() bool     { return true }
 func (*Capture) discard() error { return fault.ErrBusy }
@@ -154,7 +157,7 @@ func (c *Capture) AllocLasting(n int64) (heap.Buffer, error) {
 	if err := c.checkOpen(); err != nil {
 		return heap.Buffer{}, err
 	}
-	if c.pool.Ordered {
+	if c.role == heap.CallerOrdered {
 		return heap.Buffer{}, errOrdered
 	}
 	b, err := c.stream.Allocate(c.pool, n, 0)
@@ -176,7 +179,7 @@ func (c *Capture) finish(next stage) error {
 			}
 		}
 		err := c.whileOpen(func() error {
-			if err := c.checkNCCL(); err != nil || !c.foreign {
+			if err := c.checkNCCL(); err != nil || !c.foreign() {
 				return err
 			}
 			return c.before.Order(c.origin.Line) // its launches follow the stream's work so far
@@ -193,7 +196,7 @@ func (c *Capture) finish(next stage) error {
 			c.letGo(nil)
 		}
 		for _, p := range c.declared {
-			heap.KeepersOf(st, p).Add(next)
+			st.AddKeeper(p, next)
 		}
 		c.use.Finish()
 		c.stage = next
@@ -218,7 +221,7 @@ func (c *Capture) end(st *heap.State) {
 	}
 	s.locked(func() {
 		c.parts = nil
-		if c.foreign {
+		if c.foreign() {
 			delete(s.announced, c.origin)
 			c.origin.CountCapture(-1)
 		}

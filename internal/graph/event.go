@@ -97,7 +97,7 @@ func (c *Capture) waitInside(s heap.Stream, p *part, fence timeline.Fence) error
 		if fence.Passed() || p != nil && p.capture != c {
 			return errCapturedEvent
 		}
-		if p != nil || c.foreign {
+		if p != nil || c.foreign() {
 			return fence.Order(c.partOf(s.Entry()).lane)
 		}
 		fork := c.partOf(s.Entry())

@@ -24,6 +24,7 @@ import (
 type footprint struct {
 	*common
 	id     snapshot.GraphID
+	role   heap.Role
 	name   atomic.String
 	began  time.Time
 	caller snapshot.Frame
@@ -32,8 +33,7 @@ type footprint struct {
 	member *launch.Member
 
 	// These are guarded by the heap's lock.
-	stage    stage           // nil once the graph is closed
-	final    timeline.Fences // after the launches of a closed graph
+	stage    stage // nil once the graph is closed
 	caches   []*heap.Cache
 	window   *window.Window // made by the first allocation
 	execs    []cuda.GraphExec
@@ -65,21 +65,20 @@ var (
 func (f *footprint) errStranger() error { return cmp.Or(f.set.heap.Err(), fault.ErrOtherAllocator) }
 
 func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
-	f.set.heap.Events.Add(snapshot.Event{Action: action, Addr: uint64(f.id), Pool: f.pool.Account.Pool, Stream: stream.Line.ID})
+	f.set.heap.Events.Add(snapshot.Event{Action: action, Addr: uint64(f.id), Pool: f.pool.ID(), Stream: stream.Line.ID})
 }
 
 // destroy lets go of all that the graph has, for reuse once last has passed. It drops
 // the heap's lock.
 func (f *footprint) destroy(st *heap.State, last timeline.Fences) {
 	for _, p := range f.declared {
-		heap.KeepersOf(st, p).Remove(f.stage, last)
-		p.BusyUntil.Merge(last)
+		st.RemoveKeeper(p, f.stage, last)
 	}
-	f.stage, f.final = nil, last
+	f.stage = nil
 	f.log(snapshot.DestroyGraph, f.origin)
 	f.letGo(last)
-	if f.pool.Ordered {
-		f.pool.BusyUntil.Merge(last)
+	if f.role == heap.CallerOrdered {
+		st.RemoveKeeper(f.pool, nil, last)
 	}
 	for _, c := range f.caches {
 		st.Retire(c, last)
@@ -109,7 +108,14 @@ func (f *footprint) detachExecs() (calls []func() error) {
 	return calls
 }
 
-func (f *footprint) removeCache(_ *heap.State, c *heap.Cache) {
+func (f *footprint) addCache(st *heap.State, backing heap.Backing, line *timeline.Timeline) *heap.Cache {
+	c := st.NewTenantCache(f.pool, f, f.role, f.id, backing, line)
+	f.caches = append(f.caches, c)
+	return c
+}
+
+// CacheRemoved implements [heap.Tenant].
+func (f *footprint) CacheRemoved(c *heap.Cache) {
 	f.caches = slices.DeleteFunc(f.caches, func(other *heap.Cache) bool { return other == c })
 	f.forgetIfEmpty()
 }

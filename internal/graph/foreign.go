@@ -23,7 +23,7 @@ func Announce(s heap.Stream, pool *Pool) (*Foreign, error) {
 	if err := s.Check(); err != nil {
 		return nil, err
 	}
-	c, err := pool.begin(s, true)
+	c, err := pool.begin(s, heap.Foreign)
 	if err != nil {
 		return nil, err
 	}
@@ -35,10 +35,11 @@ func (*Foreign) describe(*snapshot.Graph) {}
 func (f *Foreign) discard() error         { return f.Close() }
 
 // Launches follows every stream that we know, since the graph may have been launched on any.
+// If it was captured on a stream with undeclared uses, those that we do not know count too.
 func (f *Foreign) Launches() timeline.Fences {
 	h := f.capture.set.heap
 	if f.capture.origin.Line.Undeclared {
-		return streams.Fences{h.Device.Whole().Now()}
+		return timeline.Fences{h.Device.Whole().Now()}
 	}
 	return append(h.Leases.Fences(), h.Device.Retired()...)
 }
@@ -81,9 +82,6 @@ func (f *Foreign) End(graph cuda.Graph) error {
 func (f *Foreign) Close() error {
 	if f.Capture().zero() {
 		return errZero
-	}
-	if c.origin.Line.Undeclared {
-		return f.CloseAfter(timeline.Fences{c.set.heap.Device.Whole().Now()})
 	}
 	return f.CloseAfter(f.Launches())
 }

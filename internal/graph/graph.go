@@ -83,7 +83,7 @@ func (g *Graph) checkLaunchable() error {
 		return errClosed
 	}
 	for _, needed := range g.needs {
-		if !needed.Account.Awake() {
+		if !needed.Awake() {
 			return fmt.Errorf("%w: the graph uses pool %q", fault.ErrAsleep, needed.Name)
 		}
 	}

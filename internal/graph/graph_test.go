@@ -66,7 +66,7 @@ func (r *rig) run(body func(*graph.Capture)) *graph.Graph {
 	return must(graph.Run(r.t.Context(), r.s, r.pool, func(c *graph.Capture) error { body(c); return nil }))
 }
 
-func (r *rig) describe() (all []graph.Description) {
+func (r *rig) describe() (all []heap.GraphInfo) {
 	r.heap.Inspect(func(st *heap.State) { all = r.set.Describe(st) })
 	return all
 }

@@ -35,12 +35,12 @@ func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	switch source, transient := cache.Guard(i).(*launch.Member); {
 	case c.owns(cache) || c.shares(cache):
 		return nil
-	case cache.Lent:
+	case cache.Role == heap.Lent:
 		return fmt.Errorf("%w: no graph can use a buffer of lent work; allocate it with AllocLasting", fault.ErrTransient)
 	case cache.Capturing():
 		return fmt.Errorf("%w: the buffer is of another open capture", fault.ErrOutsideCapture)
 	case !transient:
-	case cache.Pool == c.pool || c.foreign: // nothing could put its reads before the next overwrite
+	case cache.Pool == c.pool || c.foreign(): // nothing could put its reads before the next overwrite
 		return fmt.Errorf("%w: no other graph of its pool can use it, nor one that other code launches", fault.ErrTransient)
 	case !slices.Contains(c.reads, source):
 		c.reads = append(c.reads, source)

@@ -8,18 +8,12 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 func open(t *testing.T) (*core.Allocator, *sim.Driver) {
 	d := sim.New(sim.Config{})
@@ -31,20 +25,20 @@ func open(t *testing.T) (*core.Allocator, *sim.Driver) {
 func TestEachHoldEndsOnce(t *testing.T) {
 	a, _ := open(t)
 	s := must(a.Heap().Lease(t.Context(), lease.Options{}))
-	var ledger holds.Ledger
-	var freed []holds.Block
+	var ledger graph.Ledger
+	var freed []graph.Block
 	for size := int64(1 << 10); size <= 8<<10; size *= 2 {
 		b := must(s.Alloc(size))
 		must(0, b.With(func(c *heap.Cache, i blocks.Index) error {
-			freed = append(freed, holds.Block{Cache: c, Index: i})
-			ledger.Freeing(b, holds.Block{Cache: c, Index: i})
+			freed = append(freed, graph.Block{Cache: c, Index: i})
+			ledger.Freeing(b, graph.Block{Cache: c, Index: i})
 			return nil
 		}))
 		must(0, b.Free())
 	}
 	cache := freed[0].Cache
-	wantHeld := func(when string, dropped []holds.Block, kib int64) {
-		holds.LetGo(dropped, nil)
+	wantHeld := func(when string, dropped []graph.Block, kib int64) {
+		graph.LetGo(dropped, nil)
 		cache.Exclusive(func() {
 			if _, held := cache.Parked(); held != kib<<10 {
 				t.Errorf("%s, %d bytes are held, want %d KiB", when, held, kib)
@@ -65,8 +59,7 @@ func (l launcher) Launches() timeline.Fences { return timeline.Fences{l.line.Now
 func TestKeepersDelayReuseUntilTheirLaunchesEnd(t *testing.T) {
 	a, d := open(t)
 	s, launching := must(a.Heap().Lease(t.Context(), lease.Options{})), must(a.Heap().Lease(t.Context(), lease.Options{}))
-	var keepers *holds.Keepers
-	a.Heap().Inspect(func(st *heap.State) { keepers = holds.KeepersOf(st, st.Default) })
+	h := a.Heap()
 	g := launcher{launching.Entry().Line}
 	wantWait := func(when string, want bool) {
 		var pending int64
@@ -84,9 +77,9 @@ func TestKeepersDelayReuseUntilTheirLaunchesEnd(t *testing.T) {
 	var resume func()
 	must(0, launching.Do(func(raw cuda.Stream) error { resume = d.Hold(raw); return nil }))
 	wantWait("with no graph", false)
-	keepers.Add(g)
+	h.Inspect(func(st *heap.State) { st.AddKeeper(h.DefaultPool(), g) })
 	wantWait("with a graph", true)
-	keepers.Remove(g, g.Launches())
+	h.Inspect(func(st *heap.State) { st.RemoveKeeper(h.DefaultPool(), g, g.Launches()) })
 	wantWait("with its launch still queued", true)
 	resume()
 	must(0, launching.Sync(context.Background()))

@@ -72,7 +72,7 @@ func (l *Ledger) Holds(b Block) bool { return l.firm[b] }
 
 // HoldsElastic reports whether it holds an elastic buffer firmly.
 func (l *Ledger) HoldsElastic() bool {
-	return slices.ContainsFunc(l.held, func(b Block) bool { return b.Cache.Sparse != nil })
+	return slices.ContainsFunc(l.held, func(b Block) bool { return b.Cache.Role == heap.Elastic })
 }
 
 // Len returns the number of firm holds.

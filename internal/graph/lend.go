@@ -30,7 +30,7 @@ func (p *Pool) Lend(s heap.Stream, work func(*Loan) error) error {
 	if err != nil {
 		return err
 	}
-	if pool.Ordered {
+	if pool.Role == heap.CallerOrdered {
 		return errOrdered
 	}
 	c, line := p.common, s.Entry().Line
@@ -50,10 +50,10 @@ func (p *Pool) Lend(s heap.Stream, work func(*Loan) error) error {
 }
 
 func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
-	if !c.pool.Account.Awake() {
+	if !c.pool.Awake() {
 		return fault.ErrAsleep
 	}
-	f, set := &footprint{common: c, needs: []*heap.Pool{c.pool}}, c.set
+	f, set := &footprint{common: c, role: heap.Lent, needs: []*heap.Pool{c.pool}}, c.set
 	var shared heap.Backing
 	if !c.pool.Plain {
 		w, err := st.OpenWindow(c.scratch)
@@ -66,17 +66,12 @@ func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 	set.lastID++
 	f.id = set.lastID
 	f.name.Store(c.pool.Name)
-	add := func(backing heap.Backing) *heap.Cache {
-		cache := st.NewLentCache(c.pool, f.id, backing, line, f.removeCache)
-		f.caches = append(f.caches, cache)
-		return cache
-	}
-	plain := add(heap.Plain{})
+	plain := f.addCache(st, heap.Plain{}, line)
 	usual := plain
 	if shared != nil {
-		usual = add(shared)
+		usual = f.addCache(st, shared, line)
 	}
 	c.lender = NewLender(c.turn, &c.order, usual, plain)
-	f.stage, set.all[f.id], set.byPool[c.pool.Account.Pool] = lentStage{c.lender}, f, append(set.byPool[c.pool.Account.Pool], f)
+	f.stage, set.all[f.id], set.byPool[c.pool.ID()] = lentStage{c.lender}, f, append(set.byPool[c.pool.ID()], f)
 	return nil
 }

@@ -49,7 +49,7 @@ func (l *Lender) Run(s heap.Stream, checkOpen func() error, work func(*Loan) err
 	if err := checkOpen(); err != nil {
 		return err
 	}
-	if !l.usual.Account.Awake() {
+	if !l.usual.Pool.Awake() {
 		return fault.ErrAsleep
 	}
 	loan := &Loan{lender: l, stream: s, member: launch.Member{Order: l.order}, buffers: l.buffers}
@@ -86,7 +86,7 @@ func (l *Lender) follow(loan *Loan, line *timeline.Timeline) error {
 			l.eachCache(func(c *heap.Cache) { c.SwitchLine(line) })
 		})
 	}
-	loan.open(line.Epoch.Load())
+	loan.open(line.Now().Epoch)
 	return nil
 }
 

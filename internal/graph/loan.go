@@ -53,7 +53,7 @@ func (l *Loan) whileOpen(f func() error) error {
 
 func (l *Loan) log(action snapshot.Action, addr cuda.DevicePtr) {
 	pool := l.lender.usual.Pool
-	pool.Heap().Events.Add(snapshot.Event{Action: action, Addr: uint64(addr), Pool: pool.Account.Pool, Stream: l.stream.ID()})
+	pool.Heap().Events.Add(snapshot.Event{Action: action, Addr: uint64(addr), Pool: pool.ID(), Stream: l.stream.ID()})
 }
 
 // hook is a loan as the heap sees it.

@@ -60,7 +60,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 		defer s.mu.Unlock()
 		for _, c := range s.open {
 			switch {
-			case c.ended || cache.Capturing() || cache.Lent || c.shares(cache):
+			case c.ended || cache.Capturing() || cache.Role == heap.Lent || c.shares(cache):
 			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line && s.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:
@@ -139,7 +139,7 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 // those that no capture may use now.
 func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
 	keep := func(cache *heap.Cache, i blocks.Index) error {
-		if cache.Capturing() || cache.Lent || cache.Guard(i) != nil || !cache.Account.Awake() {
+		if cache.Capturing() || cache.Role == heap.Lent || cache.Guard(i) != nil || !cache.Pool.Awake() {
 			return nil
 		}
 		return c.keep(cache, i)

@@ -20,7 +20,7 @@ func (p *Pool) orderedPool() (*heap.Pool, error) {
 		h = p.common.set.heap
 	}
 	pool, err := p.Handle().PoolIn(h)
-	if err == nil && !pool.Ordered {
+	if err == nil && pool.Role != heap.CallerOrdered {
 		err = fmt.Errorf("%w: the pool was not made with CallerOrdered", fault.ErrUnsupported)
 	}
 	return pool, err
@@ -90,9 +90,7 @@ func (p *Pool) ReleaseInputs() error {
 func (p *Pool) FollowWholeDevice() error {
 	return p.Handle().Exclusive(func(st *heap.State, pool *heap.Pool) error {
 		pool.Heap().Device.ExpectUnseenWork()
-		whole := wholeDevice{pool.Heap().Device.Whole()}
-		pool.BusyUntil.Merge(whole.Launches())
-		heap.KeepersOf(st, pool).Add(whole)
+		st.AddKeeper(pool, wholeDevice{pool.Heap().Device.Whole()})
 		return nil
 	})
 }
@@ -127,7 +125,9 @@ func (p *part) returnCache(cache *heap.Cache) {
 }
 
 // shares reports whether a cache is of the capture's own pool, and outlives the capture.
-func (c *Capture) shares(cache *heap.Cache) bool { return c.pool.Ordered && cache.Pool == c.pool }
+func (c *Capture) shares(cache *heap.Cache) bool {
+	return c.role == heap.CallerOrdered && cache.Pool == c.pool
+}
 
 // useShared notes that the part uses a block of a cache that the capture shares.
 func (p *part) useShared(cache *heap.Cache, i blocks.Index) error {

@@ -10,17 +10,11 @@ import (
 
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/snapshot"
 )
-
-func must[T any](v T, err error) T {
-	if err != nil {
-		panic(err)
-	}
-	return v
-}
 
 // A checkpoint of any moment can be restored at any later one, however the pool's blocks
 // have been split, stitched and reclassified since.
@@ -31,11 +25,10 @@ func TestCheckpointsRestore(t *testing.T) {
 		h, random := a.Heap(), rand.New(rand.NewPCG(seed, 0))
 		s := must(h.Lease(t.Context(), lease.Options{}))
 		handle := must(heap.NewPool[heap.PoolOption](h, "ordered", snapshot.GraphPool, heap.PoolOptions{Ordered: true, Sleepable: seed%2 == 0}, nil))
-		h.Inspect(func(st *heap.State) { handle.Pool().Backing = ordered.NewBacking(st) })
 
 		type saved struct {
 			was   heap.Buffer
-			place ordered.Place
+			place graph.Place
 		}
 		var live []heap.Buffer
 		var checkpoints [][]saved
@@ -56,13 +49,13 @@ func TestCheckpointsRestore(t *testing.T) {
 			}
 			var now []saved
 			for _, b := range live {
-				now = append(now, saved{b, must(ordered.PlaceOf(handle.Pool(), b))})
+				now = append(now, saved{b, must(graph.PlaceOf(handle.Pool(), b))})
 			}
 			checkpoints = append(checkpoints, now)
 			freeAll()
 			must(h.Trim(0))
 			for _, old := range checkpoints[random.IntN(len(checkpoints))] {
-				b, err := ordered.AllocAt(handle, old.place)
+				b, err := graph.AllocAt(handle, old.place)
 				if err != nil || b.Addr() != old.was.Addr() || b.Size() != old.was.Size() {
 					t.Fatalf("seed %d: got %d bytes at %#x and error %v, want %d at %#x", seed, b.Size(), b.Addr(), err, old.was.Size(), old.was.Addr())
 				}
@@ -71,18 +64,14 @@ func TestCheckpointsRestore(t *testing.T) {
 			must(0, a.Check())
 		}
 
-		annexes := func() (n int) {
-			h.Inspect(func(st *heap.State) { n = len(st.Annexes) })
-			return n
-		}
-		if annexes() != 1 {
+		if a.Stats().KeptMappings == 0 {
 			t.Errorf("seed %d stitched nothing", seed)
 		}
 		freeAll()
-		must(0, handle.Close())
+		must(0, core.ClosePool(handle))
 		must(h.Trim(0))
-		if left := d.Usage().PhysicalBytes; left != 0 || annexes() != 0 {
-			t.Errorf("seed %d: the closed pool leaves %d bytes and %d sets of mappings", seed, left, annexes())
+		if left := d.Usage(); left.PhysicalBytes != 0 || left.Mappings != 0 {
+			t.Errorf("seed %d: the closed pool leaves %d bytes and %d mappings", seed, left.PhysicalBytes, left.Mappings)
 		}
 		must(a.Close(context.Background()))
 		must(0, errors.Join(d.Err(), d.Leaks()))

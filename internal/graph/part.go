@@ -74,7 +74,7 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 	if err := find(); err != nil || cache != nil {
 		return cache, err
 	}
-	if c.pool.Ordered {
+	if c.role == heap.CallerOrdered {
 		return p.streamCache(plain)
 	}
 	err = c.withHeap(func(st *heap.State) error {
@@ -83,8 +83,7 @@ func (p *part) Cache(plain bool) (cache *heap.Cache, err error) {
 		}
 		backing, err := c.backing(st, plain)
 		if err == nil {
-			cache = st.NewCaptureCache(c.pool, c.id, backing, p.lane, c.removeCache)
-			c.caches = append(c.caches, cache)
+			cache = c.addCache(st, backing, p.lane)
 			c.set.locked(func() { p.caches = append(p.caches, cache) })
 		}
 		return err
@@ -103,7 +102,7 @@ func (p *part) Use(b heap.Buffer) error {
 		switch {
 		case c.owns(cache):
 			return cache.Use(i, p.lane)
-		case !cache.Account.Awake():
+		case !cache.Pool.Awake():
 			return fault.ErrAsleep
 		case c.shares(cache):
 			return p.useShared(cache, i)
@@ -156,7 +155,7 @@ func (s *Set) discover(stream *lease.Stream) (*part, error) {
 		}
 		if c.driverID == info.ID {
 			p := c.partOf(stream)
-			if !c.foreign { // only the driver knows when other code's capture ends
+			if !c.foreign() { // only the driver knows when other code's capture ends
 				p.join()
 			}
 			return p, nil
@@ -168,7 +167,7 @@ func (s *Set) discover(stream *lease.Stream) (*part, error) {
 // identify learns the driver's number for other code's capture, if that has begun.
 // The caller holds the set's lock.
 func (c *Capture) identify() error {
-	if !c.foreign || c.driverID != 0 {
+	if !c.foreign() || c.driverID != 0 {
 		return nil
 	}
 	info, err := c.set.captureInfo(c.origin)

@@ -40,7 +40,7 @@ func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
 			case c == nil:
 			case c.Pool != pool:
 				err = fmt.Errorf("%w: the place is in another pool", fault.ErrInvalid)
-			case !pool.Account.Awake():
+			case !pool.Awake():
 				err = fault.ErrAsleep
 			case c.Line.IsLane():
 				err = fmt.Errorf("%w: allocate at a place", fault.ErrCapturing)

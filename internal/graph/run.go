@@ -37,7 +37,7 @@ func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) err
 	if err := cmp.Or(context.Cause(ctx), s.Running("begin another capture")); err != nil {
 		return nil, err
 	}
-	c, err := pool.begin(s, false)
+	c, err := pool.begin(s, heap.Recorded)
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +133,7 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 
 // Split ends a piece and begins the next. Each launch runs then between the two.
 func (c *Capture) Split(then func(heap.Stream) error) error {
-	if !c.zero() && c.foreign {
+	if !c.zero() && c.foreign() {
 		return fmt.Errorf("%w: other code's capture cannot be split", fault.ErrUnsupported)
 	}
 	if err := c.whileOpen(func() error { return c.broken }); err != nil {

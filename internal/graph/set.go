@@ -75,9 +75,9 @@ func (s *Set) locked(f func()) {
 // forget drops a footprint whose memory is gone. The caller holds the heap's lock.
 func (s *Set) forget(f *footprint) {
 	delete(s.all, f.id)
-	s.byPool[f.pool.Account.Pool] = slices.DeleteFunc(s.byPool[f.pool.Account.Pool], func(other *footprint) bool { return other == f })
-	if len(s.byPool[f.pool.Account.Pool]) == 0 {
-		delete(s.byPool, f.pool.Account.Pool)
+	s.byPool[f.pool.ID()] = slices.DeleteFunc(s.byPool[f.pool.ID()], func(other *footprint) bool { return other == f })
+	if len(s.byPool[f.pool.ID()]) == 0 {
+		delete(s.byPool, f.pool.ID())
 	}
 }
 
@@ -91,14 +91,11 @@ func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
 
 // WorkOn implements sleep.Graphs.
 func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err error) {
-	fences.Merge(p.BusyUntil)
 	for _, f := range s.all {
 		var needed bool
 		s.locked(func() { needed = slices.Contains(f.needs, p) })
 		switch {
-		case !needed:
-		case f.stage == nil:
-			fences.Merge(f.final)
+		case !needed || f.stage == nil:
 		case f.stage.busy(): // the driver checks a capture's memory at its end
 			return nil, fmt.Errorf("%w: a graph that uses the pool is being captured or launched", fault.ErrBusy)
 		default:
@@ -131,9 +128,8 @@ func (s *Set) DescribePools(_ *heap.State, ids []pools.ID) (all []heap.GraphInfo
 
 func (s *Set) describe(footprints []*footprint) (all []heap.GraphInfo) {
 	for _, f := range footprints {
-		_, lent := f.stage.(lentStage)
-		d := heap.GraphInfo{Closed: f.stage == nil || lent, Graph: snapshot.Graph{
-			ID: f.id, Pool: f.pool.Account.Pool, Name: f.name.Load(), Began: f.began, Origin: f.caller,
+		d := heap.GraphInfo{Closed: f.stage == nil || f.role == heap.Lent, Graph: snapshot.Graph{
+			ID: f.id, Pool: f.pool.ID(), Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
 		s.locked(func() { d.Holds = f.ledger.Len() })
 		if f.stage != nil {

@@ -174,19 +174,20 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		}
 		st.Misses++
 		c.asDonor.missed()
-		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c, Try: func(tight bool) (err error) {
+		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c}
+		job := func(tight bool) (err error) {
 			if tight && part != nil { // other streams may have freed memory while it waited
 				part.ReadNodes()
 			}
 			c.Exclusive(func() { b, err = st.attempt(c, request, tight) })
 			return err
-		}}
+		}
 		if part == nil {
 			d.Borrower = s
 		} else { // a capturing stream cannot be made to wait for work outside its capture
 			d.Context = part.Context()
 		}
-		err := st.Satisfy(d)
+		err := st.Satisfy(d, job)
 		if err == nil && c.Whole && part == nil {
 			st.shedOutgrown()
 		}
@@ -227,7 +228,7 @@ func (st *State) place(c *Cache, request arena.Request, effort Effort) (Buffer, 
 		return Buffer{}, err
 	}
 	if ref == 0 {
-		panic(fmt.Sprintf("gpumem: no block for %+v after making room in an arena of %d bytes with %+v", request, c.Size, c.Counters))
+		panic(fmt.Sprintf("gpumem: no block for %+v after making room in an arena of %d bytes with %+v", request, c.Size, c.Counts()))
 	}
 	return c.Buffer(ref.Index()), nil
 }

@@ -12,11 +12,40 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
+// pause is the one way in which a demand waits on the host. It drops the heap's lock until one
+// of some fences has passed or, given none, until another call has made [State.progress]. It also
+// returns after so long, unless that is 0, and with an error if the demand's context ends.
+func (st *State) pause(d Demand, work timeline.Fences, most time.Duration) (err error) {
+	var timeout <-chan time.Time
+	if most > 0 {
+		timeout = time.After(most)
+	}
+	progressed := st.progressed
+	st.Unlocked(func() {
+		if len(work) > 0 {
+			err = work.WaitAny(d.Context)
+			return
+		}
+		select {
+		case <-progressed:
+		case <-timeout:
+		case <-d.Context.Done():
+			err = context.Cause(d.Context)
+		}
+	})
+	return err
+}
+
+// progress wakes the demands that wait for memory which another call had to itself.
+func (st *State) progress() {
+	close(st.progressed)
+	st.progressed = make(chan struct{})
+}
+
 // A claim is memory that a request is waiting for on the host. It is kept in caches of
 // its own, or the streams that freed it could use it again, and the wait would be in vain.
 type claim struct {
 	caches []*Cache
-	ended  chan struct{}
 }
 
 // awaitFreed waits on the host until some more freed memory can move, and reports whether
@@ -71,16 +100,15 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
 	claim := st.claim(givers, d.Size, offers.Choose(need))
 	defer st.endClaim(claim)
-	st.Unlocked(func() { err = fences.WaitAny(d.Context) })
-	return true, err
+	return true, st.pause(d, fences, 0)
 }
 
 // claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
 func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey]bool) *claim {
-	cl := &claim{ended: make(chan struct{})}
+	cl := &claim{}
 	st.claims = append(st.claims, cl)
 	for _, donor := range givers {
-		if donor.Phase() != Eager || donor.Lent || !donor.Account.Awake() { // no other stream can use those
+		if donor.phase != Eager || donor.Role == Lent || !donor.Account.Awake() { // no other stream can use those
 			continue
 		}
 		var holes []arena.Hole
@@ -98,8 +126,9 @@ func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey
 		if len(holes) == 0 {
 			continue
 		}
-		c := st.NewClaimCache(donor)
+		c := st.addCache(donor.Pool, donor.Role, donor.backing, donor.Line)
 		c.Exclusive(func() {
+			c.phase = Claimed
 			for _, hole := range holes {
 				c.Adopt(hole.Span, hole.Class, hole.Stamp)
 			}
@@ -114,31 +143,25 @@ func (st *State) endClaim(cl *claim) {
 	if i := slices.Index(st.claims, cl); i >= 0 {
 		st.claims = slices.Delete(st.claims, i, i+1)
 		for _, c := range cl.caches {
-			if c.Phase() == Claimed {
+			if c.phase == Claimed {
 				st.Retire(c, nil)
 			}
 		}
-		close(cl.ended)
+		st.progress()
 	}
 }
 
 // awaitClaim lets a request that began to wait earlier go first, and reports whether there
 // was one. That request's streams may be stuck, so in the end it loses its claim.
-func (st *State) awaitClaim(ctx context.Context) (waited bool, err error) {
-	const patience = time.Second
+func (st *State) awaitClaim(d Demand) (waited bool, err error) {
 	i := slices.IndexFunc(st.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
 	if i < 0 {
 		return false, nil
 	}
 	cl := st.claims[i]
-	st.Unlocked(func() {
-		select {
-		case <-cl.ended:
-		case <-time.After(patience):
-		case <-ctx.Done():
-			err = context.Cause(ctx)
-		}
-	})
+	for end := time.Now().Add(st.patience); err == nil && slices.Contains(st.claims, cl) && time.Until(end) > 0; {
+		err = st.pause(d, nil, max(time.Until(end), 1))
+	}
 	if err == nil {
 		st.endClaim(cl)
 	}

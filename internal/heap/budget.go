@@ -101,8 +101,8 @@ func shortageAsError(err error) error {
 func elasticBytes(st *State) (bytes int64) {
 	for _, p := range st.Pools {
 		p.EachCache(func(c *Cache) {
-			if c.Sparse != nil && !p.Account.Suspended() {
-				bytes += c.Live
+			if c.Role == Elastic && !p.Account.Suspended() {
+				bytes += c.Counts().Live
 			}
 		})
 	}

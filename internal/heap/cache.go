@@ -21,11 +21,10 @@ type Cache struct {
 
 	// Pool pays for the cache's memory.
 	Pool *Pool
-	// Graph is the graph whose capture the cache served, or 0.
-	Graph snapshot.GraphID
-	// Lent means that it serves eager work that takes turns with the pool's launches.
-	// Graph is then the number of no graph.
-	Lent    bool
+	Role Role
+	// Graph numbers the tenant, and means nothing in a cache that has none.
+	Graph   snapshot.GraphID
+	tenant  Tenant
 	backing Backing
 
 	phase   Phase // changes under both the heap's lock and the arena's
@@ -34,7 +33,28 @@ type Cache struct {
 	// The heap's lock guards the rest.
 	asDonor   donorNotes
 	busyUntil timeline.Fences
-	onRemove  func(*State, *Cache)
+}
+
+// A Role is what a cache's memory is for.
+type Role uint8
+
+// The roles.
+const (
+	Ordinary      Role = iota // the eager buffers of one stream
+	Elastic                   // one elastic buffer
+	CallerOrdered             // one stream's buffers in a pool whose graphs other code launches, in an order of its own
+	Recorded                  // one graph that we capture and launch
+	Foreign                   // one graph that other code captures and launches
+	Lent                      // eager work that takes turns with a pool's launches
+)
+
+// HasTenant reports whether such a cache belongs to one graph, or to one pool's lent work.
+func (r Role) HasTenant() bool { return r >= Recorded }
+
+// A Tenant is the graph, or the lent work, that some caches belong to.
+type Tenant interface {
+	// CacheRemoved is told of a retired cache that has given up all its memory.
+	CacheRemoved(*Cache)
 }
 
 // A Phase is where a cache is in its life:
@@ -54,40 +74,22 @@ const (
 	Removed
 )
 
-// Phase returns the cache's phase. The caller holds the heap's lock or the cache's.
-func (c *Cache) Phase() Phase { return c.phase }
-
-// BusyUntil returns the work that must finish before a retired cache gives up any memory.
-func (c *Cache) BusyUntil() timeline.Fences { return c.busyUntil }
-
-func (st *State) addCache(p *Pool, backing Backing, line *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
+func (st *State) addCache(p *Pool, role Role, backing Backing, line *timeline.Timeline) *Cache {
 	c := st.index.add(p, backing.Traits(p), line)
-	c.backing, c.onRemove = backing, onRemove
-	c.SetReaders(p.Readers)
+	if c.Role, c.backing = role, backing; p.keepers.watching {
+		c.SetReaders(&p.keepers)
+	}
 	c.Watch(st.Log, st.StackEvery)
 	p.caches[c] = struct{}{}
 	return c
 }
 
-// NewCaptureCache returns a cache for the allocations on one lane of a capture.
-// onRemove is called when it has been retired and has given up all its memory.
-func (st *State) NewCaptureCache(p *Pool, graph snapshot.GraphID, backing Backing, lane *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
-	c := st.addCache(p, backing, lane, onRemove)
-	c.Graph, c.phase = graph, Capturing
-	return c
-}
-
-// NewLentCache returns a cache for a graph pool's lent work. It goes with the pool.
-func (st *State) NewLentCache(p *Pool, id snapshot.GraphID, backing Backing, line *timeline.Timeline, onRemove func(*State, *Cache)) *Cache {
-	c := st.NewCaptureCache(p, id, backing, line, onRemove)
-	c.Lent, c.phase = true, Eager
-	return c
-}
-
-// NewClaimCache returns a cache that can keep a donor's holes from being reused.
-func (st *State) NewClaimCache(donor *Cache) *Cache {
-	c := st.addCache(donor.Pool, donor.backing, donor.Line, func(*State, *Cache) {})
-	c.Exclusive(func() { c.phase = Claimed })
+// NewTenantCache returns a cache for one lane of a capture, or for a graph pool's lent work.
+func (st *State) NewTenantCache(p *Pool, tenant Tenant, role Role, id snapshot.GraphID, backing Backing, line *timeline.Timeline) *Cache {
+	c := st.addCache(p, role, backing, line)
+	if c.tenant, c.Graph = tenant, id; role != Lent {
+		c.phase = Capturing
+	}
 	return c
 }
 
@@ -117,15 +119,15 @@ func (c *Cache) Capturing() bool { return c.phase == Capturing }
 // InGraph reports whether the cache's free memory is a graph's scratch. The caller holds
 // the heap's lock.
 func (c *Cache) InGraph() bool {
-	return c.phase == Capturing || c.phase == Launchable || c.Pool.Ordered && !c.Pool.dead
+	return c.phase == Capturing || c.phase == Launchable || c.Role == CallerOrdered && !c.Pool.dead
 }
 
 // Serves returns an error unless the cache takes requests. The caller holds its lock.
 func (c *Cache) Serves() error {
 	switch {
-	case c.Lent && c.phase != Eager:
+	case c.Role == Lent && c.phase != Eager:
 		return errPoolClosed
-	case c.Graph != 0 && !c.Lent && c.phase != Capturing:
+	case (c.Role == Recorded || c.Role == Foreign) && c.phase != Capturing:
 		return fault.ErrOutsideCapture
 	case c.phase == Removed:
 		return fault.ErrClosed
@@ -142,10 +144,14 @@ func (st *State) RemoveIfEmpty(c *Cache) {
 	}
 	c.phase = Removed
 	c.Watch(nil, 0)
-	c.Pool.Past.Add(c.Counters)
+	c.Pool.Past.Add(c.Counts())
 	delete(c.Pool.caches, c)
 	delete(st.index.caches, &c.Arena)
-	c.onRemove(st, c)
+	if c.direct != nil {
+		c.direct.forget(c)
+	} else if c.tenant != nil {
+		c.tenant.CacheRemoved(c)
+	}
 	st.forgetIfEmpty(c.Pool)
 }
 

@@ -18,9 +18,7 @@ type Demand struct {
 	Stream snapshot.StreamID
 	// Context, if set, ends a wait on the host.
 	Context context.Context
-	// Try does the job, or returns a [pages.Shortage] having changed nothing. If tight,
-	// it uses as little memory as it can.
-	Try func(tight bool) error
+	try     Job
 
 	// Elastic means that it must leave what a budget keeps for other work.
 	Elastic bool
@@ -30,9 +28,14 @@ type Demand struct {
 	Borrower Stream
 }
 
-// Satisfy tries a demand, with ever dearer means until it succeeds. It drops the
+// A Job does what needs the memory, or returns a [pages.Shortage] having changed nothing. If
+// tight, it uses as little memory as it can.
+type Job func(tight bool) error
+
+// Satisfy tries a demand's job, with ever dearer means until it succeeds. It drops the
 // heap's lock at times.
-func (st *State) Satisfy(d Demand) error {
+func (st *State) Satisfy(d Demand, job Job) error {
+	d.try = job
 	if d.Context == nil {
 		d.Context = context.Background()
 	}
@@ -59,7 +62,7 @@ func (st *State) Satisfy(d Demand) error {
 // Try tries a demand once, and releases the pages of a growth that failed halfway.
 func (st *State) Try(d Demand, tight bool) error {
 	reserved, peak := st.Store.Reserved, st.Store.Peak
-	err := d.Try(tight)
+	err := d.try(tight)
 	if st.Store.Peak > peak {
 		st.PeakRequest.record(d)
 	}

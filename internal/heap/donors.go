@@ -49,7 +49,7 @@ type family struct {
 }
 
 func familyOf(c *Cache) family {
-	if c.Graph != 0 {
+	if c.Role.HasTenant() {
 		return family{backing: c.backing, graph: c.Graph}
 	}
 	return family{backing: c.backing, line: c.Line}

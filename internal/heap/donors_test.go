@@ -21,7 +21,7 @@ func TestBusyCacheKeepsItsSlackUntilItFallsQuiet(t *testing.T) {
 			for range sweeps {
 				st.Sweep()
 			}
-			bytes = st.Default.Account.Bytes
+			bytes = f.Heap.DefaultPool().Account.Bytes
 		})
 		return bytes
 	}

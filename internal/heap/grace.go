@@ -1,7 +1,6 @@
 package heap
 
 import (
-	"context"
 	"time"
 )
 
@@ -16,13 +15,12 @@ func (g *grace) await(st *State, d Demand, only *Pool, held int64) (waited bool,
 		return false, nil
 	}
 	if g.end.IsZero() {
-		g.end = time.Now().Add(st.Grace)
+		g.end = time.Now().Add(st.patience)
 	}
 	if all, _ := withinReach(st, d, only); d.Size > all+held || !time.Now().Before(g.end) {
 		return false, nil
 	}
-	st.Unlocked(func() { time.Sleep(nap) })
-	return true, context.Cause(d.Context)
+	return true, st.pause(d, nil, nap) // a capture lets go in a cache hit, which tells nobody
 }
 
 // heldDuringCapture returns the freed bytes that are held, or 0 if no open capture could let any go.

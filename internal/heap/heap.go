@@ -100,8 +100,10 @@ type State struct {
 	Ordinary   pages.Account
 	WorkingSet int64
 	Budgeting  bool
-	// Grace is how long a demand gives open captures to let go of what other streams have freed.
-	Grace time.Duration
+	// patience is how long a demand waits for memory that an earlier demand has claimed, or that
+	// an open capture holds provisionally. Either may be stuck.
+	patience   time.Duration
+	progressed chan struct{} // see pause
 	// Past counts the calls of the pools that are gone.
 	Past             arena.Counters
 	Misses, Failures int64
@@ -117,8 +119,8 @@ type State struct {
 	StackEvery, SparsestStacks int
 
 	heap         *Heap
-	leavingPlain []chan struct{}  // each is closed when a cuMemFree has returned
-	abandoned    []timeline.Fence // one for each fleeting stream that left memory behind
+	leavingPlain int // calls of cuMemFree that have not returned
+	abandoned    []abandoned
 }
 
 // New makes a heap. It takes no device memory yet.
@@ -131,7 +133,7 @@ func New(config Config) *Heap {
 		d.Alert()
 	}
 	st := &h.state
-	st.heap, st.Pools, st.Grace = h, map[pools.ID]*Pool{}, time.Second
+	st.heap, st.Pools, st.patience, st.progressed = h, map[pools.ID]*Pool{}, time.Second, make(chan struct{})
 	st.donors = newDonors()
 	st.Store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
@@ -221,3 +223,10 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 	free = max(0, onDevice+st.Store.Headroom) // managed memory can be owed more than is free
 	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
 }
+
+// Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
+// large as if there were so many times the room, and no demand waits for another caller.
+func (st *State) Miniaturize(roomScale int64) { st.Store.RoomScale, st.patience = roomScale, 0 }
+
+// DeviceWaitCount returns how many times a demand has waited on the host for the whole device.
+func (st *State) DeviceWaitCount() int64 { return st.DeviceWaits }

@@ -43,7 +43,7 @@ func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 	report := func(bytes int64, others timeline.Fences, own timeline.Fence) {
 		work = work[:0]
 		work.Merge(others)
-		work.Merge(c.BusyUntil())
+		work.Merge(c.busyUntil)
 		work.Add(own)
 		if bytes > 0 && len(work) > 0 && !slices.ContainsFunc(work, timeline.Fence.Collective) {
 			f(bytes, work)
@@ -75,7 +75,7 @@ func (st *State) workOnIdle() (all timeline.Fences) {
 
 // isLeaving reports whether the cache has memory that was given back and is still mapped.
 func isLeaving(c *Cache) bool {
-	return c.Sparse != nil && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
+	return c.Role == Elastic && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
 }
 
 // sparseReport reports the memory that is leaving a sparse cache. It returns how to report

@@ -13,45 +13,57 @@ type Launcher interface {
 	Launches() timeline.Fences
 }
 
-// Keepers are the graphs that may reach any buffer of one pool, also one that is younger
+// keepers are the graphs that may reach any buffer of one pool, also one that is younger
 // than they are. A buffer that is freed there is reused only after their launches so far.
-type Keepers struct {
+type keepers struct {
 	mu     sync.Mutex // taken under an arena's
 	graphs []Launcher
 	closed timeline.Fences // after the launches of those that have gone
+	// watching means that the pool's caches ask at each free. The heap's lock guards it.
+	watching bool
 }
 
-// KeepersOf returns the keepers of a pool.
-func KeepersOf(_ *State, p *Pool) *Keepers {
-	if p.Readers == nil {
-		p.Readers = new(Keepers)
-		p.EachCache(func(c *Cache) { c.SetReaders(p.Readers) })
-	}
-	return p.Readers.(*Keepers)
-}
-
-// Add adds a graph.
-func (k *Keepers) Add(g Launcher) {
+// AddKeeper says that a graph may use any buffer of a pool.
+func (*State) AddKeeper(p *Pool, g Launcher) {
+	k := &p.keepers
+	k.watching = true
+	p.EachCache(func(c *Cache) { c.SetReaders(k) })
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.graphs = append(k.graphs, g)
 }
 
-// Remove takes out a graph whose launches are all before last.
-func (k *Keepers) Remove(g Launcher, last timeline.Fences) {
+// RemoveKeeper says that a graph which may have used any of a pool's memory is gone, and that its
+// launches are all before last. In a caller-ordered pool, that is every graph of the pool.
+func (*State) RemoveKeeper(p *Pool, g Launcher, last timeline.Fences) {
+	k := &p.keepers
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.graphs = slices.DeleteFunc(k.graphs, func(other Launcher) bool { return other == g })
 	k.closed.Merge(last)
 }
 
+// Launches returns fences after the launches so far of the pool's keepers, present and past.
+func (p *Pool) Launches() timeline.Fences { return p.keepers.Work() }
+
 // Work implements [arena.Readers].
-func (k *Keepers) Work() (fences timeline.Fences) {
+func (k *keepers) Work() (fences timeline.Fences) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	fences.Merge(k.closed)
 	for _, g := range k.graphs {
 		fences.Merge(g.Launches())
 	}
+	return fences
+}
+
+// AllWork returns fences after the queued work that may touch the pool's memory, but for the
+// launches of live graphs that are not its keepers. The caller holds the heap's lock.
+func (p *Pool) AllWork() timeline.Fences {
+	fences := p.Launches()
+	p.EachCache(func(c *Cache) {
+		c.AllWork(&fences)
+		fences.Merge(c.busyUntil)
+	})
 	return fences
 }

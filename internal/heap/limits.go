@@ -90,7 +90,7 @@ func (h *Heap) Reserve(total int64) error {
 		if total <= store.Reserved {
 			return nil
 		}
-		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream, Try: func(bool) error {
+		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream}, func(bool) error {
 			if total > h.Device.Total {
 				return pages.DeviceFull
 			}
@@ -102,7 +102,7 @@ func (h *Heap) Reserve(total int64) error {
 				store.KeepFloors()
 			}
 			return nil
-		}})
+		})
 	})
 }
 
@@ -168,7 +168,7 @@ func (p *Handle) Reserve(total int64) error {
 	}
 	return p.Exclusive(func(st *State, pool *Pool) error {
 		account := &pool.Account
-		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream, Try: func(bool) error {
+		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream}, func(bool) error {
 			switch _, err := p.PoolIn(st.Heap()); {
 			case err != nil: // it was closed while the lock was dropped
 				return err
@@ -180,6 +180,6 @@ func (p *Handle) Reserve(total int64) error {
 			st.Sweep()
 			st.Evict(total - account.Bytes - st.Store.Spare(account))
 			return st.Store.SetFloor(account, total)
-		}})
+		})
 	})
 }

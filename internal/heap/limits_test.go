@@ -8,8 +8,6 @@ import (
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
-const mib = testalloc.MiB
-
 func TestReserveLimitAndTrim(t *testing.T) {
 	for name, plain := range map[string]bool{"pages": false, "plain segments": true} {
 		t.Run(name, func(t *testing.T) {

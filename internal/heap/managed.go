@@ -63,10 +63,8 @@ func (Managed) Traits(*Pool) arena.Traits {
 
 // Place implements [Backing].
 func (b Managed) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	return st.PlaceWhole(c, request, effort, WholeSource{
-		Idle: &st.IdleManaged, Alloc: st.Store.AllocManaged,
-		Prepare: func(span segments.Span) error { return b.advise(st.Heap().Device, span) },
-	})
+	advise := func(span segments.Span) error { return b.advise(st.heap.Device, span) }
+	return st.placeWhole(c, request, effort, &st.IdleManaged, st.Store.AllocManaged, advise)
 }
 
 // Release implements [Backing].

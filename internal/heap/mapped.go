@@ -90,7 +90,7 @@ func (st *State) Releasable(only *Pool) (bytes int64) {
 		p.EachCache(func(c *Cache) {
 			for _, hole := range c.Holes(nil, c.Grain) {
 				switch {
-				case c.Graph != 0 || c.InGraph(): // that is scratch
+				case c.Role.HasTenant() || c.InGraph(): // that is scratch
 				case home.Contains(hole.Addr):
 					free.Add(home.Run(hole.Span))
 				default:

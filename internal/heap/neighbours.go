@@ -12,7 +12,7 @@ import (
 
 // givesTo reports whether other could take over c's holes as they are.
 func givesTo(c, other *Cache) bool {
-	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.Phase() != Claimed && !c.Pool.Ordered && c.Account.Awake()
+	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != Claimed && c.Role != CallerOrdered && c.Account.Awake()
 }
 
 // neighbours returns the caches whose unfinished memory c may be able to take with no wait: its

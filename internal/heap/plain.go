@@ -1,7 +1,6 @@
 package heap
 
 import (
-	"context"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -23,23 +22,18 @@ func (Plain) Traits(*Pool) arena.Traits {
 
 // Place implements [Backing].
 func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	return st.PlaceWhole(c, request, effort, WholeSource{Idle: &st.IdlePlain, Alloc: st.Store.AllocPlain})
+	return st.placeWhole(c, request, effort, &st.IdlePlain, st.Store.AllocPlain, nil)
 }
 
-// A WholeSource is where segments of one kind come from, each a driver allocation.
-type WholeSource struct {
-	Idle  *place.IdlePlain
-	Alloc func(size int64, payer *pages.Account) (segments.Span, error)
-	// Prepare, if set, is called before a cache gets a segment.
-	Prepare func(segments.Span) error
-}
-
-// PlaceWhole is [Backing.Place] for a backing of whole segments.
-func (st *State) PlaceWhole(c *Cache, request arena.Request, effort Effort, source WholeSource) (arena.Ref, error) {
+// placeWhole is [Backing.Place] for a backing of whole segments, each of which is one allocation
+// of the driver's. prepare, if set, is called before the cache gets a segment.
+func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle *place.IdlePlain,
+	allocate func(int64, *pages.Account) (segments.Span, error), prepare func(segments.Span) error,
+) (arena.Ref, error) {
 	if ref := c.Serve(request); ref != 0 {
 		return ref, nil
 	}
-	span, ok := source.Idle.Take(request, &st.Store, c.Account)
+	span, ok := idle.Take(request, &st.Store, c.Account)
 	if !ok {
 		if !effort.Grow {
 			return 0, place.ErrMustGrow
@@ -48,7 +42,7 @@ func (st *State) PlaceWhole(c *Cache, request arena.Request, effort Effort, sour
 		err := c.Account.Admit(size)
 		if err == nil {
 			st.Evict(size - st.Store.Spare(c.Account))
-			span, err = source.Alloc(size, c.Account)
+			span, err = allocate(size, c.Account)
 		}
 		if err != nil {
 			return 0, err
@@ -57,9 +51,9 @@ func (st *State) PlaceWhole(c *Cache, request arena.Request, effort Effort, sour
 			st.noteOutgrown(c, size)
 		}
 	}
-	if source.Prepare != nil {
-		if err := source.Prepare(span); err != nil {
-			*source.Idle = append(*source.Idle, span)
+	if prepare != nil {
+		if err := prepare(span); err != nil {
+			*idle = append(*idle, span)
 			return 0, err
 		}
 	}
@@ -112,11 +106,10 @@ func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
 			if !ok {
 				break
 			}
-			freed := make(chan struct{})
-			st.leavingPlain = append(st.leavingPlain, freed)
+			st.leavingPlain++
 			st.Store.FreePlain(span, st.Unlocked)
-			st.leavingPlain = slices.DeleteFunc(st.leavingPlain, func(other chan struct{}) bool { return other == freed })
-			close(freed)
+			st.leavingPlain--
+			st.progress()
 			if idle == &st.IdleManaged {
 				st.Store.Managed -= span.Size
 			}
@@ -124,21 +117,4 @@ func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
 		}
 	}
 	return released
-}
-
-// AwaitLeavingPlain waits for a segment that another call is freeing, and reports whether
-// there was one. Until then its memory is neither idle nor gone.
-func (st *State) AwaitLeavingPlain(ctx context.Context) (waited bool, err error) {
-	if len(st.leavingPlain) == 0 {
-		return false, nil
-	}
-	freed := st.leavingPlain[0]
-	st.Unlocked(func() {
-		select {
-		case <-freed:
-		case <-ctx.Done():
-			err = context.Cause(ctx)
-		}
-	})
-	return true, err
 }

@@ -34,7 +34,7 @@ func (b Buffer) poisonNew() error {
 func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
 	unfit := func(t *timeline.Timeline) bool { return t.Collectives || t.Fleeting || t.IsWhole() }
-	if c.direct == nil || c.Line.Undeclared || c.Pool.Ordered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
+	if c.direct == nil || c.Line.Undeclared || c.Role == CallerOrdered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
 		return
 	}
 	// Each step takes one timeline's lock, and none may touch a capturing stream.

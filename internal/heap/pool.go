@@ -8,7 +8,6 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -34,22 +33,18 @@ type Pool struct {
 	Plain, Sleepable bool
 	heap             *Heap
 	first            *pools.Ref // its first handle, released or not; nil for the default pool
-	// Ordered means that other code's graphs may use any of its memory, free or not, for
-	// as long as the pool is in use.
-	Ordered bool
+	// Role is that of its streams' caches: Ordinary or CallerOrdered.
+	Role Role
 	// ReadOnly means that a buffer's bytes do not change once they have been through a sleep.
 	ReadOnly bool
-	// Backing, if set before the first allocation, replaces the usual one.
-	Backing Backing
+	// special, if set, replaces the usual backing.
+	special Backing
 
 	// These are guarded by the heap's lock.
 	Account pages.Account
 	// Past counts the calls of its caches that are gone.
-	Past arena.Counters
-	// BusyUntil are fences after the launches of closed graphs that may use any of its memory.
-	BusyUntil timeline.Fences
-	// Readers, if set, may use any of its buffers with no note.
-	Readers arena.Readers
+	Past    arena.Counters
+	keepers keepers
 	saved   int64 // the bytes of its contents on the host
 	caches  map[*Cache]struct{}
 	dead    bool // its use count has reached 0
@@ -100,14 +95,14 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
-		Ordered: options.Ordered, ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
+		ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.Account.Limit, p.Account.Group = options.Limit, &st.Ordinary
 	if options.Managed != nil {
-		p.Plain, p.Backing = true, *options.Managed
+		p.Plain, p.special = true, *options.Managed
 	}
 	if options.Ordered {
-		p.Backing = newOrderedBacking(st)
+		p.Role, p.special = CallerOrdered, newOrderedBacking(st)
 	}
 	if first != nil {
 		p.Account.Pool = first.ID()
@@ -122,14 +117,23 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 // backing returns where the pool's eager caches get their memory.
 func (p *Pool) backing(plain bool) Backing {
 	// A backing of whole segments needs no other to fall back on.
-	if p.Backing != nil && (!plain && !p.Plain || p.Backing.Traits(p).Whole) {
-		return p.Backing
+	if p.special != nil && (!plain && !p.Plain || p.special.Traits(p).Whole) {
+		return p.special
 	}
 	if plain || p.Plain {
 		return Plain{}
 	}
 	return mapped{}
 }
+
+// Awake reports whether the pool's memory may be allocated and used. It needs no lock.
+func (p *Pool) Awake() bool { return p.Account.Awake() }
+
+// SleepState returns how far the pool is in going to sleep or in waking. It needs no lock.
+func (p *Pool) SleepState() pages.SleepState { return p.Account.SleepState() }
+
+// ID returns the pool's id.
+func (p *Pool) ID() pools.ID { return p.Account.Pool }
 
 // Counts returns the pool's uses. The allocator is the default pool's one handle.
 func (p *Pool) Counts() pools.Counts {
@@ -161,7 +165,7 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 	if left.Total() == 0 {
 		p.dead = true
 		for c := range p.caches {
-			st.Retire(c, p.BusyUntil)
+			st.Retire(c, p.Launches())
 		}
 	}
 	st.Sweep()

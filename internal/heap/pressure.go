@@ -71,7 +71,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 	if reshapeIdle(st, only) {
 		return true, nil
 	}
-	if waited, err := st.awaitClaim(d.Context); waited {
+	if waited, err := st.awaitClaim(d); waited {
 		return true, err
 	}
 	for {
@@ -90,7 +90,10 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 	if st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0 {
 		return true, nil
 	}
-	return st.AwaitLeavingPlain(d.Context)
+	if st.leavingPlain == 0 {
+		return false, nil
+	}
+	return true, st.pause(d, nil, 0) // until then that memory is neither idle nor gone
 }
 
 // A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a
@@ -106,7 +109,7 @@ func (h *horizon) beyond(f timeline.Fence) bool {
 		h.epochs = map[*timeline.Timeline]uint64{}
 	}
 	if _, ok := h.epochs[f.Line]; !ok {
-		h.epochs[f.Line] = f.Line.Epoch.Load()
+		h.epochs[f.Line] = f.Line.Now().Epoch
 	}
 	beyond := f.Epoch > h.epochs[f.Line]
 	h.hidWork = h.hidWork || beyond
@@ -136,7 +139,7 @@ func committed(st *State) (measure int64) {
 		}
 		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
-			measure += c.Live + held
+			measure += c.Counts().Live + held
 		})
 	}
 	return measure

@@ -1,7 +1,6 @@
 package heap_test
 
 import (
-	"context"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -11,34 +10,27 @@ import (
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
 
-const mib = testalloc.MiB
-
-// relieve runs a demand that never fits, and returns how often the hook was called.
-func relieve(f testalloc.Parts, size int64, tried func(), hook func()) (hooks int, err error) {
-	err = f.Heap.Exclusive(func(st *heap.State) error {
-		d := heap.Demand{Size: size, Pool: st.Default, Context: context.Background(), Try: func(bool) error {
+// neverFits runs a demand that always fails.
+func neverFits(f testalloc.Parts, size int64, tried func()) error {
+	return f.Heap.Exclusive(func(st *heap.State) error {
+		return st.Satisfy(heap.Demand{Size: size, Pool: f.Heap.DefaultPool()}, func(bool) error {
 			tried()
 			return pages.DeviceFull
-		}}
-		return pressure.Relieve(st, d, func(int64) {
-			hooks++
-			hook()
 		})
 	})
-	return hooks, err
 }
 
 func TestHookIsCalledForAsLongAsItFreesSomething(t *testing.T) {
-	f := testalloc.OpenParts(t, sim.Config{Memory: 256 * mib}, alloc.Config{})
-	s := f.Lease()
-	buffers := []alloc.Buffer{f.Alloc(s, mib), f.Alloc(s, mib)}
-	hooks, err := relieve(f, 512*mib, func() {}, func() {
-		if len(buffers) > 0 {
-			f.Free(buffers[0])
-			buffers = buffers[1:]
+	var buffers []alloc.Buffer
+	hooks := 0
+	f := testalloc.OpenParts(t, sim.Config{Memory: 256 * mib}, alloc.Config{OnOutOfMemory: func(int64) {
+		if hooks++; len(buffers) > 0 {
+			_, buffers = buffers[0].Free(), buffers[1:]
 		}
-	})
-	testalloc.WantError(t, "the demand", err, pages.DeviceFull)
+	}})
+	s := f.Lease()
+	buffers = []alloc.Buffer{f.Alloc(s, mib), f.Alloc(s, mib)}
+	testalloc.WantError(t, "the demand", neverFits(f, 512*mib, func() {}), alloc.ErrOutOfMemory)
 	testalloc.Equal(t, "calls of the hook", hooks, 3)
 }
 
@@ -50,14 +42,14 @@ func TestWaitsEndThoughStreamsKeepFreeing(t *testing.T) {
 	for range 200 {
 		buffers = append(buffers, f.Alloc(s, 4*mib))
 	}
-	_, err := relieve(f, 64*mib, func() {
+	err := neverFits(f, 64*mib, func() {
 		if len(buffers) > 0 {
 			f.Fill(s, buffers[0], 1)
 			f.Free(buffers[0])
 			buffers = buffers[1:]
 		}
-	}, func() {})
-	testalloc.WantError(t, "the demand", err, pages.DeviceFull)
+	})
+	testalloc.WantError(t, "the demand", err, alloc.ErrOutOfMemory)
 	if waits := f.Sim.Calls("EventSynchronize"); waits == 0 || len(buffers) == 0 {
 		t.Errorf("it waited %d times, and outlasted all but %d of the frees", waits, len(buffers))
 	}

@@ -47,17 +47,17 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 	windows, closing := p.Account.Bytes, false
 	var outputs, hungriest int64
 	p.EachCache(func(c *Cache) {
-		own := c == d.Cache || d.Cache != nil && c.Graph != 0 && c.Graph == d.Cache.Graph
+		own := c == d.Cache || d.Cache != nil && c.Role.HasTenant() && c.Graph == d.Cache.Graph
 		if !c.InGraph() {
 			st.eachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
 		}
 		switch {
-		case c.Sparse != nil:
+		case c.Role == Elastic:
 			_, held := c.Parked()
-			windows, kept = windows-c.Memory(), kept+c.Live+held
+			windows, kept = windows-c.Memory(), kept+c.Counts().Live+held
 		case c.SharesPages:
 			closing = closing || !c.InGraph()
-			if own || !c.Capturing() && !c.Lent {
+			if own || !c.Capturing() && c.Role != Lent {
 				outputs += privateBytes(c)
 			}
 			if c.InGraph() && p != d.Pool {
@@ -106,7 +106,7 @@ func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
 		}
 	}
 	_, held := c.Parked()
-	free := c.Size - c.Live - held - blocked
+	free := c.Size - c.Counts().Live - held - blocked
 	switch {
 	case pending > 0: // each may join the scraps beside it into a hole
 		return free

@@ -29,12 +29,12 @@ func (p *slackPolicy) missed() {
 func (p *slackPolicy) spares(c *Cache) bool {
 	const patience, leastSlack = 8, 4 * pages.UnitSize
 	p.quietSweeps++
-	if calls := c.Allocs + c.Frees; calls != p.seenCalls || c.missing.Load() > 0 {
+	if calls := c.Counts().Allocs + c.Counts().Frees; calls != p.seenCalls || c.missing.Load() > 0 {
 		p.seenCalls, p.quietSweeps = calls, 0
 	}
 	if p.quietSweeps >= patience {
 		p.gaveWhileBusy, p.earned = false, 0
 		return false
 	}
-	return c.Size-c.Live <= max(c.Live/4, leastSlack)+p.earned
+	return c.Size-c.Counts().Live <= max(c.Counts().Live/4, leastSlack)+p.earned
 }

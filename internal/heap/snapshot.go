@@ -111,7 +111,7 @@ func (x *Index) list(owned iter.Seq[*arena.Segment], count int, windows map[snap
 		all = append(all, out)
 	}
 	for a, lister := range listers {
-		if c := x.caches[a]; c.InGraph() || c.Lent && c.SharesPages {
+		if c := x.caches[a]; c.InGraph() || c.Role == Lent && c.SharesPages {
 			lister.Fill(snapshot.Scratch)
 		} else {
 			lister.Fill(snapshot.Idle)
@@ -125,7 +125,7 @@ func describeSegment(c *Cache, seg *arena.Segment, windows map[snapshot.GraphID]
 		Addr: uint64(seg.Addr), Size: seg.Size, Reserved: seg.Size, Pool: seg.Pool, Stream: c.Stream(),
 		Graph: c.Graph, Kind: c.Kind, Small: seg.Owner.Class == blocks.Small,
 	}
-	if c.SharesPages && c.Sparse == nil {
+	if c.SharesPages && c.Role != Elastic {
 		w := windows[c.Graph]
 		out.Reserved = int64(w.counted.Count(w.Range.Run(seg.Span))) * pages.UnitSize
 	} else if c.Account.Suspended() {

@@ -18,7 +18,7 @@ type Sparse interface {
 
 // AllocSparse returns a buffer of size bytes in a cache of its own, which goes with it.
 func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b Buffer, err error) {
-	c := st.addCache(p, backing, s.state.Line, func(*State, *Cache) {})
+	c := st.addCache(p, Elastic, backing, s.state.Line)
 	c.Exclusive(func() { b, err = st.place(c, arena.Request{N: size, Missed: true, Thorough: true}, Effort{}) })
 	st.Retire(c, nil)
 	if err == nil {

@@ -33,10 +33,10 @@ func add(t *snapshot.Tally, other snapshot.Tally) {
 func (st *State) tally(p *Pool) snapshot.Tally {
 	t, suspended := tallyOf(p.Past), p.Account.Suspended()
 	p.EachCache(func(c *Cache) {
-		own := tallyOf(c.Counters)
+		own := tallyOf(c.Counts())
 		own.Pending, own.Held = c.Parked()
-		if c.Graph == 0 && !suspended {
-			own.Cached = c.Memory() - c.Live - own.Pending - own.Held
+		if !c.Role.HasTenant() && !suspended {
+			own.Cached = c.Memory() - c.Counts().Live - own.Pending - own.Held
 		}
 		add(&t, own)
 	})

@@ -79,12 +79,14 @@ func (p *Pool) CacheOn(stream *lease.Stream, plain bool) (*Cache, error) {
 }
 
 func (s *streamState) addCache(st *State, key cacheKey) *Cache {
-	c := st.addCache(key.pool, key.backing, s.Line, func(_ *State, c *Cache) {
-		delete(s.caches, key)
-		s.recentOf(key.pool).CompareAndSwap(c, nil)
-	})
+	c := st.addCache(key.pool, key.pool.Role, key.backing, s.Line)
 	c.direct, s.caches[key] = s, c
 	return c
+}
+
+func (s *streamState) forget(c *Cache) {
+	delete(s.caches, cacheKey{c.Pool, c.backing})
+	s.recentOf(c.Pool).CompareAndSwap(c, nil)
 }
 
 // Lease returns a stream of ours that has no other holder.
@@ -169,8 +171,8 @@ func (h *Heap) retire(surplus *lease.Stream) {
 			st.Retire(c, nil)
 		}
 		st.Sweep()
-		if surplus.Line.Fleeting && slices.ContainsFunc(caches, (*Cache).needsWholeDevice) {
-			st.abandoned = append(st.abandoned, h.Device.Whole().Now())
+		if surplus.Line.Fleeting {
+			st.noteAbandoned(caches)
 		}
 		return nil
 	})

@@ -61,18 +61,18 @@ func (st *State) leaveFamily(c *Cache) {
 // collect takes the cache's finished holes, and reports whether it can leave the list
 // until its next free. The caller holds its lock.
 func (st *State) collect(c *Cache, all bool) (spent bool) {
-	c.asDonor.spared = c.Phase() == Eager && !all && !c.Line.Retired() && c.asDonor.spares(c)
+	c.asDonor.spared = c.phase == Eager && !all && !c.Line.Retired() && c.asDonor.spares(c)
 	// Nobody else can use a lent window's pages unless they are unmapped, which only a
 	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
-	lentWindow := c.Lent && c.SharesPages && c.Phase() == Eager
+	lentWindow := c.Role == Lent && c.SharesPages && c.phase == Eager
 	switch {
-	case c.Phase() == Capturing || lentWindow && !all:
+	case c.phase == Capturing || lentWindow && !all:
 		return false
-	case c.InGraph() || c.Phase() == Claimed || c.Phase() == Removed:
+	case c.InGraph() || c.phase == Claimed || c.phase == Removed:
 		return true
-	case c.Account.InTransition() && !c.Whole:
+	case c.Pool.SleepState().InTransition() && !c.Whole:
 		return false
-	case c.asDonor.spared || slices.ContainsFunc(c.BusyUntil(), st.poller.Busy) || !all && st.poller.Busy(c.asDonor.nextLook):
+	case c.asDonor.spared || slices.ContainsFunc(c.busyUntil, st.poller.Busy) || !all && st.poller.Busy(c.asDonor.nextLook):
 		return false
 	}
 	c.DrainUpTo(arena.PatienceFor(all), false)
@@ -85,7 +85,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 	st.spans = st.spans[:0]
 	oldest, left := latest, 0
 	for hole := range st.byAge(c, st.holes) {
-		if c.After(hole).Passed() {
+		if c.Account.Suspended() || c.After(hole).Passed() { // no work can touch a sleeping pool
 			c.Cut(hole)
 			st.spans = append(st.spans, hole.Span)
 		} else {
@@ -103,5 +103,5 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		c.asDonor.gaveWhileBusy = true
 	}
 	// Later sweeps must see whether a cache that gave while busy falls quiet.
-	return !lentWindow && !busy && !c.HasPending() && !isLeaving(c) && (c.Phase() != Eager || !c.asDonor.gaveWhileBusy)
+	return !lentWindow && !busy && !c.HasPending() && !isLeaving(c) && (c.phase != Eager || !c.asDonor.gaveWhileBusy)
 }

@@ -134,7 +134,7 @@ func (p *Cache) survey(thorough bool) (u usage) {
 			}
 		}
 		pending, held := c.Parked()
-		u.reserved, u.live, u.parked = u.reserved+c.Size, u.live+c.Live, u.parked+pending+held
+		u.reserved, u.live, u.parked = u.reserved+c.Size, u.live+c.Counts().Live, u.parked+pending+held
 		u.pending = u.pending || c.HasPending()
 	})
 	return u
@@ -277,7 +277,7 @@ func (p *Cache) Bytes() (reserved, live int64) {
 	reserved, live = u.reserved, u.live
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size, live+c.Live })
+	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size, live+c.Counts().Live })
 	return reserved, live
 }
 

@@ -58,9 +58,9 @@ func checkExportable(device *timeline.Device, c *heap.Cache) error {
 		reason = "a plain segment has no pages to share: use Export"
 	case !device.PageOptions.Exportable:
 		reason = "this device cannot share pages by file descriptor: use PlainSegments and Export"
-	case c.Sparse != nil:
+	case c.Role == heap.Elastic:
 		reason = "an elastic buffer's pages come and go, so they cannot be shared"
-	case c.Graph != 0:
+	case c.Role.HasTenant():
 		reason = "a graph's own memory cannot be shared: allocate the buffer before the capture"
 	case c.Pool.Sleepable:
 		reason = "a pool that can sleep gets new pages when it wakes, so they cannot be shared"

@@ -40,7 +40,7 @@ func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports
 			}
 		}
 		for _, a := range st.Caches() {
-			if err == nil && a.Sparse != nil {
+			if err == nil && a.Role == heap.Elastic {
 				err = a.Sparse.Grant(peer)
 			}
 		}

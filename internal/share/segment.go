@@ -26,7 +26,7 @@ func withBuffer(b heap.Buffer, f func(*heap.State, *heap.Cache, blocks.Index) er
 func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err error) {
 	var past timeline.Fence
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
-		if c.Kind != snapshot.Plain || c.Graph != 0 {
+		if c.Kind != snapshot.Plain || c.Role.HasTenant() {
 			return fmt.Errorf("%w: only buffers of a plain eager pool can be shared by IPC; use ExportPages for others", fault.ErrUnsupported)
 		}
 		base, device := st.SegmentStart(c.At(i).Addr), b.Heap().Device

@@ -143,7 +143,7 @@ func (h *hostCopy) present(among []arena.Content) (ts transfers) {
 // MarkChanged makes the pool's next sleep copy some buffers, or all if none is given.
 func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error {
 	return handle.Exclusive(func(_ *heap.State, p *heap.Pool) error {
-		if !p.Account.Awake() {
+		if !p.Awake() {
 			return fault.ErrAsleep
 		}
 		var changed []arena.Life
@@ -177,8 +177,8 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 // DropIfUnneeded lets the host copy go, unless a wake may still need it or a sleep reuse it. It
 // follows every sleep, wake and close of a handle.
 func (s *Sleeper) DropIfUnneeded(st *heap.State, p *heap.Pool) {
-	wanted := p.Counts()[pools.Handle] > 0 && (p.Account.Suspended() || p.ReadOnly)
-	if !wanted && !p.Account.InTransition() {
+	wanted := p.Counts()[pools.Handle] > 0 && (p.SleepState().Suspended() || p.ReadOnly)
+	if !wanted && !p.SleepState().InTransition() {
 		s.drop(p)
 	}
 	var bytes int64

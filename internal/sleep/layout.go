@@ -24,9 +24,9 @@ func (s *Sleeper) layouts(st *heap.State, p *heap.Pool) []layout {
 	others := s.graphs.Windows(st, p)
 	for c, seg := range st.SegmentsOf(p) {
 		switch {
-		case c.Sparse != nil:
+		case c.Role == heap.Elastic:
 			others = append(others, c.Sparse)
-		case c.Graph == 0:
+		case !c.Role.HasTenant():
 			units.Add(home.Run(seg.Span))
 		}
 	}
@@ -64,12 +64,12 @@ func suspend(st *heap.State, layouts []layout, mapped int) {
 func (s *Sleeper) resume(ctx context.Context, st *heap.State, p *heap.Pool) error {
 	layouts := s.layouts(st, p)
 	all, size := distinctPages(layouts)
-	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx, Try: func(bool) error {
+	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
 		if err := st.Resume(all, size); err != nil {
 			return err
 		}
 		return fill(st, inBatches(layouts), s.saved[p].present(contents(st, p)))
-	}})
+	})
 }
 
 // inBatches cuts layouts short enough that the first is mapped at once, and long enough that

@@ -20,7 +20,7 @@ import (
 
 // Graphs is what sleep needs to know of an allocator's graphs.
 type Graphs interface {
-	// WorkOn returns fences after the launches that use a pool. It fails while a
+	// WorkOn returns fences after the launches of the live graphs that use a pool. It fails while a
 	// capture or a launch that uses it is in progress. A launch that begins later sees
 	// that the pool is not awake.
 	WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error)
@@ -60,7 +60,7 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 			s.drop(p)
 		}
 		st.SetSleepState(p, pages.Asleep)
-		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.Account.Pool, Stream: snapshot.NoStream})
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.ID(), Stream: snapshot.NoStream})
 		layouts := s.layouts(st, p)
 		suspend(st, layouts, len(layouts))
 		return st.Heap().Device.Failure()
@@ -69,11 +69,11 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 
 func canSleep(p *heap.Pool) error {
 	switch {
-	case !p.Account.Awake():
+	case !p.Awake():
 		return fault.ErrAsleep
 	case !p.Sleepable:
 		return fmt.Errorf("%w: the pool was not made able to sleep", fault.ErrUnsupported)
-	case p.Plain || hasPlain(p, func(c *heap.Cache) bool { return c.Live > 0 || c.InGraph() }):
+	case p.Plain || hasPlain(p, func(c *heap.Cache) bool { return c.Counts().Live > 0 || c.InGraph() }):
 		return errPlain
 	}
 	return nil
@@ -94,7 +94,7 @@ func (s *Sleeper) awaitWork(ctx context.Context, st *heap.State, p *heap.Pool) e
 	if err != nil {
 		return err
 	}
-	p.EachCache(func(c *heap.Cache) { c.AllWork(&fences) })
+	fences.Merge(p.AllWork())
 	fences.Sort()
 	st.Unlocked(func() { err = fences.Wait(ctx) })
 	every := func(*heap.Cache) bool { return true }
@@ -113,9 +113,9 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 		switch err := fault.RequireContext(ctx); {
 		case err != nil:
 			return err
-		case p.Account.Awake():
+		case p.Awake():
 			return nil
-		case p.Account.InTransition():
+		case p.SleepState().InTransition():
 			return fmt.Errorf("%w: the pool is falling asleep or waking", fault.ErrBusy)
 		}
 		st.SweepAll() // what was freed in sleep needs no pages
@@ -129,7 +129,7 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 			return err
 		}
 		outcome = pages.Awake
-		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Wake, Pool: p.Account.Pool, Stream: snapshot.NoStream})
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Wake, Pool: p.ID(), Stream: snapshot.NoStream})
 		return nil
 	})
 }

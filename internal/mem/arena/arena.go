@@ -73,9 +73,9 @@ type Arena struct {
 	watched bool       // whether any of watch's fields is on
 	listed  bool       // whether Shared has it as a possible donor
 	epoch   *atomic.Uint64
-	Counters
-	ages ages
-	set  blocks.Set
+	counts  Counters
+	ages    ages
+	set     blocks.Set
 
 	// Line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
@@ -151,7 +151,7 @@ func Together(arenas []*Arena, f func()) {
 // SetLine moves the arena to another timeline, on which no block has a past.
 func (a *Arena) SetLine(line *timeline.Timeline) {
 	if a.Line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
-		a.epoch = a.stamps.Epoch
+		a.epoch = a.stamps.Counter()
 	}
 	a.ages = ages{}
 	records := a.set.Records()
@@ -167,6 +167,15 @@ func (a *Arena) Fence(stamp uint64) timeline.Fence {
 
 // Now returns the fence that memory would have if it were freed now.
 func (a *Arena) Now() timeline.Fence { return a.Fence(a.epoch.Load()) }
+
+// GetLine returns the stream whose later work may reuse a freed block at once, or nil for host memory.
+func (a *Arena) GetLine() *timeline.Timeline { return a.Line }
+
+// GetSize returns the bytes in the arena's segments.
+func (a *Arena) GetSize() int64 { return a.Size }
+
+// Counts returns the arena's counters.
+func (a *Arena) Counts() Counters { return a.counts }
 
 // Stream returns the ID of the arena's stream.
 func (a *Arena) Stream() snapshot.StreamID {
@@ -204,13 +213,13 @@ func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 }
 
 func (a *Arena) count(n int64) {
-	a.Allocs++
-	a.Live += n
-	a.PeakLive = max(a.PeakLive, a.Live)
+	a.counts.Allocs++
+	a.counts.Live += n
+	a.counts.PeakLive = max(a.counts.PeakLive, a.counts.Live)
 }
 
 // ResetPeak makes the peak of live bytes the current value.
-func (a *Arena) ResetPeak() { a.PeakLive = a.Live }
+func (a *Arena) ResetPeak() { a.counts.PeakLive = a.counts.Live }
 
 // Request is an allocation with all its options.
 type Request struct {
@@ -317,8 +326,8 @@ func (a *Arena) Free(ref Ref) error {
 // End is Free for a record that is known to be live.
 func (a *Arena) End(i blocks.Index, b *blocks.Block) {
 	b.Gen++
-	a.Frees++
-	a.Live -= b.Size - int64(b.Slack)
+	a.counts.Frees++
+	a.counts.Live -= b.Size - int64(b.Slack)
 	if a.watched {
 		a.sawFree(i, b)
 	}

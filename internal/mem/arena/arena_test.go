@@ -55,7 +55,7 @@ func TestFreedBlockIsReusedAtOnceUnderANewRef(t *testing.T) {
 	equal(r, "the address", r.addr(ref), r.base)
 	equal(r, "the old and the new Ref are live", [2]bool{r.Check(old), r.Check(ref)}, [2]bool{false, true})
 	equal(r, "a second free is refused", errors.Is(r.Free(old), fault.ErrFreed), true)
-	equal(r, "the counters", r.Counters, arena.Counters{Live: unit - 2, PeakLive: unit - 1, Allocs: 2, Frees: 1})
+	equal(r, "the counters", r.Counts(), arena.Counters{Live: unit - 2, PeakLive: unit - 1, Allocs: 2, Frees: 1})
 }
 
 func TestAlignedRequestLeavesTheGapFree(t *testing.T) {

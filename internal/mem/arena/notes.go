@@ -23,7 +23,7 @@ type note struct {
 type parking struct {
 	notes      []note // Block.Note is an index plus 1
 	spareNotes []uint32
-	pending
+	pending    Waitlist[blocks.Index]
 	// The bytes of parked blocks, without and with a hold.
 	pendingBytes, heldBytes int64
 }
@@ -181,12 +181,11 @@ func (a *Arena) park(i blocks.Index, b *blocks.Block) {
 
 // settle releases or queues a parked block, unless it is held.
 func (a *Arena) settle(i blocks.Index, n *note) {
-	switch {
-	case n.holds > 0 || n.queued:
-	case len(n.fences) == 0:
+	if n.holds > 0 || n.queued {
+		return
+	}
+	if n.queued = a.pending.Add(i, n.fences); !n.queued {
 		a.release(i, n)
-	default:
-		a.enqueue(i, n)
 	}
 }
 

@@ -16,15 +16,15 @@ import (
 // lock too.
 func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 	a.Sparse.Owned.Add(run)
-	a.Live += run.Size()
-	a.PeakLive = max(a.PeakLive, a.Live)
+	a.counts.Live += run.Size()
+	a.counts.PeakLive = max(a.counts.PeakLive, a.counts.Live)
 	a.logUnits(snapshot.Alloc, a.set.At(i), run)
 }
 
 // Vacate undoes Occupy.
 func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
 	a.Sparse.Owned.Remove(run)
-	a.Live -= run.Size()
+	a.counts.Live -= run.Size()
 	a.logUnits(snapshot.Free, a.set.At(i), run)
 }
 
@@ -38,9 +38,9 @@ func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run)
 // sawSparse stands in for the event of an allocation or a free. The caller has just
 // counted the block's addresses as memory.
 func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block) {
-	a.Live = 0
+	a.counts.Live = 0
 	if action == snapshot.Alloc {
-		a.PeakLive = 0
+		a.counts.PeakLive = 0
 		return
 	}
 	for run := range a.Sparse.Owned.Runs() {

@@ -66,13 +66,13 @@ func (a *Account) SetSleepState(state SleepState) { a.sleep.Store(int32(state)) 
 func (a *Account) Awake() bool { return a.SleepState() == Awake }
 
 // Suspended reports whether Bytes have no physical memory behind them.
-func (a *Account) Suspended() bool { return a.SleepState() >= Asleep }
+func (a *Account) Suspended() bool { return a.SleepState().Suspended() }
+
+// Suspended reports whether a pool in this state has no physical memory.
+func (s SleepState) Suspended() bool { return s >= Asleep }
 
 // InTransition reports whether the pool is falling asleep or waking.
-func (a *Account) InTransition() bool {
-	state := a.SleepState()
-	return state == FallingAsleep || state == Waking
-}
+func (s SleepState) InTransition() bool { return s == FallingAsleep || s == Waking }
 
 // Admit checks that the pool may hold size more bytes.
 func (a *Account) Admit(size int64) error {

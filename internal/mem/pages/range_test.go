@@ -18,7 +18,7 @@ func (b *bench) newRange(units int64) (*pages.Range, cuda.DevicePtr) {
 	space := pages.NewSpace(b.store.Device, 1000*page)
 	alias, err := space.Take(16*unit, 16*unit)
 	b.must(err)
-	r := pages.NewRange(b.store.Device, space, (units+1)*unit, []cuda.Device{0})
+	r := pages.NewRange(b.store.Device, space, (units+1)*unit)
 	b.must(r.Extend(1))
 	b.Cleanup(func() {
 		bindings := r.Bindings(r.Backed)

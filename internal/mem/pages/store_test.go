@@ -9,10 +9,12 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 const (
@@ -27,18 +29,22 @@ type bench struct {
 	*testing.T
 	device *testdevice.Device
 	store  *pages.Store
-	told   int64 // the sum of the changes that the store reported
+	log    *history.Log
 }
 
 func newBench(t *testing.T, config sim.Config) *bench {
 	d := testdevice.Sim(t, config)
 	b := &bench{T: t, device: d}
 	b.store = &pages.Store{
-		Device:  timeline.NewDevice(d.Driver, 0, d.Enter(), slog.Default()),
-		Paged:   !config.NoVirtualMemory,
-		Changed: func(delta int64) { b.told += delta },
+		Device: timeline.NewDevice(d.Driver, 0, d.Enter(), slog.Default()),
+		Paged:  !config.NoVirtualMemory,
+		Events: new(history.Common),
 	}
 	b.store.Device.Total = cmp.Or(config.Memory, 80<<30)
+	b.store.Device.AddAccess(0)
+	b.log = history.Start(1 << 16)
+	b.store.Events.Attach(b.log)
+	t.Cleanup(b.log.Stop)
 	t.Cleanup(b.store.Close)
 	return b
 }
@@ -74,7 +80,11 @@ func (b *bench) refuse(payer *pages.Account, want error, sizes ...int64) {
 // want checks the store's counters, against the device's too.
 func (b *bench) want(reserved, spare int64) {
 	b.Helper()
-	got := [...]int64{b.store.Reserved, b.told, b.device.Sim.Usage().PhysicalBytes, b.store.SpareBytes()}
+	var told int64
+	for _, e := range b.log.View().Events() {
+		told += map[snapshot.Action]int64{snapshot.Reserve: 1, snapshot.Release: -1}[e.Action] * e.Size
+	}
+	got := [...]int64{b.store.Reserved, told, b.device.Sim.Usage().PhysicalBytes, b.store.SpareBytes()}
 	if want := [...]int64{reserved, reserved, reserved, spare}; got != want {
 		b.Errorf("reserved, reported, on the device and spare: got %v, want %v", got, want)
 	}

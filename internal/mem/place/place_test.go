@@ -55,7 +55,7 @@ func TestBuffersThatCreepUpNeedFewMappings(t *testing.T) {
 			r.release(old)
 		}
 	}
-	if waste := r.store.Peak - r.arena.PeakLive; r.Made > caches*rounds/5 || waste > r.arena.PeakLive/5 {
+	if waste := r.store.Peak - r.arena.Counts().PeakLive; r.Made > caches*rounds/5 || waste > r.arena.Counts().PeakLive/5 {
 		t.Errorf("%d buffers took %d mappings, and wasted %d MiB", caches*rounds, r.Made, waste/mib)
 	}
 }

@@ -32,9 +32,10 @@ func newRig(t *testing.T) *rig {
 	r := &rig{t: t, device: testdevice.Sim(t, sim.Config{Lazy: true})}
 	d := timeline.NewDevice(r.device.Driver, 0, r.device.Enter(), slog.New(slog.DiscardHandler))
 	d.Total = 100 * gib
-	r.store = pages.Store{Device: d, Paged: true, Changed: func(int64) {}}
+	d.AddAccess(0)
+	r.store = pages.Store{Device: d, Paged: true, Events: new(history.Common)}
 	space := pages.NewSpace(d, 4*d.Total)
-	r.Range, r.Addresses, r.Index = pages.NewRange(d, space, d.Total, []cuda.Device{0}), space, segments.NewIndex[arena.Owner]()
+	r.Range, r.Addresses, r.Index = pages.NewRange(d, space, d.Total), space, segments.NewIndex[arena.Owner]()
 	raw, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 	r.must(err)
 	line := d.NewTimeline(1, raw, timeline.Traits{})

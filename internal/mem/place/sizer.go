@@ -23,14 +23,6 @@ type pageSizer struct {
 }
 
 const (
-	// firstPage is a unit more than a power of two, since sizes just above one are common.
-	firstPage = 18 << 20
-	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
-	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
-	// However often pages have doubled, they stay within midPage or one part in
-	// pagesInBuffer of their buffer, whichever is more.
-	midPage, pagesInBuffer = 24 << 20, 16
-
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
 	freeCreeps, stepDoublings = 8, 4
@@ -50,9 +42,9 @@ func (s *pageSizer) step(j *Job) int64 {
 // grow notes a growth, and returns the size of its largest page.
 func (s *pageSizer) grow(j *Job) int64 {
 	a := j.Arena
-	buffers, again := a.Allocs-a.Frees, a.Serial == s.arena
+	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
-	if again && a.Frees-s.frees > buffers+leastCalmFrees && firstHugePage<<s.doublings < pages.MaxPageSize {
+	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings < pages.MaxPageSize {
 		s.doublings++
 	}
 	if again && buffers <= s.buffers {
@@ -60,13 +52,9 @@ func (s *pageSizer) grow(j *Job) int64 {
 	} else {
 		s.creeps = 0
 	}
-	s.arena, s.frees, s.buffers = a.Serial, a.Frees, buffers
+	s.arena, s.frees, s.buffers = a.Serial, a.Counts().Frees, buffers
 
-	largest := int64(firstPage)
-	if j.Size() >= hugeBuffer {
-		largest = firstHugePage
-	}
-	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
+	largest := int64(pages.UsualPageSize) << s.doublings
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}

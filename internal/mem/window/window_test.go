@@ -6,8 +6,8 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/window"
@@ -33,9 +33,10 @@ type pool struct {
 func newPool(t *testing.T) *pool {
 	device := testdevice.Sim(t, sim.Config{})
 	d := timeline.NewDevice(device.Driver, 0, device.Enter(), slog.Default())
-	d.Total, d.Access = 80<<30, []cuda.Device{0}
-	p := &pool{T: t, sim: device.Sim, store: pages.Store{Device: d, Paged: true, Changed: func(int64) {}}, space: pages.NewSpace(d, 5*d.Total)}
-	p.shared = window.NewShared(&window.Supply{Store: &p.store, Account: &p.account, Reclaim: func(int64) {}})
+	d.Total = 80 << 30
+	d.AddAccess(0)
+	p := &pool{T: t, sim: device.Sim, store: pages.Store{Device: d, Paged: true, Events: new(history.Common)}, space: pages.NewSpace(d, 5*d.Total)}
+	p.shared = window.NewShared(p)
 	t.Cleanup(func() {
 		for len(p.open) > 0 {
 			p.close(p.open[0])
@@ -45,6 +46,30 @@ func newPool(t *testing.T) *pool {
 	})
 	return p
 }
+
+func (p *pool) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return p.charge(p.store.Take(lengths, largest, &p.account))
+}
+
+func (p *pool) TakeSizes(sizes []int64) ([]*pages.Page, error) {
+	return p.charge(p.store.TakeSizes(sizes, &p.account))
+}
+
+func (p *pool) charge(batch []*pages.Page, err error) ([]*pages.Page, error) {
+	for _, page := range batch {
+		p.account.Add(page.Size)
+	}
+	return batch, err
+}
+
+func (p *pool) Put(batch ...*pages.Page) {
+	for _, page := range batch {
+		p.account.Add(-page.Size)
+	}
+	p.store.Put(batch...)
+}
+
+func (p *pool) FullPageSize() int64 { return min(pages.UsualPageSize, pages.LargestFor(&p.account, 0)) }
 
 func (p *pool) must(err error) {
 	p.Helper()
@@ -56,7 +81,7 @@ func (p *pool) must(err error) {
 // capture opens a window whose capture has used so many units.
 func (p *pool) capture(units int) *window.Window {
 	p.Helper()
-	w, err := window.Open(p.shared, p.space, segments.NewIndex[arena.Owner]())
+	w, err := window.Open(p.shared, p.store.Device, p.space, segments.NewIndex[arena.Owner]())
 	p.must(err)
 	p.open = append(p.open, w)
 	p.grow(w, units)

@@ -89,6 +89,9 @@ func (d *Device) newTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
 	return t
 }
 
+// Counter returns the open epoch, for those who must read it at every free.
+func (t *Timeline) Counter() *atomic.Uint64 { return t.Epoch }
+
 // Device returns the stream's device.
 func (t *Timeline) Device() *Device { return t.device }
 

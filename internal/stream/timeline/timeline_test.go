@@ -135,7 +135,7 @@ func TestWhatEndsTheDevicesUse(t *testing.T) {
 			r := newRig(t)
 			c.do(r)
 			r.wantError("a later call", r.Do(func() error { return nil }), c.want)
-			equal(r, "fast paths are off", r.Alerts.Load() > 0, c.want != nil)
+			equal(r, "fast paths are off", !r.Calm(), c.want != nil)
 			r.Close()
 			r.wantError("a call after Close", r.Do(func() error { return nil }), fault.ErrClosed)
 		})

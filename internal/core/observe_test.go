@@ -1,4 +1,4 @@
-package heap_test
+package core_test
 
 import (
 	"strings"
@@ -13,12 +13,6 @@ import (
 )
 
 const mib = testalloc.MiB
-
-func look(f testalloc.Parts, at func(inspect.View)) {
-	f.Heap.Inspect(func(st *heap.State) {
-		at(inspect.View{State: st, Graphs: f.Core.Graphs(), Host: f.Core.Host(), Sleeper: f.Core.Sleeper()})
-	})
-}
 
 func TestEveryReservedByteIsInOneSum(t *testing.T) {
 	f := testalloc.OpenParts(t, sim.Config{Lazy: true}, alloc.Config{})
@@ -35,25 +29,22 @@ func TestEveryReservedByteIsInOneSum(t *testing.T) {
 	f.Churn(s, 64*mib)
 	f.Fill(other, pending, 1)
 	f.Free(pending, held)
-	look(f, func(v inspect.View) {
-		got := v.Stats()
-		testalloc.Equal(t, "live, pending, held and scratch", [4]int64{got.Live, got.Pending, got.Held, got.Scratch}, [4]int64{4 * mib, 8 * mib, 16 * mib, 32 * mib})
-		testalloc.Equal(t, "the sum", got.Live+got.Pending+got.Held+got.Scratch+got.Cached, got.Reserved)
-		testalloc.Equal(t, "the snapshot's sum", v.Snapshot().All().Reserved(), got.Reserved)
-	})
+	got := f.Stats()
+	testalloc.Equal(t, "live, pending, held and scratch", [4]int64{got.Live, got.Pending, got.Held, got.Scratch}, [4]int64{4 * mib, 8 * mib, 16 * mib, 32 * mib})
+	testalloc.Equal(t, "the sum", got.Live+got.Pending+got.Held+got.Scratch+got.Cached, got.Reserved)
+	testalloc.Equal(t, "the snapshot's sum", f.Snapshot().All().Reserved(), got.Reserved)
 	f.Free(live)
 }
 
 func TestCheckNoticesAWrongCounter(t *testing.T) {
 	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})
 	f.Churn(f.Lease(), mib)
-	look(f, func(v inspect.View) {
-		v.Store.Reserved++
-		if err := v.Check(); err == nil || !strings.Contains(err.Error(), "reserved") {
-			t.Errorf("got %v", err)
-		}
-		v.Store.Reserved--
-	})
+	account := &f.Heap.DefaultPool().Account
+	account.Add(mib)
+	if err := f.Core.Check(); err == nil || !strings.Contains(err.Error(), "default") {
+		t.Errorf("got %v", err)
+	}
+	account.Add(-mib)
 }
 
 func TestHistoryIsOfTheSnapshotsInstantThoughHitsGoOn(t *testing.T) {
@@ -67,7 +58,7 @@ func TestHistoryIsOfTheSnapshotsInstantThoughHitsGoOn(t *testing.T) {
 	}
 	hits(256)
 	var finish func() *snapshot.Snapshot
-	look(f, func(v inspect.View) { finish = v.BeginSnapshot() })
+	f.Heap.Inspect(func(st *heap.State) { finish = st.BeginSnapshot(nil) })
 	hits(512) // enough to reuse every chunk of the log
 	history := finish().History
 	testalloc.Equal(t, "events", len(history), events)
