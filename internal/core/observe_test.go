@@ -8,6 +8,8 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -39,9 +41,15 @@ func TestEveryReservedByteIsInOneSum(t *testing.T) {
 func TestCheckNoticesAWrongCounter(t *testing.T) {
 	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})
 	f.Churn(f.Lease(), mib)
-	account := &f.Heap.DefaultPool().Account
+	pool, err := f.NewPool("miscounted")
+	f.Must(err)
+	b, err := pool.Alloc(f.Lease(), mib)
+	f.Must(err)
+	defer f.Free(b)
+	var account *pages.Account
+	f.Must(heap.Buffer(b).With(func(c *heap.Cache, _ blocks.Index) error { account = c.Account; return nil }))
 	account.Add(mib)
-	if err := f.Core.Check(); err == nil || !strings.Contains(err.Error(), "default") {
+	if err := f.Core.Check(); err == nil || !strings.Contains(err.Error(), "reserved") {
 		t.Errorf("got %v", err)
 	}
 	account.Add(-mib)

@@ -20,7 +20,7 @@ func (windowBacking) Traits(*heap.Pool) arena.Traits {
 func (b windowBacking) Place(_ *heap.State, c *heap.Cache, request arena.Request, effort heap.Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
 	// A small graph would only swap a full page for small ones when its capture ends.
-	if full := b.window.PageSize(); c.Size+request.Size() > full/4 {
+	if full := b.window.PageSize(); c.Size()+request.Size() > full/4 {
 		job.Step = full
 	}
 	if effort.Grow {

@@ -109,15 +109,17 @@ func (f *footprint) detachExecs() (calls []func() error) {
 }
 
 func (f *footprint) addCache(st *heap.State, backing heap.Backing, line *timeline.Timeline) *heap.Cache {
-	c := st.NewTenantCache(f.pool, f, f.role, f.id, backing, line)
+	c := st.NewTenantCache(f.pool, tenant{f}, f.role, f.id, backing, line)
 	f.caches = append(f.caches, c)
 	return c
 }
 
-// CacheRemoved implements [heap.Tenant].
-func (f *footprint) CacheRemoved(c *heap.Cache) {
-	f.caches = slices.DeleteFunc(f.caches, func(other *heap.Cache) bool { return other == c })
-	f.forgetIfEmpty()
+// A tenant is a footprint as a [heap.Tenant]. The public types would show a method of the footprint's own.
+type tenant struct{ *footprint }
+
+func (t tenant) CacheRemoved(c *heap.Cache) {
+	t.caches = slices.DeleteFunc(t.caches, func(other *heap.Cache) bool { return other == c })
+	t.forgetIfEmpty()
 }
 
 func (f *footprint) forgetIfEmpty() {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"testing"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -13,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -133,7 +135,8 @@ func TestWorkOnAPool(t *testing.T) {
 	workOn := func() (pending bool, err error) {
 		r.heap.Inspect(func(st *heap.State) {
 			fences, workErr := r.set.WorkOn(st, r.pool.Handle().Pool())
-			pending, err = len(fences) > 0 && !fences[0].Finished(), workErr
+			fences.Merge(r.pool.Handle().Pool().AllWork())
+			pending, err = slices.ContainsFunc(fences, func(f timeline.Fence) bool { return f.Line != r.s.Entry().Line && !f.Finished() }), workErr
 		})
 		return pending, err
 	}
@@ -156,7 +159,7 @@ func TestAnOrderedCacheGoesBackToItsStream(t *testing.T) {
 	r := newRig(t, func(o *heap.PoolOptions) { o.Ordered = true })
 	b := must(r.pool.Alloc(r.s, mib))
 	onLane := func() (lane bool) {
-		r.heap.Inspect(func(*heap.State) { lane = r.pool.Handle().Pool().Caches()[0].Line.IsLane() })
+		r.heap.Inspect(func(*heap.State) { lane = r.pool.Handle().Pool().Caches()[0].Line().IsLane() })
 		return lane
 	}
 	f := must(graph.Announce(r.s, r.pool))

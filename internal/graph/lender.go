@@ -81,7 +81,7 @@ func (l *Lender) follow(loan *Loan, line *timeline.Timeline) error {
 		return err
 	}
 	loan.member.Queued(line.Now()) // Begin has handed the earlier readers on to line
-	if l.usual.Line != line {
+	if l.usual.Line() != line {
 		l.usual.Pool.Heap().Inspect(func(*heap.State) {
 			l.eachCache(func(c *heap.Cache) { c.SwitchLine(line) })
 		})

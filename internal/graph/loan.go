@@ -100,7 +100,7 @@ func (l *Loan) MarkTransient(b heap.Buffer) error {
 			}
 			c.SetGuard(i, &l.member)
 			// Those that have its address already may go on reading it after the loan.
-			err := l.member.Admit(c.Line)
+			err := l.member.Admit(c.Line())
 			for _, user := range c.Users(i) {
 				err = cmp.Or(err, l.member.Admit(user))
 			}

@@ -61,7 +61,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 		for _, c := range s.open {
 			switch {
 			case c.ended || cache.Capturing() || cache.Role == heap.Lent || c.shares(cache):
-			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line && s.joined[p.stream] == p }):
+			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line() && s.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:
 				c.ledger.Freeing(b, Block{Cache: cache, Index: i})

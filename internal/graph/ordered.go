@@ -117,7 +117,7 @@ func (p *part) streamCache(plain bool) (*heap.Cache, error) {
 // returnCache undoes streamCache, unless a later capture has the cache already.
 func (p *part) returnCache(cache *heap.Cache) {
 	cache.Exclusive(func() {
-		if cache.Line == p.lane {
+		if cache.Line() == p.lane {
 			cache.Drain()
 			cache.SwitchLine(p.stream.Line)
 		}
@@ -133,12 +133,12 @@ func (c *Capture) shares(cache *heap.Cache) bool {
 func (p *part) useShared(cache *heap.Cache, i blocks.Index) error {
 	c := p.capture
 	for _, other := range c.parts {
-		if other.lane == cache.Line {
+		if other.lane == cache.Line() {
 			return cache.Use(i, p.lane)
 		}
 	}
 	c.before.Add(cache.BeforeFirstUse(i, false))
-	if cache.Line == p.stream.Line {
+	if cache.Line() == p.stream.Line {
 		return nil
 	}
 	return cache.UseAfter(i, p.lane, timeline.Fence{})

@@ -64,7 +64,7 @@ func TestCheckpointsRestore(t *testing.T) {
 			must(0, a.Check())
 		}
 
-		if a.Stats().KeptMappings == 0 {
+		if d.Usage().Mappings <= d.Usage().Handles { // a stitched page is mapped twice
 			t.Errorf("seed %d stitched nothing", seed)
 		}
 		freeAll()

@@ -42,7 +42,7 @@ func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
 				err = fmt.Errorf("%w: the place is in another pool", fault.ErrInvalid)
 			case !pool.Awake():
 				err = fault.ErrAsleep
-			case c.Line.IsLane():
+			case c.Line().IsLane():
 				err = fmt.Errorf("%w: allocate at a place", fault.ErrCapturing)
 			default:
 				c.Exclusive(func() { b, pending, err = place.take() })

@@ -25,7 +25,7 @@ func (st *State) noteAbandoned(caches []*Cache) {
 	for _, c := range caches {
 		c.Exclusive(func() {
 			if c.Counts().Live > 0 || slices.ContainsFunc(c.Holes(nil, c.Grain), func(h arena.Hole) bool { return c.After(h).NeedsWholeDevice() }) {
-				bytes += c.Size
+				bytes += c.Size()
 			}
 		})
 	}

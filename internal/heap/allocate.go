@@ -172,7 +172,7 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		if err := st.reclaimAbandoned(); err != nil {
 			return err
 		}
-		st.Misses++
+		st.misses++
 		c.asDonor.missed()
 		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c}
 		job := func(tight bool) (err error) {
@@ -228,7 +228,7 @@ func (st *State) place(c *Cache, request arena.Request, effort Effort) (Buffer, 
 		return Buffer{}, err
 	}
 	if ref == 0 {
-		panic(fmt.Sprintf("gpumem: no block for %+v after making room in an arena of %d bytes with %+v", request, c.Size, c.Counts()))
+		panic(fmt.Sprintf("gpumem: no block for %+v after making room in an arena of %d bytes with %+v", request, c.Size(), c.Counts()))
 	}
 	return c.Buffer(ref.Index()), nil
 }

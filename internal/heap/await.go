@@ -94,7 +94,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 		fences = narrow
 	} else {
 		fences = fences[:1]
-		st.DeviceWaits++
+		st.deviceWaits++
 		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
 	}
 	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
@@ -126,7 +126,7 @@ func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey
 		if len(holes) == 0 {
 			continue
 		}
-		c := st.addCache(donor.Pool, donor.Role, donor.backing, donor.Line)
+		c := st.addCache(donor.Pool, donor.Role, donor.backing, donor.Line())
 		c.Exclusive(func() {
 			c.phase = Claimed
 			for _, hole := range holes {

@@ -15,7 +15,7 @@ func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error)
 	// The lease may have ended while the heap's lock was dropped, and must not end now:
 	// a wait on a released stream is in no epoch, and could break another holder's capture.
 	err = d.Borrower.While(func() (err error) {
-		if !c.Line.Frozen() {
+		if !c.Line().Frozen() {
 			c.Exclusive(func() {
 				if err = c.Serves(); err == nil { // a sweep may have removed it since the last try
 					took, err = st.borrowFor(c, d.Size, need, only)
@@ -69,7 +69,7 @@ func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, e
 				if err != nil || !isChosen(past) {
 					return false
 				}
-				err = past.Order(c.Line.ForMemory())
+				err = past.Order(c.Line().ForMemory())
 				return err == nil
 			})
 		}

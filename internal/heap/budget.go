@@ -21,16 +21,16 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 		return 0, err
 	}
 	err = h.Exclusive(func(st *State) error {
-		if st.Budgeting {
+		if st.budgeting {
 			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
 		}
-		st.Budgeting = true
-		defer func() { st.Budgeting = false }()
+		st.budgeting = true
+		defer func() { st.budgeting = false }()
 		err := settle(ctx, st)
 		if err != nil {
 			return err
 		}
-		st.Ordinary.Peak = st.Ordinary.Bytes
+		st.ordinary.Peak = st.ordinary.Bytes
 		st.InUserCode(func() { err = warmUp() })
 		if err != nil {
 			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
@@ -39,8 +39,8 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 			return err
 		}
 		// Lent work allocates in the graphs' memory, which stays.
-		transient := st.Ordinary.Peak - st.Ordinary.Bytes + st.GraphPools.Bytes
-		bytes, err = setAside(st, st.Ordinary.Peak+allowance(transient))
+		transient := st.ordinary.Peak - st.ordinary.Bytes + st.graphPools.Bytes
+		bytes, err = setAside(st, st.ordinary.Peak+allowance(transient))
 		return err
 	})
 	return bytes, err
@@ -73,20 +73,20 @@ func settle(ctx context.Context, st *State) (err error) {
 // setAside changes the working set, and reserves it.
 func setAside(st *State, workingSet int64) (left int64, err error) {
 	// A warm-up has room to spare, and so gets large pages, which would strand memory later.
-	promised := min(st.Promised, st.Store.Reserved)
-	st.Evict(st.Store.Reserved)
-	st.Store.Trim(0)
+	promised := min(st.promised, st.store.Reserved)
+	st.Evict(st.store.Reserved)
+	st.store.Trim(0)
 	free, err := unowned(st)
 	if err != nil {
 		return 0, err
 	}
-	kept := min(max(0, workingSet-st.Ordinary.Bytes), free)
-	if size := max(kept, promised-st.Store.Reserved); size > 0 && st.Store.Paged {
+	kept := min(max(0, workingSet-st.ordinary.Bytes), free)
+	if size := max(kept, promised-st.store.Reserved); size > 0 && st.store.Paged {
 		if err := st.GrowHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
 			return 0, shortageAsError(err)
 		}
 	}
-	st.WorkingSet = workingSet
+	st.workingSet = workingSet
 	return free - kept + elasticBytes(st), nil
 }
 
@@ -99,9 +99,9 @@ func shortageAsError(err error) error {
 
 // elasticBytes returns the memory of the elastic buffers that are awake.
 func elasticBytes(st *State) (bytes int64) {
-	for _, p := range st.Pools {
+	for _, p := range st.pools {
 		p.EachCache(func(c *Cache) {
-			if c.Role == Elastic && !p.Account.Suspended() {
+			if c.Role == Elastic && !p.account.Suspended() {
 				bytes += c.Counts().Live
 			}
 		})
@@ -116,11 +116,11 @@ func SpareWork(st *State, size int64) error {
 	if kept == 0 || size == 0 {
 		return nil
 	}
-	underLimit, onDevice, err := st.Store.Room()
+	underLimit, onDevice, err := st.store.Room()
 	if err != nil {
 		return err
 	}
-	short := size + kept - min(underLimit, onDevice) - st.Store.Spare(nil)
+	short := size + kept - min(underLimit, onDevice) - st.store.Spare(nil)
 	switch {
 	case short <= 0 || short <= idleBytes(st):
 		return nil

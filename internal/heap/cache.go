@@ -79,7 +79,7 @@ func (st *State) addCache(p *Pool, role Role, backing Backing, line *timeline.Ti
 	if c.Role, c.backing = role, backing; p.keepers.watching {
 		c.SetReaders(&p.keepers)
 	}
-	c.Watch(st.Log, st.StackEvery)
+	c.Watch(st.log, st.stackEvery)
 	p.caches[c] = struct{}{}
 	return c
 }
@@ -139,12 +139,12 @@ func (c *Cache) Serves() error {
 
 // RemoveIfEmpty forgets a cache that is retired and has no memory. The caller holds its lock.
 func (st *State) RemoveIfEmpty(c *Cache) {
-	if c.phase != Retired || c.Size > 0 {
+	if c.phase != Retired || c.Size() > 0 {
 		return
 	}
 	c.phase = Removed
 	c.Watch(nil, 0)
-	c.Pool.Past.Add(c.Counts())
+	c.Pool.past.Add(c.Counts())
 	delete(c.Pool.caches, c)
 	delete(st.index.caches, &c.Arena)
 	if c.direct != nil {

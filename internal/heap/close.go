@@ -44,30 +44,30 @@ func (st *State) AwaitCallers() {
 // finished. It returns the releases that may wait for the device, which the caller
 // makes without the lock.
 func (st *State) Empty() (releases []func() error) {
-	for _, p := range st.Pools {
+	for _, p := range st.pools {
 		p.EachCache(func(c *Cache) {
 			if sparse, ok := c.backing.(Sparse); ok {
 				sparse.Close()
 			}
 		})
 	}
-	for _, annex := range st.Annexes {
+	for _, annex := range st.annexes {
 		annex.Close()
 	}
-	st.Home.Close()
-	st.releaseHome(st.Home.Range.Bindings(st.Home.Range.Backed))
-	st.Home.Range.Close()
+	st.home.Close()
+	st.releaseHome(st.home.Range.Bindings(st.home.Range.Backed))
+	st.home.Range.Close()
 	for s := range st.index.shared.Index.All() {
 		if s.Owner.Arena.Whole {
-			st.IdlePlain = append(st.IdlePlain, s.Span)
+			st.idlePlain = append(st.idlePlain, s.Span)
 		}
 	}
-	for _, span := range append(st.IdlePlain, st.IdleManaged...) {
+	for _, span := range append(st.idlePlain, st.idleManaged...) {
 		releases = append(releases, func() error { return st.heap.Device.Driver.MemFree(span.Addr) })
 	}
-	st.Store.Close()
+	st.store.Close()
 	st.index.Clear()
-	clear(st.Pools)
-	st.IdlePlain, st.IdleManaged, st.donors = nil, nil, newDonors()
+	clear(st.pools)
+	st.idlePlain, st.idleManaged, st.donors = nil, nil, newDonors()
 	return releases
 }

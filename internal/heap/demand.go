@@ -51,25 +51,25 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	if !short || h.Err() != nil {
 		return err
 	}
-	st.Failures++
-	st.FailedRequest.record(d)
-	if st.Log != nil {
-		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.Account.Pool, Site: h.Sites.Here(false)})
+	st.failures++
+	st.failedRequest.record(d)
+	if st.log != nil {
+		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.account.Pool, Site: h.Sites.Here(false)})
 	}
 	return st.explain(d, shortage)
 }
 
 // Try tries a demand once, and releases the pages of a growth that failed halfway.
 func (st *State) Try(d Demand, tight bool) error {
-	reserved, peak := st.Store.Reserved, st.Store.Peak
+	reserved, peak := st.store.Reserved, st.store.Peak
 	err := d.try(tight)
-	if st.Store.Peak > peak {
-		st.PeakRequest.record(d)
+	if st.store.Peak > peak {
+		st.peakRequest.record(d)
 	}
 	if err != nil {
-		st.Store.Trim(reserved)
+		st.store.Trim(reserved)
 	}
-	st.Store.KeepFloors()
+	st.store.KeepFloors()
 	return err
 }
 
@@ -81,7 +81,7 @@ type Request struct {
 }
 
 func (r *Request) record(d Demand) {
-	r.Request = snapshot.Request{Time: time.Now(), Size: d.Size, Pool: d.Pool.Account.Pool, Stream: d.Stream}
+	r.Request = snapshot.Request{Time: time.Now(), Size: d.Size, Pool: d.Pool.account.Pool, Stream: d.Stream}
 	r.stack = history.Take(r.stack)
 }
 

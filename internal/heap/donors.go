@@ -52,7 +52,7 @@ func familyOf(c *Cache) family {
 	if c.Role.HasTenant() {
 		return family{backing: c.backing, graph: c.Graph}
 	}
-	return family{backing: c.backing, line: c.Line}
+	return family{backing: c.backing, line: c.Line()}
 }
 
 // donorNotes are what the list remembers of one cache.

@@ -21,7 +21,7 @@ func TestBusyCacheKeepsItsSlackUntilItFallsQuiet(t *testing.T) {
 			for range sweeps {
 				st.Sweep()
 			}
-			bytes = f.Heap.DefaultPool().Account.Bytes
+			bytes = st.Caches()[0].Size()
 		})
 		return bytes
 	}

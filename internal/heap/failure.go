@@ -20,7 +20,7 @@ type Failure struct {
 
 // explain makes the error for a demand that could not be met. It drops the heap's lock.
 func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
-	f := Failure{Requested: d.Size, Pool: d.Pool.Account.Pool, Reason: shortage.Error(), Stats: st.Stats()}
+	f := Failure{Requested: d.Size, Pool: d.Pool.account.Pool, Reason: shortage.Error(), Stats: st.Stats()}
 	if kept := st.KeptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
@@ -34,10 +34,10 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 // keepFailure stores the figures of a failure for all later snapshots. It takes them from the
 // counters, since listing every block would stall a caller that tries again.
 func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
-	kept, stats := &snapshot.Failure{DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.Failures}, f.Stats
+	kept, stats := &snapshot.Failure{DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures}, f.Stats
 	switch shortage {
 	case pages.DeviceFull:
-		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.Heap().Device.Total-st.Store.Headroom)
+		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.Heap().Device.Total-st.store.Headroom)
 	case pages.OverLimit:
 		kept.Bound, kept.Limit = snapshot.AllocatorLimit, stats.Limit
 	case pages.OverPoolLimit:
@@ -52,10 +52,10 @@ func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
 	}
 	kept.Usage.Stranded = f.Stranded
 	if kept.Bound == snapshot.PoolLimit {
-		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.Releasable(st.Pools[f.Pool]))
+		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.Releasable(st.pools[f.Pool]))
 	}
 	kept.Usage.Idle = max(0, kept.Usage.Idle-kept.Usage.Stranded)
-	st.LatestFailure = kept
+	st.latestFailure = kept
 }
 
 func usageOf(p snapshot.PoolStats) snapshot.Usage {
@@ -67,9 +67,9 @@ func usageOf(p snapshot.PoolStats) snapshot.Usage {
 
 // describeRequests adds the latest failure and the peak to a snapshot.
 func (st *State) describeRequests(s *snapshot.Snapshot) {
-	if st.LatestFailure != nil {
-		s.Failure = new(*st.LatestFailure)
-		s.Failure.Request = st.FailedRequest.Describe()
+	if st.latestFailure != nil {
+		s.Failure = new(*st.latestFailure)
+		s.Failure.Request = st.failedRequest.Describe()
 	}
-	s.Peak = snapshot.Peak{Request: st.PeakRequest.Describe(), Reserved: st.Store.Peak, Live: st.Stats().PeakLive}
+	s.Peak = snapshot.Peak{Request: st.peakRequest.Describe(), Reserved: st.store.Peak, Live: st.Stats().PeakLive}
 }

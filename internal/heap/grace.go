@@ -28,7 +28,7 @@ func heldDuringCapture(st *State) (bytes int64) {
 	if h := st.Heap(); !h.Device.Capturing() || !h.Captures.MayLetGo() {
 		return 0
 	}
-	for _, p := range st.Pools {
+	for _, p := range st.pools {
 		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
 			bytes += held

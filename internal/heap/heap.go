@@ -6,12 +6,14 @@
 // Everything that caches share is in [State], under the heap's lock.
 //
 //	allocate.go   a request, from its hit to its miss
-//	backing.go    the Backing interface; mapped.go and plain.go implement it
-//	donors.go     the Donors interface, through which caches give each other memory
-//	demand.go     any need for memory, and its failure
+//	backing.go    the Backing interface; mapped.go, plain.go and others implement it
+//	donors.go     how caches give each other memory
+//	demand.go     any need for memory; pressure.go has the steps when there is too little
+//	supply.go     what graphs, elastic buffers, sleep and sharing may do with pages
 //
-// The heap knows nothing of graphs, sleep or pinned memory. Those packages build on
-// it, and it hears of captures only through the hooks of [Captures].
+// The heap knows what each cache's memory is for, by its [Role], and whether a pool sleeps. It does not
+// capture, launch or save anything. The packages that do build on it, and it calls them only
+// through [Captures], [Part], [Loan], [Tenant] and [Launcher].
 package heap
 
 import (
@@ -76,47 +78,47 @@ type Heap struct {
 // State is all that the heap's lock guards. Only [Heap.Exclusive] and [Heap.Inspect]
 // hand it out, so a function that has one holds the lock. It must not be kept.
 type State struct {
-	// Store is the physical memory, Space the addresses, and Home the range of them
+	// store is the physical memory, space the addresses, and home the range of them
 	// that all mapped caches share.
-	Store pages.Store
-	Space *pages.Space
-	Home  place.Region
-	// Annexes are further sets of stitched mappings over the home range.
-	Annexes []*place.Region
+	store pages.Store
+	space *pages.Space
+	home  place.Region
+	// annexes are further sets of stitched mappings over the home range.
+	annexes []*place.Region
 	// index has the btree of all segments.
 	index *Index
 	donors
-	// IdlePlain are the plain segments that no cache owns, and IdleManaged the managed ones.
-	IdlePlain, IdleManaged place.IdlePlain
-	// Promised is what the user has reserved ahead, and not trimmed since.
-	Promised int64
-	// Pools are those that are in use or still hold memory.
-	Pools   map[pools.ID]*Pool
-	Default *Pool
-	// GraphPools counts the bytes of all graph pools together.
-	GraphPools pages.Account
-	// Ordinary counts the bytes of all pools together, but for elastic buffers. WorkingSet is
-	// how far a budget expects that to grow, and Budgeting is set while one is being made.
-	Ordinary   pages.Account
-	WorkingSet int64
-	Budgeting  bool
+	// idlePlain are the plain segments that no cache owns, and idleManaged the managed ones.
+	idlePlain, idleManaged place.IdlePlain
+	// promised is what the user has reserved ahead, and not trimmed since.
+	promised int64
+	// pools are those that are in use or still hold memory.
+	pools       map[pools.ID]*Pool
+	defaultPool *Pool
+	// graphPools counts the bytes of all graph pools together.
+	graphPools pages.Account
+	// ordinary counts the bytes of all pools together, but for elastic buffers. workingSet is
+	// how far a budget expects that to grow, and budgeting is set while one is being made.
+	ordinary   pages.Account
+	workingSet int64
+	budgeting  bool
 	// patience is how long a demand waits for memory that an earlier demand has claimed, or that
 	// an open capture holds provisionally. Either may be stuck.
 	patience   time.Duration
 	progressed chan struct{} // see pause
-	// Past counts the calls of the pools that are gone.
-	Past             arena.Counters
-	Misses, Failures int64
-	// DeviceWaits counts the times that a demand waited on the host for the whole device.
-	DeviceWaits int64
-	// PeakRequest last raised Store.Peak. FailedRequest is the latest to fail, and
-	// LatestFailure has the figures of that moment, or is nil.
-	PeakRequest, FailedRequest Request
-	LatestFailure              *snapshot.Failure
-	// Log is the history, or nil. One allocation in StackEvery records its stack, and
-	// SparsestStacks is the most that StackEvery has been.
-	Log                        *history.Log
-	StackEvery, SparsestStacks int
+	// past counts the calls of the pools that are gone.
+	past             arena.Counters
+	misses, failures int64
+	// deviceWaits counts the times that a demand waited on the host for the whole device.
+	deviceWaits int64
+	// peakRequest last raised store.Peak. failedRequest is the latest to fail, and
+	// latestFailure has the figures of that moment, or is nil.
+	peakRequest, failedRequest Request
+	latestFailure              *snapshot.Failure
+	// log is the history, or nil. One allocation in stackEvery records its stack, and
+	// sparsestStacks is the most that stackEvery has been.
+	log                        *history.Log
+	stackEvery, sparsestStacks int
 
 	heap         *Heap
 	leavingPlain int // calls of cuMemFree that have not returned
@@ -133,25 +135,25 @@ func New(config Config) *Heap {
 		d.Alert()
 	}
 	st := &h.state
-	st.heap, st.Pools, st.patience, st.progressed = h, map[pools.ID]*Pool{}, time.Second, make(chan struct{})
+	st.heap, st.pools, st.patience, st.progressed = h, map[pools.ID]*Pool{}, time.Second, make(chan struct{})
 	st.donors = newDonors()
-	st.Store = pages.Store{
+	st.store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
 		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events,
 	}
 	st.index = h.NewIndex()
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
-	st.Space = pages.NewSpace(d, 5*d.Total)
-	st.Home.Range = pages.NewRange(d, st.Space, d.Total+d.Total/4)
-	st.Home.Addresses, st.Home.Index = st.Space, st.index.shared.Index
-	st.GraphPools.Group = &st.Ordinary
-	st.Default = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
+	st.space = pages.NewSpace(d, 5*d.Total)
+	st.home.Range = pages.NewRange(d, st.space, d.Total+d.Total/4)
+	st.home.Addresses, st.home.Index = st.space, st.index.shared.Index
+	st.graphPools.Group = &st.ordinary
+	st.defaultPool = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }
 
 // DefaultPool returns the pool of the allocations that name none.
-func (h *Heap) DefaultPool() *Pool { return h.state.Default }
+func (h *Heap) DefaultPool() *Pool { return h.state.defaultPool }
 
 // Err returns why the heap cannot be used, or nil.
 func (h *Heap) Err() error { return cmp.Or(h.Closed(), h.Device.Failure()) }
@@ -216,17 +218,17 @@ func (st *State) InUserCode(f func()) {
 // DeviceUse returns the device's free bytes and those that others hold, or -1 for
 // both with an error.
 func (st *State) DeviceUse() (free, outside int64, err error) {
-	_, onDevice, err := st.Store.Room()
+	_, onDevice, err := st.store.Room()
 	if err != nil {
 		return -1, -1, err
 	}
-	free = max(0, onDevice+st.Store.Headroom) // managed memory can be owed more than is free
-	return free, max(0, st.heap.Device.Total-free-st.Store.Reserved), nil
+	free = max(0, onDevice+st.store.Headroom) // managed memory can be owed more than is free
+	return free, max(0, st.heap.Device.Total-free-st.store.Reserved), nil
 }
 
 // Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
 // large as if there were so many times the room, and no demand waits for another caller.
-func (st *State) Miniaturize(roomScale int64) { st.Store.RoomScale, st.patience = roomScale, 0 }
+func (st *State) Miniaturize(roomScale int64) { st.store.RoomScale, st.patience = roomScale, 0 }
 
-// DeviceWaitCount returns how many times a demand has waited on the host for the whole device.
-func (st *State) DeviceWaitCount() int64 { return st.DeviceWaits }
+// DeviceWaits returns how many times a demand has waited on the host for the whole device.
+func (st *State) DeviceWaits() int64 { return st.deviceWaits }

@@ -18,7 +18,7 @@ func TestSweepsTakeFinishedMemoryOnly(t *testing.T) {
 	owned := func() (bytes int64) {
 		f.Heap.Inspect(func(st *heap.State) {
 			st.SweepAll()
-			bytes = f.Heap.DefaultPool().Account.Bytes
+			bytes = st.Caches()[0].Size()
 		})
 		return bytes
 	}

@@ -30,7 +30,7 @@ func (h *Heap) NewIndex() *Index {
 
 func (x *Index) add(p *Pool, traits arena.Traits, line *timeline.Timeline) *Cache {
 	c := &Cache{device: p.heap.Device, Pool: p}
-	c.Traits, c.Account = traits, &p.Account
+	c.Traits, c.Account = traits, &p.account
 	c.Init(&x.shared, line)
 	x.caches[&c.Arena] = c
 	return c

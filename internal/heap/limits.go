@@ -41,7 +41,7 @@ func trimTo(h *Heap, keep int64, patient bool) (released int64, err error) {
 func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
 	h := st.Heap()
 	released = trim(st, keep)
-	if st.Store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
+	if st.store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
 	work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
@@ -58,20 +58,20 @@ func trimAndWait(st *State, keep int64, patient bool) (released int64, err error
 }
 
 func trim(st *State, keep int64) (released int64) {
-	before := st.Store.Reserved
-	st.Promised = min(st.Promised, keep)
+	before := st.store.Reserved
+	st.promised = min(st.promised, keep)
 	st.SweepAll()
-	st.Evict(before - keep - st.Store.Spare(nil))
-	st.Store.Trim(keep)
-	released = before - st.Store.Reserved // others may change it while plain segments are freed
+	st.Evict(before - keep - st.store.Spare(nil))
+	st.store.Trim(keep)
+	released = before - st.store.Reserved // others may change it while plain segments are freed
 	return max(0, released+st.FreeIdlePlain(keep, 0))
 }
 
 // SetLimit changes the limit, and trims towards it.
 func (h *Heap) SetLimit(bytes int64) error {
 	return withAmount(h, "the limit", bytes, func(st *State) error {
-		st.Store.Limit = bytes
-		if bytes == 0 || st.Store.Reserved <= bytes {
+		st.store.Limit = bytes
+		if bytes == 0 || st.store.Reserved <= bytes {
 			return nil
 		}
 		_, err := trimAndWait(st, bytes, false)
@@ -82,15 +82,15 @@ func (h *Heap) SetLimit(bytes int64) error {
 // Reserve grows the cache until total bytes are reserved.
 func (h *Heap) Reserve(total int64) error {
 	return withAmount(h, "the size to reserve", total, func(st *State) error {
-		store := &st.Store
+		store := &st.store
 		if total <= store.Limit { // which need not be whole units
 			total = min(total, store.Limit&^(pages.UnitSize-1))
 		}
-		st.Promised = max(st.Promised, total)
+		st.promised = max(st.promised, total)
 		if total <= store.Reserved {
 			return nil
 		}
-		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.Default, Stream: snapshot.NoStream}, func(bool) error {
+		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.defaultPool, Stream: snapshot.NoStream}, func(bool) error {
 			if total > h.Device.Total {
 				return pages.DeviceFull
 			}
@@ -107,15 +107,15 @@ func (h *Heap) Reserve(total int64) error {
 }
 
 func growIdle(st *State, size int64) error {
-	if err := st.Store.Admit(size, nil); err != nil {
+	if err := st.store.Admit(size, nil); err != nil {
 		return err
 	}
-	if st.Store.Paged {
+	if st.store.Paged {
 		return st.GrowHome(size, pages.UsualPageSize)
 	}
-	span, err := st.Store.AllocPlain(min(size, place.PlainPiece), nil)
+	span, err := st.store.AllocPlain(min(size, place.PlainPiece), nil)
 	if err == nil {
-		st.IdlePlain = append(st.IdlePlain, span)
+		st.idlePlain = append(st.idlePlain, span)
 	}
 	return err
 }
@@ -133,13 +133,13 @@ func (h *Heap) Available() (bytes int64, err error) {
 
 // unowned returns the memory that no pool holds and that anyone can have, in whole units.
 func unowned(st *State) (int64, error) {
-	underLimit, onDevice, err := st.Store.Room()
+	underLimit, onDevice, err := st.store.Room()
 	if err != nil {
 		return 0, err
 	}
 	// The driver needs some of what it calls free, for page tables.
 	onDevice -= 32<<20 + onDevice/4096
-	return max(0, min(underLimit, onDevice)+st.Store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
+	return max(0, min(underLimit, onDevice)+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
 }
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.
@@ -147,7 +147,7 @@ func idleBytes(st *State) (bytes int64) {
 	for _, b := range st.IdlePages() {
 		bytes += b.Page.Size
 	}
-	return bytes + st.IdlePlain.Bytes() + st.IdleManaged.Bytes()
+	return bytes + st.idlePlain.Bytes() + st.idleManaged.Bytes()
 }
 
 // SetLimit changes the most that the pool may hold from now on.
@@ -156,7 +156,7 @@ func (p *Handle) SetLimit(bytes int64) error {
 		return err
 	}
 	return p.Exclusive(func(_ *State, pool *Pool) error {
-		pool.Account.Limit = bytes
+		pool.account.Limit = bytes
 		return nil
 	})
 }
@@ -167,7 +167,7 @@ func (p *Handle) Reserve(total int64) error {
 		return err
 	}
 	return p.Exclusive(func(st *State, pool *Pool) error {
-		account := &pool.Account
+		account := &pool.account
 		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream}, func(bool) error {
 			switch _, err := p.PoolIn(st.Heap()); {
 			case err != nil: // it was closed while the lock was dropped
@@ -178,8 +178,8 @@ func (p *Handle) Reserve(total int64) error {
 				return pages.DeviceFull
 			}
 			st.Sweep()
-			st.Evict(total - account.Bytes - st.Store.Spare(account))
-			return st.Store.SetFloor(account, total)
+			st.Evict(total - account.Bytes - st.store.Spare(account))
+			return st.store.SetFloor(account, total)
 		})
 	})
 }

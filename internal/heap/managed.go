@@ -64,12 +64,12 @@ func (Managed) Traits(*Pool) arena.Traits {
 // Place implements [Backing].
 func (b Managed) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	advise := func(span segments.Span) error { return b.advise(st.heap.Device, span) }
-	return st.placeWhole(c, request, effort, &st.IdleManaged, st.Store.AllocManaged, advise)
+	return st.placeWhole(c, request, effort, &st.idleManaged, st.store.AllocManaged, advise)
 }
 
 // Release implements [Backing].
 func (Managed) Release(st *State, _ *Cache, spans []segments.Span) {
-	st.IdleManaged = append(st.IdleManaged, spans...)
+	st.idleManaged = append(st.idleManaged, spans...)
 }
 
 // advise gives a segment the backing's advice, in place of any that it had.

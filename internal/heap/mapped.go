@@ -19,16 +19,16 @@ func Mapped() Backing { return mapped{} }
 func (mapped) Traits(p *Pool) arena.Traits {
 	traits := arena.Traits{Kind: snapshot.Mapped, Grain: pages.UnitSize}
 	if p.Sleepable { // sleep releases whole pages, so they cannot be shared with other pools
-		traits.OwnsPagesOf = p.heap.state.Home.Range
+		traits.OwnsPagesOf = p.heap.state.home.Range
 	}
 	return traits
 }
 
 func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	if c.Size+request.Size() >= arena.AgesFrom {
-		defer func() { c.TrackAges(st.Home.Range.FirstExtent()) }()
+	if c.Size()+request.Size() >= arena.AgesFrom {
+		defer func() { c.TrackAges(st.home.Range.FirstExtent()) }()
 	}
-	return st.PlaceAtHome(&st.Home, c, request, effort)
+	return st.PlaceAtHome(&st.home, c, request, effort)
 }
 
 // PlaceAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
@@ -47,7 +47,7 @@ func (st *State) PlaceAtHome(region *place.Region, c *Cache, request arena.Reque
 }
 
 func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
-	r := st.Home.Range
+	r := st.home.Range
 	for _, span := range spans {
 		r.Owned.Remove(r.Run(span))
 		if c.Account.Suspended() { // these pages have no memory to offer
@@ -65,26 +65,26 @@ type homeSource struct {
 }
 
 func (s homeSource) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
-	return s.st.Store.Take(lengths, largest, s.payer)
+	return s.st.store.Take(lengths, largest, s.payer)
 }
 
-func (s homeSource) Put(batch ...*pages.Page)       { s.st.Store.Put(batch...) }
-func (s homeSource) NearlyFull(idle int64) bool     { return s.st.Store.NearlyFull(idle) }
+func (s homeSource) Put(batch ...*pages.Page)       { s.st.store.Put(batch...) }
+func (s homeSource) NearlyFull(idle int64) bool     { return s.st.store.NearlyFull(idle) }
 func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
 
 // IdlePages returns the pages of the home range of which no cache owns any part.
-func (st *State) IdlePages() []pages.Binding { return st.Home.Range.Bindings(st.Home.Range.Idle(nil)) }
+func (st *State) IdlePages() []pages.Binding { return st.home.Range.Bindings(st.home.Range.Idle(nil)) }
 
 // Releasable returns the cached bytes that fill whole pages or whole plain segments, in one
 // pool or, for nil, anywhere. The rest are stranded.
 func (st *State) Releasable(only *Pool) (bytes int64) {
-	home := st.Home.Range
+	home := st.home.Range
 	var free pages.Units
 	if only == nil {
-		free, bytes = home.Idle(nil), st.Store.SpareBytes()+st.IdlePlain.Bytes()
+		free, bytes = home.Idle(nil), st.store.SpareBytes()+st.idlePlain.Bytes()
 	}
-	for _, p := range st.Pools {
-		if only != nil && p != only || p.Account.Suspended() {
+	for _, p := range st.pools {
+		if only != nil && p != only || p.account.Suspended() {
 			continue
 		}
 		p.EachCache(func(c *Cache) {
@@ -127,17 +127,17 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	for _, b := range bindings {
 		leaving.Add(b.Run())
 	}
-	st.Home.Forget(leaving)
-	for _, annex := range st.Annexes {
+	st.home.Forget(leaving)
+	for _, annex := range st.annexes {
 		annex.Forget(leaving)
 	}
-	st.Home.Range.Unbind(bindings)
-	st.Store.Put(pages.Pages(bindings)...)
+	st.home.Range.Unbind(bindings)
+	st.store.Put(pages.Pages(bindings)...)
 }
 
 // GrowHome adds size bytes of pages, none above largest, that no cache owns.
 func (st *State) GrowHome(size, largest int64) error {
-	r := st.Home.Range
+	r := st.home.Range
 	runs, err := r.Vacancies(pages.UnitsFor(size))
 	if err == nil {
 		_, err = r.Back(runs, largest, homeSource{st: st})

@@ -30,7 +30,7 @@ func (st *State) neighbours(c *Cache, all bool) []*Cache {
 			st.near = append(st.near, donor)
 		}
 	}
-	for _, f := range c.Line.Followed() {
+	for _, f := range c.Line().Followed() {
 		for _, donor := range latest(family{backing: c.backing, line: f.Line}) {
 			if givesTo(donor, c) && !donor.asDonor.spared {
 				st.near = append(st.near, donor)
@@ -59,7 +59,7 @@ func (st *State) takeHoles(c, donor *Cache, size int64, wait func(timeline.Fence
 			if hole.Size < size && c.Whole || c.Account != donor.Account && c.Account.Admit(hole.Size) != nil {
 				continue
 			}
-			if past := donor.After(hole); !past.Precedes(c.Line.ForMemory()) && (wait == nil || !wait(past)) {
+			if past := donor.After(hole); !past.Precedes(c.Line().ForMemory()) && (wait == nil || !wait(past)) {
 				continue
 			}
 			donor.Cut(hole)

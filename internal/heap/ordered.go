@@ -23,7 +23,7 @@ type orderedBacking struct {
 }
 
 func newOrderedBacking(st *State) *orderedBacking {
-	b := &orderedBacking{region: st.Home.Annex(), caches: map[*Cache]struct{}{}}
+	b := &orderedBacking{region: st.home.Annex(), caches: map[*Cache]struct{}{}}
 	b.region.Permanent = true
 	return b
 }
@@ -32,11 +32,11 @@ func newOrderedBacking(st *State) *orderedBacking {
 func (b *orderedBacking) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	// Programs make thousands of small pools, and each would keep a full page from going.
 	const small = 2 * pages.UnitSize
-	effort.Tight = effort.Tight || c.Size+request.Size() <= small
+	effort.Tight = effort.Tight || c.Size()+request.Size() <= small
 	b.caches[c] = struct{}{}
 	ref, err := st.PlaceAtHome(b.region, c, request, effort)
 	if !b.annexed && b.region.Len() > 0 {
-		b.annexed, st.Annexes = true, append(st.Annexes, b.region)
+		b.annexed, st.annexes = true, append(st.annexes, b.region)
 	}
 	return ref, err
 }
@@ -44,11 +44,11 @@ func (b *orderedBacking) Place(st *State, c *Cache, request arena.Request, effor
 // Release implements [Backing]. It is called only once the pool is out of use.
 func (b *orderedBacking) Release(st *State, c *Cache, spans []segments.Span) {
 	b.mapped.Release(st, c, spans)
-	if c.Size == 0 {
+	if c.Size() == 0 {
 		delete(b.caches, c)
 	}
 	if b.annexed && len(b.caches) == 0 {
 		b.region.Close()
-		b.annexed, st.Annexes = false, slices.DeleteFunc(st.Annexes, func(r *place.Region) bool { return r == b.region })
+		b.annexed, st.annexes = false, slices.DeleteFunc(st.annexes, func(r *place.Region) bool { return r == b.region })
 	}
 }

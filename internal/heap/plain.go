@@ -22,7 +22,7 @@ func (Plain) Traits(*Pool) arena.Traits {
 
 // Place implements [Backing].
 func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	return st.placeWhole(c, request, effort, &st.IdlePlain, st.Store.AllocPlain, nil)
+	return st.placeWhole(c, request, effort, &st.idlePlain, st.store.AllocPlain, nil)
 }
 
 // placeWhole is [Backing.Place] for a backing of whole segments, each of which is one allocation
@@ -33,7 +33,7 @@ func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle
 	if ref := c.Serve(request); ref != 0 {
 		return ref, nil
 	}
-	span, ok := idle.Take(request, &st.Store, c.Account)
+	span, ok := idle.Take(request, &st.store, c.Account)
 	if !ok {
 		if !effort.Grow {
 			return 0, place.ErrMustGrow
@@ -41,7 +41,7 @@ func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle
 		size := pages.RoundUp(request.Padded(), pages.UnitSize)
 		err := c.Account.Admit(size)
 		if err == nil {
-			st.Evict(size - st.Store.Spare(c.Account))
+			st.Evict(size - st.store.Spare(c.Account))
 			span, err = allocate(size, c.Account)
 		}
 		if err != nil {
@@ -63,7 +63,7 @@ func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle
 
 // Release implements [Backing].
 func (Plain) Release(st *State, _ *Cache, spans []segments.Span) {
-	st.IdlePlain = append(st.IdlePlain, spans...)
+	st.idlePlain = append(st.idlePlain, spans...)
 }
 
 // noteOutgrown is called when no idle segment could serve a request of size bytes. Where
@@ -78,12 +78,12 @@ func (st *State) noteOutgrown(c *Cache, size int64) {
 		return bytes
 	}
 	// Once there is a bound, there may be too many to count at every miss.
-	if keep := max(size, 2*place.PlainPiece, st.Store.Reserved/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
+	if keep := max(size, 2*place.PlainPiece, st.store.Reserved/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
 		st.heap.plainToKeep.Store(keep)
 	}
 }
 
-func (st *State) idleWhole() int64 { return st.IdlePlain.Bytes() + st.IdleManaged.Bytes() }
+func (st *State) idleWhole() int64 { return st.idlePlain.Bytes() + st.idleManaged.Bytes() }
 
 // shedOutgrown brings the idle plain segments within their bound, if one is set. cuMemFree
 // waits for every stream, so it does so only at a moment when all are idle.
@@ -94,24 +94,24 @@ func (st *State) shedOutgrown() {
 		return
 	}
 	st.SweepAll()
-	st.FreeIdlePlain(st.Store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.Promised)
+	st.FreeIdlePlain(st.store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.promised)
 }
 
 // FreeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
 func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
-	for _, idle := range [...]*place.IdlePlain{&st.IdleManaged, &st.IdlePlain} {
-		for len(*idle) > 0 && st.Store.Reserved > keep {
-			span, ok := idle.TakeSmallest(st.Store.Reserved - floor)
+	for _, idle := range [...]*place.IdlePlain{&st.idleManaged, &st.idlePlain} {
+		for len(*idle) > 0 && st.store.Reserved > keep {
+			span, ok := idle.TakeSmallest(st.store.Reserved - floor)
 			if !ok {
 				break
 			}
 			st.leavingPlain++
-			st.Store.FreePlain(span, st.Unlocked)
+			st.store.FreePlain(span, st.Unlocked)
 			st.leavingPlain--
 			st.progress()
-			if idle == &st.IdleManaged {
-				st.Store.Managed -= span.Size
+			if idle == &st.idleManaged {
+				st.store.Managed -= span.Size
 			}
 			released += span.Size
 		}

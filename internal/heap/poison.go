@@ -17,11 +17,11 @@ func (h *Heap) Poisons() bool { return h.config.Poison }
 // poisonNew fills a buffer that the holder of its stream has just allocated.
 func (b Buffer) poisonNew() error {
 	return b.With(func(c *Cache, i blocks.Index) error {
-		if c.Line.Undeclared { // another stream may be about to write it, unordered
+		if c.Line().Undeclared { // another stream may be about to write it, unordered
 			return nil
 		}
 		d := c.device
-		fill := func() error { return d.Driver.MemsetD8Async(b.addr, Poison, b.size, c.Line.Raw) }
+		fill := func() error { return d.Driver.MemsetD8Async(b.addr, Poison, b.size, c.Line().Raw) }
 		err := d.Do(fill)
 		c.At(i).Stamp = c.Now().Epoch // a first use elsewhere must follow the fill
 		return err
@@ -34,16 +34,16 @@ func (b Buffer) poisonNew() error {
 func (c *Cache) poisonFreed(i blocks.Index) {
 	users := c.Users(i)
 	unfit := func(t *timeline.Timeline) bool { return t.Collectives || t.Fleeting || t.IsWhole() }
-	if c.direct == nil || c.Line.Undeclared || c.Role == CallerOrdered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
+	if c.direct == nil || c.Line().Undeclared || c.Role == CallerOrdered || !c.Account.Awake() || c.Kept(i) || slices.ContainsFunc(users, unfit) {
 		return
 	}
 	// Each step takes one timeline's lock, and none may touch a capturing stream.
 	for _, user := range users {
-		if user.Now().OrderIfRunning(c.Line) != nil {
+		if user.Now().OrderIfRunning(c.Line()) != nil {
 			return
 		}
 	}
 	b := c.At(i)
 	// The buffer is freed whether or not the fill could be queued.
-	_ = c.Line.Enqueue(func() error { return c.device.Driver.MemsetD8Async(b.Addr, Poison, b.Size, c.Line.Raw) })
+	_ = c.Line().Enqueue(func() error { return c.device.Driver.MemsetD8Async(b.Addr, Poison, b.Size, c.Line().Raw) })
 }

@@ -41,9 +41,9 @@ type Pool struct {
 	special Backing
 
 	// These are guarded by the heap's lock.
-	Account pages.Account
-	// Past counts the calls of its caches that are gone.
-	Past    arena.Counters
+	account pages.Account
+	// past counts the calls of its caches that are gone.
+	past    arena.Counters
 	keepers keepers
 	saved   int64 // the bytes of its contents on the host
 	caches  map[*Cache]struct{}
@@ -94,10 +94,10 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
-		Name: name, Kind: kind, Plain: options.Plain || !st.Store.Paged, Sleepable: options.Sleepable,
+		Name: name, Kind: kind, Plain: options.Plain || !st.store.Paged, Sleepable: options.Sleepable,
 		ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
-	p.Account.Limit, p.Account.Group = options.Limit, &st.Ordinary
+	p.account.Limit, p.account.Group = options.Limit, &st.ordinary
 	if options.Managed != nil {
 		p.Plain, p.special = true, *options.Managed
 	}
@@ -105,12 +105,12 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		p.Role, p.special = CallerOrdered, newOrderedBacking(st)
 	}
 	if first != nil {
-		p.Account.Pool = first.ID()
+		p.account.Pool = first.ID()
 	}
 	if kind == snapshot.GraphPool {
-		p.Account.Group = &st.GraphPools
+		p.account.Group = &st.graphPools
 	}
-	st.Pools[p.Account.Pool] = p
+	st.pools[p.account.Pool] = p
 	return p
 }
 
@@ -127,13 +127,13 @@ func (p *Pool) backing(plain bool) Backing {
 }
 
 // Awake reports whether the pool's memory may be allocated and used. It needs no lock.
-func (p *Pool) Awake() bool { return p.Account.Awake() }
+func (p *Pool) Awake() bool { return p.account.Awake() }
 
 // SleepState returns how far the pool is in going to sleep or in waking. It needs no lock.
-func (p *Pool) SleepState() pages.SleepState { return p.Account.SleepState() }
+func (p *Pool) SleepState() pages.SleepState { return p.account.SleepState() }
 
 // ID returns the pool's id.
-func (p *Pool) ID() pools.ID { return p.Account.Pool }
+func (p *Pool) ID() pools.ID { return p.account.Pool }
 
 // Counts returns the pool's uses. The allocator is the default pool's one handle.
 func (p *Pool) Counts() pools.Counts {
@@ -159,8 +159,8 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 	handles := p.Counts()[pools.Handle]
 	left, _ := use.Release()
 	if handles > 0 && left[pools.Handle] == 0 {
-		st.heap.Events.Add(snapshot.Event{Action: snapshot.ClosePool, Pool: p.Account.Pool})
-		_ = st.Store.SetFloor(&p.Account, 0) // nobody can capture any more, and lowering cannot fail
+		st.heap.Events.Add(snapshot.Event{Action: snapshot.ClosePool, Pool: p.account.Pool})
+		_ = st.store.SetFloor(&p.account, 0) // nobody can capture any more, and lowering cannot fail
 	}
 	if left.Total() == 0 {
 		p.dead = true
@@ -173,9 +173,9 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 }
 
 func (st *State) forgetIfEmpty(p *Pool) {
-	if p.dead && len(p.caches) == 0 && st.Pools[p.Account.Pool] == p {
-		delete(st.Pools, p.Account.Pool)
-		st.Past.Add(p.Past)
+	if p.dead && len(p.caches) == 0 && st.pools[p.account.Pool] == p {
+		delete(st.pools, p.account.Pool)
+		st.past.Add(p.past)
 	}
 }
 
@@ -234,7 +234,7 @@ func (p *Handle) Acquire(use pools.Use) *pools.Ref {
 // ID returns the pool's ID, or 0 if there is no pool.
 func (p *Handle) ID() (id pools.ID) {
 	if !p.zero() {
-		id = p.pool.Account.Pool
+		id = p.pool.account.Pool
 	}
 	return id
 }
@@ -256,9 +256,9 @@ func (st *State) CloseHandle(p *Handle) { st.Release(p.pool, p.use) }
 
 // HeldUnderName returns the bytes of the pools of a name, open or not, and their ids.
 func (st *State) HeldUnderName(name string) (bytes int64, ids []pools.ID) {
-	for id, p := range st.Pools {
-		if p.Name == name && p != st.Default {
-			bytes, ids = bytes+p.Account.Bytes, append(ids, id)
+	for id, p := range st.pools {
+		if p.Name == name && p != st.defaultPool {
+			bytes, ids = bytes+p.account.Bytes, append(ids, id)
 		}
 	}
 	return bytes, ids

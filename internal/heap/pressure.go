@@ -87,7 +87,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 		return reshaped, nil
 	}
 	// This comes last, since cuMemFree waits for every stream.
-	if st.FreeIdlePlain(st.Store.Reserved-max(d.Size, 1), 0) > 0 {
+	if st.FreeIdlePlain(st.store.Reserved-max(d.Size, 1), 0) > 0 {
 		return true, nil
 	}
 	if st.leavingPlain == 0 {
@@ -129,13 +129,13 @@ func (h *horizon) advance() bool {
 // committed measures what only the user can give up. It falls whenever they free a
 // buffer, close a graph, lower a reservation or put a pool to sleep.
 func committed(st *State) (measure int64) {
-	for _, p := range st.Pools {
+	for _, p := range st.pools {
 		measure += int64(p.Counts()[pools.Graph])
-		if p.Account.Suspended() {
+		if p.account.Suspended() {
 			continue
 		}
 		if p.Kind == snapshot.GraphPool {
-			measure += p.Account.Bytes + p.Account.Owed()
+			measure += p.account.Bytes + p.account.Owed()
 		}
 		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
@@ -149,20 +149,20 @@ func committed(st *State) (measure int64) {
 // backed slots, and the requester's own holes.
 func reshapeIdle(st *State, only *Pool) bool {
 	if only != nil {
-		before := only.Account.Bytes
+		before := only.account.Bytes
 		st.SweepAll()
-		return only.Account.Bytes < before
+		return only.account.Bytes < before
 	}
-	before := st.Store.Reserved + ownedBytes(st)
+	before := st.store.Reserved + ownedBytes(st)
 	st.SweepAll()
-	st.Evict(st.Store.Reserved)
-	st.Store.Trim(0)
-	return st.Store.Reserved+ownedBytes(st) < before
+	st.Evict(st.store.Reserved)
+	st.store.Trim(0)
+	return st.store.Reserved+ownedBytes(st) < before
 }
 
 func ownedBytes(st *State) (bytes int64) {
-	for _, p := range st.Pools {
-		bytes += p.Account.Bytes
+	for _, p := range st.pools {
+		bytes += p.account.Bytes
 	}
 	return bytes
 }

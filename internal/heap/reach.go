@@ -13,24 +13,24 @@ import (
 func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	if only != nil {
 		kept, busy := beyondReach(st, d, only)
-		return only.Account.Limit - kept, busy
+		return only.account.Limit - kept, busy
 	}
-	underLimit, onDevice, err := st.Store.Room()
+	underLimit, onDevice, err := st.store.Room()
 	if err != nil {
 		onDevice = st.Heap().Device.Total
 	}
-	all = st.Store.Reserved + min(underLimit, onDevice)
-	for _, p := range st.Pools {
+	all = st.store.Reserved + min(underLimit, onDevice)
+	for _, p := range st.pools {
 		kept, poolBusy := beyondReach(st, d, p)
 		if p != d.Pool {
-			kept += p.Account.Owed()
+			kept += p.account.Owed()
 		}
 		all, busy = all-kept, busy+poolBusy
 	}
 	if d.Elastic {
 		all -= st.KeptForWork()
 	}
-	if limit := d.Pool.Account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {
+	if limit := d.Pool.account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {
 		kept, _ := beyondReach(st, d, d.Pool)
 		all = min(all, limit-kept)
 	}
@@ -40,11 +40,11 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 // beyondReach returns how much of a pool's memory a demand cannot get, and how much of
 // the rest is busy.
 func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
-	if p.Account.Suspended() {
+	if p.account.Suspended() {
 		return 0, 0
 	}
 	// Graphs' windows share pages, so their caches' sizes do not add up.
-	windows, closing := p.Account.Bytes, false
+	windows, closing := p.account.Bytes, false
 	var outputs, hungriest int64
 	p.EachCache(func(c *Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Role.HasTenant() && c.Graph == d.Cache.Graph
@@ -61,12 +61,12 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 				outputs += privateBytes(c)
 			}
 			if c.InGraph() && p != d.Pool {
-				hungriest = max(hungriest, c.Size)
+				hungriest = max(hungriest, c.Size())
 			}
 		case c.InGraph() && !own:
-			windows, kept = windows-c.Size, kept+c.Size
+			windows, kept = windows-c.Size(), kept+c.Size()
 		default:
-			windows, kept = windows-c.Size, kept+c.Size-obtainable(st, c, d)
+			windows, kept = windows-c.Size(), kept+c.Size()-obtainable(st, c, d)
 		}
 	})
 	if p != d.Pool && !closing {
@@ -88,8 +88,8 @@ func privateBytes(c *Cache) (bytes int64) {
 // obtainable returns the most of a cache's memory that could come to serve a demand.
 // The caller holds the cache's lock.
 func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
-	sameStream := d.Cache != nil && c.Line == d.Cache.Line
-	offLimits := func(f timeline.Fence) bool { return (!sameStream || f.Line != c.Line) && f.Collective() }
+	sameStream := d.Cache != nil && c.Line() == d.Cache.Line()
+	offLimits := func(f timeline.Fence) bool { return (!sameStream || f.Line != c.Line()) && f.Collective() }
 	var pending, blocked int64
 	c.EachPending(func(size int64, others timeline.Fences, own timeline.Fence) {
 		if offLimits(own) || slices.ContainsFunc(others, offLimits) {
@@ -106,7 +106,7 @@ func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
 		}
 	}
 	_, held := c.Parked()
-	free := c.Size - c.Counts().Live - held - blocked
+	free := c.Size() - c.Counts().Live - held - blocked
 	switch {
 	case pending > 0: // each may join the scraps beside it into a hole
 		return free

@@ -36,5 +36,5 @@ func (p *slackPolicy) spares(c *Cache) bool {
 		p.gaveWhileBusy, p.earned = false, 0
 		return false
 	}
-	return c.Size-c.Counts().Live <= max(c.Counts().Live/4, leastSlack)+p.earned
+	return c.Size()-c.Counts().Live <= max(c.Counts().Live/4, leastSlack)+p.earned
 }

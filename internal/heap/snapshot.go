@@ -40,8 +40,8 @@ func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snap
 	st.index.together(func() {
 		s.Time = time.Now()
 		s.Segments = st.index.list(st.index.shared.Segments(), st.index.shared.Index.Len(), windows, unowned)
-		if st.Log != nil {
-			h.Events.Paused(func() { events = st.Log.View() })
+		if st.log != nil {
+			h.Events.Paused(func() { events = st.log.View() })
 		}
 	})
 	st.describePages(s.Segments, windows)
@@ -54,9 +54,9 @@ func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snap
 
 func (st *State) emptySnapshot() *snapshot.Snapshot {
 	d := st.Heap().Device
-	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.Store.Limit}}
-	if st.SparsestStacks > 1 {
-		s.StackRate = st.SparsestStacks
+	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.store.Limit}}
+	if st.sparsestStacks > 1 {
+		s.StackRate = st.sparsestStacks
 	}
 	return s
 }
@@ -78,7 +78,7 @@ func (st *State) describeGraphs(s *snapshot.Snapshot, graphs []GraphInfo) map[sn
 			continue
 		}
 		share := windowShare{GraphInfo: g}
-		if !st.Pools[g.Pool].Account.Suspended() {
+		if !st.pools[g.Pool].account.Suspended() {
 			for _, b := range g.Range.Bindings(g.Range.Backed) {
 				if !seen[b.Page] {
 					seen[b.Page] = true
@@ -149,21 +149,21 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 		}
 	}
 	for _, p := range of {
-		if aside := st.Store.SetAside(&p.Account); aside > 0 {
-			add(segments.Span{Size: aside}, snapshot.Spare, p.Account.Pool)
+		if aside := st.store.SetAside(&p.account); aside > 0 {
+			add(segments.Span{Size: aside}, snapshot.Spare, p.account.Pool)
 		}
 	}
-	if slices.Contains(of, st.Default) { // it counts what is nobody's
-		for run := range st.Home.Range.Idle(nil).Runs() {
-			add(st.Home.Range.Span(run), snapshot.Mapped, pools.Default)
+	if slices.Contains(of, st.defaultPool) { // it counts what is nobody's
+		for run := range st.home.Range.Idle(nil).Runs() {
+			add(st.home.Range.Span(run), snapshot.Mapped, pools.Default)
 		}
-		for _, span := range st.IdlePlain {
+		for _, span := range st.idlePlain {
 			add(span, snapshot.Plain, pools.Default)
 		}
-		for _, span := range st.IdleManaged {
+		for _, span := range st.idleManaged {
 			add(span, snapshot.Managed, pools.Default)
 		}
-		if spare := st.Store.Spare(nil); spare > 0 {
+		if spare := st.store.Spare(nil); spare > 0 {
 			add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)
 		}
 	}

@@ -13,7 +13,7 @@ import (
 func (st *State) describePages(all []snapshot.Segment, windows map[snapshot.GraphID]windowShare) {
 	var bounds []uint64 // of all segments, to spare an allocation for each
 	for i := range all {
-		seg, within := &all[i], st.Home.Range
+		seg, within := &all[i], st.home.Range
 		switch {
 		case seg.Reserved == 0:
 			continue

@@ -17,7 +17,7 @@ func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapsh
 	var chosen []*Pool
 	var arenas []*arena.Arena
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
-		p := st.Pools[id]
+		p := st.pools[id]
 		if p == nil {
 			continue
 		}

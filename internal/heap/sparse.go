@@ -31,4 +31,4 @@ func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b B
 func (c *Cache) Source() Backing { return c.backing }
 
 // KeptForWork returns how much more memory ordinary buffers and graphs are expected to take.
-func (st *State) KeptForWork() int64 { return max(0, st.WorkingSet-st.Ordinary.Bytes) }
+func (st *State) KeptForWork() int64 { return max(0, st.workingSet-st.ordinary.Bytes) }

@@ -31,7 +31,7 @@ func add(t *snapshot.Tally, other snapshot.Tally) {
 
 // tally counts what a pool owns or has set aside.
 func (st *State) tally(p *Pool) snapshot.Tally {
-	t, suspended := tallyOf(p.Past), p.Account.Suspended()
+	t, suspended := tallyOf(p.past), p.account.Suspended()
 	p.EachCache(func(c *Cache) {
 		own := tallyOf(c.Counts())
 		own.Pending, own.Held = c.Parked()
@@ -41,12 +41,12 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 		add(&t, own)
 	})
 	if !suspended {
-		aside := st.Store.SetAside(&p.Account)
-		t.Reserved, t.Cached = p.Account.Bytes+aside, t.Cached+aside
+		aside := st.store.SetAside(&p.account)
+		t.Reserved, t.Cached = p.account.Bytes+aside, t.Cached+aside
 		t.Scratch = max(0, t.Reserved-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
 	}
 	t.Saved = p.saved
-	t.PeakReserved = max(p.Account.Peak, t.Reserved)
+	t.PeakReserved = max(p.account.Peak, t.Reserved)
 	t.PeakLive = max(t.Live, min(t.PeakLive, t.PeakReserved))
 	return t
 }
@@ -54,23 +54,23 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 func describePool(p *Pool) snapshot.Pool {
 	counts := p.Counts()
 	return snapshot.Pool{
-		ID: p.Account.Pool, Name: p.Name, Kind: p.Kind, Limit: p.Account.Limit, Asleep: p.Account.Suspended(),
+		ID: p.account.Pool, Name: p.Name, Kind: p.Kind, Limit: p.account.Limit, Asleep: p.account.Suspended(),
 		Handles: counts[pools.Handle], Captures: counts[pools.Capture], Graphs: counts[pools.Graph],
 	}
 }
 
 // PoolStats returns a pool's counters, even if the pool is gone.
 func (st *State) PoolStats(p *Pool) snapshot.PoolStats {
-	if st.Pools[p.Account.Pool] == nil {
-		return snapshot.PoolStats{Pool: describePool(p), Tally: snapshot.Tally{PeakReserved: p.Account.Peak}}
+	if st.pools[p.account.Pool] == nil {
+		return snapshot.PoolStats{Pool: describePool(p), Tally: snapshot.Tally{PeakReserved: p.account.Peak}}
 	}
 	return snapshot.PoolStats{Pool: describePool(p), Tally: st.tally(p)}
 }
 
 func (st *State) sortedPools() []*Pool {
-	sorted := make([]*Pool, 0, len(st.Pools))
-	for _, id := range slices.Sorted(maps.Keys(st.Pools)) {
-		sorted = append(sorted, st.Pools[id])
+	sorted := make([]*Pool, 0, len(st.pools))
+	for _, id := range slices.Sorted(maps.Keys(st.pools)) {
+		sorted = append(sorted, st.pools[id])
 	}
 	return sorted
 }
@@ -78,10 +78,10 @@ func (st *State) sortedPools() []*Pool {
 // Stats returns the allocator's counters, but for those of pinned memory.
 func (st *State) Stats() snapshot.Stats {
 	s := snapshot.Stats{
-		Tally: tallyOf(st.Past), Limit: st.Store.Limit, Misses: st.Misses, OutOfMemory: st.Failures,
-		Stitches: st.Home.Made, KeptMappings: st.Home.Len(), GraphPeakReserved: st.GraphPools.Peak,
+		Tally: tallyOf(st.past), Limit: st.store.Limit, Misses: st.misses, OutOfMemory: st.failures,
+		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak,
 	}
-	s.Reserved, s.PeakReserved = st.Store.Reserved, st.Store.Peak
+	s.Reserved, s.PeakReserved = st.store.Reserved, st.store.Peak
 	unowned := s.Reserved
 	for _, p := range st.sortedPools() {
 		pool := st.PoolStats(p)
@@ -111,9 +111,9 @@ type Layout struct {
 
 // Layout takes time in proportion to the caches and their holes.
 func (st *State) Layout() Layout {
-	l := Layout{Traffic: st.Store.Traffic, Reserved: st.Store.Reserved, PeakReserved: st.Store.Peak}
+	l := Layout{Traffic: st.store.Traffic, Reserved: st.store.Reserved, PeakReserved: st.store.Peak}
 	l.Stranded = max(0, st.Stats().Cached-st.Releasable(nil))
-	for _, p := range st.Pools {
+	for _, p := range st.pools {
 		p.EachCache(func(c *Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
 	}
 	return l

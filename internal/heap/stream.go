@@ -48,7 +48,7 @@ func (h *Heap) stateOf(entry *lease.Stream) *streamState {
 // recentOf returns where the stream remembers its cache of a pool, unless another
 // pool has taken that place since.
 func (s *streamState) recentOf(p *Pool) *atomic.Pointer[Cache] {
-	return &s.recent[uint64(p.Account.Pool)%uint64(len(s.recent))]
+	return &s.recent[uint64(p.account.Pool)%uint64(len(s.recent))]
 }
 
 // cacheOf returns the stream's cache for eager work from a pool.
@@ -139,7 +139,7 @@ func (h *Heap) addStream(enter func(*lease.Stream) error) (leased Stream, err er
 		if err := enter(&s.Stream); err != nil {
 			return err
 		}
-		s.cache = s.addCache(st, cacheKey{st.Default, st.Default.backing(false)})
+		s.cache = s.addCache(st, cacheKey{st.defaultPool, st.defaultPool.backing(false)})
 		h.streams.Store(&s.Stream, s)
 		leased = Stream{s, s.Begin()}
 		return nil

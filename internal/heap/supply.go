@@ -24,28 +24,28 @@ func (p *Pool) Supply(elastic bool) Supply { return Supply{p, elastic} }
 
 // Take implements [pages.Source].
 func (s Supply) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
-	return s.charge(pages.Sum(lengths), func(store *pages.Store) ([]*pages.Page, error) { return store.Take(lengths, largest, &s.pool.Account) })
+	return s.charge(pages.Sum(lengths), func(store *pages.Store) ([]*pages.Page, error) { return store.Take(lengths, largest, &s.pool.account) })
 }
 
 // TakeSizes returns a page of each size.
 func (s Supply) TakeSizes(sizes []int64) ([]*pages.Page, error) {
-	return s.charge(pages.Sum(sizes), func(store *pages.Store) ([]*pages.Page, error) { return store.TakeSizes(sizes, &s.pool.Account) })
+	return s.charge(pages.Sum(sizes), func(store *pages.Store) ([]*pages.Page, error) { return store.TakeSizes(sizes, &s.pool.account) })
 }
 
 func (s Supply) charge(total int64, take func(*pages.Store) ([]*pages.Page, error)) ([]*pages.Page, error) {
 	if total == 0 {
 		return nil, nil
 	}
-	st, account := &s.pool.heap.state, &s.pool.Account
+	st, account := &s.pool.heap.state, &s.pool.account
 	if err := account.Admit(total); err != nil {
 		return nil, err
 	}
-	short := total - st.Store.Spare(account)
+	short := total - st.store.Spare(account)
 	if s.elastic && short > 0 { // idle pages that a budget keeps for other work stay mapped
-		short = min(short, int64(st.Home.Range.Backed.Len()-st.Home.Range.Owned.Len())*pages.UnitSize-st.KeptForWork())
+		short = min(short, int64(st.home.Range.Backed.Len()-st.home.Range.Owned.Len())*pages.UnitSize-st.KeptForWork())
 	}
 	st.Evict(short)
-	batch, err := take(&st.Store)
+	batch, err := take(&st.store)
 	if err == nil {
 		s.add(total)
 	}
@@ -57,37 +57,37 @@ func (s Supply) Put(batch ...*pages.Page) {
 	for _, page := range batch {
 		s.add(-page.Size)
 	}
-	s.pool.heap.state.Store.Put(batch...)
+	s.pool.heap.state.store.Put(batch...)
 }
 
 func (s Supply) add(bytes int64) {
 	if s.elastic {
-		s.pool.Account.AddAlone(bytes)
+		s.pool.account.AddAlone(bytes)
 	} else {
-		s.pool.Account.Add(bytes)
+		s.pool.account.Add(bytes)
 	}
 }
 
 // FullPageSize returns the size of page that suits the limits. It depends on nothing
 // that can differ between ranks with the same settings, since a window's layout does.
 func (s Supply) FullPageSize() int64 {
-	return min(pages.UsualPageSize, s.pool.heap.state.Store.LargestAtStart(), pages.LargestFor(&s.pool.Account, 0))
+	return min(pages.UsualPageSize, s.pool.heap.state.store.LargestAtStart(), pages.LargestFor(&s.pool.account, 0))
 }
 
 // Spare returns the bytes that the supply can give with no sweep.
-func (s Supply) Spare() int64 { return max(0, s.pool.heap.state.Store.Spare(&s.pool.Account)) }
+func (s Supply) Spare() int64 { return max(0, s.pool.heap.state.store.Spare(&s.pool.account)) }
 
 // OpenWindow returns new addresses for a graph, over shared pages.
 func (st *State) OpenWindow(shared *window.Shared) (*window.Window, error) {
-	return window.Open(shared, st.heap.Device, st.Space, st.index.shared.Index)
+	return window.Open(shared, st.heap.Device, st.space, st.index.shared.Index)
 }
 
 // NewRange returns a range with no addresses yet, for an elastic buffer.
-func (st *State) NewRange() *pages.Range { return pages.NewRange(st.heap.Device, st.Space, 0) }
+func (st *State) NewRange() *pages.Range { return pages.NewRange(st.heap.Device, st.space, 0) }
 
 // HomeRange returns the addresses that all mapped caches share. The caller may read it, and let
 // a peer reach it.
-func (st *State) HomeRange() *pages.Range { return st.Home.Range }
+func (st *State) HomeRange() *pages.Range { return st.home.Range }
 
 // Caches returns every cache of device memory, in the order that they were made.
 func (st *State) Caches() []*Cache { return st.index.Caches() }
@@ -111,24 +111,24 @@ func (st *State) SegmentStart(p cuda.DevicePtr) cuda.DevicePtr {
 // SetSleepState says how far a pool is in going to sleep or in waking. The memory that was
 // reserved ahead for it goes when it has fallen asleep, and comes back with it.
 func (st *State) SetSleepState(p *Pool, state pages.SleepState) {
-	setAside := p.Account.Owed()
-	p.Account.SetSleepState(state)
+	setAside := p.account.Owed()
+	p.account.SetSleepState(state)
 	p.EachCache((*Cache).List) // sweeps treat each state differently
 	if state == pages.Asleep {
-		st.Store.Trim(st.Store.Reserved - setAside)
+		st.store.Trim(st.store.Reserved - setAside)
 	}
-	st.Store.KeepFloors()
+	st.store.KeepFloors()
 }
 
 // Suspend releases the memory of unmapped pages, which keep their places.
 func (st *State) Suspend(all []*pages.Page) {
 	for _, page := range all {
-		st.Store.Suspend(page)
+		st.store.Suspend(page)
 	}
 }
 
 // Resume gives memory to all of some suspended pages, which have size bytes, or to none.
 func (st *State) Resume(all []*pages.Page, size int64) error {
-	st.Evict(size - st.Store.Spare(nil))
-	return st.Store.Resume(all, nil)
+	st.Evict(size - st.store.Spare(nil))
+	return st.store.Resume(all, nil)
 }

@@ -22,9 +22,9 @@ func (st *State) sweep(except *Cache, all bool) {
 			return false, true
 		}
 		c.Exclusive(func() {
-			before := c.Size
+			before := c.Size()
 			stays = !st.collect(c, all)
-			fruitful = c.Size < before
+			fruitful = c.Size() < before
 			if !stays {
 				c.Unlist()
 			}
@@ -61,7 +61,7 @@ func (st *State) leaveFamily(c *Cache) {
 // collect takes the cache's finished holes, and reports whether it can leave the list
 // until its next free. The caller holds its lock.
 func (st *State) collect(c *Cache, all bool) (spent bool) {
-	c.asDonor.spared = c.phase == Eager && !all && !c.Line.Retired() && c.asDonor.spares(c)
+	c.asDonor.spared = c.phase == Eager && !all && !c.Line().Retired() && c.asDonor.spares(c)
 	// Nobody else can use a lent window's pages unless they are unmapped, which only a
 	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
 	lentWindow := c.Role == Lent && c.SharesPages && c.phase == Eager

@@ -13,10 +13,10 @@ const MaxHistory = 1 << 28
 // ResetPeaks makes each peak the current value.
 func (h *Heap) ResetPeaks() {
 	h.Inspect(func(st *State) {
-		st.Store.Peak, st.GraphPools.Peak, st.Past.PeakLive = st.Store.Reserved, st.GraphPools.Bytes, 0
-		st.Store.Traffic.Peak, st.PeakRequest = st.Store.Traffic.Made-st.Store.Traffic.Released, Request{}
-		for _, p := range st.Pools {
-			p.Account.Peak, p.Past.PeakLive = p.Account.Bytes, 0
+		st.store.Peak, st.graphPools.Peak, st.past.PeakLive = st.store.Reserved, st.graphPools.Bytes, 0
+		st.store.Traffic.Peak, st.peakRequest = st.store.Traffic.Made-st.store.Traffic.Released, Request{}
+		for _, p := range st.pools {
+			p.account.Peak, p.past.PeakLive = p.account.Bytes, 0
 			p.EachCache((*Cache).ResetPeak)
 		}
 	})
@@ -35,17 +35,17 @@ func (h *Heap) SetHistory(events int) error {
 
 // RestartHistory is SetHistory for a valid length.
 func (st *State) RestartHistory(events int) {
-	st.Log.Stop()
-	st.Log = nil
+	st.log.Stop()
+	st.log = nil
 	if events > 0 {
-		st.Log = history.Start(events)
+		st.log = history.Start(events)
 	}
 	st.rewire()
 }
 
 // SetStacks takes the stack of one allocation in every, or of none.
 func (st *State) SetStacks(every int) {
-	st.StackEvery, st.SparsestStacks = every, max(st.SparsestStacks, every)
+	st.stackEvery, st.sparsestStacks = every, max(st.sparsestStacks, every)
 	st.rewire()
 }
 
@@ -53,8 +53,8 @@ func (st *State) SetStacks(every int) {
 func (st *State) rewire() {
 	st.index.together(func() {
 		for each := range st.index.caches {
-			each.Watch(st.Log, st.StackEvery)
+			each.Watch(st.log, st.stackEvery)
 		}
-		st.heap.Events.Attach(st.Log)
+		st.heap.Events.Attach(st.log)
 	})
 }

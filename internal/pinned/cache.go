@@ -134,7 +134,7 @@ func (p *Cache) survey(thorough bool) (u usage) {
 			}
 		}
 		pending, held := c.Parked()
-		u.reserved, u.live, u.parked = u.reserved+c.Size, u.live+c.Counts().Live, u.parked+pending+held
+		u.reserved, u.live, u.parked = u.reserved+c.Size(), u.live+c.Counts().Live, u.parked+pending+held
 		u.pending = u.pending || c.HasPending()
 	})
 	return u
@@ -277,7 +277,7 @@ func (p *Cache) Bytes() (reserved, live int64) {
 	reserved, live = u.reserved, u.live
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size, live+c.Counts().Live })
+	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size(), live+c.Counts().Live })
 	return reserved, live
 }
 
@@ -304,7 +304,7 @@ func (p *Cache) Check() error {
 		inSegments += seg.Size
 	}
 	for _, c := range p.index.Caches() {
-		c.Exclusive(func() { counted += c.Size })
+		c.Exclusive(func() { counted += c.Size() })
 	}
 	if inSegments != counted {
 		return fmt.Errorf("pinned: the segments hold %d bytes, the counters say %d", inSegments, counted)

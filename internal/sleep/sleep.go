@@ -84,7 +84,7 @@ var errPlain = fmt.Errorf("%w: plain segments cannot keep their addresses in sle
 // hasPlain reports whether the pool fell back to plain segments, for want of addresses, in a
 // cache that inUse accepts.
 func hasPlain(p *heap.Pool, inUse func(*heap.Cache) bool) (found bool) {
-	p.EachCache(func(c *heap.Cache) { found = found || c.Whole && c.Size > 0 && inUse(c) })
+	p.EachCache(func(c *heap.Cache) { found = found || c.Whole && c.Size() > 0 && inUse(c) })
 	return found
 }
 

@@ -35,7 +35,7 @@ func TestStatesAndWhatAFailedStepLeaves(t *testing.T) {
 	f.Must(err)
 	f.Fill(s, b, 7)
 	want := func(when string, state pages.SleepState, reserved int64) {
-		testalloc.Equal(t, "the state "+when, handle.Pool().Account.SleepState(), state)
+		testalloc.Equal(t, "the state "+when, handle.Pool().SleepState(), state)
 		testalloc.Equal(t, "reserved "+when, f.Stats().Reserved, reserved)
 	}
 	awake := f.Stats().Reserved

@@ -89,7 +89,7 @@ func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
 }
 
 func (d *device) retries() (count int64) {
-	d.heap.Inspect(func(st *heap.State) { count = st.DeviceWaitCount() })
+	d.heap.Inspect(func(st *heap.State) { count = st.DeviceWaits() })
 	return count
 }
 

@@ -163,7 +163,7 @@ func TestPerThreadStreamsAreToldApart(t *testing.T) {
 // A server makes a stream for each request, and each gets the last one's handle.
 func TestStreamsThatTakeOverAHandle(t *testing.T) {
 	for _, flags := range []StreamFlags{Fleeting, cupyLike} {
-		r := newRigOn(t, sim.Config{Memory: 8 << 30, Lazy: true})
+		r := newRigOn(t, sim.Config{Lazy: true})
 		for range 1000 {
 			on := r.stream(0, flags)
 			r.ok(r.Free(r.written(on, 4*mib, 0), 0))

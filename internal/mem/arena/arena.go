@@ -77,17 +77,17 @@ type Arena struct {
 	ages    ages
 	set     blocks.Set
 
-	// Line is the stream whose later work may reuse a freed block at once. It is
+	// line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
-	Line *timeline.Timeline
+	line *timeline.Timeline
 	// stamps is the timeline in whose epochs blocks are stamped: Line, or the whole device's.
 	stamps *timeline.Timeline
 	Traits
 	Account *pages.Account
 	// Serial is its place in the order that arenas were made.
 	Serial uint64
-	// Size is the bytes in its segments.
-	Size int64
+	// size is the bytes in its segments.
+	size int64
 
 	// beforeLane is after the previous lives of the buffers that were live when Line
 	// became a lane.
@@ -150,7 +150,7 @@ func Together(arenas []*Arena, f func()) {
 
 // SetLine moves the arena to another timeline, on which no block has a past.
 func (a *Arena) SetLine(line *timeline.Timeline) {
-	if a.Line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
+	if a.line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
 		a.epoch = a.stamps.Counter()
 	}
 	a.ages = ages{}
@@ -168,27 +168,27 @@ func (a *Arena) Fence(stamp uint64) timeline.Fence {
 // Now returns the fence that memory would have if it were freed now.
 func (a *Arena) Now() timeline.Fence { return a.Fence(a.epoch.Load()) }
 
-// GetLine returns the stream whose later work may reuse a freed block at once, or nil for host memory.
-func (a *Arena) GetLine() *timeline.Timeline { return a.Line }
+// Line returns the stream whose later work may reuse a freed block at once, or nil for host memory.
+func (a *Arena) Line() *timeline.Timeline { return a.line }
 
-// GetSize returns the bytes in the arena's segments.
-func (a *Arena) GetSize() int64 { return a.Size }
+// Size returns the bytes in the arena's segments.
+func (a *Arena) Size() int64 { return a.size }
 
 // Counts returns the arena's counters.
 func (a *Arena) Counts() Counters { return a.counts }
 
 // Stream returns the ID of the arena's stream.
 func (a *Arena) Stream() snapshot.StreamID {
-	if a.Line == nil {
+	if a.line == nil {
 		return snapshot.NoStream
 	}
-	return a.Line.ID
+	return a.line.ID
 }
 
 // Close forgets every block, so that each later call misses or fails.
 func (a *Arena) Close() {
 	a.set.Reset()
-	a.parking, a.Size = parking{}, 0
+	a.parking, a.size = parking{}, 0
 	a.Watch(nil, 0)
 	a.byAddress, a.landmarks = nil, nil
 }

@@ -47,7 +47,7 @@ func TestFreedBlockIsReusedAtOnceUnderANewRef(t *testing.T) {
 	r.give(0, 1)
 	before := r.sim.Calls()
 	old := r.alloc(unit - 1)
-	r.write(r.Line, old)
+	r.write(r.Line(), old)
 	r.must(r.Free(old))
 	ref := r.alloc(unit - 2)
 
@@ -81,7 +81,7 @@ func TestMemoryJoinsAndLeaves(t *testing.T) {
 	r.must(r.Free(ref))
 	r.wantHoles("after a cut and a free", r.span(0, 2), r.span(3, 4))
 	equal(r, "segments", r.shared.Index.Len(), 2)
-	equal(r, "the arena's and the pool's bytes", [2]int64{r.Size, r.Account.Bytes}, [2]int64{3 * unit, 3 * unit})
+	equal(r, "the arena's and the pool's bytes", [2]int64{r.Size(), r.Account.Bytes}, [2]int64{3 * unit, 3 * unit})
 }
 
 func TestPlainSegmentsLeaveOnlyWhole(t *testing.T) {
@@ -141,8 +141,8 @@ func TestStitchedBufferClaimsItsPiecesAndTheirPast(t *testing.T) {
 	r.give(0, 3)
 	left, _, right := r.alloc(unit), r.alloc(unit), r.alloc(unit)
 	r.must(r.Free(left))
-	r.must(r.Line.Now().Wait(context.Background()))
-	r.write(r.Line, right)
+	r.must(r.Line().Now().Wait(context.Background()))
+	r.write(r.Line(), right)
 	r.must(r.Free(right))
 
 	alias, pieces := new(arena.Alias), []segments.Span{r.span(2, 3), r.span(0, 1)}
@@ -156,7 +156,7 @@ func TestStitchedBufferClaimsItsPiecesAndTheirPast(t *testing.T) {
 
 	r.must(r.Free(ref))
 	r.sim.Finish()
-	r.must(r.sim.Enqueue(r.Line.Raw))
+	r.must(r.sim.Enqueue(r.Line().Raw))
 	r.Drain()
 	r.wantHoles("after its free", r.span(0, 1), r.span(2, 3))
 	equal(r, "idle with work queued", alias.Idle(timeline.Poller{}), false)
@@ -181,9 +181,9 @@ func TestWatchedArenaLogsItsCalls(t *testing.T) {
 		got[i].Time = 0
 	}
 	if want := []snapshot.Event{
-		{Action: snapshot.Alloc, Addr: addr, Size: unit - 1, Stream: r.Line.ID},
+		{Action: snapshot.Alloc, Addr: addr, Size: unit - 1, Stream: r.Line().ID},
 		{Action: snapshot.Use, Addr: addr, Stream: other.ID},
-		{Action: snapshot.Free, Addr: addr, Size: unit - 1, Stream: r.Line.ID},
+		{Action: snapshot.Free, Addr: addr, Size: unit - 1, Stream: r.Line().ID},
 	}; !slices.Equal(got, want) {
 		t.Errorf("got events %+v, want %+v", got, want)
 	}

@@ -115,7 +115,7 @@ func SortHoles(holes []Hole) {
 }
 
 func (a *Arena) resize(delta int64) {
-	a.Size += delta
+	a.size += delta
 	if !a.SharesPages {
 		a.Account.Add(delta)
 	}

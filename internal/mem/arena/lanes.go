@@ -11,7 +11,7 @@ import (
 // SwitchLine moves the arena to a timeline that follows all of its work so far. Whatever
 // has been queued there may have used any block. The caller holds the heap's lock too.
 func (a *Arena) SwitchLine(line *timeline.Timeline) {
-	if !a.Line.IsLane() {
+	if !a.line.IsLane() {
 		a.beforeLane = a.Fence(0)
 		for i := range a.LiveBlocks() {
 			a.beforeLane.Epoch = max(a.beforeLane.Epoch, a.set.At(i).Stamp)
@@ -34,9 +34,9 @@ func (a *Arena) SwitchLine(line *timeline.Timeline) {
 // nothing else can wait for it. With undeclared uses, the program orders the two itself.
 func (a *Arena) BeforeFirstUse(i blocks.Index, sameCapture bool) timeline.Fence {
 	switch {
-	case a.Line != nil && a.Line.Undeclared:
+	case a.line != nil && a.line.Undeclared:
 		return timeline.Fence{}
-	case a.Line.IsLane() && !sameCapture:
+	case a.line.IsLane() && !sameCapture:
 		return a.beforeLane
 	}
 	return a.Past(i)

@@ -54,7 +54,7 @@ func (a *Arena) Use(i blocks.Index, line *timeline.Timeline) error {
 // UseAfter is Use with the fence that the first use must wait for.
 func (a *Arena) UseAfter(i blocks.Index, line *timeline.Timeline, past timeline.Fence) error {
 	line.NoteWork()
-	if line == a.Line || slices.Contains(a.Users(i), line) {
+	if line == a.line || slices.Contains(a.Users(i), line) {
 		return nil
 	}
 	if !past.Precedes(line) {
@@ -64,7 +64,7 @@ func (a *Arena) UseAfter(i blocks.Index, line *timeline.Timeline, past timeline.
 	}
 	n := a.note(i)
 	n.uses = append(forgetRetired(n.uses), line)
-	if a.Line == nil || a.Line.Device() == line.Device() { // a history has no number for another device's stream
+	if a.line == nil || a.line.Device() == line.Device() { // a history has no number for another device's stream
 		a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
 	}
 	return nil

@@ -25,7 +25,7 @@ func (a *Arena) DrainUpTo(patience int, join bool) {
 		return
 	}
 	ready := func(f timeline.Fence) bool {
-		return f.Finished() || f.Line == a.Line || f.Precedes(a.stamps) || join && f.Join(a.stamps)
+		return f.Finished() || f.Line == a.line || f.Precedes(a.stamps) || join && f.Join(a.stamps)
 	}
 	a.advance(a.pending.TakeReady(patience, ready), ready)
 }

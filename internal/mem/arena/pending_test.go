@@ -27,9 +27,9 @@ func TestFirstUseElsewhereWaitsForThePreviousBuffer(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
 			r.give(0, 1)
-			r.pend(r.Line)
+			r.pend(r.Line())
 			if c.finished {
-				r.must(r.Line.Now().Wait(context.Background()))
+				r.must(r.Line().Now().Wait(context.Background()))
 			}
 			ref, other := r.alloc(unit), r.line()
 			r.write(other, ref)
@@ -60,7 +60,7 @@ func TestPendingBlockWaitsForItsOwnUsersOnly(t *testing.T) {
 	r.sim.Finish()
 	r.Drain()
 	r.wantParked("once both have", 0, 0)
-	r.write(r.Line, r.alloc(2*unit))
+	r.write(r.Line(), r.alloc(2*unit))
 }
 
 func TestDrainAsksABusyStreamOnce(t *testing.T) {
@@ -94,7 +94,7 @@ func TestHasten(t *testing.T) {
 			for range 3 {
 				r.pend(user)
 			}
-			r.must(r.Line.Now().Wait(context.Background())) // so that the stamps of the frees protect nothing
+			r.must(r.Line().Now().Wait(context.Background())) // so that the stamps of the frees protect nothing
 			if c.failing {
 				r.sim.Fail(sim.Failure{Method: "StreamWaitEvent"})
 			}
@@ -126,7 +126,7 @@ func TestHeldBlockWaitsForEveryHolderAndItsWork(t *testing.T) {
 	r.wantParked("with the launch queued", unit, 0)
 	r.sim.Finish()
 	r.Drain()
-	r.write(r.Line, r.alloc(unit))
+	r.write(r.Line(), r.alloc(unit))
 }
 
 func TestPendingBlockCanStillBeHeld(t *testing.T) {
@@ -147,7 +147,7 @@ func TestAllWorkCoversLiveAndPendingBuffers(t *testing.T) {
 	r.give(0, 3)
 	r.pend(r.line())
 	r.write(r.line(), r.alloc(unit))
-	r.write(r.Line, r.alloc(unit))
+	r.write(r.Line(), r.alloc(unit))
 
 	var fences timeline.Fences
 	r.AllWork(&fences)

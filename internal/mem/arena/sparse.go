@@ -31,7 +31,7 @@ func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
 func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run) {
 	for unit := run.Start; unit < run.End && a.events.On(); unit++ {
 		addr := b.Addr.Add(int64(unit) * pages.UnitSize)
-		a.events.Put(action, uint64(addr), pages.UnitSize, a.Line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+		a.events.Put(action, uint64(addr), pages.UnitSize, a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
 	}
 }
 
@@ -52,7 +52,7 @@ func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block) {
 // The caller holds the heap's lock too.
 func (a *Arena) Memory() int64 {
 	if a.Sparse == nil {
-		return a.Size
+		return a.size
 	}
 	return int64(a.Sparse.Backed.Len()) * pages.UnitSize
 }

@@ -81,7 +81,7 @@ func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
 }
 
 func (a *Arena) log(action snapshot.Action, b *blocks.Block) {
-	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.Line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
 }
 
 // FreeAddress frees the live buffer that starts at p, and reports whether there was one.

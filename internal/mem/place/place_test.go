@@ -33,7 +33,7 @@ func TestGrowthJoinsTwoHoles(t *testing.T) {
 
 func TestPagesDoubleWithEachGrowthAfterACalm(t *testing.T) {
 	r := newRig(t)
-	for _, want := range []int64{10, 20, 40, 64, 64} {
+	for _, want := range []int64{16, 32, 64, 64} {
 		for range 2 { // growth with no calm before it changes nothing
 			from := r.Range.Used()
 			r.alloc(1280 * mib)
@@ -115,19 +115,19 @@ func TestKeptMappingServesSmallerAndAlignedBuffers(t *testing.T) {
 // A buffer at the seam stays mapped while pages on either side of it leave.
 func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 	r := newRig(t)
-	r.gaps(36*mib, 36*mib) // of two pages each
-	r.release(r.alloc(72 * mib)...)
-	blockers := r.alloc(18*mib, 18*mib, 18*mib, 18*mib)
+	r.gaps(32*mib, 32*mib) // of two pages each
+	r.release(r.alloc(64 * mib)...)
+	blockers := r.alloc(16*mib, 16*mib, 16*mib, 16*mib)
 	slices.SortFunc(blockers, func(a, b arena.Ref) int { return int(r.addr(a) - r.addr(b)) })
 	r.release(blockers[1], blockers[2])
-	middle := r.alloc(36 * mib)[0]
+	middle := r.alloc(32 * mib)[0]
 	equal(r, "mappings made", r.Made, 1)
 
 	r.release(blockers[0], blockers[3])
 	r.disown()
 	r.Evict(r.Range.Bindings(r.Range.Idle(nil)))
 	equal(r, "the driver's mappings, with two at the alias", r.device.Sim.Usage().Mappings, len(r.pageSizes(0))+2)
-	equal(r, "addresses left in the mapping", r.mappings[0].Size, 36*mib)
+	equal(r, "addresses left in the mapping", r.mappings[0].Size, 32*mib)
 	equal(r, "the index finds the buffer", r.arena.Locate(r.Index.Find(r.addr(middle)), r.addr(middle)), middle.Index())
 	r.checkBacking(middle)
 
@@ -141,7 +141,7 @@ func TestBusyMappingsAreKeptWithFewQuestionsToTheDriver(t *testing.T) {
 	r := newRig(t)
 	r.gaps(slices.Repeat([]int64{6 * mib}, 2*maxMappings)...)
 	for _, ref := range r.alloc(slices.Repeat([]int64{12 * mib}, maxMappings)...) {
-		r.must(r.device.Sim.Enqueue(r.arena.Line.Raw, sim.Write(r.addr(ref), 12*mib)))
+		r.must(r.device.Sim.Enqueue(r.arena.Line().Raw, sim.Write(r.addr(ref), 12*mib)))
 		r.release(ref)
 	}
 	before := r.device.Sim.Calls("EventQuery", "StreamQuery")
@@ -169,14 +169,14 @@ func TestExchangeTakesOnlyPagesWhoseWorkHasFinished(t *testing.T) {
 	r := newRig(t)
 	refs := r.alloc(8*mib, unit, 8*mib, unit)
 	r.release(refs[0])
-	r.must(r.arena.Line.Now().Wait(t.Context()))
-	r.must(r.device.Sim.Enqueue(r.arena.Line.Raw, sim.Write(r.addr(refs[2]), 8*mib)))
+	r.must(r.arena.Line().Now().Wait(t.Context()))
+	r.must(r.device.Sim.Enqueue(r.arena.Line().Raw, sim.Write(r.addr(refs[2]), 8*mib)))
 	r.release(refs[2])
 	r.full = true
 	stitched := r.alloc(16 * mib)[0]
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[2 2 2 2 2 8 2]")
 	equal(r, "peak reserved", r.store.Peak, 20*mib)
-	r.must(r.arena.Line.Now().Wait(t.Context()))
+	r.must(r.arena.Line().Now().Wait(t.Context()))
 	r.checkBacking(stitched)
 }
 
@@ -197,7 +197,7 @@ func TestFailedExchangeLeavesNoBlockWithoutPages(t *testing.T) {
 		t.Fatalf("got %v", err)
 	}
 	equal(r, "owned units with no page", r.Range.Owned.Without(r.Range.Backed, nil).Len(), 0)
-	equal(r, "the arena's size", r.arena.Size, 2*unit)
+	equal(r, "the arena's size", r.arena.Size(), 2*unit)
 	r.checkBacking(r.alloc(8 * mib)[0])
 }
 
@@ -235,7 +235,7 @@ func TestRandomBuffersGetTheirOwnMemory(t *testing.T) {
 				live = append(live, r.serve(job))
 				equal(r, "misalignment", int64(r.addr(live[len(live)-1]))%job.Align, 0)
 			}
-			equal(r, "owned bytes", int64(r.Range.Owned.Len())*unit, r.arena.Size)
+			equal(r, "owned bytes", int64(r.Range.Owned.Len())*unit, r.arena.Size())
 		}
 		if r.Made < 10 {
 			t.Errorf("seed %d: only %d buffers were stitched anew", seed, r.Made)

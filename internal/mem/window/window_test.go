@@ -48,10 +48,16 @@ func newPool(t *testing.T) *pool {
 }
 
 func (p *pool) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	if err := p.account.Admit(pages.Sum(lengths)); err != nil {
+		return nil, err
+	}
 	return p.charge(p.store.Take(lengths, largest, &p.account))
 }
 
 func (p *pool) TakeSizes(sizes []int64) ([]*pages.Page, error) {
+	if err := p.account.Admit(pages.Sum(sizes)); err != nil {
+		return nil, err
+	}
 	return p.charge(p.store.TakeSizes(sizes, &p.account))
 }
 
@@ -69,7 +75,7 @@ func (p *pool) Put(batch ...*pages.Page) {
 	p.store.Put(batch...)
 }
 
-func (p *pool) FullPageSize() int64 { return min(pages.UsualPageSize, pages.LargestFor(&p.account, 0)) }
+func (p *pool) FullPageSize() int64 { return min(pages.UsualPageSize, p.store.LargestAtStart()) }
 
 func (p *pool) must(err error) {
 	p.Helper()

@@ -47,7 +47,7 @@ func (f Fence) collectives() (fences Fences) {
 // inherit notes that the timeline's work from now on follows f.
 func (t *Timeline) inherit(f Fence) {
 	for _, c := range f.collectives() {
-		t.waits.add(wait{t.Epoch.Load(), c})
+		t.waits.add(wait{t.epoch.Load(), c})
 	}
 }
 

@@ -34,7 +34,7 @@ type Traits struct {
 // gone. Its open epoch is already sealed, so nobody needs to touch the stream.
 type Timeline struct {
 	// Epoch is the open epoch. It starts at 1 or more; epoch 0 has always finished.
-	Epoch *atomic.Uint64
+	epoch *atomic.Uint64
 	ID    snapshot.StreamID
 	Raw   cuda.Stream
 	Traits
@@ -74,7 +74,7 @@ const pollAfter = 16
 func (d *Device) NewTimeline(id snapshot.StreamID, raw cuda.Stream, traits Traits) *Timeline {
 	t := d.newTimeline(id, raw)
 	if t.Traits = traits; t.Fleeting {
-		t.Epoch = d.whole.Epoch
+		t.epoch = d.whole.epoch
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -84,19 +84,19 @@ func (d *Device) NewTimeline(id snapshot.StreamID, raw cuda.Stream, traits Trait
 
 func (d *Device) newTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
 	t := &Timeline{ID: id, Raw: raw, device: d}
-	t.left.L, t.Epoch = &t.mu, &t.ownEpoch
-	t.Epoch.Store(1)
+	t.left.L, t.epoch = &t.mu, &t.ownEpoch
+	t.epoch.Store(1)
 	return t
 }
 
 // Counter returns the open epoch, for those who must read it at every free.
-func (t *Timeline) Counter() *atomic.Uint64 { return t.Epoch }
+func (t *Timeline) Counter() *atomic.Uint64 { return t.epoch }
 
 // Device returns the stream's device.
 func (t *Timeline) Device() *Device { return t.device }
 
 // Now returns a fence after all work queued so far. It makes no driver call.
-func (t *Timeline) Now() Fence { return Fence{t, t.Epoch.Load()} }
+func (t *Timeline) Now() Fence { return Fence{t, t.epoch.Load()} }
 
 // SetRetired says whether the stream has gone back to other code, or is destroyed.
 func (t *Timeline) SetRetired(retired bool) { t.retired.Store(retired) }
@@ -168,7 +168,7 @@ func (t *Timeline) markFor(epoch uint64) (m mark, found bool) {
 func (t *Timeline) seal() (mark, error) {
 	// The epoch advances first, so whoever read the old one had queued their work
 	// before the event. If recording fails, the next mark covers this epoch too.
-	if err := t.mark(t.Epoch.Inc() - 1); err != nil {
+	if err := t.mark(t.epoch.Inc() - 1); err != nil {
 		return mark{}, err
 	}
 	t.wanted = false
@@ -231,7 +231,7 @@ func (t *Timeline) Freeze() error {
 		}
 		var err error
 		if !t.Fleeting { // whose epochs go on, since they are the device's
-			err = t.mark(t.Epoch.Load())
+			err = t.mark(t.epoch.Load())
 		}
 		t.frozen = err == nil
 		return err
@@ -251,7 +251,7 @@ func (t *Timeline) Thaw() {
 	defer t.mu.Unlock()
 	if t.frozen {
 		t.frozen = false
-		t.Epoch.Inc()
+		t.epoch.Inc()
 	}
 }
 
@@ -277,9 +277,9 @@ func (t *Timeline) Abandon(over bool) {
 	for len(t.lent) > 0 { // their work has finished, so they are on their way
 		t.left.Wait()
 	}
-	t.finish(t.Epoch.Load())
+	t.finish(t.epoch.Load())
 	if t.retired.Store(over); !over {
-		t.Epoch.Inc()
+		t.epoch.Inc()
 	}
 	if t.lane != nil {
 		clear(t.lane.ancestors)

@@ -15,7 +15,7 @@ import (
 // and that nobody began to capture it.
 
 // NoteWork says that the stream has been given work, or is about to be.
-func (t *Timeline) NoteWork() { t.lastWork.Store(t.Epoch.Load()) }
+func (t *Timeline) NoteWork() { t.lastWork.Store(t.epoch.Load()) }
 
 // lastWorkBefore returns the last epoch, up to one that is being sealed, that may have work.
 func (t *Timeline) lastWorkBefore(sealing uint64) uint64 {

@@ -80,7 +80,7 @@ func (d *Device) addContext(ctx cuda.Context) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if !slices.ContainsFunc(w.contexts, func(m member) bool { return m.context == ctx }) {
-		w.contexts = append(w.contexts, member{ctx, w.Epoch.Load() - 1})
+		w.contexts = append(w.contexts, member{ctx, w.epoch.Load() - 1})
 	}
 }
 
@@ -187,7 +187,7 @@ func (d *Device) blockOnWhole() error {
 		return err
 	}
 	d.whole.blocks.Inc()
-	epoch := d.whole.Epoch.Inc() - 1
+	epoch := d.whole.epoch.Inc() - 1
 	for _, m := range d.members() {
 		if err := d.doIn(m.context, d.AwaitEveryStream); err != nil {
 			return fmt.Errorf("gpumem: wait for the whole device: %w", err)
@@ -241,7 +241,7 @@ func (d *Device) Synchronize() error {
 	}
 	epochs := map[*Device]uint64{}
 	for _, other := range d.siblings() {
-		epochs[other] = other.whole.Epoch.Inc() - 1
+		epochs[other] = other.whole.epoch.Inc() - 1
 	}
 	if err := d.Do(d.Driver.CtxSynchronize); err != nil {
 		return err
