@@ -23,6 +23,7 @@ type pageSizer struct {
 }
 
 const (
+	hugeBuffer     = 1 << 30 // its pages are half as large
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
 	freeCreeps, stepDoublings = 8, 4
@@ -55,6 +56,9 @@ func (s *pageSizer) grow(j *Job) int64 {
 	s.arena, s.frees, s.buffers = a.Serial, a.Counts().Frees, buffers
 
 	largest := int64(pages.UsualPageSize) << s.doublings
+	if j.Size() >= hugeBuffer {
+		largest /= 2
+	}
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}
