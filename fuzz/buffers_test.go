@@ -78,7 +78,7 @@ func (m *machine) admit(slot int, got alloc.Buffer, err error, size int64, s *st
 	m.checkNotHeld(b)
 	m.buffers[slot] = b
 	if p != nil {
-		p.buffers, b.past = append(p.buffers, b), slices.Concat(p.launch, s.birth)
+		p.buffers, b.past = append(p.buffers, b), slices.Concat(p.launch, m.debts.of(s, p))
 	}
 	return b
 }
@@ -107,8 +107,8 @@ func (m *machine) admitOn(slot int, got alloc.Buffer, err error, size int64, s *
 	}
 	b := m.admit(slot, got, err, size, s, s.graph.pool)
 	if b != nil {
-		b.graph, b.past = s.graph, slices.Clone(b.pool.launch) // its birth is in the graph
-		s.graph.use(use{buffer: b, write: true}).past = slices.Clone(s.birth)
+		b.graph, b.past = s.graph, slices.Clone(b.pool.launch) // it owes nothing to eager work
+		s.graph.use(use{buffer: b, write: true}).past = s.graph.debts.of(s, b.pool)
 	}
 	return b
 }
@@ -231,10 +231,9 @@ func (m *machine) free(a args) {
 	m.forget(b)
 }
 
-// relieve is an out-of-memory hook that frees a buffer each time. The allocation in progress
-// may reuse it, and it is too late for that stream to wait for undeclared uses.
+// relieve is an out-of-memory hook that frees a buffer each time.
 func (m *machine) relieve(int64) {
-	if i := slices.IndexFunc(m.buffers[:], func(b *buffer) bool { return b != nil && b.pool != nil && !b.hasUndeclaredAccess() }); i >= 0 {
+	if i := slices.IndexFunc(m.buffers[:], func(b *buffer) bool { return b != nil && b.pool != nil }); i >= 0 {
 		m.must(m.buffers[i].Free())
 		m.forget(m.buffers[i])
 	}

@@ -28,7 +28,6 @@ func (m *machine) capture(a args) {
 		m.beginStep()
 		return m.endBody(g)
 	}
-	m.beforeCapture(s)
 	var err error
 	if m.way() == "foreign" || g.pool.ordered {
 		err = m.captureForeign(g, h, body)
@@ -182,7 +181,7 @@ func (m *machine) link(later, earlier *stream, byRawCalls bool) bool {
 
 func (m *machine) fork(a args) {
 	s, from, raw := m.streams[a[0]], m.streams[a[1]], m.way() == "raw"
-	if m.beforeCapture(s); m.link(s, from, raw) {
+	if m.link(s, from, raw) {
 		from.graph.enter(s)
 		from.graph.hidden = from.graph.hidden || raw
 		s.lane.follow(from.lane.now())

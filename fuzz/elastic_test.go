@@ -88,7 +88,9 @@ func (m *machine) backUnits(b *buffer, s *stream, start, end int) {
 			m.launchKernel(s, func() error { return m.dev.Fill(s.raw, b.addr.Add(inBytes(unit)), alloc.ElasticUnit, 0) })
 		}
 	}
-	b.past = append(b.past, m.workSoFar(s))
+	written := m.accessed(s)
+	written.write = true
+	b.past = append(b.past, written)
 	m.same("an elastic buffer's backed bytes", b.elastic.Backed(), b.memory())
 }
 

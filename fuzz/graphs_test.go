@@ -144,6 +144,7 @@ func (m *machine) launchForeign(g *graph, s *stream) {
 func (m *machine) launched(g *graph, s *stream, succeeded bool) {
 	a := m.accessed(s)
 	g.ready = a.event
+	m.debts.add(owner{raw: s.raw}, a) // the graph may be keeping a freed buffer of that stream
 	if g.ours != nil {
 		g.pool.latest = nil
 		if succeeded {

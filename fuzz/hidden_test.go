@@ -6,10 +6,12 @@ package fuzz
 //
 //   - The owner stream waits for the undeclared uses of its freed buffers just before it next
 //     allocates from the same pool. It does not wait before the free, or for another pool.
-//   - A new buffer's first user waits for the owner's work from before the allocation call.
-//     A wait that the allocator adds to the owner alone, during that call, therefore does not help.
+//   - A new buffer's first user waits for those uses too, and for the owner's own uses of those
+//     buffers. A real program does so by waiting for the owner before the allocation call. So no
+//     other wait of the owner's helps, whether the program made it or the allocator did.
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -22,23 +24,36 @@ func (s script) undeclaredIn(slot int) bool { return s.has(undeclared) || s.has(
 // An owner is a stream and a pool. PyTorch gives a freed block only to its owner.
 type owner struct {
 	raw  cuda.Stream
-	pool *pool
+	pool *pool // nil for all of the stream's pools
 }
 
-// debts are the undeclared accesses to freed buffers that each owner has yet to wait for.
+// debts are what each owner's next buffers must follow: the accesses to its freed buffers that
+// were undeclared, or on the owner stream itself. Each line has only its latest.
 type debts map[owner]accesses
 
-func (d *debts) add(b *buffer, past accesses) {
+func (d *debts) add(to owner, past ...access) {
 	if *d == nil {
 		*d = debts{}
 	}
-	key := owner{b.home.raw, b.pool}
 	for _, a := range past {
-		if a.undeclared {
-			a.write = true // so that every later access waits for it
-			(*d)[key] = append((*d)[key], a)
+		owed := (*d)[to]
+		i := slices.IndexFunc(owed, func(old access) bool { return old.line == a.line })
+		switch a.write = true; { // so that readers wait for it too
+		case !a.undeclared && a.raw != to.raw:
+		case i < 0:
+			(*d)[to] = append(owed, a)
+		case a.tick > owed[i].tick:
+			owed[i] = a
 		}
 	}
+}
+
+// of returns what a buffer that s allocates from p must follow.
+func (d debts) of(s *stream, p *pool) accesses {
+	if !s.undeclared {
+		return nil
+	}
+	return slices.Concat(d[owner{s.raw, p}], d[owner{raw: s.raw}])
 }
 
 // undeclared reports whether b is of a stream with undeclared uses.
@@ -55,57 +70,31 @@ func (b *buffer) hides(s *stream, way string) bool {
 	return !b.transient // only On can tell whether a transient output is still there
 }
 
-func (b *buffer) hasUndeclaredAccess() bool {
-	past := b.past
-	if b.inCapture() {
-		past = b.graph.use(use{buffer: b}).past
-	}
-	return slices.ContainsFunc(past, func(a access) bool { return a.undeclared })
-}
-
 // noteDebts is told that b has been freed.
 func (m *machine) noteDebts(b *buffer) {
-	switch {
-	case !b.undeclared() || b.backed != nil: // an elastic buffer's memory goes to no later allocation
-	case b.inCapture():
-		b.graph.debts.add(b, b.graph.use(use{buffer: b}).past)
-	default:
-		m.debts.add(b, b.past)
+	if !b.undeclared() || b.backed != nil { // an elastic buffer's memory goes to no later allocation
+		return
+	}
+	to := owner{b.home.raw, b.pool}
+	m.debts.add(to, b.past...)
+	for _, g := range m.open {
+		for _, u := range g.uses {
+			if u.buffer == b {
+				g.debts.add(to, u.past...)
+			}
+		}
 	}
 }
 
-// beforeAlloc makes the program's waits for an allocation on s. The pool is nil if s chooses it.
+// beforeAlloc makes the owner's wait for an allocation on s. The pool is nil if s chooses it.
+// A capturing stream cannot wait for eager work, so it leaves that to the graph's launch.
 func (m *machine) beforeAlloc(s *stream, p *pool) {
-	if !s.undeclared {
-		return
-	}
-	owed, key := m.debts, owner{s.raw, p}
 	switch {
-	case p == nil && s.graph != nil:
-		owed, key.pool = s.graph.debts, s.graph.pool
+	case s.graph == nil:
+		m.waitFor(s, m.debts.of(s, cmp.Or(p, m.pools[0])), true, nil)
 	case p == nil:
-		key.pool = m.pools[0]
-	case s.graph != nil: // a capturing stream cannot wait for eager work, so the buffer's first user does
-		s.birth = append(accesses{s.lastEager}, owed[key]...)
-		return
+		m.waitFor(s, s.graph.debts.of(s, s.graph.pool), true, nil)
 	}
-	m.waitFor(s, owed[key], true, nil)
-	delete(owed, key)
-	s.birth = accesses{m.workSoFar(s)}
-}
-
-// beforeCapture is told that s is about to begin a capture, or to join one.
-func (m *machine) beforeCapture(s *stream) {
-	if s.undeclared {
-		s.lastEager = m.workSoFar(s)
-	}
-}
-
-// workSoFar returns an access that stands for all the work of s, and conflicts with any other.
-func (m *machine) workSoFar(s *stream) access {
-	a := m.accessed(s)
-	a.write = true
-	return a
 }
 
 // hiddenBeside returns the hidden stream that goes with s. If s is capturing, so is the result.

@@ -74,11 +74,13 @@ var idioms = []string{
 	// A buffer is freed under an undeclared reader, and its memory is wanted elsewhere.
 	"alloc A S X; ?sync-device ?; check A T hidden; free A; ?sync S; ?trim 0; alloc B T Y; alloc A S X hidden",
 	"pool P ?; alloc A S X; check A T unnoted; free A; ?sync S; alloc-in B S X P",
+	"pool P sleepable; alloc-in A S X P; ?sync S; check A T hidden; ?free A; sleep P ?; wake P",
+	"alloc-elastic A S X; ?sync S; fill A T hidden; give-back A ?; ?trim 0; back A ? all",
 	// Memory with work queued on it is first written by an undeclared user.
 	"alloc A T 48M; ?alloc B T 48M; free A checked; ?record E T; ?wait S E; alloc A S 48M hidden",
 	"alloc A S 48M; ?alloc B S 48M; check A T; ?done A T; ?record E T; ?wait S E; free A; alloc A S 48M hidden",
 	// Forks use a capture's buffers undeclared, and other code launches its graph where we cannot see.
-	"capture G S P ?; fork T S ?; alloc A S X; check A S hidden; free A; join T S ?; alloc B T X hidden; alloc A S X hidden; end G; launch G ? ?",
+	"capture G S P ?; alloc A S 16M; ?check A S hidden; free A; fork T S ?; alloc B T 16M hidden; ?check B S unnoted; free B; alloc A ? X hidden; end G; launch G ? ?",
 	"graph-pool P ?; alloc A T X; capture G S P foreign; check A S ?; alloc B S Y; end G; free A; ?sync-device; launch G S hidden; ?free B; ?release-inputs P; ?destroy G; ?trim 0; alloc A T X",
 	// The driver fails during a wake or growth.
 	"capture G S P; alloc A S X; end G; capture H S P; alloc B S Y; end H; sleep P ?; fail ? ? ?; wake P; heal; wake P; launch G S",

@@ -53,7 +53,6 @@ func (m *machine) weakFork(a args) {
 	if m.dev.Sim == nil || !m.reach(b, from, "") { // only some GPUs have these edges
 		return
 	}
-	m.beforeCapture(s)
 	begun, c := m.recordRaw(from), b.observe(from)
 	attributes := sim.LaunchAttributes{LaunchCompletion: begun}
 	if m.way() == "programmatic" {

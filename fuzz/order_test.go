@@ -35,6 +35,7 @@ func (l *line) isAfter(k mark) bool { return k.line == l || l.follows[k.line] >=
 // it that the allocator knows nothing of.
 type access struct {
 	mark
+	raw        cuda.Stream
 	event      cuda.Event
 	write      bool
 	undeclared bool  // the allocator was not told of it
@@ -67,7 +68,7 @@ func (m *machine) recordRaw(s *stream) (e cuda.Event) {
 // accessed returns the access that was just queued on s.
 func (m *machine) accessed(s *stream) access {
 	s.line().ticks++
-	return access{mark: s.line().now(), event: m.recordRaw(s)}
+	return access{mark: s.line().now(), raw: s.raw, event: m.recordRaw(s)}
 }
 
 // add adds an access that follows all that it conflicts with.

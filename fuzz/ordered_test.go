@@ -87,9 +87,7 @@ func (m *machine) reseat(a args) {
 	if b.addr != old.addr {
 		m.failf("AllocAt moved a buffer from %#x to %#x", old.addr, b.addr)
 	}
-	if b.content = content; b.undeclared() { // On does not wait for the old buffer's work
-		b.past = slices.Concat(b.pool.launch, old.past)
-	}
+	b.content = content
 }
 
 func (m *machine) releaseInputs(a args) {

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -73,12 +74,14 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	// A script's device is too small to pass the bound on kept mappings.
 	"busy-mapping-evicted":    {"alloc", "TestMappingsInUseOutlastTheBound"},
 	"mapping-idle-once-freed": {"alloc", "TestMappingsInUseOutlastTheBound"},
+	"undeclared-eviction":     {"alloc", "TestMappingsOutlastHiddenWork"},
 	// Scripts seldom evict the start of a mapping and then grow across its edge.
 	"mapping-keeps-leaving-pages": {"internal/mem/place", "TestForgetKeepsWhatLiesBetweenLeavingPages"},
 	// One script in some ten thousand has a node on a stream that the allocator has not seen join.
 	"forks-of-a-capture-not-read": {"capture", "TestBufferNamedOnlyByAStreamThatJoinedByRawCalls"},
 	// A script cannot act between two driver calls of one step.
-	"event-kept-from-a-sudden-capture": {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
+	"event-kept-from-a-sudden-capture":       {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
+	"undeclared-wait-covers-frees-meanwhile": {"alloc", "TestWaitForTheDeviceCoversNoLaterFree"},
 }
 
 // plant returns the path of the bug's file, and its text with the bug in it.
@@ -101,7 +104,7 @@ func check(t *testing.T, err error) {
 }
 
 func TestPlantedBugsStillApply(t *testing.T) {
-	for _, b := range plantedBugs {
+	for _, b := range slices.Concat(plantedBugs, undeclaredBugs) {
 		t.Run(b.name, func(t *testing.T) { b.plant(t) })
 	}
 }
@@ -122,7 +125,7 @@ func TestPlantedBugsAreFound(t *testing.T) {
 	}) {
 		return
 	}
-	for _, b := range plantedBugs {
+	for _, b := range slices.Concat(plantedBugs, undeclaredBugs) {
 		t.Run(b.name, func(t *testing.T) {
 			path, text := b.plant(t)
 			changed := filepath.Join(t.TempDir(), "planted.go")

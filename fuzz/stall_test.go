@@ -53,6 +53,7 @@ func (m *machine) beginStall(a args) {
 		m.stall, s.stuck = &stall{s, m.dev.Sim.Hold(s.raw)}, true
 		return m.dev.Fill(s.raw, p, b.Size()&^3, 0)
 	})
+	m.debts.add(owner{s.raw, m.pools[0]}, m.accessed(s))
 	m.must(b.Free())
 }
 

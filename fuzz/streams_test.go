@@ -21,11 +21,9 @@ type stream struct {
 	graph    *graph // set while it is capturing
 	lane     *line
 
-	hidden     bool     // the allocator never hears of it, so it has no lease
-	twin       *stream  // the hidden stream that steps use in its place
-	undeclared bool     // it has alloc.UndeclaredUses, and the fields below are set
-	birth      accesses // what the first user of its next buffer must wait for
-	lastEager  access   // its work before its latest capture
+	hidden     bool    // the allocator never hears of it, so it has no lease
+	twin       *stream // the hidden stream that steps use in its place
+	undeclared bool    // it has alloc.UndeclaredUses
 }
 
 func (s *stream) legacy() bool { return s.raw == cuda.StreamLegacy }

@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A hider is a worker that follows PyTorch's rule, as hidden_test.go describes it. Its buffers
+// A hider is a worker that follows PyTorch's rule, which hidden_test.go describes. Its buffers
 // are written on one hidden stream and read on another.
 type hider struct {
 	*worker
