@@ -92,3 +92,19 @@ func TestWakeGivesNoPagesToWhatWasFreedInSleep(t *testing.T) {
 		f.Must(p.Close())
 	})
 }
+
+// A context event breaks such a capture. That is no reason for the allocation to fail too.
+func TestShortageBesideAHiddenCapture(t *testing.T) {
+	each(t, alloc.Config{Limit: 64 * MiB}, func(t *testing.T, f fixture) {
+		s, captured := f.Lease(alloc.UndeclaredUses()), f.hiddenStream()
+		f.freeUnderWriter(s, f.Alloc(s, 48*MiB), f.hiddenStream())
+		f.inContext(func(d cuda.Driver) error { return d.StreamBeginCapture(captured, cuda.CaptureRelaxed) })
+		defer f.inContext(func(d cuda.Driver) error {
+			if made, err := d.StreamEndCapture(captured); err == nil {
+				return d.GraphDestroy(made)
+			}
+			return nil
+		})
+		f.churn(f.Lease(), 48*MiB)
+	})
+}

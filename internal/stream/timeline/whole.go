@@ -158,10 +158,10 @@ func (d *Device) recordWithPeers(event cuda.Event) error {
 	return d.Driver.EventRecord(event, joiner)
 }
 
-// withoutEvents turns the errors of an old driver, or of a full device, into one that makes
-// the caller wait on the host instead.
+// withoutEvents turns the errors of an old driver, a full device or a capture that we could
+// not see into one that makes the caller wait on the host instead.
 func withoutEvents(err error) error {
-	if errors.Is(err, cuda.ErrNotSupported) || cuda.IsOutOfMemory(err) {
+	if errors.Is(err, cuda.ErrNotSupported) || errors.Is(err, cuda.ErrCaptureUnsupported) || cuda.IsOutOfMemory(err) {
 		return errOutOfReach
 	}
 	return err
