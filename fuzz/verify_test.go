@@ -129,7 +129,7 @@ func (m *machine) tidy() {
 	m.drain()
 	m.verify()
 	m.same("reserved bytes once all is freed and trimmed", m.a.Stats().Reserved, 0)
-	if m.hiddenLaunches { // Trim waits for the device to get memory back, but not to forget a pool that has none
+	if len(m.undeclared) > 0 { // Trim waits for the device to get memory back, but not to forget a pool that has none
 		m.must(m.a.Synchronize())
 		m.drain()
 	}
