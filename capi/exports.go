@@ -64,7 +64,7 @@ func gpumemClose() (status C.gpumem_status) {
 //export gpumemAlloc
 func gpumemAlloc(stream C.gpumem_stream, size C.size_t, pool C.gpumem_pool, tag C.gpumem_tag, address *C.uintptr_t) C.gpumem_status {
 	return call(func(s *service.Service) error {
-		p, err := s.Alloc(streamOf(stream), uint64(size), service.ID(pool), service.Tag(tag))
+		p, err := s.Alloc(streamOf(stream), uint64(size), service.ID(pool), uint64(tag))
 		*address = C.uintptr_t(p)
 		return err
 	})
@@ -73,13 +73,13 @@ func gpumemAlloc(stream C.gpumem_stream, size C.size_t, pool C.gpumem_pool, tag 
 //export gpumemAllocCached
 func gpumemAllocCached(stream C.gpumem_stream, size C.size_t, tag C.gpumem_tag, address *C.uintptr_t) C.gpumem_status {
 	return callFor(address, func(s *service.Service) (cuda.DevicePtr, error) {
-		return s.AllocCached(streamOf(stream), uint64(size), service.Tag(tag)), nil
+		return s.AllocCached(streamOf(stream), uint64(size), uint64(tag)), nil
 	})
 }
 
 //export gpumemFree
 func gpumemFree(address C.uintptr_t, tag C.gpumem_tag) C.gpumem_status {
-	return call(func(s *service.Service) error { return s.Free(cuda.DevicePtr(address), service.Tag(tag)) })
+	return call(func(s *service.Service) error { return s.Free(cuda.DevicePtr(address), uint64(tag)) })
 }
 
 //export gpumemFreeOrLog
@@ -251,7 +251,7 @@ func gpumemAvailable(device C.int32_t, bytes *C.int64_t) C.gpumem_status {
 
 //export gpumemTrim
 func gpumemTrim(device C.int32_t, pool *C.char, tag C.gpumem_tag) C.gpumem_status {
-	return call(func(s *service.Service) error { return s.Trim(cuda.Device(device), optional(pool), service.Tag(tag)) })
+	return call(func(s *service.Service) error { return s.Trim(cuda.Device(device), optional(pool), uint64(tag)) })
 }
 
 //export gpumemStats
@@ -304,10 +304,6 @@ func gpumemSnapshotSave(path *C.char, format C.gpumem_format) C.gpumem_status {
 		if write == nil {
 			return fmt.Errorf("%w: there is no format %d", alloc.ErrInvalid, format)
 		}
-		snaps, err := s.Snapshots()
-		if err != nil {
-			return err
-		}
-		return snapfile.Save(C.GoString(path), write, snaps...)
+		return snapfile.Save(C.GoString(path), write, s.Snapshots()...)
 	})
 }

@@ -91,7 +91,7 @@ func snapshotForC(view service.View) *C.gpumem_snapshot {
 	for i, e := range view.Steps {
 		events[i] = C.gpumem_event{
 			action: texts[e.Name], pool: texts[view.PoolNames[e.Pool]], address: C.uintptr_t(e.Addr), stream: C.uintptr_t(view.Handles[e.Stream]),
-			size: C.int64_t(e.Size), microseconds: C.int64_t(e.Time), tag: C.gpumem_tag(view.Tags[e.Site]),
+			size: C.int64_t(e.Size), microseconds: C.int64_t(e.Time), tag: C.gpumem_tag(e.Tag),
 		}
 	}
 	*snap = C.gpumem_snapshot{

@@ -7,6 +7,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -68,7 +69,7 @@ func (c *Scope) Transient(output alloc.Buffer) error {
 // scratch, for data that is written once, outside the graph. Other streams can
 // use it at once.
 func (c *Scope) AllocLasting(size int64) (alloc.Buffer, error) {
-	b, err := c.inner().AllocLasting(size)
+	b, err := c.inner().AllocLasting(arena.Request{N: size})
 	return alloc.Buffer(b), err
 }
 

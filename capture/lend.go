@@ -5,6 +5,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
 // Lend runs eager work as if it were one of the pool's launches on s, so that the two
@@ -42,6 +43,6 @@ func (l *Lent) Transient(output alloc.Buffer) error {
 // AllocLasting returns a buffer in the pool that overlaps no scratch, and is valid until
 // it is freed. Graphs can use it.
 func (l *Lent) AllocLasting(size int64) (alloc.Buffer, error) {
-	b, err := (*graph.Loan)(l).AllocLasting(size)
+	b, err := (*graph.Loan)(l).AllocLasting(arena.Request{N: size})
 	return alloc.Buffer(b), err
 }

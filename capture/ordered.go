@@ -4,6 +4,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
 // CallerOrdered makes a graph pool for other code's graphs that share memory, as PyTorch's
@@ -18,7 +19,7 @@ func CallerOrdered() alloc.PoolOption { return func(o *heap.PoolOptions) { o.Ord
 
 // Alloc allocates from a [CallerOrdered] pool, whether s is running or capturing.
 func (p *Pool) Alloc(s alloc.Stream, size int64) (alloc.Buffer, error) {
-	b, err := (*graph.Pool)(p).Alloc(heap.Stream(s), size)
+	b, err := (*graph.Pool)(p).Alloc(heap.Stream(s), arena.Request{N: size})
 	return alloc.Buffer(b), err
 }
 

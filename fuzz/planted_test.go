@@ -36,7 +36,7 @@ var plantedBugs = []plantedBug{
 	{"output-left-on-shared-pages", "internal/mem/window/window.go", "if outputs.Has(unit) {", "if outputs.Has(unit) && unit > run.Start {"},
 	{"failed-mapping-not-rolled-back", "internal/mem/pages/mapping.go", "r.unmapAll(mappings[:mapped])", "r.unmapAll(mappings[:max(mapped-1, 0)])"},
 	{"sleep-ignores-other-streams", "internal/mem/arena/notes.go", "fences.Add(line.Now())", "_ = line"},
-	{"free-by-address-ignores-captures", "internal/heap/lookup.go", "c.FreesFast()", "c.Line != nil"},
+	{"free-by-address-ignores-captures", "internal/heap/lookup.go", " && c.FreesFast()", ""},
 	{"hole-changes-class-without-its-past", "internal/mem/place/place.go", "gain{part, h.Stamp}", "gain{part, 0}"},
 	{"busy-pages-exchanged", "internal/mem/place/exchange.go", "units.Remove(run)", ""},
 	{"mapping-keeps-leaving-pages", "internal/mem/place/mappings.go", "s.trimStart(m, leaving)", ""},

@@ -274,4 +274,6 @@ type Event struct {
 	Pool   pools.ID
 	Site   SiteID
 	Action Action
+	// Tag is the number that a caller of the C interface gave with the event. Files do not keep it.
+	Tag uint64
 }

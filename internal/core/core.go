@@ -49,7 +49,6 @@ type Allocator struct {
 	graphs  *graph.Set
 	sleeper *sleep.Sleeper
 	imports *share.Imports
-	finder  *heap.Finder
 
 	attachments map[any]Attachment // guarded by the heap's lock
 }
@@ -76,7 +75,6 @@ func assemble(config Config, device *timeline.Device) *Allocator {
 		Poison: config.Poison, OnOutOfMemory: config.OnOutOfMemory,
 	})
 	a.heap.Owner = a
-	a.finder = heap.NewFinder(a.heap)
 	a.host = pinned.New(a.heap, config.PinnedCache)
 	a.graphs = graph.NewSet(a.heap, a.host)
 	a.sleeper = sleep.New(a.graphs, a.host)
@@ -131,9 +129,6 @@ func ClosePool(handle *heap.Handle) error {
 
 // Heap returns the device memory and the streams.
 func (a *Allocator) Heap() *heap.Heap { return a.heap }
-
-// Finder returns what finds buffers by their addresses.
-func (a *Allocator) Finder() *heap.Finder { return a.finder }
 
 // Host returns the pinned memory.
 func (a *Allocator) Host() *pinned.Cache { return a.host }

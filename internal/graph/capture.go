@@ -15,6 +15,7 @@ import (
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/pools"
@@ -153,14 +154,14 @@ func (c *Capture) SetName(name string) error {
 }
 
 // AllocLasting allocates from the graph's pool, but outside every window.
-func (c *Capture) AllocLasting(n int64) (heap.Buffer, error) {
+func (c *Capture) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	if err := c.checkOpen(); err != nil {
 		return heap.Buffer{}, err
 	}
 	if c.role == heap.CallerOrdered {
 		return heap.Buffer{}, errOrdered
 	}
-	b, err := c.stream.Allocate(c.pool, n, 0)
+	b, err := c.stream.Allocate(c.pool, request)
 	if err != nil {
 		return heap.Buffer{}, err
 	}

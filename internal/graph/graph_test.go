@@ -13,6 +13,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
@@ -157,7 +158,7 @@ func TestWorkOnAPool(t *testing.T) {
 
 func TestAnOrderedCacheGoesBackToItsStream(t *testing.T) {
 	r := newRig(t, func(o *heap.PoolOptions) { o.Ordered = true })
-	b := must(r.pool.Alloc(r.s, mib))
+	b := must(r.pool.Alloc(r.s, arena.Request{N: mib}))
 	onLane := func() (lane bool) {
 		r.heap.Inspect(func(*heap.State) { lane = r.pool.Handle().Pool().Caches()[0].Line().IsLane() })
 		return lane

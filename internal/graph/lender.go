@@ -94,7 +94,7 @@ func (l *Lender) follow(loan *Loan, line *timeline.Timeline) error {
 // streams. The arena would keep their blocks from being reused, but graphs do not ask it.
 func (l *Lender) precedeNextLaunch(loan *Loan, line *timeline.Timeline) {
 	l.work = l.work[:0]
-	l.eachCache(func(c *heap.Cache) { c.OtherWork(&l.work) })
+	l.eachCache(func(c *heap.Cache) { c.OtherWork(&l.work, nil) })
 	l.order.Follow(l.work)
 	line.NoteWork()
 	loan.member.QueuedOn(line)

@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -114,12 +115,12 @@ func (l *Loan) MarkTransient(b heap.Buffer) error {
 }
 
 // AllocLasting allocates from the loan's pool, but outside every window.
-func (l *Loan) AllocLasting(n int64) (heap.Buffer, error) {
+func (l *Loan) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	if err := l.whileOpen(func() error { return nil }); err != nil {
 		return heap.Buffer{}, err
 	}
-	b, err := l.stream.Allocate(l.lender.usual.Pool, n, 0)
-	if err != nil || n == 0 {
+	b, err := l.stream.Allocate(l.lender.usual.Pool, request)
+	if err != nil || request.N == 0 {
 		return b, err
 	}
 	l.log(snapshot.Lasting, b.Addr())

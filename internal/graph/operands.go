@@ -113,17 +113,24 @@ func reaches(reach nodes.Reach, cache *heap.Cache) bool {
 }
 
 // keepOperands holds every buffer that one of graph's nodes may use.
-func (c *Capture) keepOperands(graph cuda.Graph) error {
+func (c *Capture) keepOperands(graph cuda.Graph, peers ...*heap.Heap) error {
 	reader := nodes.Reader{Device: c.set.heap.Device, SeekNCCL: c.set.registration != nodes.Off}
 	addresses, err := reader.ReadAll(graph)
 	if err != nil {
 		return fmt.Errorf("read the graph's nodes: %w", err)
 	}
-	return c.withHeap(func(st *heap.State) (err error) {
+	keep := func(cache *heap.Cache, i blocks.Index) {
+		err = cmp.Or(err, c.whileOpen(func() error { return c.keep(cache, i) }))
+	}
+	for _, peer := range peers {
+		peer.Inspect(func(st *heap.State) {
+			for _, p := range addresses {
+				st.Locate(p, keep)
+			}
+		})
+	}
+	return c.withHeap(func(st *heap.State) error {
 		c.nccl = cmp.Or(c.nccl, reader.NCCL)
-		keep := func(cache *heap.Cache, i blocks.Index) {
-			err = cmp.Or(err, c.whileOpen(func() error { return c.keep(cache, i) }))
-		}
 		for _, p := range addresses {
 			st.Locate(p, keep)
 			c.set.host.Locate(p, keep)

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
@@ -27,7 +28,7 @@ func (p *Pool) orderedPool() (*heap.Pool, error) {
 }
 
 // Alloc allocates from the pool on a running or capturing stream.
-func (p *Pool) Alloc(s heap.Stream, n int64) (heap.Buffer, error) {
+func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) {
 	pool, err := p.orderedPool()
 	if err != nil {
 		return heap.Buffer{}, err
@@ -36,10 +37,12 @@ func (p *Pool) Alloc(s heap.Stream, n int64) (heap.Buffer, error) {
 	switch {
 	case err != nil:
 		return heap.Buffer{}, err
+	case s.Heap() != pool.Heap():
+		return heap.Buffer{}, fault.ErrOtherAllocator
 	case part != nil && part.capture.pool == pool:
-		return s.Allocate(nil, n, 0)
+		return s.Allocate(nil, request)
 	}
-	b, err := p.handle.Alloc(s, n)
+	b, err := s.Allocate(pool, request)
 	if part == nil && p.common.captured.Load() {
 		_ = b.With(func(c *heap.Cache, i blocks.Index) error { // the next call reports a failed device
 			FollowLaunches(c, i)

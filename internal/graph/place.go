@@ -2,7 +2,9 @@ package graph
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -80,3 +82,93 @@ func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 // far, where a graph may have been launched since the block was freed. The caller holds
 // the cache's lock.
 func FollowLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Now().Epoch }
+
+// Restore makes the buffers at some places the pool's only live ones, and returns the new ones. It frees
+// none until all that could fail, or make it wait for other streams, is behind it.
+func (p *Pool) Restore(places []Place) (buffers []heap.Buffer, err error) {
+	var work timeline.Fences
+	err = p.handle.Exclusive(func(_ *heap.State, pool *heap.Pool) (err error) {
+		_, work, err = planRestore(pool, places)
+		return err
+	})
+	if err == nil {
+		err = work.Wait(context.Background())
+	}
+	if err != nil {
+		return nil, err
+	}
+	err = p.handle.Exclusive(func(_ *heap.State, pool *heap.Pool) error {
+		kept, _, err := planRestore(pool, places)
+		if err != nil {
+			return err
+		}
+		for _, c := range pool.Caches() {
+			for _, b := range c.LiveBuffers() {
+				if kept[c][b.Record()] {
+					continue
+				}
+				if len(work) > 0 { // or the free would wait for those streams again
+					c.Exclusive(func() { c.ForgetWork(b.Record()) })
+				}
+				err = errors.Join(err, b.Free())
+			}
+		}
+		for _, place := range places {
+			place.cache.Exclusive(func() {
+				if i := place.cache.LiveAt(*place.at); i != blocks.None {
+					FollowLaunches(place.cache, i)
+					return
+				}
+				b, pending, failure := place.take()
+				if len(pending) > 0 {
+					failure = fmt.Errorf("%w: the pool was used during the restore", fault.ErrBusy)
+				}
+				if err = errors.Join(err, failure); failure == nil {
+					buffers = append(buffers, b)
+				}
+			})
+		}
+		return err
+	})
+	return buffers, err
+}
+
+// planRestore returns the buffers that are at their places already and, unless all are, the work
+// of other streams on the rest of the pool.
+func planRestore(pool *heap.Pool, places []Place) (kept map[*heap.Cache]map[blocks.Index]bool, work timeline.Fences, err error) {
+	if !pool.Awake() {
+		return nil, nil, fault.ErrAsleep
+	}
+	kept = map[*heap.Cache]map[blocks.Index]bool{}
+	for _, c := range pool.Caches() {
+		if kept[c] = map[blocks.Index]bool{}; c.Line().IsLane() {
+			return nil, nil, fmt.Errorf("%w: restore a checkpoint of its pool", fault.ErrCapturing)
+		}
+	}
+	complete := true
+	for _, place := range places {
+		c := place.cache
+		if kept[c] == nil {
+			return nil, nil, fmt.Errorf("%w: a stream of the checkpoint has been retired", fault.ErrReleased)
+		}
+		c.Exclusive(func() {
+			if i := c.LiveAt(*place.at); i != blocks.None {
+				kept[c][i] = true
+				return
+			}
+			complete = false
+			for i := range c.Occupants(*place.at) { // an open capture would hold a buffer that we freed
+				if c.Held(i) || c.At(i).State == blocks.Live && pool.Heap().Device.Capturing() {
+					err = fmt.Errorf("%w: a graph of another pool, or an open capture, keeps a buffer that is in the checkpoint's way", fault.ErrBusy)
+				}
+			}
+		})
+	}
+	if !complete {
+		pool.EachCache(func(c *heap.Cache) { c.OtherWork(&work, kept[c]) })
+	}
+	if slices.ContainsFunc(work, func(f timeline.Fence) bool { return f.Line.IsLane() && !f.Passed() }) {
+		err = fmt.Errorf("%w: an open capture uses the pool", fault.ErrBusy)
+	}
+	return kept, work, err
+}

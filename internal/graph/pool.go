@@ -1,13 +1,16 @@
 package graph
 
 import (
+	"fmt"
 	"slices"
 
 	"go.uber.org/atomic"
 
+	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/window"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -66,6 +69,21 @@ func (p *Pool) Share() (*Pool, error) {
 		return nil, err
 	}
 	return &Pool{other, p.common}, nil
+}
+
+// AllocLasting returns a lasting buffer of the capture or the lent work that s is doing for the pool.
+func (p *Pool) AllocLasting(s heap.Stream, request arena.Request) (heap.Buffer, error) {
+	part, err := partIn(s)
+	if err != nil {
+		return heap.Buffer{}, err
+	}
+	if part != nil && part.capture.common == p.common {
+		return part.capture.AllocLasting(request)
+	}
+	if loan, ok := s.Loan().(hook); ok && part == nil && loan.lender.usual.Pool == p.common.pool {
+		return loan.AllocLasting(request)
+	}
+	return heap.Buffer{}, fmt.Errorf("%w: pool %q serves only the work that it records or is lent to, on that work's stream", fault.ErrInvalid, p.common.pool.Name)
 }
 
 // Discard closes every graph of the pool and frees every buffer in it.

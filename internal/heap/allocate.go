@@ -20,7 +20,7 @@ func (s Stream) Alloc(n int64) (Buffer, error) {
 			return Buffer{c, ref, addr, n}, nil
 		}
 	}
-	return s.Allocate(nil, n, 0)
+	return s.Allocate(nil, arena.Request{N: n})
 }
 
 // TryAlloc is Alloc's fast path alone. It returns the zero Buffer where that does not serve.
@@ -52,7 +52,7 @@ func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
-	return s.Allocate(pool, n, 0)
+	return s.Allocate(pool, arena.Request{N: n})
 }
 
 // AllocAligned is Alloc at a multiple of align.
@@ -60,7 +60,7 @@ func (s Stream) AllocAligned(n, align int64) (Buffer, error) {
 	if err := checkAlignment(align); err != nil {
 		return Buffer{}, err
 	}
-	return s.Allocate(nil, n, align)
+	return s.Allocate(nil, arena.Request{N: n, Align: align})
 }
 
 // AllocAligned is Alloc at a multiple of align.
@@ -72,7 +72,7 @@ func (p *Handle) AllocAligned(s Stream, n, align int64) (Buffer, error) {
 	if err != nil {
 		return Buffer{}, err
 	}
-	return s.Allocate(pool, n, align)
+	return s.Allocate(pool, arena.Request{N: n, Align: align})
 }
 
 func checkAlignment(align int64) error {
@@ -92,19 +92,18 @@ func CheckSize(n int64) error {
 
 // Allocate serves every kind of device allocation, with no fast path. With a nil
 // pool, the stream's state chooses one.
-func (s Stream) Allocate(pool *Pool, n, align int64) (Buffer, error) {
+func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 	part, err := s.Route()
 	if err == nil {
-		err = CheckSize(n)
+		err = CheckSize(request.N)
 	}
-	if err != nil || n == 0 {
+	if err != nil || request.N == 0 {
 		return Buffer{}, err
 	}
 	h := s.state.heap
-	request := arena.Request{N: n, Align: align}
 	var loan Loan
-	if open := s.state.loan.Load(); open != nil && pool == nil && part == nil {
-		loan = *open
+	if pool == nil && part == nil {
+		loan = s.Loan()
 	}
 	b, err := s.serve(pool, part, loan, request, false)
 	if errors.Is(err, pages.ErrNoAddresses) { // a plain segment brings its own
@@ -174,7 +173,7 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		}
 		st.misses++
 		c.asDonor.missed()
-		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Cache: c}
+		d := Demand{Size: request.N, Pool: c.Pool, Stream: s.ID(), Tag: request.Tag, Cache: c}
 		job := func(tight bool) (err error) {
 			if tight && part != nil { // other streams may have freed memory while it waited
 				part.ReadNodes()

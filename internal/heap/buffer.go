@@ -45,6 +45,9 @@ func (b Buffer) Heap() *Heap {
 	return b.cache.Pool.heap
 }
 
+// Pool returns the pool of a buffer that is not empty.
+func (b Buffer) Pool() *Pool { return b.cache.Pool }
+
 // Undeclared reports whether the buffer is of a stream that has undeclared uses.
 func (b Buffer) Undeclared() bool {
 	return b.cache != nil && b.cache.direct != nil && b.cache.direct.Line.Undeclared
@@ -152,13 +155,14 @@ func (b Buffer) Free() error {
 	if c := b.cache; c != nil && b.ref&arena.View == 0 && c.FreesFast() {
 		return c.Free(b.ref)
 	}
-	return b.free()
+	return b.FreeTagged(0)
 }
 
 // FreesFast reports whether a free concerns the arena alone.
 func (c *Cache) FreesFast() bool { return c.observer == nil && c.device.Calm() }
 
-func (b Buffer) free() error {
+// FreeTagged is Free with no fast path, and with a tag for the history.
+func (b Buffer) FreeTagged(tag uint64) error {
 	if b.cache == nil {
 		return nil
 	}
@@ -174,7 +178,7 @@ func (b Buffer) free() error {
 		if h.config.Poison {
 			c.poisonFreed(i)
 		}
-		c.End(i, c.At(i))
+		c.End(i, c.At(i), tag)
 		return nil
 	})
 }

@@ -16,6 +16,7 @@ type Demand struct {
 	Size   int64
 	Pool   *Pool
 	Stream snapshot.StreamID
+	Tag    uint64
 	// Context, if set, ends a wait on the host.
 	Context context.Context
 	try     Job
@@ -54,7 +55,7 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	st.failures++
 	st.failedRequest.record(d)
 	if st.log != nil {
-		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Pool: d.Pool.account.Pool, Site: h.Sites.Here(false)})
+		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Tag: d.Tag, Pool: d.Pool.account.Pool, Site: h.Sites.Here(false)})
 	}
 	return st.explain(d, shortage)
 }

@@ -59,6 +59,14 @@ func (s Stream) BeginLoan(loan *Loan) error {
 	})
 }
 
+// Loan returns the loan that serves the stream, or nil.
+func (s Stream) Loan() Loan {
+	if open := s.state.loan.Load(); open != nil {
+		return *open
+	}
+	return nil
+}
+
 // EndLoan undoes BeginLoan.
 func (s Stream) EndLoan() {
 	_ = s.state.While(s.lease, func() error { // the lease cannot have ended

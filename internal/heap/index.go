@@ -24,13 +24,14 @@ type Index struct {
 // NewIndex returns an index with no cache.
 func (h *Heap) NewIndex() *Index {
 	x := &Index{caches: map[*arena.Arena]*Cache{}}
-	x.shared.Index, x.shared.Sites = segments.NewIndex[arena.Owner](), &h.Sites
+	x.shared.Index, x.shared.Sites, x.shared.Externals = segments.NewIndex[arena.Owner](), &h.Sites, &h.externals
 	return x
 }
 
 func (x *Index) add(p *Pool, traits arena.Traits, line *timeline.Timeline) *Cache {
 	c := &Cache{device: p.heap.Device, Pool: p}
 	c.Traits, c.Account = traits, &p.account
+	c.ExternalBytes = p.externalBytes
 	c.Init(&x.shared, line)
 	x.caches[&c.Arena] = c
 	return c

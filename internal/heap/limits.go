@@ -22,16 +22,16 @@ func withAmount(h *Heap, what string, amount int64, f func(*State) error) error 
 
 // Trim releases idle memory until at most keep bytes are reserved. It waits only for work that
 // needs a wait for the whole device, since nothing else would ever set that memory free.
-func (h *Heap) Trim(keep int64) (released int64, err error) { return trimTo(h, keep, false) }
+func (h *Heap) Trim(keep int64) (released int64, err error) { return trimTo(h, keep, false, 0) }
 
 // TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
-func (h *Heap) TrimPatiently(keep int64) (released int64, err error) {
-	return trimTo(h, keep, true)
+func (h *Heap) TrimPatiently(keep int64, tag uint64) (released int64, err error) {
+	return trimTo(h, keep, true, tag)
 }
 
-func trimTo(h *Heap, keep int64, patient bool) (released int64, err error) {
+func trimTo(h *Heap, keep int64, patient bool, tag uint64) (released int64, err error) {
 	err = withAmount(h, "the size to keep", keep, func(st *State) (err error) {
-		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep})
+		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep, Tag: tag})
 		released, err = trimAndWait(st, keep, patient)
 		return err
 	})

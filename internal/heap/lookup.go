@@ -7,77 +7,93 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// Finder finds the buffers of one heap.
+// A Finder remembers, for each unit of addresses, the cache that last had a buffer begin there. So a
+// buffer is found by its address with no heap's lock, and among the buffers of any number of heaps.
+// It is never told when memory moves: the cache itself has the last word.
 type Finder struct {
-	heap *Heap
-	// hints remember which cache last had a buffer in each unit of addresses, so
-	// that a free by address can skip the heap's lock. A hint may be wrong, and is
-	// never updated when memory moves: the cache itself has the last word.
-	hints [1 << 13]atomic.Pointer[Cache]
+	leaves [finderWidth]atomic.Pointer[[finderWidth]atomic.Pointer[Cache]]
 }
 
-// NewFinder returns a Finder for h.
-func NewFinder(h *Heap) *Finder { return &Finder{heap: h} }
+// finderWidth gives each unit of a 47-bit address space a place of its own.
+const finderWidth = 1 << 13
 
-// Free frees the buffer that starts at p.
-func (f *Finder) Free(p cuda.DevicePtr) error {
-	hint := &f.hints[uint64(p)/pages.UnitSize%uint64(len(f.hints))]
-	switch c := hint.Load(); {
-	case c == nil:
-	case c.FreesFast():
-		if c.FreeAddress(p) {
-			return nil
-		}
-	default: // captures must hear of it
-		if b := startingAt(c, p); b.Size() > 0 {
-			return b.Free()
-		}
+// Near returns the cache that may have a buffer at p, or nil.
+func (f *Finder) Near(p cuda.DevicePtr) *Cache {
+	unit := uint64(p) / pages.UnitSize
+	if leaf := f.leaves[unit/finderWidth%finderWidth].Load(); leaf != nil {
+		return leaf[unit%finderWidth].Load()
 	}
-	if p == 0 {
-		return f.heap.Err()
-	}
-	b, c, err := f.search(p)
-	if err != nil {
-		return err
-	}
-	if b.Addr() != p {
-		return fmt.Errorf("%w: %#x is %d bytes into a buffer", fault.ErrUnknownAddress, p, p-b.Addr())
-	}
-	hint.Store(c)
-	return b.Free()
+	return nil
 }
 
-func startingAt(c *Cache, p cuda.DevicePtr) (b Buffer) {
-	c.Exclusive(func() {
-		if i := c.ByAddress(p); i != blocks.None {
-			b = c.Buffer(i)
+// Remember notes where a buffer is.
+func (f *Finder) Remember(b Buffer) {
+	if f.Near(b.addr) != b.cache {
+		unit := uint64(b.addr) / pages.UnitSize
+		leaf := &f.leaves[unit/finderWidth%finderWidth]
+		if leaf.Load() == nil {
+			leaf.CompareAndSwap(nil, new([finderWidth]atomic.Pointer[Cache]))
 		}
-	})
+		leaf.Load()[unit%finderWidth].Store(b.cache)
+	}
+}
+
+// Find returns the live buffer that starts at p, if the finder knows of it, or the zero Buffer.
+func (f *Finder) Find(p cuda.DevicePtr) (b Buffer) {
+	if c := f.Near(p); c != nil {
+		c.Exclusive(func() {
+			if i := c.ByAddress(p); i != blocks.None {
+				b = c.Buffer(i)
+			}
+		})
+	}
 	return b
 }
 
-// Lookup returns the live buffer that contains p.
-func (f *Finder) Lookup(p cuda.DevicePtr) (Buffer, error) {
-	b, _, err := f.search(p)
-	return b, err
+// FreeFast frees the buffer that starts at p if that concerns its arena alone, and reports whether it did.
+func (f *Finder) FreeFast(p cuda.DevicePtr, how arena.Freeing) bool {
+	c := f.Near(p)
+	return c != nil && c.FreesFast() && c.FreeAddress(p, how)
 }
 
-// search asks the btree.
-func (f *Finder) search(p cuda.DevicePtr) (b Buffer, owner *Cache, err error) {
-	err = f.heap.Exclusive(func(st *State) error {
+// FreeAddress frees the buffer that starts at p.
+func (h *Heap) FreeAddress(p cuda.DevicePtr) (err error) {
+	if h.finder.FreeFast(p, arena.Freeing{}) {
+		return nil
+	}
+	b := h.finder.Find(p)
+	if b.cache == nil && p != 0 {
+		b, err = h.Lookup(p)
+	}
+	switch {
+	case p == 0:
+		return h.Err()
+	case err != nil:
+		return err
+	case b.addr != p:
+		return fmt.Errorf("%w: %#x is %d bytes into a buffer", fault.ErrUnknownAddress, p, p-b.addr)
+	}
+	h.finder.Remember(b)
+	return b.Free()
+}
+
+// Lookup returns the live buffer that contains p. It asks the btree.
+func (h *Heap) Lookup(p cuda.DevicePtr) (b Buffer, err error) {
+	err = h.Exclusive(func(st *State) error {
 		st.Locate(p, func(c *Cache, i blocks.Index) {
 			if c.At(i).State == blocks.Live {
-				b, owner = c.Buffer(i), c
+				b = c.Buffer(i)
 			}
 		})
 		return nil
 	})
-	if err == nil && p >= b.Addr().Add(b.Size()) {
-		return Buffer{}, nil, fmt.Errorf("%w: %#x", fault.ErrUnknownAddress, p)
+	if err == nil && p >= b.addr.Add(b.size) {
+		return Buffer{}, fmt.Errorf("%w: %#x", fault.ErrUnknownAddress, p)
 	}
-	return b, owner, err
+	return b, err
 }

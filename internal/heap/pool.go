@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"maps"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -20,6 +22,8 @@ type PoolOptions struct {
 	ReadOnly         bool
 	// Managed, if set, is the backing of a pool of managed memory.
 	Managed *Managed
+	// ExternalBytes, if set, counts the bytes of its external buffers. Several pools may share it.
+	ExternalBytes *atomic.Int64
 }
 
 // PoolOption sets an option.
@@ -38,7 +42,8 @@ type Pool struct {
 	// ReadOnly means that a buffer's bytes do not change once they have been through a sleep.
 	ReadOnly bool
 	// special, if set, replaces the usual backing.
-	special Backing
+	special       Backing
+	externalBytes *atomic.Int64
 
 	// These are guarded by the heap's lock.
 	account pages.Account
@@ -95,7 +100,7 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		Name: name, Kind: kind, Plain: options.Plain || !st.store.Paged, Sleepable: options.Sleepable,
-		ReadOnly: options.ReadOnly, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
+		ReadOnly: options.ReadOnly, externalBytes: options.ExternalBytes, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.account.Limit, p.account.Group = options.Limit, &st.ordinary
 	if options.Managed != nil {

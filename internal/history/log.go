@@ -50,6 +50,7 @@ type chunk struct {
 type entry struct {
 	addr   uint64
 	size   int64
+	tag    uint64
 	site   snapshot.SiteID
 	action snapshot.Action
 }
@@ -114,18 +115,18 @@ func (w *Writer) On() bool { return w.log != nil }
 // Add adds an event, at the log's own time, if the writer has a log.
 func (w *Writer) Add(event snapshot.Event) {
 	if w.On() {
-		w.Put(event.Action, event.Addr, event.Size, event.Stream, event.Pool, event.Site)
+		w.Put(event.Action, event.Addr, event.Size, event.Stream, event.Pool, event.Site, event.Tag)
 	}
 }
 
 // Put is Add for a writer that is on. Its arguments stay in registers.
-func (w *Writer) Put(action snapshot.Action, addr uint64, size int64, stream snapshot.StreamID, pool pools.ID, site snapshot.SiteID) {
+func (w *Writer) Put(action snapshot.Action, addr uint64, size int64, stream snapshot.StreamID, pool pools.ID, site snapshot.SiteID, tag uint64) {
 	if len(w.entries) == cap(w.entries) || w.log.turn.Load() != w.latest.turn || stream != w.latest.stream || pool != w.latest.pool {
 		w.takeTurn(stream, pool)
 	}
 	w.entries = w.entries[:len(w.entries)+1]
 	e := &w.entries[len(w.entries)-1]
-	e.addr, e.size, e.site, e.action = addr, size, site, action
+	e.addr, e.size, e.tag, e.site, e.action = addr, size, tag, site, action
 }
 
 func (w *Writer) takeTurn(stream snapshot.StreamID, pool pools.ID) {
@@ -214,7 +215,7 @@ func (v View) Events() []snapshot.Event {
 		now = max(now, s.time) // writers read the clock after taking their turn, so times may cross
 		old := min(skip, len(s.entries))
 		for _, e := range s.entries[old:] {
-			events = append(events, snapshot.Event{Time: now, Addr: e.addr, Size: e.size, Stream: s.stream, Pool: s.pool, Site: e.site, Action: e.action})
+			events = append(events, snapshot.Event{Time: now, Addr: e.addr, Size: e.size, Stream: s.stream, Pool: s.pool, Site: e.site, Tag: e.tag, Action: e.action})
 		}
 		skip -= old
 	}

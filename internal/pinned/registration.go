@@ -189,7 +189,7 @@ func (r *Registration) users(last bool) (work timeline.Fences, err error) {
 		if c.Held(i) || p.heap.Device.Capturing() { // we have yet to read an open capture's nodes
 			return fmt.Errorf("%w: a graph uses the memory, or a capture is open", fault.ErrBusy)
 		}
-		c.OtherWork(&work)
+		c.OtherWork(&work, nil)
 		if last {
 			p.index.Drop(c, r.span.Addr)
 		}

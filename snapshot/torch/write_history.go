@@ -35,7 +35,7 @@ func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []step {
 			u.balance(i, e)
 		}
 		for n := first; n < len(u.steps); n++ { // changes to segments come from the same call
-			u.steps[n].Site = e.Site
+			u.steps[n].Site, u.steps[n].Tag = e.Site, e.Tag
 		}
 	}
 	slices.Reverse(u.steps)

@@ -7,49 +7,17 @@ import (
 	"fmt"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-const (
-	// sizeStep keeps buffers at the alignment that cudaMalloc's callers rely on.
-	sizeStep = 512
-	// maxSize is the largest buffer that package alloc serves.
-	maxSize = 1 << 40
-)
-
-// A buffer is what C has allocated and not freed.
-type buffer struct {
-	alloc.Buffer
-	requested int64
-	device    *device
-	pool      *pool // nil for the default pool
-	rare      *rare // nil for most buffers
-}
-
-type rare struct {
-	multiStream bool
-	elastic     bool
-	token       string // by which other processes ask for it
-}
-
-func (b *buffer) makeRare() *rare {
-	if b.rare == nil {
-		b.rare = &rare{}
-	}
-	return b.rare
-}
-
-// A request is an allocation with its numbers looked up.
-type request struct {
-	buffer
-	stream *stream
-	work   *work // set if the buffer is a part of that
-	// source is the pool that serves it in place of the one that was named, or nil.
-	source *capture.Pool
-}
+// Tag is a gpumem_tag.
+type Tag = uint64
 
 // Alloc returns the address of a new buffer.
 func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePtr, error) {
@@ -58,255 +26,194 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 			return p, nil
 		}
 	}
-	var r request
-	if err := s.prepare(&r, on, size, from); err != nil {
+	d, err := s.open(on.Device)
+	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
-	defer func() { r.stream.leave() }()
-	if size == 0 {
-		return 0, nil
+	b, err := d.alloc(on, size, from, tag)
+	if errors.Is(err, alloc.ErrOutOfMemory) {
+		d.failures.Inc()
 	}
-	p, err := r.serve()
-	if err != nil {
-		p, err = s.retry(&r, on, err)
+	if err != nil || size == 0 {
+		return 0, err
 	}
-	return s.finish(&r, p, tag, err)
+	return s.handOut(b)
 }
 
-// AllocCached serves the usual request in one turn of mu: from the default pool, on the device's
-// latest stream, with a cached block. Otherwise it returns 0.
-func (s *Service) AllocCached(on Stream, size uint64, tag Tag) cuda.DevicePtr {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.catchUp() != nil || size-1 >= maxSize || uint(on.Device) >= uint(len(s.devices)) || s.devices[on.Device] == nil {
-		return 0
-	}
-	d := s.devices[on.Device]
-	if !d.isRecent(on) || len(d.works) > 0 {
-		return 0
-	}
-	cached, p, ok := d.recent.lease.TryAlloc(roundSize(int64(size)))
-	if ok {
-		s.add(p, &buffer{Buffer: cached, requested: int64(size), device: d}, tag)
+// AllocCached serves the usual request with no lock of the service's: from the default pool, on the
+// device's latest stream, with a cached block. Otherwise it returns 0.
+func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr) {
+	if d, err := s.device(on.Device); err == nil {
+		if st := d.recent.Load(); st.is(on) {
+			if b := st.lease.TryExternal(int64(size), tag); b.Size() > 0 {
+				p, _ = s.handOut(b) // the next call says that the service has closed
+			}
+		}
 	}
 	return p
 }
 
-func roundSize(size int64) int64 { return (size + sizeStep - 1) &^ (sizeStep - 1) }
+// handOut lets C name a new buffer by its address.
+func (s *Service) handOut(b heap.Buffer) (cuda.DevicePtr, error) {
+	s.finder.Remember(b)
+	if s.closed.Load() { // Close may not have seen it
+		b.Discard()
+		return 0, alloc.ErrClosed
+	}
+	return b.Addr(), nil
+}
 
-func (s *Service) prepare(r *request, on Stream, size uint64, from ID) (err error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := s.catchUp(); err != nil {
-		return err
+func (d *device) alloc(on Stream, size uint64, from ID, tag Tag) (b heap.Buffer, err error) {
+	if size > blocks.MaxSize {
+		return b, fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
 	}
-	if r.device, err = s.device(on.Device); err != nil || size == 0 && !on.undeclared() {
-		return err
-	}
-	d := r.device
-	if size > maxSize {
-		d.counts.Failures++
-		return fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
-	}
-	r.requested = int64(size)
+	var named *pool
 	if from != 0 {
-		if r.pool, err = s.poolOn(d, from); err != nil {
-			return err
+		if named, err = d.pool(from); err != nil {
+			return b, err
 		}
 	}
-	if r.stream, err = d.visit(on); errors.Is(err, alloc.ErrForeignCapture) && on.undeclared() {
-		r.source, r.stream, err = s.joinUnannounced(d, on)
-	}
-	if err != nil {
-		return err
-	}
-	if len(d.works) > 0 && r.source == nil {
-		r.work = d.workFor(r.stream.lease, r.pool)
-	}
-	if err = r.pool.admit(roundSize(r.requested)); err != nil {
-		d.counts.Failures++
-		r.stream.leave()
-	}
-	return err
-}
-
-// serve may wait for the device, so it runs without mu.
-func (r *request) serve() (p cuda.DevicePtr, err error) {
-	size, lease := roundSize(r.requested), r.stream.lease
-	switch {
-	case r.source != nil:
-		r.Buffer, err = r.source.Alloc(lease, size)
-	case r.pool != nil && r.work != nil:
-		r.Buffer, err = r.work.AllocLasting(size)
-	case r.pool != nil && r.pool.kind == ScratchPool:
-		err = fmt.Errorf("%w: pool %q serves only the work of graph_record and lend, on their stream", alloc.ErrInvalid, r.pool.name)
-	case r.pool != nil:
-		r.Buffer, err = r.pool.Alloc(lease, size)
-	default:
-		r.Buffer, err = lease.Alloc(size)
-	}
-	if err != nil {
-		return 0, err
-	}
-	if p, err = r.On(lease); err != nil {
-		return 0, errors.Join(err, r.Free())
-	}
-	return p, nil
-}
-
-// retry serves a request again if we can remove the cause of its failure.
-func (s *Service) retry(r *request, on Stream, failure error) (cuda.DevicePtr, error) {
-	switch {
-	case errors.Is(failure, alloc.ErrForeignCapture) && on.undeclared():
-		err := s.locked(func() (err error) {
-			r.stream.leave()
-			r.source, r.stream, err = s.joinUnannounced(r.device, on)
-			if err == nil && !on.fleeting() { // the allocator can ask this stream itself
-				r.device.endUnannounced(on.raw())
+	request := arena.Request{N: int64(size), External: true, Tag: tag}
+	err = d.onStream(on, true, func(st *stream, u *unannounced) (err error) {
+		var source *graphs.Pool // serves in place of the pool that was named
+		if u != nil {
+			if source, err = u.poolFor(named); err != nil {
+				return err
 			}
-			return err
+		}
+		return named.withinLimit(request, func() error {
+			return d.withRetry(func() (err error) {
+				b, err = serve(st.lease, request, named, source)
+				return err
+			})
 		})
-		if err != nil {
-			return 0, err
-		}
-	case !errors.Is(failure, alloc.ErrOutOfMemory):
-		return 0, failure
-	case r.pool != nil && r.pool.liveLimit.Load() > 0:
-		// Its live bytes are within their limit, so the pool may have the pages that they need.
-		s.caughtUp()
-		report(r.pool.SetLimit(0))
-		defer func() { report(r.pool.boundGrowth()) }()
-	case !s.caughtUp():
-		return 0, failure
-	}
-	return r.serve()
-}
-
-func (s *Service) finish(r *request, p cuda.DevicePtr, tag Tag, failure error) (cuda.DevicePtr, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	d := r.device
-	r.pool.count(-roundSize(r.requested)) // add counts it again
-	if failure == nil && s.closed {
-		failure = errors.Join(alloc.ErrClosed, r.Free())
-	}
-	if failure != nil {
-		if errors.Is(failure, alloc.ErrOutOfMemory) {
-			d.counts.Failures++
-			s.note(d, note{snapshot.OutOfMemory, 0, r.requested, tag})
-		}
-		return 0, failure
-	}
-	if r.work != nil {
-		r.work.add(p, &r.buffer)
-	}
-	if r.pool == nil && r.source == nil && len(d.captures) > 0 {
-		r.pool = d.capturePool(r.stream.lease)
-	}
-	s.add(p, &r.buffer, tag)
-	return p, nil
-}
-
-func (s *Service) add(p cuda.DevicePtr, b *buffer, tag Tag) {
-	s.buffers[p] = *b
-	if b.pool != nil {
-		b.pool.live[p] = struct{}{}
-		b.pool.count(b.Size())
-	}
-	b.device.counts.add(b.Size(), b.requested)
-	s.note(b.device, note{snapshot.Alloc, p, b.requested, tag})
-}
-
-// Free frees the buffer that starts at p.
-func (s *Service) Free(p cuda.DevicePtr, tag Tag) error {
-	return s.locked(func() error {
-		if p == 0 {
-			return nil
-		}
-		defer s.updateQueue()
-		return s.free(p, tag)
 	})
+	return b, err
 }
 
-// FreeOrLog is Free for a caller that takes no error.
-func (s *Service) FreeOrLog(p cuda.DevicePtr) { report(s.Free(p, 0)) }
+func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Pool) (b heap.Buffer, err error) {
+	switch {
+	case request.N == 0:
+	case source != nil:
+		b, err = source.Alloc(s, request)
+	case named == nil:
+		b, err = s.Allocate(nil, request)
+	case named.kind == GraphPool:
+		b, err = named.graphs.Alloc(s, request)
+	case named.kind == ScratchPool:
+		b, err = named.graphs.AllocLasting(s, request)
+	default:
+		b, err = s.Allocate(named.handle.Pool(), request)
+	}
+	if b.Size() == 0 {
+		return b, err
+	}
+	if err == nil {
+		_, err = b.On(s)
+	}
+	if err != nil {
+		return heap.Buffer{}, errors.Join(err, b.Free())
+	}
+	return b, nil
+}
+
+func (s *Service) deviceOf(c *heap.Cache) *device { return s.devices[c.Pool.Heap().Device.Ordinal] }
+
+// catchUpAt does what callers have left for later on the device of an address.
+func (s *Service) catchUpAt(p cuda.DevicePtr) {
+	if c := s.finder.Near(p); c != nil {
+		s.deviceOf(c).catchUp()
+	}
+}
 
 func errNoBuffer(p cuda.DevicePtr) error {
 	return fmt.Errorf("%w: %#x was not returned by alloc, or has been freed", alloc.ErrUnknownAddress, p)
 }
 
-func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
-	b, live := s.buffers[p]
-	if !live {
-		return errNoBuffer(p)
+// find returns the buffer of C's that starts at p, and its device.
+func (s *Service) find(p cuda.DevicePtr) (heap.Buffer, *device, error) {
+	s.catchUpAt(p)
+	b, err := s.locate(p)
+	if err != nil {
+		return b, nil, err
 	}
-	delete(s.buffers, p)
-	for _, w := range b.device.works {
-		delete(w.buffers, p)
-	}
-	if !b.isElastic() {
-		b.device.counts.remove(b.Size(), b.requested)
-		b.pool.count(-b.Size())
-	}
-	if b.pool != nil {
-		delete(b.pool.live, p)
-		b.pool.forgetIfDone()
-	}
-	if b.rare != nil {
-		if b.rare.multiStream {
-			s.multiStream--
-		}
-		s.exports.withdraw(b.rare.token)
-	}
-	s.note(b.device, note{snapshot.Free, p, b.requested, tag})
-	return b.Free()
+	return b, s.devices[b.Heap().Device.Ordinal], nil
 }
+
+func (s *Service) locate(p cuda.DevicePtr) (heap.Buffer, error) {
+	b := s.finder.Find(p)
+	if c := s.finder.Near(p); b.Size() == 0 && c != nil && c.Whole { // plain segments of two caches can meet within a unit
+		for d := range s.inUse {
+			if found, _ := d.heap.Lookup(p); found.Addr() == p {
+				b = found
+			}
+		}
+	}
+	if !b.External() {
+		return b, errNoBuffer(p)
+	}
+	return b, nil
+}
+
+// Free frees the buffer that starts at p.
+func (s *Service) Free(p cuda.DevicePtr, tag Tag) error {
+	if p == 0 {
+		return nil
+	}
+	s.catchUpAt(p) // a second free must not overtake the first
+	defer s.reopenQueue()
+	return s.free(p, tag)
+}
+
+func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
+	if s.finder.FreeFast(p, arena.Freeing{OnlyExternal: true, Tag: tag}) {
+		return nil
+	}
+	b, err := s.locate(p)
+	if err != nil {
+		return err
+	}
+	return b.FreeTagged(tag)
+}
+
+// FreeOrLog is Free for a caller that takes no error.
+func (s *Service) FreeOrLog(p cuda.DevicePtr) { report(s.Free(p, 0)) }
 
 // Lookup returns the size and the device of the buffer that starts at p.
 func (s *Service) Lookup(p cuda.DevicePtr) (size int64, ordinal cuda.Device, err error) {
-	err = s.locked(func() error {
-		b, live := s.buffers[p]
-		if !live {
-			return errNoBuffer(p)
-		}
-		size, ordinal = b.Size(), b.device.ordinal
-		return nil
-	})
-	return size, ordinal, err
+	b, d, err := s.find(p)
+	if err != nil {
+		return 0, 0, err
+	}
+	return pages.RoundUp(b.Size(), arena.ExternalStep), d.ordinal, nil
 }
 
 // Use notes that a stream uses the buffer that starts at p.
 func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
-	return s.onDevice(on.Device, func(d *device) (err error) {
-		b, live := s.buffers[p]
-		if !live && s.driver != nil {
-			return errNoBuffer(p)
+	d, err := s.open(on.Device)
+	if err != nil {
+		return err
+	}
+	b, _, err := s.find(p)
+	if err != nil && s.driver == nil { // it may be the Go program's
+		b, err = d.heap.Lookup(p)
+	}
+	if err != nil {
+		return err
+	}
+	pool := b.Pool()
+	err = d.onStream(on, b.Undeclared(), func(st *stream, _ *unannounced) error {
+		if pool.Kind == snapshot.GraphPool && pool.Role != heap.CallerOrdered && b.External() && (st.fleeting || pool.Heap() != d.heap) {
+			return errUnseenByLaunches // the next launch could not wait for it
 		}
-		if !live { // it may be the Go program's
-			if b.Buffer, err = d.Lookup(p); err != nil {
-				return err
-			}
-		}
-		st, err := d.visit(on)
-		if errors.Is(err, alloc.ErrForeignCapture) && on.undeclared() && heap.Buffer(b.Buffer).Undeclared() {
-			_, st, err = s.joinUnannounced(d, on)
-		}
-		if err != nil {
-			return err
-		}
-		defer st.leave()
-		if b.pool != nil && b.pool.kind == ScratchPool && (st.fleeting || d != b.device) { // the next launch could not wait for it
-			return errUnseenByLaunches
-		}
-		if err := heap.Buffer(b.Buffer).Use(heap.Stream(st.lease)); err != nil || !live {
-			return err
-		}
-		if r := b.makeRare(); !r.multiStream {
-			r.multiStream = true
-			s.multiStream++
-		}
-		s.buffers[p] = b
-		s.updateQueue()
+		return b.Use(st.lease)
+	})
+	if err != nil {
+		return err
+	}
+	defer s.updateQueue()
+	return b.With(func(c *heap.Cache, i blocks.Index) error {
+		c.MarkMultiStream(i)
 		return nil
 	})
 }

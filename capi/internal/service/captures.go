@@ -8,30 +8,34 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
-	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	graphs "github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A graph is one that C captures and launches.
 type graph struct {
-	*capture.Foreign
-	id     ID
-	pool   *pool
-	origin alloc.Stream
+	object
+	*graphs.Foreign
+	pool *pool
 	// finished is set if that was said of it before its capture ended.
 	capturing, finished bool
 }
 
+func (s *Service) countCapture(delta int32) {
+	s.captures.Add(delta)
+	s.updateQueue()
+}
+
 // BeginCapture announces a capture.
 func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
+	s.countCapture(1) // first, so that no free is left for later
 	err = s.onDevice(on.Device, func(d *device) error {
-		p, err := s.poolOn(d, into)
-		if err != nil {
-			return err
+		p, err := d.pool(into)
+		if err == nil {
+			err = p.require(GraphPool)
 		}
-		handle, err := p.forGraphs()
 		if err != nil {
 			return err
 		}
@@ -40,92 +44,100 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 			return err
 		}
 		defer st.leave()
-		foreign, err := capture.Announce(st.lease, handle)
+		foreign, err := graphs.Announce(st.lease, p.graphs)
 		if err != nil {
 			return errors.Join(err, d.leaveCaptureStreams())
 		}
 		d.keepForCapture(st)
-		id = s.newID()
-		g := &graph{Foreign: foreign, id: id, pool: p, origin: st.lease, capturing: true}
-		s.graphs[id], p.graphs[g], p.captured, d.captures = g, struct{}{}, true, append(d.captures, g)
-		s.captures++
-		s.updateQueue()
+		g := &graph{object: d.newObject(), Foreign: foreign, pool: p, capturing: true}
+		id, p.captured = g.id, true
+		p.adopt(id, g)
 		return nil
 	})
+	if err != nil {
+		s.countCapture(-1)
+	}
 	return id, err
+}
+
+func errNoCapture(id ID) error {
+	return fmt.Errorf("%w: no capture with id %d is open", alloc.ErrInvalid, id)
 }
 
 // EndCapture is told that a capture has ended, and made a graph unless that is 0.
 func (s *Service) EndCapture(id ID, made cuda.Graph) error {
-	return s.locked(func() error {
-		g := s.graphs[id]
-		if g == nil || !g.capturing {
-			return fmt.Errorf("%w: no capture with id %d is open", alloc.ErrInvalid, id)
+	return onObject(s, id, errNoCapture, func(g *graph) error {
+		if !g.capturing {
+			return errNoCapture(id)
 		}
-		err := g.End(made)
+		err := g.End(made, s.reachedBy(g.device)...)
 		if errors.Is(err, alloc.ErrCapturing) {
 			return err
 		}
-		d := g.pool.device
-		g.capturing, d.captures = false, slices.DeleteFunc(d.captures, func(other *graph) bool { return other == g })
-		s.captures--
-		s.updateQueue()
-		if err != nil { // End has closed it
-			s.forgetGraph(g)
-		} else if g.finished {
-			err = s.closeGraph(g, nil)
-		} else if g.pool.opens == 0 {
-			err = s.closeGraph(g, d.wholeNow())
+		g.capturing = false
+		s.countCapture(-1)
+		switch {
+		case err != nil: // End has closed it
+			g.pool.forget(id)
+		case g.finished:
+			err = g.closeAfter(nil)
+		case g.pool.opens == 0:
+			err = g.closeWithPool()
 		}
-		return errors.Join(err, d.leaveCaptureStreams())
+		return errors.Join(err, g.device.leaveCaptureStreams())
 	})
 }
 
-// capturePool returns the pool that an allocation which named none has come from,
-// or nil for the default pool.
-func (d *device) capturePool(lease alloc.Stream) *pool {
-	if capturing, _ := lease.Capturing(); !capturing {
-		return nil
+// reachedBy returns the heaps that have made a device their peer.
+func (s *Service) reachedBy(d *device) (heaps []*heap.Heap) {
+	for other := range s.inUse {
+		if other != d && slices.Contains(other.heap.Device.Access(), d.ordinal) {
+			heaps = append(heaps, other.heap)
+		}
 	}
-	// A forked stream does not say whose it is. Captures seldom overlap.
-	i := slices.IndexFunc(d.captures, func(g *graph) bool { return g.origin == lease })
-	return d.captures[max(i, 0)].pool
+	return heaps
 }
 
-// GraphFinished has a graph closed by the next call. It makes no driver call.
+// GraphFinished has a graph closed by its device's next call. It makes no driver call.
 func (s *Service) GraphFinished(id ID) {
-	s.finishedMu.Lock()
-	defer s.finishedMu.Unlock()
-	s.finished = append(s.finished, id)
-	s.anyFinished.Store(true)
-}
-
-func (s *Service) closeFinishedGraphs() {
-	s.finishedMu.Lock()
-	ids := s.finished
-	s.finished = nil
-	s.anyFinished.Store(false)
-	s.finishedMu.Unlock()
-	for _, id := range ids {
-		switch g := s.graphs[id]; {
-		case s.unannounced[id] != nil:
-			report(s.closeUnannounced(s.unannounced[id]))
-		case g == nil: // it went with its pool
+	stored, _ := s.objects.Load(id)
+	g, ok := stored.(*graph)
+	if !ok {
+		return
+	}
+	g.device.soon(func() error {
+		switch {
+		case g.pool.members[id] == nil: // it went with its pool
 		case g.capturing:
 			g.finished = true
 		default:
-			report(s.closeGraph(g, nil))
+			return g.closeAfter(nil)
 		}
+		return nil
+	})
+}
+
+// soon leaves a job for the device's next call, which runs it under the device's lock.
+func (d *device) soon(job func() error) {
+	d.later(func() error {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		return job()
+	})
+	if d.service.driver == nil { // the Go program may want the memory before C calls again
+		go d.catchUp()
 	}
 }
 
-// closeGraph closes a graph whose launches are all before last.
-func (s *Service) closeGraph(g *graph, last timeline.Fences) error {
-	s.forgetGraph(g)
-	return (*graphs.Foreign)(g.Foreign).CloseAfter(last)
+func (g *graph) closeWithPool() error {
+	if g.capturing { // its end will find the pool closed
+		return nil
+	}
+	return g.closeAfter(timeline.Fences{g.device.heap.Device.Whole().Now()})
 }
 
-func (s *Service) forgetGraph(g *graph) {
-	delete(s.graphs, g.id)
-	delete(g.pool.graphs, g)
+// closeAfter closes a graph whose launches are all before last.
+func (g *graph) closeAfter(last timeline.Fences) error {
+	g.pool.forget(g.id)
+	return g.CloseAfter(last)
 }

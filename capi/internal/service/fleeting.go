@@ -10,7 +10,6 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
@@ -99,7 +98,7 @@ func (d *device) newFleeting(on Stream) (*stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &stream{raw: on.raw(), lease: alloc.Stream(adopted), undeclared: on.undeclared(), fleeting: true}, nil
+	return &stream{raw: on.raw(), lease: adopted, undeclared: on.undeclared(), fleeting: true}, nil
 }
 
 // visitCapturing is visit for a fleeting stream that is capturing, and so will not give its id.
@@ -117,7 +116,7 @@ func (d *device) visitCapturing(on Stream) (*stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	if _, err := heap.Stream(st.enter().lease).Route(); err != nil {
+	if _, err := st.enter().lease.Route(); err != nil {
 		st.leave()
 		return nil, errors.Join(err, st.lease.Release())
 	}
@@ -171,7 +170,7 @@ func (d *device) leaveCaptureStreams() (err error) {
 // threads could use its handle.
 func (st *stream) enter() *stream {
 	if st.visitors.Inc(); st.raw != cuda.StreamPerThread {
-		heap.Stream(st.lease).Entry().Line.BeginVisit()
+		st.lease.Entry().Line.BeginVisit()
 	}
 	return st
 }
@@ -182,7 +181,7 @@ func (st *stream) leave() {
 		return
 	}
 	if st.raw != cuda.StreamPerThread {
-		heap.Stream(st.lease).Entry().Line.EndVisit()
+		st.lease.Entry().Line.EndVisit()
 	}
 	st.visitors.Dec()
 }

@@ -91,7 +91,7 @@ func TestCheckpointBringsBuffersBack(t *testing.T) {
 	}
 }
 
-func TestShortHistoryPairsTagsFromTheEnd(t *testing.T) {
+func TestShortHistoryKeepsTheLatestTags(t *testing.T) {
 	r := newRig(t)
 	r.ok(r.SetHistory(6))
 	for i := range Tag(50) {
@@ -101,7 +101,7 @@ func TestShortHistoryPairsTagsFromTheEnd(t *testing.T) {
 	view := must(r.View(0, nil))
 	last := map[string]Tag{}
 	for _, step := range view.Steps {
-		last[step.Name] = view.Tags[step.Site]
+		last[step.Name] = step.Tag
 	}
 	if last["alloc"] != 99 || last["free_requested"] != 100 || last["segment_free"] != 777 {
 		t.Errorf("the last tags are %v", last)

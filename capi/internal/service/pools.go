@@ -3,21 +3,25 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
+	"sync"
 
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/fault"
 	graphs "github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/pools"
-	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // PoolKind is a gpumem_pool_kind.
@@ -33,112 +37,84 @@ const (
 	ScratchPool
 )
 
-// A poolHandle is an [alloc.Pool] or a [capture.Pool].
-type poolHandle interface {
-	ID() pools.ID
-	Alloc(alloc.Stream, int64) (alloc.Buffer, error)
-	SetLimit(int64) error
-	Stats() snapshot.PoolStats
-	Sleep(context.Context, alloc.Contents) error
-	Wake() error
-	Close() error
+var poolKinds = map[PoolKind]struct {
+	name    string
+	options []alloc.PoolOption
+}{
+	EagerPool:     {"an eager", nil},
+	PlainPool:     {"a plain", []alloc.PoolOption{alloc.PlainSegments()}},
+	GraphPool:     {"a graph", []alloc.PoolOption{capture.CallerOrdered()}},
+	SleepablePool: {"a sleepable", []alloc.PoolOption{alloc.Sleepable()}},
+	ReadOnlyPool:  {"a read-only", []alloc.PoolOption{alloc.ReadOnly()}},
+	ScratchPool:   {"a scratch", nil},
 }
 
 type pool struct {
-	poolHandle
-	id     ID
+	object
 	name   string
 	kind   PoolKind
-	device *device
-	opens  int
-	live   map[cuda.DevicePtr]struct{}
-	graphs map[*graph]struct{}
+	handle *heap.Handle
+	graphs *graphs.Pool // nil unless it is for graphs
+
+	opens   int
+	members map[ID]member
 	// captured is set from its first capture on. Graphs are launched, and their
 	// outputs read, on streams that we never hear of.
 	captured bool
-	// liveBytes counts the buffers that are being allocated too.
-	liveBytes int64
-	liveLimit atomic.Int64
+
+	// live is counted by the core. admitting is held while a buffer is allocated under liveLimit.
+	live, liveLimit atomic.Int64
+	admitting       sync.Mutex
 }
 
-// admit counts a buffer that is about to be allocated, if the pool's limit allows. A nil pool has none.
-func (p *pool) admit(size int64) error {
-	if p == nil {
-		return nil
-	}
-	if limit := p.liveLimit.Load(); limit > 0 && size > 0 && p.liveBytes+size > limit {
-		return fmt.Errorf("%w: requested %d bytes, but pool %q has %d live and a limit of %d", alloc.ErrOutOfMemory, size, p.name, p.liveBytes, limit)
-	}
-	p.count(size)
-	return nil
+// A member is a graph, which goes with its pool's last close.
+type member interface{ closeWithPool() error }
+
+func (p *pool) adopt(id ID, m member) {
+	p.members[id] = m
+	p.device.service.objects.Store(id, m)
 }
 
-func (p *pool) count(bytes int64) {
+func (p *pool) forget(id ID) {
+	delete(p.members, id)
+	p.device.service.objects.Delete(id)
+}
+
+// countIn makes a new pool of the core count its buffers as p's. A nil pool counts nothing.
+func (p *pool) countIn(options *heap.PoolOptions) {
 	if p != nil {
-		p.liveBytes += bytes
+		options.ExternalBytes = &p.live
 	}
 }
 
-// boundGrowth keeps the pool's idle memory from growing far beyond its limit on live bytes.
-func (p *pool) boundGrowth() error {
-	const slack = 8 << 20
-	limit := p.liveLimit.Load()
-	if limit > 0 {
-		limit = min(limit, maxSize) + slack
+func (d *device) newPool(name string, kind PoolKind) (*pool, error) {
+	described, ok := poolKinds[kind]
+	if !ok {
+		return nil, fmt.Errorf("%w: there is no kind of pool %d", alloc.ErrInvalid, kind)
 	}
-	return p.SetLimit(limit)
-}
-
-func (p *pool) forgetIfDone() {
-	if p.opens > 0 || len(p.live) > 0 {
-		return
+	p := &pool{object: d.newObject(), name: name, kind: kind, members: map[ID]member{}}
+	options := append(slices.Clip(described.options), p.countIn)
+	if kind == GraphPool || kind == ScratchPool {
+		made, err := capture.NewPool(d.Allocator, name, options...)
+		p.graphs = (*graphs.Pool)(made)
+		p.handle = p.graphs.Handle()
+		return p, err
 	}
-	all := p.device.pools
-	all[p.name] = slices.DeleteFunc(all[p.name], func(other *pool) bool { return other == p })
-	if len(all[p.name]) == 0 {
-		delete(all, p.name)
-	}
-}
-
-func (d *device) openPool(name string) *pool {
-	if all := d.pools[name]; len(all) > 0 && all[len(all)-1].opens > 0 {
-		return all[len(all)-1]
-	}
-	return nil
-}
-
-func (d *device) newHandle(name string, kind PoolKind) (poolHandle, error) {
-	switch kind {
-	case EagerPool:
-		return d.NewPool(name)
-	case PlainPool:
-		return d.NewPool(name, alloc.PlainSegments())
-	case GraphPool:
-		return capture.NewPool(d.Allocator, name, capture.CallerOrdered())
-	case SleepablePool:
-		return d.NewPool(name, alloc.Sleepable())
-	case ReadOnlyPool:
-		return d.NewPool(name, alloc.ReadOnly())
-	case ScratchPool:
-		return capture.NewPool(d.Allocator, name)
-	}
-	return nil, fmt.Errorf("%w: there is no kind of pool %d", alloc.ErrInvalid, kind)
+	made, err := d.NewPool(name, options...)
+	p.handle = (*heap.Handle)(made)
+	return p, err
 }
 
 // OpenPool opens the pool of a name, making it if it is not open.
 func (s *Service) OpenPool(ordinal cuda.Device, name string, kind PoolKind) (id ID, err error) {
-	err = s.onDevice(ordinal, func(d *device) error {
-		p := d.openPool(name)
+	err = s.onDevice(ordinal, func(d *device) (err error) {
+		p := d.pools[name]
 		if p == nil {
-			handle, err := d.newHandle(name, kind)
-			if err != nil {
+			if p, err = d.newPool(name, kind); err != nil {
 				return err
 			}
-			p = &pool{
-				poolHandle: handle, id: s.newID(), name: name, kind: kind, device: d,
-				live: map[cuda.DevicePtr]struct{}{}, graphs: map[*graph]struct{}{},
-			}
-			s.pools[p.id], d.pools[name] = p, append(d.pools[name], p)
+			d.pools[name] = p
+			s.objects.Store(p.id, p)
 		} else if p.kind != kind {
 			return fmt.Errorf("%w: pool %q is open as another kind", alloc.ErrInvalid, name)
 		}
@@ -152,7 +128,7 @@ func (s *Service) OpenPool(ordinal cuda.Device, name string, kind PoolKind) (id 
 // FindPool returns an open pool and its count of opens, or zeros.
 func (s *Service) FindPool(ordinal cuda.Device, name string) (id ID, opens int, err error) {
 	err = s.ifInUse(ordinal, func(d *device) error {
-		if p := d.openPool(name); p != nil {
+		if p := d.pools[name]; p != nil {
 			id, opens = p.id, p.opens
 		}
 		return nil
@@ -162,9 +138,11 @@ func (s *Service) FindPool(ordinal cuda.Device, name string) (id ID, opens int, 
 
 func errNoPool(id ID) error { return fmt.Errorf("%w: no pool with id %d is open", alloc.ErrClosed, id) }
 
-func (s *Service) poolOn(d *device, id ID) (*pool, error) {
-	p := s.pools[id]
-	if p == nil {
+// pool returns an open pool of the device. It needs no lock.
+func (d *device) pool(id ID) (*pool, error) {
+	stored, _ := d.service.objects.Load(id)
+	p, ok := stored.(*pool)
+	if !ok {
 		return nil, errNoPool(id)
 	} else if p.device != d {
 		return nil, fmt.Errorf("%w: pool %q is of device %d, and the stream of device %d", alloc.ErrInvalid, p.name, p.device.ordinal, d.ordinal)
@@ -172,63 +150,101 @@ func (s *Service) poolOn(d *device, id ID) (*pool, error) {
 	return p, nil
 }
 
-func (s *Service) onPool(id ID, f func(*pool) error) error {
-	return s.locked(func() error {
-		if s.pools[id] == nil {
-			return errNoPool(id)
-		}
-		return f(s.pools[id])
-	})
+func (s *Service) onPool(id ID, f func(*pool) error) error { return onObject(s, id, errNoPool, f) }
+
+// withPool is onPool without the device's lock, for a call that may wait.
+func (s *Service) withPool(id ID, f func(*pool) error) error {
+	var found *pool
+	if err := s.onPool(id, func(p *pool) error { found = p; return nil }); err != nil {
+		return err
+	}
+	return f(found)
+}
+
+func (p *pool) require(kind PoolKind) error {
+	if p.kind == kind {
+		return nil
+	}
+	cause := alloc.ErrInvalid
+	if kind == ScratchPool {
+		cause = alloc.ErrUnsupported
+	}
+	return fmt.Errorf("%w: pool %q is not %s pool", cause, p.name, poolKinds[kind].name)
 }
 
 // ClosePool undoes one OpenPool.
 func (s *Service) ClosePool(id ID) error {
 	return s.onPool(id, func(p *pool) error {
-		p.opens--
-		if p.opens > 0 {
+		if p.opens--; p.opens > 0 {
 			return nil
 		}
-		return s.retirePool(p)
+		return p.retire()
 	})
 }
 
-func (s *Service) retirePool(p *pool) error {
+func (p *pool) retire() (err error) {
 	p.opens = 0
-	delete(s.pools, p.id)
-	p.forgetIfDone()
-	var errs []error
+	p.device.service.objects.Delete(p.id)
+	delete(p.device.pools, p.name)
 	if p.captured {
-		errs = append(errs, (*graphs.Pool)(p.poolHandle.(*capture.Pool)).FollowWholeDevice())
+		err = p.graphs.FollowWholeDevice()
 	}
-	for g := range p.graphs {
-		if g.capturing { // its end will find the pool closed
-			continue
-		}
-		errs = append(errs, s.closeGraph(g, p.device.wholeNow()))
+	for _, id := range slices.Sorted(maps.Keys(p.members)) {
+		err = errors.Join(err, p.members[id].closeWithPool())
 	}
-	return errors.Join(append(errs, s.closeRecordedOf(p), p.Close())...)
+	return errors.Join(err, core.ClosePool(p.handle))
 }
 
 // SetPoolLimit bounds a pool's growth.
 func (s *Service) SetPoolLimit(id ID, bytes int64) error {
-	return s.onPool(id, func(p *pool) error {
-		err := p.SetLimit(bytes)
-		if err == nil {
-			p.liveLimit.Store(0)
-		}
-		return err
-	})
+	return s.withPool(id, func(p *pool) error { return p.setLimits(bytes, 0) })
 }
 
 // SetLiveLimit bounds the bytes of a pool's live buffers.
 func (s *Service) SetLiveLimit(id ID, bytes int64) error {
-	return s.onPool(id, func(p *pool) error {
-		if err := fault.NotNegative("the pool's limit", bytes); err != nil {
-			return err
-		}
-		p.liveLimit.Store(bytes)
-		return p.boundGrowth()
-	})
+	if err := fault.NotNegative("the pool's limit", bytes); err != nil {
+		return err
+	}
+	return s.withPool(id, func(p *pool) error { return p.setLimits(growthFor(bytes), bytes) })
+}
+
+func (p *pool) setLimits(growth, live int64) error {
+	p.admitting.Lock()
+	defer p.admitting.Unlock()
+	err := p.handle.SetLimit(growth)
+	if err == nil {
+		p.liveLimit.Store(live)
+	}
+	return err
+}
+
+// growthFor keeps a pool's idle memory from growing far beyond its limit on live bytes.
+func growthFor(liveLimit int64) int64 {
+	const slack = 8 << 20
+	if liveLimit == 0 {
+		return 0
+	}
+	return min(liveLimit, blocks.MaxSize) + slack
+}
+
+// withinLimit calls allocate if the pool's limit on live bytes allows a request. A nil pool has none.
+func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
+	if p == nil || p.liveLimit.Load() == 0 || request.N == 0 {
+		return allocate()
+	}
+	p.admitting.Lock()
+	defer p.admitting.Unlock()
+	live, limit := p.live.Load(), p.liveLimit.Load()
+	if limit > 0 && live+request.Size() > limit {
+		return fmt.Errorf("%w: requested %d bytes, but pool %q has %d live and a limit of %d", alloc.ErrOutOfMemory, request.Size(), p.name, live, limit)
+	}
+	err := allocate()
+	if limit == 0 || !errors.Is(err, alloc.ErrOutOfMemory) || p.handle.SetLimit(0) != nil {
+		return err
+	}
+	// Its live bytes are within their limit, so the pool may have the pages that they need.
+	defer func() { report(p.handle.SetLimit(growthFor(limit))) }()
+	return allocate()
 }
 
 // Usage is a gpumem_pool_usage.
@@ -236,9 +252,10 @@ type Usage struct{ Live, Reserved, LiveLimit int64 }
 
 // PoolUsage returns what a pool holds.
 func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
-	err = s.onPool(id, func(p *pool) error {
+	err = s.withPool(id, func(p *pool) error {
 		// A capture that nobody announced takes its buffers from a pool of its own.
-		usage = Usage{p.liveBytes, max(p.Stats().Reserved, p.liveBytes), p.liveLimit.Load()}
+		live := p.live.Load()
+		usage = Usage{live, max(core.PoolStats(p.handle).Reserved, live), p.liveLimit.Load()}
 		return nil
 	})
 	return usage, err
@@ -246,19 +263,43 @@ func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
 
 // PoolBuffers returns the addresses of a pool's live buffers, in order.
 func (s *Service) PoolBuffers(id ID) (live []cuda.DevicePtr, err error) {
-	err = s.onPool(id, func(p *pool) error {
-		live = p.addresses()
+	err = s.withPool(id, func(p *pool) error {
+		for _, b := range p.buffers() {
+			live = append(live, b.Addr())
+		}
 		return nil
 	})
 	return live, err
 }
 
-func (p *pool) addresses() []cuda.DevicePtr { return slices.Sorted(maps.Keys(p.live)) }
+func (p *pool) buffers() []heap.Buffer {
+	all := p.device.heap.LiveBuffers(p.handle.Pool())
+	slices.SortFunc(all, func(a, b heap.Buffer) int { return cmp.Compare(a.Addr(), b.Addr()) })
+	return all
+}
 
-func (p *pool) forGraphs() (*capture.Pool, error) {
-	handle, ok := p.poolHandle.(*capture.Pool)
-	if !ok || p.kind != GraphPool {
-		return nil, fmt.Errorf("%w: pool %q is not a graph pool", alloc.ErrInvalid, p.name)
-	}
-	return handle, nil
+// Sleep puts a pool to sleep.
+func (s *Service) Sleep(id ID, contents alloc.Contents) error {
+	return s.withPool(id, func(p *pool) error { return (*alloc.Pool)(p.handle).Sleep(context.Background(), contents) })
+}
+
+// Wake wakes a pool.
+func (s *Service) Wake(id ID) error {
+	return s.withPool(id, func(p *pool) error { return p.device.withRetry((*alloc.Pool)(p.handle).Wake) })
+}
+
+// MarkChanged makes a pool's next sleep copy the buffer at an address, or all if that is 0.
+func (s *Service) MarkChanged(id ID, address cuda.DevicePtr) error {
+	return s.withPool(id, func(p *pool) error {
+		if p.graphs != nil {
+			return fmt.Errorf("%w: pool %q is for graphs", alloc.ErrInvalid, p.name)
+		} else if address == 0 {
+			return (*alloc.Pool)(p.handle).MarkChanged()
+		}
+		b, _, err := s.find(address)
+		if err != nil {
+			return err
+		}
+		return (*alloc.Pool)(p.handle).MarkChanged(alloc.Buffer(b))
+	})
 }

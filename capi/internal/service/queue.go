@@ -3,10 +3,14 @@
 package service
 
 import (
+	"errors"
 	"runtime"
+	"sync"
 	"sync/atomic"
 
+	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
 // Queue holds the addresses that C has freed without entering Go, which costs more
@@ -36,12 +40,75 @@ func (q *Queue) unlocked() uint64 {
 	}
 }
 
-// drain frees what is queued. C only appends, so it need not be locked out meanwhile.
+// A backlog is what callers have left for a device's next call.
+type backlog struct {
+	// behind is set until all of jobs are done.
+	behind atomic.Bool
+	jobsMu sync.Mutex // a leaf, since the driver's own threads take it
+	jobs   []func() error
+	// catchingUp is held while they run, and comes before the device's lock.
+	catchingUp sync.Mutex
+}
+
+func (b *backlog) later(job func() error) {
+	b.jobsMu.Lock()
+	defer b.jobsMu.Unlock()
+	b.jobs = append(b.jobs, job)
+	b.behind.Store(true)
+}
+
+// catchUp does what callers have left for later, and reports whether there was anything.
+func (d *device) catchUp() (did bool) {
+	s := d.service
+	if did = s.queue.waiting(); did {
+		s.draining.Lock()
+		s.drain()
+		s.draining.Unlock()
+	}
+	if !d.behind.Load() {
+		return did
+	}
+	d.catchingUp.Lock()
+	defer d.catchingUp.Unlock()
+	for {
+		d.jobsMu.Lock()
+		jobs := d.jobs
+		d.jobs = nil
+		d.behind.Store(len(jobs) > 0)
+		d.jobsMu.Unlock()
+		if len(jobs) == 0 {
+			return true
+		}
+		for _, job := range jobs {
+			report(job())
+		}
+	}
+}
+
+// withRetry calls f, and again if it lacked memory that others have freed meanwhile.
+func (d *device) withRetry(f func() error) error {
+	err := f()
+	if errors.Is(err, alloc.ErrOutOfMemory) && d.catchUp() {
+		return f()
+	}
+	return err
+}
+
+// drain empties the queue. A free that would have to wait goes to its device's backlog. C only
+// appends, so it need not be locked out meanwhile. The caller holds draining.
 func (s *Service) drain() {
 	for done := uint64(0); ; {
 		state := s.queue.unlocked()
 		for ; done < state/queueOne; done++ {
-			report(s.free(s.queue.Addresses[done], 0))
+			p := s.queue.Addresses[done]
+			if s.finder.FreeFast(p, arena.Freeing{OnlyExternal: true, AtOnce: true}) {
+				continue
+			}
+			if c := s.finder.Near(p); c == nil {
+				report(errNoBuffer(p))
+			} else {
+				s.deviceOf(c).later(func() error { return s.free(p, 0) })
+			}
 		}
 		if s.queue.State.CompareAndSwap(state, state&queueOpen) {
 			return
@@ -49,12 +116,26 @@ func (s *Service) drain() {
 	}
 }
 
-// updateQueue opens the queue only while the time of a free makes no difference.
-// It does for a capture, for a history, for a buffer that other streams must be
-// done with, and for a Go program, whose own calls would not drain the queue.
+// mayQueue reports whether the time of a free makes no difference. It does for a capture, for a
+// history, for a buffer that other streams must be done with, and for a Go program, whose own
+// calls would not drain the queue.
+func (s *Service) mayQueue() bool {
+	if s.driver == nil || s.closed.Load() || s.captures.Load() > 0 || s.history.Load() > 0 {
+		return false
+	}
+	for d := range s.inUse {
+		if d.heap.Externals().AnyMultiStream() {
+			return false
+		}
+	}
+	return true
+}
+
+// updateQueue opens or closes the queue after a change to what mayQueue reports.
 func (s *Service) updateQueue() {
-	open := s.driver != nil && !s.closed && s.captures == 0 && s.history == 0 && s.multiStream == 0
-	if open == (s.queue.State.Load()&queueOpen != 0) {
+	s.draining.Lock()
+	defer s.draining.Unlock()
+	if s.mayQueue() == (s.queue.State.Load()&queueOpen != 0) {
 		return
 	}
 	for {
@@ -63,4 +144,11 @@ func (s *Service) updateQueue() {
 		}
 	}
 	s.drain()
+}
+
+// reopenQueue is updateQueue after a change that can only open it.
+func (s *Service) reopenQueue() {
+	if s.queue.State.Load()&queueOpen == 0 && s.mayQueue() {
+		s.updateQueue()
+	}
 }

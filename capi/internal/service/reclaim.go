@@ -7,38 +7,19 @@ import (
 	"context"
 	"errors"
 
-	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/pools"
 )
-
-// caughtUp does what callers have left for later, and reports whether there was anything.
-func (s *Service) caughtUp() bool {
-	return (s.queue.waiting() || s.anyFinished.Load()) && s.locked(func() error { return nil }) == nil
-}
-
-// withRetry calls f, without mu, and again if it lacked memory that others have freed meanwhile.
-func (s *Service) withRetry(f func() error) error {
-	err := f()
-	if errors.Is(err, alloc.ErrOutOfMemory) && s.caughtUp() {
-		return f()
-	}
-	return err
-}
 
 // Trim gives idle memory back: all of it if pool is nil, or else as much as the
 // pools of that name hold.
 func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	var d *device
-	var declared []alloc.Stream
-	var ofPool int64
+	var declared []heap.Stream
 	err := s.ifInUse(ordinal, func(used *device) error {
 		d = used
-		if pool != nil {
-			ofPool = d.heldUnderName(*pool)
-		}
 		for _, st := range d.streams {
 			if !st.undeclared && !d.heap.Device.KnowsOfCapture() {
 				declared = append(declared, st.lease)
@@ -46,8 +27,14 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 		}
 		return nil
 	})
-	if d == nil || pool != nil && ofPool == 0 {
+	if d == nil {
 		return err
+	}
+	var keep, ofPool int64
+	if pool != nil {
+		if ofPool, _ = d.heldUnderName(*pool); ofPool == 0 {
+			return nil
+		}
 	}
 	for _, lease := range declared {
 		// One that has been retired, or has begun a capture, just keeps its memory.
@@ -55,44 +42,39 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 			return err
 		}
 	}
-	var keep int64
 	if pool != nil {
 		keep = max(0, d.Stats().Reserved-ofPool)
 	}
-	_, err = d.heap.TrimPatiently(keep)
-	return errors.Join(err, s.locked(func() error {
-		s.note(d, note{action: snapshot.Trim, tag: tag})
-		return nil
-	}))
+	_, err = d.heap.TrimPatiently(keep, tag)
+	return err
 }
 
-// heldUnderName returns the bytes of the pools of a name, open or not.
-func (d *device) heldUnderName(name string) (bytes int64) {
-	d.heap.Inspect(func(st *heap.State) { bytes, _ = st.HeldUnderName(name) })
-	return bytes
+// heldUnderName returns the bytes and the ids of the pools of a name, open or not.
+func (d *device) heldUnderName(name string) (bytes int64, ids []pools.ID) {
+	d.heap.Inspect(func(st *heap.State) { bytes, ids = st.HeldUnderName(name) })
+	return bytes, ids
 }
 
 // SetLimit bounds a device's reserved bytes. It does not open the device.
 func (s *Service) SetLimit(ordinal cuda.Device, bytes int64) error {
-	var d *device
-	err := s.locked(func() error {
-		err := cmp.Or(s.checkOrdinal(ordinal), fault.NotNegative("the limit", bytes))
-		if err == nil {
-			d, s.limits[ordinal] = s.devices[ordinal], bytes
-		}
-		return err
-	})
-	if d == nil {
+	d, err := s.device(ordinal)
+	if err = cmp.Or(err, fault.NotNegative("the limit", bytes)); err != nil {
 		return err
 	}
-	return d.SetLimit(bytes) // which may wait
+	d.mu.Lock()
+	d.limit = bytes
+	d.mu.Unlock()
+	if !d.opened.Load() {
+		return nil
+	}
+	return d.SetLimit(bytes)
 }
 
 // Available returns the size of a buffer that could be had without waiting.
-func (s *Service) Available(ordinal cuda.Device) (bytes int64, err error) {
-	err = s.onDevice(ordinal, func(d *device) (err error) {
-		bytes, err = d.Available()
-		return err
-	})
-	return bytes, err
+func (s *Service) Available(ordinal cuda.Device) (int64, error) {
+	d, err := s.open(ordinal)
+	if err != nil {
+		return 0, err
+	}
+	return d.Available()
 }

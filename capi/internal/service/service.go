@@ -1,7 +1,8 @@
 //go:build linux
 
-// Package service is all of the C interface but the C. It puts the allocators of
-// several devices behind plain numbers: addresses, stream handles and ids.
+// Package service is all of the C interface but the C. It puts the allocators of several devices
+// behind plain numbers: addresses, stream handles and ids. It keeps only those numbers, the names of
+// pools and each device's table of streams. What is known of a buffer is in the core alone.
 // gpumem.h documents each call.
 package service
 
@@ -9,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 	"sync"
 
@@ -17,89 +19,84 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
-	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
 // ErrLeaked is Close's report of buffers that were never freed.
 var ErrLeaked = errors.New("gpumem: buffers were never freed")
 
-// Service is what C callers have allocated, opened and captured.
+// Service is what C callers have opened and captured.
 type Service struct {
 	// driver opens each device on first use. It is nil if the allocators are a Go
 	// program's, which then closes them too.
-	driver cuda.Driver
-	queue  *Queue
+	driver  cuda.Driver
+	devices []*device // by ordinal
+	finder  heap.Finder
+	objects sync.Map // by ID; an entry changes under its device's lock
+	closed  atomic.Bool
+	history atomic.Int64 // the events to keep for each device
+	// captures counts those that are open.
+	captures atomic.Int32
+	sharing  sharing
 
-	// mu guards the fields below and all that they point to. It is never held
-	// across a call that may wait for the device, such as an allocation.
-	mu          sync.Mutex
-	closed      bool
-	devices     []*device // by ordinal; nil until used
-	buffers     map[cuda.DevicePtr]buffer
-	limits      map[cuda.Device]int64 // for the devices that are opened later
-	unannounced map[ID]*unannounced
-	pools       map[ID]*pool // the open ones
-	graphs      map[ID]*graph
-	recorded    map[ID]recordedGraph
-	checkpoints map[ID]*checkpoint
-	imports     map[cuda.DevicePtr]imported
-	exports     *exporter
-	lastID      ID
-	captures    int // that are open
-	multiStream int // live buffers that other streams use
-	history     int // the events to keep for each device
-
-	anyFinished atomic.Bool
-	finishedMu  sync.Mutex // a leaf, since the driver's own threads take it
-	finished    []ID       // graphs to close
+	queue *Queue
+	// draining guards Go's side of the queue. All devices share it, so its holder waits for no arena.
+	draining sync.Mutex
 }
 
 // ID names a pool, a graph or a checkpoint.
 type ID uint64
 
+// lastID outlasts each service, since a graph's destructor may give its id to a later one.
+var lastID atomic.Uint64
+
 type device struct {
-	*alloc.Allocator
-	heap    *heap.Heap
+	service *Service
 	ordinal cuda.Device
+	// These are set once, under mu and before opened.
+	*alloc.Allocator
+	heap   *heap.Heap
+	opened atomic.Bool
 
-	streams     map[cuda.Stream]*stream // those that last until they are retired
-	recent      *stream                 // with its flags, saves looking in streams
-	recentFlags StreamFlags
-	fleeting    map[fleetingKey]*stream
-	inCapture   map[cuda.Stream]*stream // the fleeting ones that captures keep
-	visits      uint64
+	recent   atomic.Pointer[stream] // saves looking in streams, and so taking mu
+	failures atomic.Int64
+	backlog
 
-	pools       map[string][]*pool // those that are open or have buffers, oldest first
-	captures    []*graph
+	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
+	// across an allocation or a wait for the device.
+	mu        sync.Mutex
+	limit     int64                   // for when it is opened
+	streams   map[cuda.Stream]*stream // those that last until they are retired
+	fleeting  map[fleetingKey]*stream
+	inCapture map[cuda.Stream]*stream // the fleeting ones that captures keep
+	visits    uint64
+
+	pools       map[string]*pool        // those that are open
 	unannounced map[uint64]*unannounced // by the driver's number for the capture
 	maybeOpen   map[*unannounced]struct{}
-	works       []*work // those in progress
+	works       []work // those in progress
 
-	counts               counts
 	freeBlocks, stranded Counter
 	atReset              totals
-	notes                []note
 }
-
-// wholeNow returns a fence after all the work that the device has now.
-func (d *device) wholeNow() timeline.Fences { return timeline.Fences{d.heap.Device.Whole().Now()} }
 
 func newService(devices int, queue *Queue) *Service {
-	return &Service{
-		queue: queue, devices: make([]*device, devices),
-		buffers: map[cuda.DevicePtr]buffer{}, limits: map[cuda.Device]int64{}, unannounced: map[ID]*unannounced{}, imports: map[cuda.DevicePtr]imported{},
-		pools: map[ID]*pool{}, graphs: map[ID]*graph{}, recorded: map[ID]recordedGraph{}, checkpoints: map[ID]*checkpoint{},
+	s := &Service{queue: queue, sharing: sharing{imports: map[cuda.DevicePtr]imported{}}}
+	for ordinal := range cuda.Device(devices) {
+		s.devices = append(s.devices, &device{
+			service: s, ordinal: ordinal,
+			streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{}, inCapture: map[cuda.Stream]*stream{},
+			pools: map[string]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
+		})
 	}
+	return s
 }
 
-func newDevice(a *alloc.Allocator, ordinal cuda.Device) *device {
-	return &device{
-		Allocator: a, heap: (*core.Allocator)(a).Heap(), ordinal: ordinal,
-		streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{}, inCapture: map[cuda.Stream]*stream{},
-		pools: map[string][]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
-	}
+func (d *device) attach(a *alloc.Allocator) {
+	d.Allocator, d.heap = a, (*core.Allocator)(a).Heap()
+	d.heap.Externals().Tallies(func(c *arena.Counter) { *c = arena.Counter{} }) // an earlier service may have counted
+	d.opened.Store(true)
 }
 
 // Open returns a service with allocators of its own.
@@ -116,113 +113,115 @@ func Open(driver cuda.Driver, queue *Queue) (*Service, error) {
 
 // Over returns a service over a Go program's allocators.
 func Over(allocators []*alloc.Allocator, queue *Queue) (*Service, error) {
-	s := newService(0, queue)
+	byOrdinal, count := map[cuda.Device]*alloc.Allocator{}, 0
 	for _, a := range allocators {
-		var ordinal cuda.Device
-		err := a.Do(func() (err error) {
-			ordinal, err = a.Driver().CtxGetDevice()
-			return err
-		})
-		if err != nil {
+		h := core.OrRefusing((*core.Allocator)(a)).Heap()
+		if err := h.Err(); err != nil {
 			return nil, err
 		}
-		s.devices = append(s.devices, make([]*device, max(0, int(ordinal)+1-len(s.devices)))...)
-		if s.devices[ordinal] != nil {
-			return nil, fmt.Errorf("%w: two allocators are of device %d", alloc.ErrInvalid, ordinal)
+		if byOrdinal[h.Device.Ordinal] != nil {
+			return nil, fmt.Errorf("%w: two allocators are of device %d", alloc.ErrInvalid, h.Device.Ordinal)
 		}
-		s.devices[ordinal] = newDevice(a, ordinal)
+		byOrdinal[h.Device.Ordinal], count = a, max(count, int(h.Device.Ordinal)+1)
+	}
+	s := newService(count, queue)
+	for ordinal, a := range byOrdinal {
+		s.devices[ordinal].attach(a)
 	}
 	return s, nil
 }
 
-// catchUp does what callers have left for later. It comes first whenever mu is taken.
-func (s *Service) catchUp() error {
-	if s.closed {
-		return alloc.ErrClosed
+// device returns a device that may not be open yet, having done what callers have left for later there.
+func (s *Service) device(ordinal cuda.Device) (*device, error) {
+	if uint(ordinal) >= uint(len(s.devices)) || s.driver == nil && !s.devices[ordinal].opened.Load() {
+		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
 	}
-	if s.queue.waiting() {
-		s.drain()
+	if s.closed.Load() {
+		return nil, alloc.ErrClosed
 	}
-	if s.anyFinished.Load() {
-		s.closeFinishedGraphs()
-	}
-	return nil
+	s.devices[ordinal].catchUp()
+	return s.devices[ordinal], nil
 }
 
-// locked runs f with mu held.
-func (s *Service) locked(f func() error) error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if err := s.catchUp(); err != nil {
+// open is device that also opens it.
+func (s *Service) open(ordinal cuda.Device) (*device, error) {
+	d, err := s.device(ordinal)
+	if err != nil || d.opened.Load() {
+		return d, err
+	}
+	return d, d.locked(func() error {
+		if d.opened.Load() {
+			return nil
+		}
+		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: int(s.history.Load()), Limit: d.limit})
+		if err == nil {
+			d.attach(a)
+		}
 		return err
+	})
+}
+
+// locked runs f with mu held, unless the service is closed.
+func (d *device) locked(f func() error) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.service.closed.Load() {
+		return alloc.ErrClosed
 	}
 	return f()
 }
 
-// onDevice runs f with mu held, opening the device if need be.
+// onDevice runs f under a device's lock, opening it if need be.
 func (s *Service) onDevice(ordinal cuda.Device, f func(*device) error) error {
-	return s.locked(func() error {
-		d, err := s.device(ordinal)
-		if err != nil {
-			return err
-		}
-		return f(d)
-	})
-}
-
-// open returns a device, for a call that may wait and so must not hold mu.
-func (s *Service) open(ordinal cuda.Device) (opened *device, err error) {
-	err = s.onDevice(ordinal, func(d *device) error {
-		opened = d
-		return nil
-	})
-	return opened, err
+	d, err := s.open(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.locked(func() error { return f(d) })
 }
 
 // ifInUse is onDevice for questions, which should not make a context on a device
 // that nothing has used: there it does nothing.
 func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
-	return s.locked(func() error {
-		if err := s.checkOrdinal(ordinal); err != nil || s.devices[ordinal] == nil {
-			return err
-		}
-		return f(s.devices[ordinal])
-	})
+	d, err := s.device(ordinal)
+	if err != nil || !d.opened.Load() {
+		return err
+	}
+	return d.locked(func() error { return f(d) })
 }
 
-func (s *Service) checkOrdinal(ordinal cuda.Device) error {
-	if ordinal < 0 || int(ordinal) >= len(s.devices) || s.driver == nil && s.devices[ordinal] == nil {
-		return fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
-	}
-	return nil
-}
-
-func (s *Service) device(ordinal cuda.Device) (*device, error) {
-	if err := s.checkOrdinal(ordinal); err != nil {
-		return nil, err
-	}
-	if s.devices[ordinal] == nil {
-		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: s.history, Limit: s.limits[ordinal]})
-		if err != nil {
-			return nil, err
-		}
-		s.devices[ordinal] = newDevice(a, ordinal)
-	}
-	return s.devices[ordinal], nil
-}
-
-func (s *Service) devicesInUse() (used []*device) {
+// inUse yields the devices that are open.
+func (s *Service) inUse(yield func(*device) bool) {
 	for _, d := range s.devices {
-		if d != nil {
-			used = append(used, d)
+		if d.opened.Load() && !yield(d) {
+			return
 		}
 	}
-	return used
 }
 
-func (s *Service) newID() ID {
-	s.lastID++
-	return s.lastID
+// An object is what an ID names.
+type object struct {
+	id     ID
+	device *device
+}
+
+func (o object) home() *device { return o.device }
+
+func (d *device) newObject() object { return object{ID(lastID.Inc()), d} }
+
+// onObject runs f on the object of an id, under its device's lock, or else returns the error of missing.
+func onObject[T interface{ home() *device }](s *Service, id ID, missing func(ID) error, f func(T) error) error {
+	stored, _ := s.objects.Load(id)
+	found, ok := stored.(T)
+	if !ok {
+		return missing(id)
+	}
+	return s.onDevice(found.home().ordinal, func(*device) error {
+		if _, still := s.objects.Load(id); !still {
+			return missing(id)
+		}
+		return f(found)
+	})
 }
 
 // report logs the failure of work that its caller is no longer there to hear of.
@@ -235,55 +234,65 @@ func report(err error) {
 // Close gives back all that C callers hold. During a capture it changes nothing
 // and returns ErrBusy.
 func (s *Service) Close() (closed bool, err error) {
-	var errs []error
-	var devices []*device
-	err = s.locked(func() error {
-		if s.captures > 0 {
-			return fmt.Errorf("%w: a capture is open", alloc.ErrBusy)
-		}
-		if slices.ContainsFunc(s.devicesInUse(), func(d *device) bool { return len(d.works) > 0 }) {
-			return fmt.Errorf("%w: lent work is running", alloc.ErrBusy)
-		}
-		s.closed, devices = true, s.devicesInUse()
-		s.updateQueue()
-		s.exports.stop()
-		if len(s.buffers) > 0 {
-			errs = append(errs, fmt.Errorf("%w: %d from the C interface", ErrLeaked, len(s.buffers)))
-		}
-		for p := range s.buffers {
-			errs = append(errs, s.free(p, 0))
-		}
-		for _, p := range s.pools {
-			errs = append(errs, s.retirePool(p))
-		}
-		for _, u := range s.unannounced {
-			errs = append(errs, (*graphs.Pool)(u.pool).FollowWholeDevice(), s.closeUnannounced(u))
-		}
-		for _, d := range devices {
-			for _, st := range d.streams {
-				errs = append(errs, d.retire(st))
-			}
-			for _, st := range d.fleeting {
-				errs = append(errs, st.lease.Release())
-			}
-		}
-		return nil
-	})
-	if err != nil {
+	if err := s.shut(); err != nil {
 		return false, err
 	}
-	for _, m := range s.imports { // nothing changes them any more
-		errs = append(errs, m.close())
+	errs := []error{s.sharing.close()}
+	for d := range s.inUse {
+		d.catchUp()
+		errs = append(errs, d.empty())
 	}
-	for _, d := range devices { // so that a Go program's allocator can reuse all that C had
-		if d.heap.Device.UnseenWork().Line != nil && s.driver == nil {
+	for d := range s.inUse {
+		if s.driver != nil {
+			errs = append(errs, d.Close())
+		} else if d.heap.Device.UnseenWork().Line != nil { // so that the Go program can reuse all that C had
 			errs = append(errs, d.Synchronize())
 		}
 	}
-	if s.driver != nil {
-		for _, d := range devices {
-			errs = append(errs, d.Close())
-		}
-	}
 	return true, errors.Join(errs...)
+}
+
+// shut makes every later call fail, unless C's work or one of its captures is in progress.
+func (s *Service) shut() error {
+	for _, d := range s.devices {
+		d.mu.Lock()
+		defer d.mu.Unlock()
+	}
+	switch {
+	case s.captures.Load() > 0:
+		return fmt.Errorf("%w: a capture is open", alloc.ErrBusy)
+	case slices.ContainsFunc(s.devices, func(d *device) bool { return len(d.works) > 0 }):
+		return fmt.Errorf("%w: lent work is running", alloc.ErrBusy)
+	case s.closed.Swap(true):
+		return alloc.ErrClosed
+	}
+	s.updateQueue()
+	return nil
+}
+
+// empty gives the allocator back all that C has on the device.
+func (d *device) empty() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	var errs []error
+	leaked := slices.DeleteFunc(d.heap.LiveBuffers(nil), func(b heap.Buffer) bool { return !b.External() })
+	if len(leaked) > 0 {
+		errs = append(errs, fmt.Errorf("%w: %d from the C interface on device %d", ErrLeaked, len(leaked), d.ordinal))
+	}
+	for _, b := range leaked {
+		errs = append(errs, b.Free())
+	}
+	for _, name := range slices.Sorted(maps.Keys(d.pools)) {
+		errs = append(errs, d.pools[name].retire())
+	}
+	for _, u := range d.unannounced {
+		errs = append(errs, u.close(true))
+	}
+	for _, st := range d.streams {
+		errs = append(errs, d.retire(st))
+	}
+	for _, st := range d.fleeting {
+		errs = append(errs, st.lease.Release())
+	}
+	return errors.Join(errs...)
 }

@@ -3,20 +3,26 @@
 package service
 
 import (
+	"crypto/hmac"
 	"crypto/rand"
+	"crypto/sha256"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net"
 	"os"
+	"strconv"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // Pages pass between processes as file descriptors, over an abstract Unix socket.
@@ -37,50 +43,85 @@ type offer struct {
 	Refusal      string
 }
 
-// An exporter serves the buffers that this process has shared. Service.mu guards it.
-type exporter struct {
+// sharing is the exporter's socket and the imports.
+type sharing struct {
+	mu       sync.Mutex // a leaf
+	closed   bool
 	listener *net.UnixListener
-	buffers  map[string]alloc.Buffer // by token
+	secret   string // set with listener
+	imports  map[cuda.DevicePtr]imported
 }
 
-func (e *exporter) withdraw(token string) {
-	if e != nil {
-		delete(e.buffers, token)
+func (sh *sharing) locked(f func() error) error {
+	sh.mu.Lock()
+	defer sh.mu.Unlock()
+	if sh.closed {
+		return alloc.ErrClosed
 	}
+	return f()
 }
 
-func (e *exporter) stop() {
-	if e != nil {
-		report(closeListener(e.listener))
+func (sh *sharing) close() (err error) {
+	sh.mu.Lock()
+	sh.closed = true // so nothing changes any more
+	sh.mu.Unlock()
+	if sh.listener != nil {
+		err = closeListener(sh.listener)
 	}
+	for _, m := range sh.imports {
+		err = errors.Join(err, m.close())
+	}
+	return err
+}
+
+// token names one life of a buffer: it is the address, and a signature that no later buffer there has.
+func (sh *sharing) token(b heap.Buffer) (token string, err error) {
+	err = b.With(func(c *heap.Cache, i blocks.Index) error {
+		signature := hmac.New(sha256.New, []byte(sh.secret))
+		_, err := fmt.Fprint(signature, b.Heap().Device.Ordinal, c.LifeOf(i), b.Addr())
+		token = fmt.Sprintf("%x.%x", uint64(b.Addr()), signature.Sum(nil)[:16])
+		return err
+	})
+	return token, err
 }
 
 // Share returns the text by which another process can import the buffer at p.
-func (s *Service) Share(p cuda.DevicePtr) (share string, err error) {
-	err = s.locked(func() error {
-		b, live := s.buffers[p]
-		if !live {
-			return errNoBuffer(p)
-		}
-		if b.pool != nil && b.pool.kind == PlainPool {
-			return fmt.Errorf("%w: a plain pool's buffers are shared by cudaIpcGetMemHandle", alloc.ErrUnsupported)
-		}
-		if s.exports == nil {
-			listener, err := listen(socketPrefix + rand.Text())
-			if err != nil {
+func (s *Service) Share(p cuda.DevicePtr) (string, error) {
+	b, _, err := s.find(p)
+	if err != nil {
+		return "", err
+	}
+	if b.Pool().Plain {
+		return "", fmt.Errorf("%w: a plain pool's buffers are shared by cudaIpcGetMemHandle", alloc.ErrUnsupported)
+	}
+	sh := &s.sharing
+	err = sh.locked(func() (err error) {
+		if sh.listener == nil {
+			if sh.listener, err = listen(socketPrefix + rand.Text()); err != nil {
 				return fmt.Errorf("gpumem: share a buffer: %w", err)
 			}
-			s.exports = &exporter{listener, map[string]alloc.Buffer{}}
-			go s.serveImporters(listener)
+			sh.secret = rand.Text()
+			go s.serveImporters(sh.listener)
 		}
-		if r := b.makeRare(); r.token == "" {
-			r.token = rand.Text()
-			s.buffers[p], s.exports.buffers[r.token] = b, b.Buffer
-		}
-		share = s.exports.listener.Addr().String() + " " + b.rare.token
 		return nil
 	})
-	return share, err
+	if err != nil {
+		return "", err
+	}
+	token, err := sh.token(b)
+	return sh.listener.Addr().String() + " " + token, err
+}
+
+// redeem returns the buffer of a token.
+func (s *Service) redeem(token []byte) (alloc.Buffer, error) {
+	address, _, _ := strings.Cut(string(token), ".")
+	p, _ := strconv.ParseUint(address, 16, 64) // no buffer is at 0
+	if b, _, err := s.find(cuda.DevicePtr(p)); err == nil {
+		if right, err := s.sharing.token(b); err == nil && hmac.Equal(token, []byte(right)) {
+			return alloc.Buffer(b), nil
+		}
+	}
+	return alloc.Buffer{}, errors.New("the buffer has been freed")
 }
 
 func (s *Service) serveImporters(listener *net.UnixListener) {
@@ -111,13 +152,7 @@ func (s *Service) sendPages(conn *net.UnixConn) (offer, error) {
 	if err != nil {
 		return offer{}, err
 	}
-	var b alloc.Buffer
-	err = s.locked(func() error {
-		if b = s.exports.buffers[string(token)]; b.Size() == 0 {
-			return errors.New("the buffer has been freed")
-		}
-		return nil
-	})
+	b, err := s.redeem(token)
 	if err != nil {
 		return offer{}, err
 	}
@@ -178,7 +213,7 @@ type imported struct {
 }
 
 // OpenImport maps a buffer that another process has shared.
-func (s *Service) OpenImport(ordinal cuda.Device, share string) (p cuda.DevicePtr, err error) {
+func (s *Service) OpenImport(ordinal cuda.Device, share string) (cuda.DevicePtr, error) {
 	socket, token, _ := strings.Cut(share, " ")
 	if !strings.HasPrefix(socket, socketPrefix) {
 		return 0, fmt.Errorf("%w: that is not a share of gpumem's", alloc.ErrInvalid)
@@ -188,24 +223,32 @@ func (s *Service) OpenImport(ordinal cuda.Device, share string) (p cuda.DevicePt
 	if err := receivePages(socket, token, &pages); err != nil {
 		return 0, fmt.Errorf("gpumem: import a buffer: %w", err)
 	}
-	err = s.onDevice(ordinal, func(d *device) error {
-		mapped, err := d.ImportPages(pages)
-		if err == nil {
-			p, s.imports[mapped.Addr] = mapped.Addr, imported{mapped, d}
-		}
-		return err
+	d, err := s.open(ordinal)
+	if err != nil {
+		return 0, err
+	}
+	mapped, err := d.ImportPages(pages)
+	if err != nil {
+		return 0, err
+	}
+	err = s.sharing.locked(func() error {
+		s.sharing.imports[mapped.Addr] = imported{mapped, d}
+		return nil
 	})
-	return p, err
+	if err != nil {
+		return 0, errors.Join(err, mapped.Close())
+	}
+	return mapped.Addr, nil
 }
 
 // CloseImport waits for the device, and unmaps an imported buffer.
 func (s *Service) CloseImport(p cuda.DevicePtr) error {
 	var m imported
-	err := s.locked(func() error {
-		if m = s.imports[p]; m.device == nil {
+	err := s.sharing.locked(func() error {
+		if m = s.sharing.imports[p]; m.device == nil {
 			return fmt.Errorf("%w: no import starts at %#x", alloc.ErrUnknownAddress, p)
 		}
-		delete(s.imports, p)
+		delete(s.sharing.imports, p)
 		return nil
 	})
 	if err != nil {

@@ -3,22 +3,38 @@
 package service
 
 import (
-	"cmp"
+	"errors"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/torch"
 )
 
+// SetHistory starts an empty history on each device, or ends it.
+func (s *Service) SetHistory(events uint64) (err error) {
+	s.history.Store(int64(min(events, heap.MaxHistory))) // PyTorch asks for an endless one by default
+	s.updateQueue()
+	for _, d := range s.devices {
+		d.catchUp()
+		err = errors.Join(err, d.locked(func() error {
+			if !d.opened.Load() {
+				return nil
+			}
+			return d.SetHistory(int(s.history.Load()))
+		}))
+	}
+	return err
+}
+
 // View is a device as gpumem_snapshot shows it.
 type View struct {
-	Segments []snapshot.Segment
-	// The Site of each step indexes Tags.
+	Segments  []snapshot.Segment
 	Steps     []torch.Step
-	Tags      []Tag
 	PoolNames map[pools.ID]string
-	Handles   map[snapshot.StreamID]cuda.Stream
+	// Handles has the caller's handle of each stream that has not been retired. That of the legacy stream is 0.
+	Handles map[snapshot.StreamID]cuda.Stream
 }
 
 // View describes a device or, unless pool is nil, its pools of that name.
@@ -27,77 +43,38 @@ func (s *Service) View(ordinal cuda.Device, pool *string) (view View, err error)
 		var snap *snapshot.Snapshot
 		if pool == nil {
 			snap = d.Snapshot()
-			s.annotate(d, snap.History)
-			view.Tags = make([]Tag, 1+len(d.notes))
-			for i, n := range d.notes {
-				view.Tags[1+i] = n.tag
-			}
 		} else {
-			var ids []pools.ID
-			for _, p := range d.pools[*pool] {
-				ids = append(ids, p.ID())
-			}
+			_, ids := d.heldUnderName(*pool)
 			snap = d.SnapshotOf(ids...)
 		}
-		s.correctBlocks(snap)
+		for i := 1; i < len(snap.History); i++ { // what a trim releases has its tag
+			if before, e := snap.History[i-1], &snap.History[i]; e.Action == snapshot.Release && (before.Action == snapshot.Trim || before.Action == snapshot.Release) {
+				e.Tag = before.Tag
+			}
+		}
 		view.Segments, view.Steps = torch.View(snap)
-		view.PoolNames, view.Handles = map[pools.ID]string{}, d.handles()
+		view.PoolNames, view.Handles = map[pools.ID]string{}, map[snapshot.StreamID]cuda.Stream{}
 		for _, p := range snap.Pools {
 			view.PoolNames[p.ID] = p.Name
+		}
+		for raw, st := range d.streams {
+			if raw != cuda.StreamLegacy {
+				view.Handles[st.lease.ID()] = raw
+			}
+		}
+		for _, st := range d.fleeting {
+			view.Handles[st.lease.ID()] = st.raw
 		}
 		return nil
 	})
 	return view, err
 }
 
-// handles returns the caller's handle of each stream that has not been retired.
-// That of the legacy stream is 0.
-func (d *device) handles() map[snapshot.StreamID]cuda.Stream {
-	handles := map[snapshot.StreamID]cuda.Stream{}
-	for raw, st := range d.streams {
-		if raw != cuda.StreamLegacy {
-			handles[st.lease.ID()] = raw
-		}
-	}
-	for _, st := range d.fleeting {
-		handles[st.lease.ID()] = st.raw
-	}
-	return handles
-}
-
-// correctBlocks shows sizes as they were before rounding.
-func (s *Service) correctBlocks(snap *snapshot.Snapshot) {
-	corrected := map[cuda.DevicePtr]bool{} // of the stitched buffers
-	for _, segment := range snap.Segments {
-		for i := range segment.Blocks {
-			block := &segment.Blocks[i]
-			if block.State != snapshot.Live {
-				continue
-			}
-			p := cuda.DevicePtr(cmp.Or(block.Stitched, block.Addr))
-			b, known := s.buffers[p]
-			if !known {
-				continue
-			}
-			if rounding := b.Size() - b.requested; !corrected[p] && block.Requested > rounding {
-				block.Requested -= rounding
-				if block.Stitched != 0 {
-					corrected[p] = true
-				}
-			}
-		}
-	}
-}
-
 // Snapshots returns a snapshot of each device in use.
-func (s *Service) Snapshots() (snaps []*snapshot.Snapshot, err error) {
-	err = s.locked(func() error {
-		for _, d := range s.devicesInUse() {
-			snap := d.Snapshot()
-			s.correctBlocks(snap)
-			snaps = append(snaps, snap)
-		}
-		return nil
-	})
-	return snaps, err
+func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
+	for d := range s.inUse {
+		d.catchUp()
+		snaps = append(snaps, d.Snapshot())
+	}
+	return snaps
 }

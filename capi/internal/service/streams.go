@@ -3,6 +3,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +14,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
 // Stream is a gpumem_stream.
@@ -45,7 +47,7 @@ func (s Stream) fleeting() bool {
 // A stream is one that its device's allocator knows.
 type stream struct {
 	raw        cuda.Stream
-	lease      alloc.Stream
+	lease      heap.Stream
 	undeclared bool
 	// lent marks a Go program's lease, which that releases.
 	lent bool
@@ -58,15 +60,42 @@ type stream struct {
 	visitors            atomic.Int32
 }
 
-func (d *device) isRecent(on Stream) bool {
-	return d.recent != nil && d.recent.raw == on.raw() && on.Flags&^Announced == d.recentFlags
+// is reports whether a lasting stream, which may be nil, is the one that a call names.
+func (st *stream) is(on Stream) bool {
+	return st != nil && st.raw == on.raw() && st.undeclared == on.undeclared() && on.Flags&^allFlags == 0 && !on.fleeting()
+}
+
+// onStream runs f, with no lock, on the allocator's stream for a call. If mayJoin, and a stream with
+// undeclared uses turns out to be in a capture that nobody announced, f is given that capture too.
+func (d *device) onStream(on Stream, mayJoin bool, f func(*stream, *unannounced) error) (err error) {
+	st := d.recent.Load()
+	if !st.is(on) {
+		err = d.locked(func() (err error) {
+			st, err = d.visit(on)
+			return err
+		})
+	}
+	if err == nil {
+		err = f(st, nil)
+		st.leave()
+	}
+	if !mayJoin || !on.undeclared() || !errors.Is(err, alloc.ErrForeignCapture) {
+		return err
+	}
+	var u *unannounced
+	err = d.locked(func() (err error) {
+		st, u, err = d.joinUnannounced(on)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return f(st, u)
 }
 
 // visit returns the allocator's stream for a call, which must end with [stream.leave].
 func (d *device) visit(on Stream) (*stream, error) {
 	switch {
-	case d.isRecent(on):
-		return d.recent, nil
 	case on.Flags&^allFlags != 0:
 		return nil, fmt.Errorf("%w: unknown stream flags %#x", alloc.ErrInvalid, on.Flags)
 	case on.Handle == cuda.StreamPerThread && !on.undeclared():
@@ -81,24 +110,23 @@ func (d *device) visit(on Stream) (*stream, error) {
 	if st.undeclared != on.undeclared() { // two libraries with different rules must not share a cache
 		return d.visitFleeting(on)
 	}
-	d.recent, d.recentFlags = st, on.Flags&^Announced
+	d.recent.Store(st)
 	return st, nil
 }
 
 // lasting returns a stream that the allocator can follow at any time, as elastic buffers and
 // scratch pools need. Otherwise it returns unfit.
-func (d *device) lasting(on Stream, unfit error) (alloc.Stream, error) {
+func (d *device) lasting(on Stream, unfit error) (lease heap.Stream, err error) {
 	if on.Device != d.ordinal {
-		return alloc.Stream{}, unfit
+		return lease, unfit
 	}
-	st, err := d.visit(on)
-	if err != nil {
-		return alloc.Stream{}, err
-	}
-	if st.leave(); st.fleeting {
-		return alloc.Stream{}, unfit
-	}
-	return st.lease, nil
+	err = d.onStream(on, false, func(st *stream, _ *unannounced) error {
+		if lease = st.lease; st.fleeting {
+			return unfit
+		}
+		return nil
+	})
+	return lease, err
 }
 
 func (d *device) adopt(on Stream) (*stream, error) {
@@ -106,89 +134,71 @@ func (d *device) adopt(on Stream) (*stream, error) {
 	if st := d.streams[raw]; st != nil {
 		return st, nil
 	}
-	var options []alloc.StreamOption
-	if on.Flags&Announced != 0 || raw == cuda.StreamLegacy {
-		options = append(options, alloc.NeverCaptured())
-	}
-	if on.undeclared() {
-		options = append(options, alloc.UndeclaredUses())
-	}
-	lease, err := d.Adopt(raw, options...)
+	adopted, err := d.heap.Adopt(raw, lease.Options{Undeclared: on.undeclared()}, on.Flags&Announced != 0 || raw == cuda.StreamLegacy)
 	if errors.Is(err, alloc.ErrBusy) {
 		return nil, fmt.Errorf("%w; if Go has leased it, pass the lease to Interface.Lend", err)
 	} else if err != nil {
 		return nil, err
 	}
-	d.streams[raw] = &stream{raw: raw, lease: lease, undeclared: on.undeclared()}
+	d.streams[raw] = &stream{raw: raw, lease: adopted, undeclared: on.undeclared()}
 	return d.streams[raw], nil
 }
 
-// lease returns one of the allocator's own streams.
-func (d *device) lease() (lease alloc.Stream, raw cuda.Stream, err error) {
-	// A Go program's Config.MaxStreams could make this wait, with mu held.
-	ctx, cancel := context.WithTimeoutCause(context.Background(), time.Second, fmt.Errorf("%w: Config.MaxStreams are leased", alloc.ErrBusy))
-	defer cancel()
-	if lease, err = d.Stream(ctx); err == nil {
-		raw, err = handleOf(lease)
+// CreateStream makes a stream.
+func (s *Service) CreateStream(ordinal cuda.Device) (Stream, error) {
+	d, err := s.open(ordinal)
+	if err != nil {
+		return Stream{}, err
 	}
-	return lease, raw, err
+	// A Go program's Config.MaxStreams could make this wait, and C has no context to end that.
+	ctx, cancel := context.WithTimeoutCause(context.Background(), time.Second, fmt.Errorf("%w: all the streams that the allocator may have are in use", alloc.ErrBusy))
+	defer cancel()
+	leased, err := d.heap.Lease(ctx, lease.Options{})
+	if err != nil {
+		return Stream{}, err
+	}
+	raw, err := d.enter(leased, false)
+	if err != nil {
+		return Stream{}, errors.Join(err, leased.Release())
+	}
+	return Stream{raw, ordinal, Announced}, nil
 }
 
-func handleOf(lease alloc.Stream) (raw cuda.Stream, err error) {
-	err = lease.Do(func(s cuda.Stream) error {
-		raw = s
+// enter puts a leased stream in the table, and returns its handle.
+func (d *device) enter(leased heap.Stream, lent bool) (cuda.Stream, error) {
+	line := leased.Entry().Line
+	return line.Raw, d.locked(func() error {
+		d.streams[line.Raw] = &stream{raw: line.Raw, lease: leased, lent: lent, undeclared: line.Undeclared}
+		d.recent.Store(nil)
 		return nil
 	})
-	return raw, err
-}
-
-// CreateStream makes a stream.
-func (s *Service) CreateStream(ordinal cuda.Device) (made Stream, err error) {
-	err = s.onDevice(ordinal, func(d *device) error {
-		lease, raw, err := d.lease()
-		if err == nil {
-			d.streams[raw], made = &stream{raw: raw, lease: lease}, Stream{raw, ordinal, Announced}
-		}
-		return err
-	})
-	return made, err
 }
 
 // Lend lets C name a stream that Go has leased, and returns its handle.
-func (s *Service) Lend(lease alloc.Stream) (cuda.Stream, error) {
-	on, err := s.identify(lease)
+func (s *Service) Lend(leased alloc.Stream) (cuda.Stream, error) {
+	d, err := s.owner(heap.Stream(leased))
 	if err != nil {
 		return 0, err
 	}
-	return on.Handle, s.onDevice(on.Device, func(d *device) error {
-		d.streams[on.Handle], d.recent = &stream{raw: on.Handle, lease: lease, lent: true, undeclared: heap.Stream(lease).Entry().Line.Undeclared}, nil
-		return nil
-	})
+	return d.enter(heap.Stream(leased), true)
 }
 
 // TakeBack undoes Lend.
-func (s *Service) TakeBack(lease alloc.Stream) error {
-	on, err := s.identify(lease)
+func (s *Service) TakeBack(leased alloc.Stream) error {
+	d, err := s.owner(heap.Stream(leased))
 	if err != nil {
 		return err
 	}
-	return s.RetireStream(on)
+	return s.RetireStream(Stream{Handle: heap.Stream(leased).Entry().Line.Raw, Device: d.ordinal})
 }
 
-func (s *Service) identify(lease alloc.Stream) (on Stream, err error) {
-	if on.Handle, err = handleOf(lease); err != nil {
-		return Stream{}, err
-	}
-	err = s.locked(func() error {
-		for _, d := range s.devicesInUse() {
-			if d.Allocator == lease.Allocator() {
-				on.Device = d.ordinal
-				return nil
-			}
+func (s *Service) owner(leased heap.Stream) (*device, error) {
+	for d := range s.inUse {
+		if d.heap == leased.Heap() {
+			return d, leased.Check()
 		}
-		return alloc.ErrOtherAllocator
-	})
-	return on, err
+	}
+	return nil, cmp.Or(leased.Check(), alloc.ErrOtherAllocator)
 }
 
 // RetireStream forgets a stream. One that was never named is ignored.
@@ -215,13 +225,17 @@ func (d *device) retire(st *stream) error {
 		}
 	}
 	delete(d.streams, st.raw)
-	d.recent = nil
+	d.recent.Store(nil)
 	return nil
 }
 
 // AddPeer lets another device reach this one's buffers.
 func (s *Service) AddPeer(ordinal, peer cuda.Device) error {
-	return s.onDevice(ordinal, func(d *device) error { return d.AddPeer(peer) })
+	d, err := s.open(ordinal)
+	if err != nil {
+		return err
+	}
+	return d.AddPeer(peer)
 }
 
 // Synchronize waits for a device at the caller's wish.

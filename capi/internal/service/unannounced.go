@@ -8,22 +8,23 @@ import (
 
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
+	graphs "github.com/gpumem/gpumem/internal/graph"
 )
 
 // An unannounced capture is one that we find a stream with undeclared uses in. Such a program
 // expects the memory that the capture frees to stay with its stream, so that launches can use
-// it. We give the capture a pool, which stays open until the driver has destroyed the graph.
+// it. We give the capture pools, which stay open until the driver has destroyed the graph.
 type unannounced struct {
-	id      ID
 	device  *device
-	driver  uint64 // the driver's number for the capture
-	pool    *capture.Pool
+	driver  uint64                  // the driver's number for the capture
+	pools   map[*pool]*graphs.Pool  // by the pool that each stands in for, or nil
 	streams map[cuda.Stream]*stream // they get no visits, so the allocator never touches them
 	origin  cuda.Stream             // the first that we saw in it
 }
 
-// joinUnannounced returns the pool and the stream that serve a capturing stream's allocations.
-func (s *Service) joinUnannounced(d *device, on Stream) (*capture.Pool, *stream, error) {
+// joinUnannounced returns the capture that a stream is in, and the stream that stands in for it there.
+func (d *device) joinUnannounced(on Stream) (*stream, *unannounced, error) {
 	var info cuda.CaptureInfo
 	err := d.Do(func() (err error) {
 		info, err = d.Driver().StreamGetCaptureInfo(on.raw(), nil)
@@ -32,14 +33,12 @@ func (s *Service) joinUnannounced(d *device, on Stream) (*capture.Pool, *stream,
 	if err == nil && info.Status != cuda.CaptureActive {
 		err = fmt.Errorf("gpumem: the stream's capture is broken: %w", cuda.ErrCaptureInvalidated)
 	}
+	u := d.unannounced[info.ID]
+	if err == nil && u == nil {
+		u, err = d.addUnannounced(on, info)
+	}
 	if err != nil {
 		return nil, nil, err
-	}
-	u := d.unannounced[info.ID]
-	if u == nil {
-		if u, err = s.addUnannounced(d, on, info); err != nil {
-			return nil, nil, err
-		}
 	}
 	if u.streams[on.raw()] == nil {
 		st, err := d.newFleeting(on)
@@ -48,17 +47,16 @@ func (s *Service) joinUnannounced(d *device, on Stream) (*capture.Pool, *stream,
 		}
 		st.fleeting, u.streams[on.raw()] = false, st
 	}
-	return u.pool, u.streams[on.raw()], nil
+	if !on.fleeting() { // the allocator can ask this stream itself
+		d.endUnannounced(on.raw())
+	}
+	return u.streams[on.raw()], u, nil
 }
 
-func (s *Service) addUnannounced(d *device, on Stream, info cuda.CaptureInfo) (*unannounced, error) {
-	pool, err := capture.NewPool(d.Allocator, "captured graph", capture.CallerOrdered())
-	if err != nil {
-		return nil, err
-	}
-	u := &unannounced{id: s.newID(), device: d, driver: info.ID, pool: pool, streams: map[cuda.Stream]*stream{}, origin: on.raw()}
-	err = d.Do(func() error {
-		object, err := d.Driver().UserObjectCreate(func() { s.GraphFinished(u.id) })
+func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced, error) {
+	u := &unannounced{device: d, driver: info.ID, pools: map[*pool]*graphs.Pool{}, streams: map[cuda.Stream]*stream{}, origin: on.raw()}
+	err := d.Do(func() error {
+		object, err := d.Driver().UserObjectCreate(func() { d.soon(func() error { return u.close(false) }) })
 		if err != nil {
 			return err
 		}
@@ -68,11 +66,27 @@ func (s *Service) addUnannounced(d *device, on Stream, info cuda.CaptureInfo) (*
 		return nil
 	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("gpumem: follow a graph that is being captured: %w", err), pool.Close())
+		return nil, fmt.Errorf("gpumem: follow a graph that is being captured: %w", err)
 	}
-	s.unannounced[u.id], d.unannounced[info.ID], d.maybeOpen[u] = u, u, struct{}{}
+	d.unannounced[info.ID], d.maybeOpen[u] = u, struct{}{}
 	d.heap.Device.NoteCapture(1)
 	return u, nil
+}
+
+// poolFor returns the pool that serves the capture in place of a named one, or of the default pool.
+func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
+	err = u.device.locked(func() error {
+		if u.pools[named] == nil {
+			made, err := capture.NewPool(u.device.Allocator, "captured graph", capture.CallerOrdered(), named.countIn)
+			if err != nil {
+				return err
+			}
+			u.pools[named] = (*graphs.Pool)(made)
+		}
+		source = u.pools[named]
+		return nil
+	})
+	return source, err
 }
 
 // endUnannounced is told of a stream that is not capturing. That is the only way in which we
@@ -93,12 +107,19 @@ func (u *unannounced) ended() {
 	}
 }
 
-// closeUnannounced gives up the pool of a graph that is gone.
-func (s *Service) closeUnannounced(u *unannounced) error {
+// close gives up the pools, once. Unless the graph may still be running, the driver has destroyed it.
+func (u *unannounced) close(running bool) (err error) {
+	if u.device.unannounced[u.driver] != u {
+		return nil
+	}
 	u.ended()
-	delete(s.unannounced, u.id)
 	delete(u.device.unannounced, u.driver)
-	err := u.pool.Close()
+	for _, p := range u.pools {
+		if running {
+			err = errors.Join(err, p.FollowWholeDevice())
+		}
+		err = errors.Join(err, core.ClosePool(p.Handle()))
+	}
 	for _, st := range u.streams {
 		err = errors.Join(err, st.lease.Release())
 	}

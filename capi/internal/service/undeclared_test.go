@@ -231,14 +231,14 @@ func TestLayoutCountsPagesAndStrandedBytes(t *testing.T) {
 	r.written(Stream{}, 512, 0)
 	r.ok(errors.Join(r.Free(r.written(Stream{}, 8*mib, 0), 0), r.Trim(0, nil, 0)))
 	want := Layout{
-		Segments: Counter{1, 5, 5, 4}, Reserved: Counter{2 * mib, 10 * mib, 10 * mib, 8 * mib},
-		FreeBlocks: Counter{1, 1, 1, 0}, Stranded: Counter{2*mib - 512, 2*mib - 512, 2*mib - 512, 0},
+		Segments: Counter{Current: 1, Peak: 5, Added: 5, Removed: 4}, Reserved: Counter{Current: 2 * mib, Peak: 10 * mib, Added: 10 * mib, Removed: 8 * mib},
+		FreeBlocks: Counter{Current: 1, Peak: 1, Added: 1, Removed: 0}, Stranded: Counter{Current: 2*mib - 512, Peak: 2*mib - 512, Added: 2*mib - 512, Removed: 0},
 	}
 	if got := r.layout(); got != want {
 		t.Errorf("got  %+v\nwant %+v", got, want)
 	}
 	r.ok(errors.Join(r.ResetPeaks(0), r.ResetTotals(0)))
-	if got := r.layout().Segments; got != (Counter{1, 1, 0, 0}) {
+	if got := r.layout().Segments; got != (Counter{Current: 1, Peak: 1, Added: 0, Removed: 0}) {
 		t.Errorf("after the resets: %+v", got)
 	}
 }

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -15,195 +14,126 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A work is a call of C's function, for a scratch pool to record or to lend to.
-type work struct {
-	outputs
-	pool      *pool
-	lease     alloc.Stream
-	recording bool
-	buffers   map[cuda.DevicePtr]workBuffer // those that it has allocated and not freed
-}
-
-// outputs is a [capture.Scope] or a [capture.Lent].
-type outputs interface {
-	Transient(alloc.Buffer) error
-	AllocLasting(int64) (alloc.Buffer, error)
-}
-
-type workBuffer struct {
-	alloc.Buffer
-	kept bool // it is lasting or transient
-}
+// A work is a call of C's function, for a scratch pool to record or to lend to. It is a
+// [capture.Scope] or a [capture.Lent].
+type work interface{ Transient(alloc.Buffer) error }
 
 type recordedGraph struct {
+	object
 	*capture.Graph
 	pool *pool
 }
 
 var errUnseenByLaunches = fmt.Errorf("%w: a scratch pool with a fleeting stream, or another device's, whose work gpumem cannot see", alloc.ErrUnsupported)
 
-// workFor returns the work that an allocation from a pool, or from none, is a part of, or nil.
-func (d *device) workFor(lease alloc.Stream, from *pool) *work {
-	capturing, _ := lease.Capturing()
-	var found *work
-	for _, w := range d.works {
-		// A forked stream does not say whose it is. Captures seldom overlap.
-		forked := w.recording && found == nil && len(d.captures) == 0
-		if w.recording == capturing && (from == nil || from == w.pool) && (w.lease == lease || forked) {
-			found = w
+// withScratch runs f, with no lock, on a scratch pool and a stream that it can serve.
+func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) error) error {
+	return s.withPool(id, func(p *pool) error {
+		if err := p.require(ScratchPool); err != nil {
+			return err
 		}
-	}
-	return found
-}
-
-// add makes a new buffer the work's. One that named the pool is lasting.
-func (w *work) add(p cuda.DevicePtr, b *buffer) {
-	w.buffers[p], b.pool = workBuffer{b.Buffer, b.pool != nil}, w.pool
-}
-
-func (s *Service) newWork(on Stream, id ID, recording bool) (w *work, handle *capture.Pool, err error) {
-	err = s.onPool(id, func(p *pool) (err error) {
-		if p.kind != ScratchPool {
-			return fmt.Errorf("%w: pool %q is not a scratch pool, whose launches gpumem orders", alloc.ErrUnsupported, p.name)
+		lease, err := p.device.lasting(on, errUnseenByLaunches)
+		if err != nil {
+			return err
 		}
-		w, handle = &work{pool: p, recording: recording, buffers: map[cuda.DevicePtr]workBuffer{}}, p.poolHandle.(*capture.Pool)
-		w.lease, err = p.device.lasting(on, errUnseenByLaunches)
-		return err
+		defer s.reopenQueue() // the core frees what does not outlive the work
+		return f(p, alloc.Stream(lease))
 	})
-	return w, handle, err
 }
 
-// run calls C's function, and then frees the buffers that are not to outlive it. The allocator
-// would do that too, but their addresses must be forgotten before they can be reused.
-func (s *Service) run(w *work, of outputs, function func() error) (err error) {
-	d := w.pool.device
-	err = s.locked(func() error {
-		w.outputs, d.works = of, append(d.works, w)
+// run calls C's function.
+func (d *device) run(w work, function func() error) error {
+	err := d.locked(func() error {
+		d.works = append(d.works, w)
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	err = function()
-	return errors.Join(err, s.locked(func() error {
-		d.works = slices.DeleteFunc(d.works, func(other *work) bool { return other == w })
-		return s.freeOf(w, func(b workBuffer) bool { return err != nil || !w.recording && !b.kept })
-	}))
-}
-
-func (s *Service) freeOf(w *work, chosen func(workBuffer) bool) (err error) {
-	defer s.updateQueue()
-	for _, p := range slices.Sorted(maps.Keys(w.buffers)) {
-		if b := w.buffers[p]; chosen(b) && s.buffers[p].Buffer == b.Buffer {
-			err = errors.Join(err, s.free(p, 0))
-		}
-	}
-	return err
+	defer func() {
+		d.catchUp() // a free that is still queued would name a buffer that the core has freed
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.works = slices.DeleteFunc(d.works, func(other work) bool { return other == w })
+	}()
+	return function()
 }
 
 // LendPool runs C's function on a pool's scratch.
 func (s *Service) LendPool(on Stream, id ID, function func() error) error {
-	w, handle, err := s.newWork(on, id, false)
-	if err != nil {
-		return err
-	}
-	return handle.Lend(w.lease, func(l *capture.Lent) error { return s.run(w, l, function) })
+	return s.withScratch(on, id, func(p *pool, lease alloc.Stream) error {
+		return (*capture.Pool)(p.graphs).Lend(lease, func(l *capture.Lent) error { return p.device.run(l, function) })
+	})
 }
 
 // Record captures what C's function queues.
 func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err error) {
-	w, handle, err := s.newWork(on, into, true)
-	if err == nil {
-		err = s.countCapture()
-	}
-	if err != nil {
-		return 0, err
-	}
-	g, err := capture.Run(context.Background(), w.lease, handle, func(c *capture.Scope) error { return s.run(w, c, function) })
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.captures--
-	s.updateQueue()
-	report(w.pool.device.leaveCaptureStreams())
-	if err == nil && w.pool.opens == 0 {
-		err = cmp.Or(g.Close(), errNoPool(into))
-	}
-	if err != nil {
-		_ = s.freeOf(w, func(workBuffer) bool { return true }) // a failed capture has freed them already
-		return 0, err
-	}
-	id = s.newID()
-	s.recorded[id] = recordedGraph{g, w.pool}
-	return id, nil
-}
-
-func (s *Service) countCapture() error {
-	return s.locked(func() error {
-		s.captures++
-		s.updateQueue()
-		return nil
+	s.countCapture(1)
+	defer s.countCapture(-1)
+	err = s.withScratch(on, into, func(p *pool, lease alloc.Stream) error {
+		d := p.device
+		g, err := capture.Run(context.Background(), lease, (*capture.Pool)(p.graphs), func(c *capture.Scope) error {
+			if err := d.run(c, function); err != nil {
+				return err
+			}
+			_, err := d.pool(into) // the work may have closed it
+			return err
+		})
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		report(d.leaveCaptureStreams())
+		if err == nil && p.opens == 0 {
+			err = cmp.Or(g.Close(), errNoPool(into))
+		}
+		if err == nil {
+			recorded := &recordedGraph{d.newObject(), g, p}
+			id = recorded.id
+			p.adopt(id, recorded)
+		}
+		return err
 	})
+	return id, err
 }
 
 // MarkTransient makes a buffer of work in progress a transient output.
 func (s *Service) MarkTransient(p cuda.DevicePtr) error {
-	return s.locked(func() error {
-		b, live := s.buffers[p]
-		if !live {
-			return errNoBuffer(p)
-		}
-		for _, w := range b.device.works {
-			if _, own := w.buffers[p]; own {
-				err := w.Transient(b.Buffer)
-				if err == nil {
-					w.buffers[p] = workBuffer{b.Buffer, true}
-				}
+	b, d, err := s.find(p)
+	if err != nil {
+		return err
+	}
+	return d.locked(func() error {
+		for _, w := range d.works {
+			if err := w.Transient(alloc.Buffer(b)); !errors.Is(err, alloc.ErrInvalid) { // or else it is not that work's
 				return err
 			}
 		}
-		return fmt.Errorf("%w: only a buffer of work that has not returned can be made transient", alloc.ErrInvalid)
+		return fmt.Errorf("%w: only scratch of work that has not returned can be made transient", alloc.ErrInvalid)
 	})
 }
 
-func (s *Service) onRecorded(id ID, f func(recordedGraph) error) error {
-	return s.locked(func() error {
-		g, ok := s.recorded[id]
-		if !ok {
-			return fmt.Errorf("%w: no recorded graph with id %d is open", alloc.ErrClosed, id)
-		}
-		return f(g)
-	})
+func errNoRecorded(id ID) error {
+	return fmt.Errorf("%w: no recorded graph with id %d is open", alloc.ErrClosed, id)
 }
 
 // Launch launches a recorded graph.
 func (s *Service) Launch(id ID, on Stream) error {
-	var graph *capture.Graph
-	var lease alloc.Stream
-	err := s.onRecorded(id, func(g recordedGraph) (err error) {
-		graph = g.Graph
-		lease, err = g.pool.device.lasting(on, errUnseenByLaunches)
+	var g *recordedGraph
+	if err := onObject(s, id, errNoRecorded, func(found *recordedGraph) error { g = found; return nil }); err != nil {
 		return err
-	})
+	}
+	lease, err := g.device.lasting(on, errUnseenByLaunches)
 	if err != nil {
 		return err
 	}
-	return graph.Launch(lease) // it may wait for lent work, which needs mu
+	return g.Launch(alloc.Stream(lease))
 }
 
 // CloseRecorded closes a recorded graph.
 func (s *Service) CloseRecorded(id ID) error {
-	return s.onRecorded(id, func(g recordedGraph) error {
-		delete(s.recorded, id)
-		return g.Close()
-	})
+	return onObject(s, id, errNoRecorded, (*recordedGraph).closeWithPool)
 }
 
-func (s *Service) closeRecordedOf(p *pool) (err error) {
-	for _, id := range slices.Sorted(maps.Keys(s.recorded)) {
-		if g := s.recorded[id]; g.pool == p {
-			delete(s.recorded, id)
-			err = errors.Join(err, g.Close())
-		}
-	}
-	return err
+func (g *recordedGraph) closeWithPool() error {
+	g.pool.forget(g.id)
+	return g.Close()
 }

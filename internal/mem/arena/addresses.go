@@ -32,7 +32,7 @@ func (t *addresses) add(p cuda.DevicePtr, i blocks.Index) {
 
 func (t *addresses) grow() {
 	old := t.slots
-	t.slots = blocks.MakeTable[addressSlot](max(2*len(old), 4096))
+	t.slots = blocks.MakeTable[addressSlot](max(2*len(old), 256))
 	for _, s := range old {
 		if s.block != blocks.None {
 			t.place(s)

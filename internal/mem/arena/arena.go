@@ -1,7 +1,7 @@
 // Package arena is the memory that one pool has cached for one stream. It
 // serves cache hits and keeps freed blocks out of use until that is safe.
 //
-// Alloc, Free, FreeAddress and Check take the arena's lock themselves. Any other
+// Alloc, AllocExternal, Free, FreeAddress and Check take the arena's lock themselves. Any other
 // method must be called inside [Arena.Exclusive]. Only a caller that holds the heap's
 // lock may be inside several arenas at once.
 package arena
@@ -65,6 +65,8 @@ type Traits struct {
 	SharesPages bool
 	// Sparse, if set, is the range of an elastic buffer: see sparse.go.
 	Sparse *pages.Range
+	// ExternalBytes, if set, counts the blocks of its external buffers, with those of other arenas.
+	ExternalBytes *atomic.Int64
 }
 
 // Arena is one set of blocks, and the segments that they lie in.
@@ -103,9 +105,10 @@ type Arena struct {
 // Shared is what all arenas of a heap have in common.
 type Shared struct {
 	// Index is guarded by the heap's lock.
-	Index *segments.Index[Owner]
-	Sites *history.Sites
-	made  atomic.Uint64
+	Index     *segments.Index[Owner]
+	Sites     *history.Sites
+	Externals *Externals
+	made      atomic.Uint64
 
 	mu     sync.Mutex // a leaf
 	donors []*Arena
@@ -205,8 +208,21 @@ func (a *Arena) Alloc(n int64) (ref Ref, addr cuda.DevicePtr) {
 		a.count(n)
 		ref, addr = makeRef(i, b.Gen), b.Addr
 		if a.watched {
-			a.sawAlloc(i, b, false)
+			a.sawAlloc(i, b, Request{})
 		}
+	}
+	a.mu.Unlock()
+	return ref, addr
+}
+
+// AllocExternal is Alloc for an external buffer.
+func (a *Arena) AllocExternal(n int64, tag uint64) (ref Ref, addr cuda.DevicePtr) {
+	size := pages.RoundUp(n, ExternalStep)
+	a.mu.Lock()
+	if i := a.set.Find(size, blocks.ClassOf(size)); i != blocks.None && a.Account.Awake() {
+		i = a.set.Take(i, size)
+		a.set.At(i).Note = 0
+		ref, addr = a.begin(i, Request{N: n, External: true, Tag: tag}), a.set.At(i).Addr
 	}
 	a.mu.Unlock()
 	return ref, addr
@@ -230,10 +246,18 @@ type Request struct {
 	// Thorough asks for a look at every free block that might fit. Otherwise the
 	// search takes constant time, and can overlook a block that only just fits.
 	Thorough bool
+	// External asks for an external buffer, and Tag goes into the history.
+	External bool
+	Tag      uint64
 }
 
 // Size returns the size of the block.
-func (r Request) Size() int64 { return pages.RoundUp(r.N, blocks.Granule) }
+func (r Request) Size() int64 {
+	if r.External {
+		return pages.RoundUp(r.N, ExternalStep)
+	}
+	return pages.RoundUp(r.N, blocks.Granule)
+}
 
 // Padded returns the size of a free block that fits wherever it starts.
 func (r Request) Padded() int64 { return r.Size() + max(r.Align-blocks.Granule, 0) }
@@ -280,7 +304,10 @@ func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	b.Site, b.Slack = 0, uint32(b.Size-r.N)
 	a.count(r.N)
 	if a.watched {
-		a.sawAlloc(i, b, r.Missed)
+		a.sawAlloc(i, b, r)
+	}
+	if r.External {
+		a.MarkExternal(i)
 	}
 	return makeRef(i, b.Gen)
 }
@@ -318,18 +345,18 @@ func (a *Arena) Free(ref Ref) error {
 		a.mu.Unlock()
 		return fault.ErrFreed
 	}
-	a.End(ref.Index(), b)
+	a.End(ref.Index(), b, 0)
 	a.mu.Unlock()
 	return nil
 }
 
 // End is Free for a record that is known to be live.
-func (a *Arena) End(i blocks.Index, b *blocks.Block) {
+func (a *Arena) End(i blocks.Index, b *blocks.Block, tag uint64) {
 	b.Gen++
 	a.counts.Frees++
 	a.counts.Live -= b.Size - int64(b.Slack)
 	if a.watched {
-		a.sawFree(i, b)
+		a.sawFree(i, b, tag)
 	}
 	if !a.listed {
 		a.List()

@@ -96,7 +96,7 @@ func TestPlainSegmentsLeaveOnlyWhole(t *testing.T) {
 func TestBuffersAreFoundByAddress(t *testing.T) {
 	r := newRig(t)
 	r.Adopt(r.span(0, 1), blocks.Small, 0)
-	r.FreeAddress(r.base) // from here on, the table has to follow each call
+	r.FreeAddress(r.base, arena.Freeing{}) // from here on, the table has to follow each call
 	const size = 2 * blocks.Granule
 	refs := make([]arena.Ref, 1000)
 	for i := range refs {
@@ -112,8 +112,8 @@ func TestBuffersAreFoundByAddress(t *testing.T) {
 			want = blocks.None
 		}
 		equal(r, "the buffer around its last byte", r.Locate(r.shared.Index.Find(p), p+size-1), want)
-		equal(r, "freeing from inside the buffer", r.FreeAddress(p+blocks.Granule), false)
-		equal(r, "freeing from its start", r.FreeAddress(p), want != blocks.None)
+		equal(r, "freeing from inside the buffer", r.FreeAddress(p+blocks.Granule, arena.Freeing{}), false)
+		equal(r, "freeing from its start", r.FreeAddress(p, arena.Freeing{}), want != blocks.None)
 		equal(r, "the buffer is still live", r.Check(refs[i]), false)
 	}
 }

@@ -209,7 +209,7 @@ func (a *Arena) release(i blocks.Index, n *note) {
 // other than that of live graphs.
 func (a *Arena) AllWork(fences *timeline.Fences) {
 	fences.Add(a.Now())
-	a.OtherWork(fences)
+	a.OtherWork(fences, nil)
 }
 
 // WorkOn adds fences after the queued work that may touch a live block, other than that of
@@ -228,10 +228,20 @@ func (n *note) addWork(fences *timeline.Fences) {
 	}
 }
 
-// OtherWork is AllWork without the arena's own stream.
-func (a *Arena) OtherWork(fences *timeline.Fences) {
+// OtherWork is AllWork without the arena's own stream, nor the work on some blocks.
+func (a *Arena) OtherWork(fences *timeline.Fences, except map[blocks.Index]bool) {
 	for i := range a.notes {
-		a.notes[i].addWork(fences)
+		if !except[a.notes[i].block] {
+			a.notes[i].addWork(fences)
+		}
+	}
+}
+
+// ForgetWork says that the other streams' work on a live block has finished.
+func (a *Arena) ForgetWork(i blocks.Index) {
+	if a.set.At(i).Note != 0 {
+		n := a.note(i)
+		n.uses, n.fences = nil, nil
 	}
 }
 

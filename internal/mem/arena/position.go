@@ -1,6 +1,7 @@
 package arena
 
 import (
+	"iter"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -13,17 +14,17 @@ import (
 
 // A Position is where a buffer lies in its arena.
 type Position struct {
-	addr   cuda.DevicePtr
-	n      int64
-	class  blocks.Class
-	alias  *Alias          // if stitched
-	pieces []segments.Span // the memory behind it
+	addr    cuda.DevicePtr
+	request Request
+	class   blocks.Class
+	alias   *Alias          // if stitched
+	pieces  []segments.Span // the memory behind it
 }
 
 // PositionOf returns the position of a live block.
 func (a *Arena) PositionOf(i blocks.Index) Position {
 	b := a.set.At(i)
-	at := Position{addr: b.Addr, n: b.Size - int64(b.Slack), class: b.Class}
+	at := Position{addr: b.Addr, request: Request{N: b.Size - int64(b.Slack), External: a.External(i)}, class: b.Class}
 	if b.Note != 0 && a.note(i).alias != nil {
 		at.alias, at.class = a.note(i).alias, blocks.Large
 	}
@@ -36,10 +37,11 @@ func (a *Arena) PositionOf(i blocks.Index) Position {
 // and what they wait for. The caller holds the heap's lock too.
 func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error) {
 	a.Drain()
-	for _, piece := range at.pieces {
-		if err := a.obstaclesIn(piece, &pending); err != nil {
-			return 0, nil, err
+	for i := range a.Occupants(at) {
+		if a.set.At(i).State == blocks.Live || a.Held(i) {
+			return 0, nil, fault.ErrBusy
 		}
+		pending = append(pending, a.note(i).fences...)
 	}
 	if len(pending) > 0 {
 		return 0, pending, nil
@@ -55,7 +57,7 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 			return 0, nil, fault.ErrBusy
 		}
 	}
-	request := Request{N: at.n}
+	request := at.request
 	if at.alias != nil {
 		SortHoles(holes)
 		return a.Stitch(request, at.alias, int64(at.addr-at.alias.Addr), at.pieces, holes), nil, nil
@@ -65,23 +67,30 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 	return a.begin(i, request), nil, nil
 }
 
-// obstaclesIn adds the fences that the freed buffers in a span wait for. It fails if one
-// is live or held.
-func (a *Arena) obstaclesIn(span segments.Span, pending *timeline.Fences) error {
-	for p := span.Addr; p < span.End(); {
-		i := a.seek(a.shared.Index.Find(p), p)
-		if p = a.set.At(i).End(); a.set.At(i).State == blocks.Piece {
-			i = blocks.Index(a.set.At(i).Note)
-		}
-		switch state := a.set.At(i).State; {
-		case state == blocks.Free:
-		case state == blocks.Live || a.note(i).holds > 0:
-			return fault.ErrBusy
-		default:
-			*pending = append(*pending, a.note(i).fences...)
+// Occupants yields the live and parked buffers that lie at a position. The caller holds the
+// heap's lock too.
+func (a *Arena) Occupants(at Position) iter.Seq[blocks.Index] {
+	return func(yield func(blocks.Index) bool) {
+		for _, span := range at.pieces {
+			for p := span.Addr; p < span.End(); {
+				i := a.seek(a.shared.Index.Find(p), p)
+				if p = a.set.At(i).End(); a.set.At(i).State == blocks.Piece {
+					i = blocks.Index(a.set.At(i).Note)
+				}
+				if a.set.At(i).State != blocks.Free && !yield(i) {
+					return
+				}
+			}
 		}
 	}
-	return nil
+}
+
+// LiveAt returns the live buffer that has just that position and size, or None.
+func (a *Arena) LiveAt(at Position) blocks.Index {
+	if i := a.ByAddress(at.addr); i != blocks.None && a.PositionOf(i).request == at.request {
+		return i
+	}
+	return blocks.None
 }
 
 // freeBlockOver returns the free block that contains all of a span, or None.

@@ -18,33 +18,33 @@ func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 	a.Sparse.Owned.Add(run)
 	a.counts.Live += run.Size()
 	a.counts.PeakLive = max(a.counts.PeakLive, a.counts.Live)
-	a.logUnits(snapshot.Alloc, a.set.At(i), run)
+	a.logUnits(snapshot.Alloc, a.set.At(i), run, 0)
 }
 
 // Vacate undoes Occupy.
 func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
 	a.Sparse.Owned.Remove(run)
 	a.counts.Live -= run.Size()
-	a.logUnits(snapshot.Free, a.set.At(i), run)
+	a.logUnits(snapshot.Free, a.set.At(i), run, 0)
 }
 
-func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run) {
+func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run, tag uint64) {
 	for unit := run.Start; unit < run.End && a.events.On(); unit++ {
 		addr := b.Addr.Add(int64(unit) * pages.UnitSize)
-		a.events.Put(action, uint64(addr), pages.UnitSize, a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+		a.events.Put(action, uint64(addr), pages.UnitSize, a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site), tag)
 	}
 }
 
 // sawSparse stands in for the event of an allocation or a free. The caller has just
 // counted the block's addresses as memory.
-func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block) {
+func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block, tag uint64) {
 	a.counts.Live = 0
 	if action == snapshot.Alloc {
 		a.counts.PeakLive = 0
 		return
 	}
 	for run := range a.Sparse.Owned.Runs() {
-		a.logUnits(action, b, run)
+		a.logUnits(action, b, run, tag)
 	}
 }
 

@@ -38,24 +38,24 @@ func (a *Arena) Watch(log *history.Log, stackEvery int) {
 	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil || a.Sparse != nil
 }
 
-func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
+func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
 	if a.byAddress != nil {
 		a.byAddress.add(b.Addr, i)
 	}
 	// Misses are what make the allocator grow, and are slow anyway.
-	if a.untilStack--; a.stackEvery > 0 && (a.untilStack <= 0 || missed) {
+	if a.untilStack--; a.stackEvery > 0 && (a.untilStack <= 0 || r.Missed) {
 		// A fixed stride would see only one site of a loop whose length divides it.
 		a.untilStack = 1 + int(a.stride.Uint64()%(2*uint64(a.stackEvery)-1))
-		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !missed))
+		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !r.Missed))
 	}
 	if a.Sparse != nil {
-		a.sawSparse(snapshot.Alloc, b)
+		a.sawSparse(snapshot.Alloc, b, r.Tag)
 		return
 	}
 	if !a.events.On() {
 		return
 	}
-	a.log(snapshot.Alloc, b)
+	a.log(snapshot.Alloc, b, r.Tag)
 	if b.Note != 0 {
 		a.Backing(i, func(piece segments.Span) {
 			a.events.Add(snapshot.Event{Action: snapshot.Piece, Addr: uint64(piece.Addr), Size: piece.Size})
@@ -63,7 +63,10 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, missed bool) {
 	}
 }
 
-func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
+func (a *Arena) sawFree(i blocks.Index, b *blocks.Block, tag uint64) {
+	if b.Marks != 0 {
+		a.unmark(b)
+	}
 	if a.byAddress != nil {
 		a.byAddress.remove(b.Addr, i)
 	}
@@ -74,25 +77,37 @@ func (a *Arena) sawFree(i blocks.Index, b *blocks.Block) {
 		}
 	}
 	if a.Sparse != nil {
-		a.sawSparse(snapshot.Free, b)
+		a.sawSparse(snapshot.Free, b, tag)
 	} else if a.events.On() {
-		a.log(snapshot.Free, b)
+		a.log(snapshot.Free, b, tag)
 	}
 }
 
-func (a *Arena) log(action snapshot.Action, b *blocks.Block) {
-	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site))
+func (a *Arena) log(action snapshot.Action, b *blocks.Block, tag uint64) {
+	a.events.Put(action, uint64(b.Addr), b.Size-int64(b.Slack), a.line.ID, a.Account.Pool, snapshot.SiteID(b.Site), tag)
 }
 
-// FreeAddress frees the live buffer that starts at p, and reports whether there was one.
-func (a *Arena) FreeAddress(p cuda.DevicePtr) bool {
-	a.mu.Lock()
+// Freeing says how to free a buffer by its address.
+type Freeing struct {
+	// OnlyExternal leaves other buffers alone, and AtOnce gives up if the arena is locked.
+	OnlyExternal, AtOnce bool
+	Tag                  uint64
+}
+
+// FreeAddress frees the live buffer that starts at p, and reports whether it did.
+func (a *Arena) FreeAddress(p cuda.DevicePtr, how Freeing) bool {
+	if !how.AtOnce {
+		a.mu.Lock()
+	} else if !a.mu.TryLock() {
+		return false
+	}
 	i := a.ByAddress(p)
-	if i != blocks.None {
-		a.End(i, a.set.At(i))
+	found := i != blocks.None && (!how.OnlyExternal || a.External(i))
+	if found {
+		a.End(i, a.set.At(i), how.Tag)
 	}
 	a.mu.Unlock()
-	return i != blocks.None
+	return found
 }
 
 // ByAddress returns the live buffer that starts at p, or None.

@@ -78,6 +78,7 @@ type Block struct {
 	bin             uint16
 	State           State
 	Class           Class
+	Marks           uint8 // the arena's, and 0 in a block that is not live
 }
 
 // End returns the address after the block.

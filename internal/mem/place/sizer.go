@@ -45,7 +45,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
-	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings < pages.MaxPageSize {
+	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings <= pages.MaxPageSize {
 		s.doublings++
 	}
 	if again && buffers <= s.buffers {
@@ -59,6 +59,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	if j.Size() >= hugeBuffer {
 		largest /= 2
 	}
+	largest = min(largest, pages.MaxPageSize)
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}

@@ -17,7 +17,7 @@ import (
 // is shared and never again, or has a lock of its own.
 var fixedFields = map[string][]string{
 	"arena.Arena":       {"Account", "Serial"},
-	"arena.Shared":      {"Index", "Sites"},
+	"arena.Shared":      {"Index", "Sites", "Externals"},
 	"heap.Heap":         {"Captures", "Owner", "Device", "Leases", "Events", "Sites"},
 	"heap.Pool":         {"Name", "Kind", "Plain", "Sleepable", "Role", "ReadOnly"},
 	"heap.Cache":        {"Pool", "Role", "Graph"},
