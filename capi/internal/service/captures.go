@@ -88,10 +88,14 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	})
 }
 
-// reachedBy returns the heaps that have made a device their peer.
+// reaches reports whether another device has made this one its peer.
+func (d *device) reaches(other *device) bool {
+	return other != d && slices.Contains(other.heap.Device.Access(), d.ordinal)
+}
+
 func (s *Service) reachedBy(d *device) (heaps []*heap.Heap) {
 	for other := range s.inUse {
-		if other != d && slices.Contains(other.heap.Device.Access(), d.ordinal) {
+		if d.reaches(other) {
 			heaps = append(heaps, other.heap)
 		}
 	}

@@ -85,10 +85,20 @@ func (d *device) catchUp() (did bool) {
 	}
 }
 
+// catchUpWithPeers is catchUp for a call that wants memory, which a peer's finished graph may hold.
+func (d *device) catchUpWithPeers() (did bool) {
+	for other := range d.service.inUse {
+		if other == d || other.reaches(d) {
+			did = other.catchUp() || did
+		}
+	}
+	return did
+}
+
 // withRetry calls f, and again if it lacked memory that others have freed meanwhile.
 func (d *device) withRetry(f func() error) error {
 	err := f()
-	if errors.Is(err, alloc.ErrOutOfMemory) && d.catchUp() {
+	if errors.Is(err, alloc.ErrOutOfMemory) && d.catchUpWithPeers() {
 		return f()
 	}
 	return err

@@ -30,6 +30,7 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	if d == nil {
 		return err
 	}
+	d.catchUpWithPeers()
 	var keep, ofPool int64
 	if pool != nil {
 		if ofPool, _ = d.heldUnderName(*pool); ofPool == 0 {
