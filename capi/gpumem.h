@@ -91,7 +91,7 @@ typedef struct gpumem_stream {
   uint32_t flags;
 } gpumem_stream;
 
-/* Ids are never 0, and never reused. */
+/* Ids are never 0, and never reused, even after close. */
 typedef uint64_t gpumem_pool, gpumem_graph, gpumem_checkpoint;
 
 /* A number of the caller's own that the history keeps with an event, or 0. */
@@ -258,7 +258,9 @@ typedef struct gpumem_api {
 
   /* Call these just before cuStreamBeginCapture and just after cuStreamEndCapture.
    * cu_graph is read for the buffers from outside the pool that it uses, which then
-   * stay in place even if freed. Pass 0 if the capture failed. */
+   * stay in place even if freed. That includes those of a device that has this one as a peer;
+   * give such a buffer to use if it may be freed during the capture. Pass 0 if the capture
+   * failed or its graph is gone: only the buffers that were freed or given to use then stay. */
   gpumem_status (*capture_begin)(gpumem_stream stream, gpumem_pool pool, gpumem_graph *graph);
   gpumem_status (*capture_end)(gpumem_graph graph, uintptr_t cu_graph);
   /* Says that the graph's last launch has finished, which frees what it kept in
@@ -268,7 +270,8 @@ typedef struct gpumem_api {
   /* Notes which of a graph pool's buffers are live. From then on the pool's graphs
    * keep no outside buffer in place: whoever rewinds a pool tracks addresses. */
   gpumem_status (*checkpoint_save)(gpumem_pool pool, gpumem_checkpoint *checkpoint);
-  /* Frees the pool's buffers, and makes the noted ones live at their addresses. */
+  /* Makes the noted buffers live at their addresses, and frees the pool's others. It may wait
+   * for streams that were given to use. If it fails, it has freed nothing. */
   gpumem_status (*checkpoint_restore)(gpumem_checkpoint checkpoint);
   gpumem_status (*checkpoint_drop)(gpumem_checkpoint checkpoint);
 

@@ -25,6 +25,12 @@ def _install_cupy() -> None:
     _cupy.install()
 
 
+def _guard_memory_saver() -> None:
+    from . import _memory_saver
+
+    _memory_saver.guard()
+
+
 def install() -> None:
     """Makes gpumem the allocator of PyTorch and CuPy, here and in child processes.
 
@@ -33,6 +39,7 @@ def install() -> None:
     """
     _imports.after_import("torch", _install_torch)
     _imports.after_import("cupy", _install_cupy)
+    _imports.after_import("torch_memory_saver", _guard_memory_saver)
     _children.prepare(os.environ)
 
 

@@ -34,6 +34,19 @@ def test_hidden_sitecustomize_still_runs(python, tmp_path):
     assert python("-m", "gpumem", "-c", "import sitecustomize as s; print(s.mark)", path=[tmp_path]).stdout == "theirs\n"
 
 
+@pytest.mark.parametrize(("mode", "words"), [("preload", "would free nothing"), ("torch", "paused weights")])
+def test_memory_saver_pauses_or_says_why_not(python, tmp_path, mode, words):
+    (tmp_path / "torch_memory_saver.py").write_text(
+        "from types import SimpleNamespace\n"
+        "class TorchMemorySaver:\n"
+        f"    _impl = SimpleNamespace(_hook_mode={mode!r})\n"
+        "    def pause(self, tag): print('paused', tag)\n"
+    )
+    result = python("-m", "gpumem", "-c", "import torch_memory_saver as t; t.TorchMemorySaver().pause(tag='weights')", path=[tmp_path])
+    assert words in result.stdout + result.stderr
+    assert (result.returncode == 0) == (mode == "torch")
+
+
 def test_children_get_gpumem(python, tmp_path):
     code = "import gpumem, subprocess, sys; gpumem.install(); subprocess.run([sys.executable, '-c', 'import torch'])"
     assert "PyTorch 1.0 is not supported" in python("-c", code, path=[fake_torch(tmp_path, "1.0")]).stderr
