@@ -80,7 +80,8 @@ func (e Elastic) Free() error { return e.Buffer().Free() }
 // point to it, and back only what warmUp touches. The result is for all elastic buffers
 // together, and includes what they have already.
 //
-// The most that all other memory came to during warmUp, with a small allowance, is kept for
+// Other memory needs room for what warmUp leaves allocated and, beside that, for its largest
+// step, in whatever order they came. That much, with a small allowance, is kept for
 // it until the next Budget: [Allocator.Available] leaves that out, and no elastic buffer
 // can take it. Budget waits for the work of every stream before and after warmUp, or until
 // ctx ends.

@@ -11,26 +11,27 @@ import (
 )
 
 // A budget divides memory between elastic buffers and everything else. The working set is
-// the most that everything else held during a warm-up. What it does not hold now is kept
-// for it: Available leaves that out, and no elastic buffer can take it.
+// the most that everything else needs to repeat a warm-up's steps. What it does not hold now
+// is kept for it: Available leaves that out, and no elastic buffer can take it.
 
-// Budget runs warmUp, makes its peak the working set, and returns the memory that is left
+// Budget runs warmUp, makes its need the working set, and returns the memory that is left
 // for elastic buffers, with what they have now.
 func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, err error) {
 	if err := cmp.Or(fault.RequireContext(ctx), fault.Require("the function", warmUp != nil)); err != nil {
 		return 0, err
 	}
 	err = h.Exclusive(func(st *State) error {
-		if st.budgeting {
+		if st.eagerPools.Meter != nil {
 			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
 		}
-		st.budgeting = true
-		defer func() { st.budgeting = false }()
+		st.setMeters(new(pages.Meter), nil) // keeps other calls out while settle drops the lock
+		defer st.setMeters(nil, nil)
 		err := settle(ctx, st)
 		if err != nil {
 			return err
 		}
-		st.ordinary.Peak = st.ordinary.Bytes
+		eager, graphs := pages.NewMeter(st.eagerPools.Bytes), pages.NewMeter(st.graphPools.Bytes)
+		st.setMeters(eager, graphs)
 		st.InUserCode(func() { err = warmUp() })
 		if err != nil {
 			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
@@ -38,12 +39,17 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 		if err := settle(ctx, st); err != nil {
 			return err
 		}
-		// Lent work allocates in the graphs' memory, which stays.
-		transient := st.ordinary.Peak - st.ordinary.Bytes + st.graphPools.Bytes
-		bytes, err = setAside(st, st.ordinary.Peak+allowance(transient))
+		// Lent work allocates in the graphs' memory, so all of that counts as transient.
+		need := eager.Need() + graphs.Need()
+		bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes))
 		return err
 	})
 	return bytes, err
+}
+
+func (st *State) setMeters(eager, graphs *pages.Meter) {
+	st.eagerPools.Meter, st.graphPools.Meter = eager, graphs
+	st.rewire()
 }
 
 // allowance returns what to add to the memory that a warm-up took and gave back. Other sizes,
@@ -80,7 +86,7 @@ func setAside(st *State, workingSet int64) (left int64, err error) {
 	if err != nil {
 		return 0, err
 	}
-	kept := min(max(0, workingSet-st.ordinary.Bytes), free)
+	kept := min(max(0, workingSet-st.workBytes()), free)
 	if size := max(kept, promised-st.store.Reserved); size > 0 && st.store.Paged {
 		if err := st.GrowHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
 			return 0, shortageAsError(err)

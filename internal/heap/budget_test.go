@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 )
@@ -107,4 +108,75 @@ func TestABudgetKeepsWhatWasReserved(t *testing.T) {
 	srv.Must(srv.Reserve(256 * mib))
 	testalloc.Equal(t, "the budget", srv.budget(t), kvBytes)
 	testalloc.Equal(t, "reserved", srv.Stats().Reserved, 256*mib)
+}
+
+// Each warm-up has a step of 64 MiB, and something that keeps 32 MiB.
+func TestABudgetIsTheSameInEitherOrder(t *testing.T) {
+	graph := func(srv server, body func()) {
+		pool, err := capture.NewPool(srv.Allocator, "graphs")
+		srv.Must(err)
+		_, err = capture.Run(context.Background(), srv.s, pool, func(*capture.Scope) error { body(); return nil })
+		srv.Must(err)
+	}
+	for name, keep := range map[string]func(server) alloc.Buffer{
+		"weights":                   func(srv server) alloc.Buffer { return srv.Alloc(srv.s, 32*mib) },
+		"weights on another stream": func(srv server) alloc.Buffer { return srv.Alloc(srv.Lease(), 32*mib) },
+		"a graph's scratch": func(srv server) (none alloc.Buffer) {
+			graph(srv, func() { srv.Churn(srv.s, 32*mib) })
+			return none
+		},
+		"a freed input of a graph": func(srv server) (none alloc.Buffer) {
+			input := srv.Alloc(srv.s, 32*mib)
+			graph(srv, func() { srv.Fill(srv.s, input, 1) })
+			srv.Free(input)
+			return none
+		},
+	} {
+		for _, order := range []string{"step first", "step last"} {
+			t.Run(name+", "+order, func(t *testing.T) {
+				srv := newServer(t)
+				step := func() { srv.Churn(srv.s, 64*mib); srv.Sync(srv.s) }
+				var kept alloc.Buffer
+				bytes, err := srv.Budget(t.Context(), func() error {
+					if order == "step last" {
+						defer step()
+					} else {
+						step()
+					}
+					kept = keep(srv)
+					return nil
+				})
+				srv.Must(errors.Join(err, srv.kv.Grow(srv.s, bytes)))
+				testalloc.Equal(t, "the budget", bytes, kvBytes-32*mib)
+				step()
+				srv.Free(kept)
+			})
+		}
+	}
+}
+
+// The device is large, since pages are small anyway where there is little room.
+func TestABudgetOutlastsATrim(t *testing.T) {
+	f := testalloc.OpenParts(t, sim.Config{Memory: 50 * testalloc.GiB}, alloc.Config{})
+	s := f.Lease()
+	kv, err := s.AllocElastic(50 * testalloc.GiB)
+	f.Must(err)
+	step := func() (kept []alloc.Buffer) { // small buffers stay, scattered over what a large one had
+		f.Churn(s, 512*mib)
+		var gaps []alloc.Buffer
+		for range 16 {
+			kept, gaps = append(kept, f.Alloc(s, 2*mib)), append(gaps, f.Alloc(s, 14*mib))
+		}
+		f.Free(gaps...)
+		return kept
+	}
+	bytes, err := f.Budget(t.Context(), func() error { f.Free(step()...); return nil })
+	f.Must(err)
+	_, err = f.Trim(0)
+	f.Must(err)
+	testalloc.Equal(t, "reserved after the trim", f.Stats().Reserved, 0)
+	kept := step()
+	f.Must(kv.Grow(s, bytes))
+	f.Churn(s, (512-32)*mib)
+	f.Free(append(kept, kv.Buffer())...)
 }

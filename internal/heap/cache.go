@@ -79,7 +79,7 @@ func (st *State) addCache(p *Pool, role Role, backing Backing, line *timeline.Ti
 	if c.Role, c.backing = role, backing; p.keepers.watching {
 		c.SetReaders(&p.keepers)
 	}
-	c.Watch(st.log, st.stackEvery)
+	st.watch(c)
 	p.caches[c] = struct{}{}
 	return c
 }

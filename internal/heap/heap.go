@@ -97,13 +97,11 @@ type State struct {
 	// pools are those that are in use or still hold memory.
 	pools       map[pools.ID]*Pool
 	defaultPool *Pool
-	// graphPools counts the bytes of all graph pools together.
-	graphPools pages.Account
-	// ordinary counts the bytes of all pools together, but for elastic buffers. workingSet is
-	// how far a budget expects that to grow, and budgeting is set while one is being made.
-	ordinary   pages.Account
+	// graphPools and eagerPools count the bytes of all pools of each kind, but for elastic
+	// buffers. They have meters while a budget is being made.
+	graphPools, eagerPools pages.Account
+	// workingSet is how far a budget expects those two to grow together.
 	workingSet int64
-	budgeting  bool
 	// patience is how long a demand waits for memory that an earlier demand has claimed, or that
 	// an open capture holds provisionally. Either may be stuck.
 	patience   time.Duration
@@ -149,7 +147,6 @@ func New(config Config) *Heap {
 	st.space = pages.NewSpace(d, 5*d.Total)
 	st.home.Range = pages.NewRange(d, st.space, d.Total+d.Total/4)
 	st.home.Addresses, st.home.Index = st.space, st.index.shared.Index
-	st.graphPools.Group = &st.ordinary
 	st.defaultPool = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }

@@ -65,6 +65,9 @@ type homeSource struct {
 }
 
 func (s homeSource) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	if s.st.workingSet > 0 { // a budget leaves no room for what larger pages would strand
+		largest = pages.UnitSize
+	}
 	return s.st.store.Take(lengths, largest, s.payer)
 }
 

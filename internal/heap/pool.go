@@ -102,7 +102,7 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		Name: name, Kind: kind, Plain: options.Plain || !st.store.Paged, Sleepable: options.Sleepable,
 		ReadOnly: options.ReadOnly, externalBytes: options.ExternalBytes, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
-	p.account.Limit, p.account.Group = options.Limit, &st.ordinary
+	p.account.Limit, p.account.Group = options.Limit, &st.eagerPools
 	if options.Managed != nil {
 		p.Plain, p.special = true, *options.Managed
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/history"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // MaxHistory bounds the events that a history keeps.
@@ -52,9 +53,16 @@ func (st *State) SetStacks(every int) {
 // rewire points every writer of events at the log, at one instant.
 func (st *State) rewire() {
 	st.index.together(func() {
-		for each := range st.index.caches {
-			each.Watch(st.log, st.stackEvery)
+		for _, c := range st.index.caches {
+			st.watch(c)
 		}
 		st.heap.Events.Attach(st.log)
 	})
+}
+
+func (st *State) watch(c *Cache) {
+	if c.Pool.Kind == snapshot.EagerPool && c.Role != Elastic { // a graph pool needs its free memory too
+		c.SetMeter(st.eagerPools.Meter)
+	}
+	c.Watch(st.log, st.stackEvery)
 }

@@ -160,6 +160,9 @@ func (a *Arena) countParked(n *note, sign int64) {
 // Unhold undoes a Hold whose work is all before last.
 func (a *Arena) Unhold(i blocks.Index, last timeline.Fences) {
 	n := a.addHolds(i, -1)
+	if b := a.set.At(i); b.State == blocks.Parked && n.holds == 0 {
+		a.meter.Add(0, -b.Size)
+	}
 	n.fences.Merge(last)
 	if a.set.At(i).State == blocks.Parked {
 		a.List()

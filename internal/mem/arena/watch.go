@@ -7,6 +7,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
@@ -20,6 +21,7 @@ type watch struct {
 	stride     rand.PCG
 	byAddress  *addresses // built by the first ByAddress
 	readers    Readers
+	meter      *pages.Meter
 }
 
 // Readers may use any of an arena's buffers with no note.
@@ -31,14 +33,20 @@ type Readers interface {
 // SetReaders makes each buffer that is freed from now on wait for the work of r, which may be nil.
 func (a *Arena) SetReaders(r Readers) { a.readers, a.watched = r, a.watched || r != nil }
 
+// SetMeter tells m, which may be nil, of each buffer until it is freed and no graph holds it.
+func (a *Arena) SetMeter(m *pages.Meter) { a.meter, a.watched = m, a.watched || m != nil }
+
 // Watch sets where events go, and how often a call stack is taken.
 func (a *Arena) Watch(log *history.Log, stackEvery int) {
 	a.events.Attach(log)
 	a.stackEvery, a.untilStack = stackEvery, stackEvery
-	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil || a.Sparse != nil
+	a.watched = log != nil || stackEvery > 0 || a.byAddress != nil || a.readers != nil || a.Sparse != nil || a.meter != nil
 }
 
 func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
+	if a.meter != nil {
+		a.meter.Add(0, b.Size)
+	}
 	if a.byAddress != nil {
 		a.byAddress.add(b.Addr, i)
 	}
@@ -64,6 +72,9 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
 }
 
 func (a *Arena) sawFree(i blocks.Index, b *blocks.Block, tag uint64) {
+	if a.meter != nil && (b.Note == 0 || a.note(i).holds == 0) {
+		a.meter.Add(0, -b.Size)
+	}
 	if b.Marks != 0 {
 		a.unmark(b)
 	}

@@ -35,6 +35,8 @@ type Account struct {
 	Bytes, Peak int64
 	// Group, if set, counts this pool's bytes together with others'.
 	Group *Account
+	// Meter, which may be nil, follows Bytes.
+	Meter *Meter
 
 	floor int64 // what was reserved ahead
 	sleep atomic.Int32
@@ -94,6 +96,7 @@ func (a *Account) Add(delta int64) {
 func (a *Account) AddAlone(delta int64) {
 	a.Bytes += delta
 	a.Peak = max(a.Peak, a.Bytes)
+	a.Meter.Add(delta, 0)
 }
 
 // Owed returns the bytes that the pool reserved ahead and is not using.

@@ -6,7 +6,7 @@
 // demand, whose 2 MiB units can change owner with no driver call. A page covers
 // one or more units: fewer, the nearer the limit.
 //
-// Nothing here takes a lock: the heap's lock guards it all.
+// The heap's lock guards everything here but a [Meter].
 package pages
 
 import (
