@@ -3,6 +3,7 @@ package heap_test
 import (
 	"context"
 	"errors"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -179,4 +180,31 @@ func TestABudgetOutlastsATrim(t *testing.T) {
 	f.Must(kv.Grow(s, bytes))
 	f.Churn(s, (512-32)*mib)
 	f.Free(append(kept, kv.Buffer())...)
+}
+
+// A list of the idle pages would take 16 bytes for each.
+func TestBackingAUnitListsNoIdlePages(t *testing.T) {
+	const size, idlePages, rounds = 16 * testalloc.GiB, 4096, 64
+	for _, after := range []string{"Budget", "Reserve"} {
+		f := testalloc.OpenParts(t, sim.Config{Memory: 2 * size}, alloc.Config{Limit: size})
+		s := f.Lease()
+		kv, err := s.AllocElastic(size)
+		f.Must(err)
+		if after == "Budget" {
+			_, err = f.Budget(t.Context(), func() error { f.Churn(s, idlePages*alloc.ElasticUnit); return nil })
+			f.Must(err)
+		}
+		f.Must(f.Reserve(size))
+		var before, now runtime.MemStats
+		runtime.ReadMemStats(&before)
+		for i := range int64(rounds) {
+			f.Must(kv.Back(s, i*alloc.ElasticUnit, alloc.ElasticUnit))
+		}
+		runtime.ReadMemStats(&now)
+		if each := (now.TotalAlloc - before.TotalAlloc) / rounds; each > 4*idlePages {
+			t.Errorf("after %s, each Back takes %d bytes of host memory", after, each)
+		}
+		testalloc.Equal(t, "reserved", f.Stats().Reserved, size)
+		f.Must(kv.Free())
+	}
 }

@@ -144,8 +144,8 @@ func unowned(st *State) (int64, error) {
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.
 func idleBytes(st *State) (bytes int64) {
-	for _, b := range st.IdlePages() {
-		bytes += b.Page.Size
+	for _, run := range st.idleRuns() {
+		bytes += run.Size()
 	}
 	return bytes + st.idlePlain.Bytes() + st.idleManaged.Bytes()
 }

@@ -2,6 +2,7 @@ package heap
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -75,8 +76,16 @@ func (s homeSource) Put(batch ...*pages.Page)       { s.st.store.Put(batch...) }
 func (s homeSource) NearlyFull(idle int64) bool     { return s.st.store.NearlyFull(idle) }
 func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
 
-// IdlePages returns the pages of the home range of which no cache owns any part.
-func (st *State) IdlePages() []pages.Binding { return st.home.Range.Bindings(st.home.Range.Idle(nil)) }
+// idleRuns returns the pages of the home range of which no cache owns any part. It lists runs
+// and not single pages, since a reservation can have tens of thousands.
+func (st *State) idleRuns() (runs []pages.Run) {
+	for run := range st.home.Range.Idle(nil).Runs() {
+		if run = st.home.Range.Inner(run); run.Len() > 0 {
+			runs = append(runs, run)
+		}
+	}
+	return runs
+}
 
 // Releasable returns the cached bytes that fill whole pages or whole plain segments, in one
 // pool or, for nil, anywhere. The rest are stranded.
@@ -114,12 +123,16 @@ func (st *State) Evict(bytes int64) {
 	if bytes <= 0 {
 		return
 	}
-	idle := st.IdlePages()
-	first := len(idle)
-	for ; first > 0 && bytes > 0; first-- {
-		bytes -= idle[first-1].Page.Size
+	var leaving pages.Units
+	for _, run := range slices.Backward(st.idleRuns()) {
+		run.Start = max(run.Start, run.End-pages.UnitsFor(bytes))
+		run = st.home.Range.Outer(run)
+		leaving.Add(run)
+		if bytes -= run.Size(); bytes <= 0 {
+			break
+		}
 	}
-	st.releaseHome(idle[first:])
+	st.releaseHome(st.home.Range.Bindings(leaving))
 }
 
 func (st *State) releaseHome(bindings []pages.Binding) {
