@@ -127,9 +127,8 @@ func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
-// beyond them, less what [Allocator.Budget] has set aside. It holds for every kind of pool,
-// up to that pool's own limit. Idle plain segments count too, and releasing one waits for
-// every stream.
+// beyond them, less what [Allocator.Budget] has set aside. Idle plain segments count too, and
+// releasing one waits for every stream. For a pool with a limit, ask [Pool.Available].
 func (a *Allocator) Available() (int64, error) { return a.heap().Available() }
 
 // Stats returns the allocator's counters.

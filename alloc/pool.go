@@ -74,6 +74,9 @@ func (p *Pool) Close() error { return core.ClosePool(p.inner()) }
 // SetLimit replaces the pool's limit, which bounds its further growth. 0 means none.
 func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
+// Available is [Allocator.Available] for a buffer of this pool, within the pool's own limit.
+func (p *Pool) Available() (int64, error) { return p.inner().Available() }
+
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 

@@ -59,6 +59,10 @@ func (p *Pool) Reserve(total int64) error { return p.inner().Reserve(total) }
 // SetLimit is as [alloc.Pool.SetLimit].
 func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
+// Available is as [alloc.Pool.Available]. It counts what Reserve has set aside, and leaves out
+// the scratch that the pool has already.
+func (p *Pool) Available() (int64, error) { return p.inner().Available() }
+
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 

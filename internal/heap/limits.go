@@ -120,14 +120,34 @@ func growIdle(st *State, size int64) error {
 	return err
 }
 
-// Available returns the size of the largest buffer that can be had now.
+// Available returns the size of the largest buffer that the default pool can give now.
 func (h *Heap) Available() (bytes int64, err error) {
 	err = h.Exclusive(func(st *State) error {
-		st.SweepAll()
-		bytes, err = unowned(st)
-		bytes -= st.KeptForWork()
+		bytes, err = available(st, st.defaultPool)
 		return err
 	})
+	return bytes, err
+}
+
+// Available is [Heap.Available] for this pool.
+func (p *Handle) Available() (bytes int64, err error) {
+	err = p.Exclusive(func(st *State, pool *Pool) error {
+		bytes, err = available(st, pool)
+		return err
+	})
+	return bytes, err
+}
+
+func available(st *State, p *Pool) (int64, error) {
+	if !p.Awake() {
+		return 0, fault.ErrAsleep
+	}
+	st.SweepAll()
+	bytes, err := unowned(st)
+	bytes += st.store.SetAside(&p.account) - st.KeptForWork()
+	if p.account.Limit > 0 {
+		bytes = min(bytes, p.account.Limit-p.account.Bytes)
+	}
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
 }
 
