@@ -53,8 +53,8 @@ func (b Buffer) Prefetch(s Stream, to Side) error {
 }
 
 // HostBytes returns the memory of a managed buffer, once the work so far has finished on its
-// own stream and on those that were given to On. Wait yourself for graphs that were launched
-// elsewhere. The slice must not be touched after Free, or while later work uses the buffer.
+// own stream, on those that were given to On, and in its allocator's graphs that use it.
+// The slice must not be touched after Free, or while later work uses the buffer.
 // On a device that does not move pages on demand, no kernel at all may run meanwhile.
 func (b Buffer) HostBytes(ctx context.Context) ([]byte, error) {
 	return heap.HostBytes(ctx, heap.Buffer(b))

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/gpumem/gpumem/internal/stream/lease"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Owner is the allocator that a heap is a part of.
@@ -12,8 +13,8 @@ type Owner interface {
 	Explain(Failure) error
 }
 
-// Captures is all that the heap knows of graph captures. It is asked only while a
-// capture may be open.
+// Captures is all that the heap knows of graph captures. But for LaunchesOver, it is asked only
+// while a capture may be open.
 type Captures interface {
 	// Route says where the work of a stream goes now: to a part of a capture, or,
 	// if that is nil, to the device.
@@ -25,6 +26,8 @@ type Captures interface {
 	Freeing(Buffer)
 	// MayLetGo reports whether an open capture has held a freed buffer provisionally.
 	MayLetGo() bool
+	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
+	LaunchesOver(*State, Block) timeline.Fences
 }
 
 // Part is one stream's share of an open capture.

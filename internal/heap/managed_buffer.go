@@ -43,10 +43,17 @@ func Prefetch(b Buffer, s Stream, toHost bool) error {
 	return s.Do(func(raw cuda.Stream) error { return d.Driver.MemPrefetchAsync(addr, b.Size(), place, raw) })
 }
 
-// HostBytes waits for the streams that use b, and returns its memory.
+// HostBytes waits for the streams and the graphs that use b, and returns its memory.
 func HostBytes(ctx context.Context, b Buffer) ([]byte, error) {
 	var work timeline.Fences
-	err := cmp.Or(fault.RequireContext(ctx), with(b, func(c *Cache, i blocks.Index) { c.WorkOn(i, &work) }))
+	err := fault.RequireContext(ctx)
+	if h := b.Heap(); h != nil && err == nil {
+		err = h.Exclusive(func(st *State) error { // so that no graph hands its launches to the block meanwhile
+			work.Merge(h.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))
+			work.Merge(b.cache.Pool.Launches())
+			return with(b, func(c *Cache, i blocks.Index) { c.WorkOn(i, &work) })
+		})
+	}
 	if err == nil {
 		work.Sort()
 		err = work.Wait(ctx)
