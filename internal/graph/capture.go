@@ -65,6 +65,7 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 		}
 		set.lastID++
 		p.common.captured.Store(true)
+		pool.KeepMappings()
 		f := &footprint{
 			common: p.common, id: set.lastID, role: cmp.Or(pool.Role, role), began: time.Now(), caller: caller, origin: origin,
 			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool}, member: &launch.Member{Order: &p.common.order},

@@ -41,6 +41,8 @@ func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) 
 		return heap.Buffer{}, fault.ErrOtherAllocator
 	case part != nil && part.capture.pool == pool:
 		return s.Allocate(nil, request)
+	case part != nil:
+		pool.KeepMappings()
 	}
 	b, err := s.Allocate(pool, request)
 	if part == nil && p.common.captured.Load() {

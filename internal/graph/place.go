@@ -25,6 +25,7 @@ func PlaceOf(pool *heap.Pool, b heap.Buffer) (place Place, err error) {
 		if c.Pool != pool {
 			return fmt.Errorf("%w: the buffer is of another pool", fault.ErrInvalid)
 		}
+		pool.KeepMappings()
 		at := c.PositionOf(i)
 		place = Place{c, &at}
 		return nil

@@ -13,8 +13,8 @@ import (
 // does, and all captures on that stream share it. We never see the launches, so any block may be
 // in use, free or not. While the pool is in use the heap therefore takes no memory from its caches.
 
-// orderedBacking is the usual backing, with stitched mappings of its own that stay until
-// the pool's memory goes. The heap's lock guards it.
+// orderedBacking is the usual backing, with stitched mappings of its own.
+// See [Pool.KeepMappings] for how long they stay. The heap's lock guards it.
 type orderedBacking struct {
 	mapped
 	region  *place.Region
@@ -23,9 +23,15 @@ type orderedBacking struct {
 }
 
 func newOrderedBacking(st *State) *orderedBacking {
-	b := &orderedBacking{region: st.home.Annex(), caches: map[*Cache]struct{}{}}
-	b.region.Permanent = true
-	return b
+	return &orderedBacking{region: st.home.Annex(), caches: map[*Cache]struct{}{}}
+}
+
+// KeepMappings makes a caller-ordered pool keep its stitched mappings until its memory goes, since
+// a graph or a checkpoint may name the address of a freed buffer. It needs no lock.
+func (p *Pool) KeepMappings() {
+	if b, ok := p.special.(*orderedBacking); ok {
+		b.region.Permanent.Store(true)
+	}
 }
 
 // Place implements [Backing].

@@ -3,6 +3,8 @@ package place
 import (
 	"slices"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -25,8 +27,9 @@ type Mappings struct {
 	Range     *pages.Range
 	Addresses pages.Addresses
 	Index     *segments.Index[arena.Owner]
-	// Permanent keeps every mapping and page, as a graph's addresses need.
-	Permanent bool
+	// Permanent keeps every mapping and page, as a graph's addresses need. It may be set
+	// with no lock, before the buffers that need it are freed.
+	Permanent atomic.Bool
 	// Made counts the mappings ever made.
 	Made int64
 
@@ -82,8 +85,11 @@ func (m *mapping) freeUpTo(free *freeMap, offset int64) bool {
 // within the bounds, and reports whether it may be added.
 func (s *Mappings) makeRoom(n int) bool {
 	poller := timeline.Poller{}
-	for !s.Permanent && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
+	for !s.Permanent.Load() && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
 		oldest := s.oldest(func(m *mapping) bool { return m.Idle(poller) })
+		if s.Permanent.Load() { // it was set just now, and oldest may have been freed since
+			break
+		}
 		if oldest == nil {
 			return s.askWholeDevice() && len(s.mappings) < maxMappings+maxMappings/2 && s.units+n <= maxUnits+maxUnits/2
 		}

@@ -183,7 +183,8 @@ func TestExchangeTakesOnlyPagesWhoseWorkHasFinished(t *testing.T) {
 func TestGraphsPagesAreNeverExchanged(t *testing.T) {
 	r := newRig(t)
 	r.gaps(8*mib, 8*mib)
-	r.full, r.Permanent = true, true
+	r.full = true
+	r.Permanent.Store(true)
 	r.alloc(16 * mib)
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[8 2 8 2]")
 }

@@ -35,7 +35,8 @@ func Open(shared *Shared, device *timeline.Device, space *pages.Space, index *se
 	}
 	shared.windows++
 	w := &Window{space: space, unused: span, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
-	w.Range, w.Addresses, w.Index, w.Permanent = pages.NewRange(device, w, span.Size), w, index, true
+	w.Range, w.Addresses, w.Index = pages.NewRange(device, w, span.Size), w, index
+	w.Permanent.Store(true)
 	return w, w.Range.Extend(0) // which cannot fail, since the addresses are there
 }
 
@@ -127,7 +128,10 @@ func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle(nil))) }
 
 // Loosen suits a new window to eager work, which needs no address to last. The window is
 // never settled.
-func (w *Window) Loosen() { w.Addresses, w.Permanent = w.space, false }
+func (w *Window) Loosen() {
+	w.Addresses = w.space
+	w.Permanent.Store(false)
+}
 
 // DropUnshared gives up the pages with no owned unit, and whose work has thus finished,
 // that no other window maps. To unmap the others would free nothing.
