@@ -332,7 +332,8 @@ typedef struct gpumem_api {
    * pool 0 gives scratch or, if work leaves it live, an output of the graph. With this
    * pool it gives a lasting buffer, which overlaps no scratch. */
   gpumem_status (*graph_record)(gpumem_stream stream, gpumem_pool pool, gpumem_work work, void *context, gpumem_graph *graph);
-  /* Queues a recorded graph after its pool's earlier launches and lent work. */
+  /* Queues a recorded graph after its pool's earlier launches and lent work. It waits until
+   * lent work on another thread has returned, so that work must not wait for this call. */
   gpumem_status (*graph_launch)(gpumem_graph graph, gpumem_stream stream);
   /* Destroys a recorded graph without waiting, as its pool's last close does. */
   gpumem_status (*graph_close)(gpumem_graph graph);

@@ -97,9 +97,15 @@ func (g *Graph) ID() snapshot.GraphID { return g.inner().ID() }
 // Launch queues the graph on s, which may be any stream of its allocator that is
 // not capturing. On the device it follows the pool's earlier launches.
 //
-// It waits while another launch from the pool is in its eager work. If that work is
-// waiting for this launch, or has not returned in 2 s, the error is [alloc.ErrBusy].
-func (g *Graph) Launch(s alloc.Stream) error { return g.inner().Launch(heap.Stream(s)) }
+// It waits for the pool's lent work, and for another launch that is in its eager work, however
+// long they take. After 2 s it logs a warning. If gpumem can see that the work is waiting for
+// this launch, as when both are on one goroutine or one stream, the error is [alloc.ErrBusy].
+func (g *Graph) Launch(s alloc.Stream) error { return g.LaunchContext(context.Background(), s) }
+
+// LaunchContext is Launch that stops waiting for other work when ctx ends. It has then queued nothing.
+func (g *Graph) LaunchContext(ctx context.Context, s alloc.Stream) error {
+	return g.inner().Launch(ctx, heap.Stream(s))
+}
 
 // Close destroys the graph without waiting. Its scratch, and the freed buffers
 // that it kept, are reused once its launches have finished. Its outputs stay

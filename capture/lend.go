@@ -1,6 +1,8 @@
 package capture
 
 import (
+	"context"
+
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph"
@@ -24,10 +26,15 @@ import (
 // lent work needs stay for the next call, until memory is short or is trimmed. A pool made
 // with [CallerOrdered] refuses with [alloc.ErrUnsupported].
 func (p *Pool) Lend(s alloc.Stream, work func(*Lent) error) error {
+	return p.LendContext(context.Background(), s, work)
+}
+
+// LendContext is Lend that stops waiting for the pool's other work when ctx ends. It has then not called work.
+func (p *Pool) LendContext(ctx context.Context, s alloc.Stream, work func(*Lent) error) error {
 	if err := fault.Require("the work", work != nil); err != nil {
 		return err
 	}
-	return (*graph.Pool)(p).Lend(heap.Stream(s), func(l *graph.Loan) error { return work((*Lent)(l)) })
+	return (*graph.Pool)(p).Lend(ctx, heap.Stream(s), func(l *graph.Loan) error { return work((*Lent)(l)) })
 }
 
 // Lent is a call of [Pool.Lend] in progress.

@@ -54,16 +54,32 @@ func TestCyclesOfNestedLaunchesAreRefusedAtOnce(t *testing.T) {
 	}
 }
 
-func TestNestedLaunchOnAnotherGoroutineAndStreamEnds(t *testing.T) {
-	t.Parallel()
-	each(t, onSim, func(r *rig) {
+func TestAContextEndsACycleThatCannotBeSeen(t *testing.T) {
+	each(t, simAndGPU, func(r *rig) {
+		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Millisecond)
+		defer cancel()
 		inner, other := r.hungry(r.s, r.pool, MiB), r.stream()
-		outer := r.calling(r.pool, func(alloc.Stream) (err error) {
-			together(func() { err = inner.Launch(other) })
-			return err
-		})
-		r.wantError("the launch", outer.Launch(r.s), alloc.ErrBusy)
+		work := func(alloc.Stream) error {
+			together(func() {
+				r.wantError("a launch", inner.LaunchContext(ctx, other), context.DeadlineExceeded)
+				r.wantError("lent work", r.pool.LendContext(ctx, other, func(*capture.Lent) error { return errBody }), context.DeadlineExceeded)
+			})
+			return nil
+		}
+		r.launch(r.s, r.calling(r.pool, work))
+		r.Must(r.pool.Lend(r.s, func(*capture.Lent) error { return work(r.s) }))
 		r.launch(other, inner)
+	})
+}
+
+func TestLentWorkCannotLaunchFromItsPoolOnAnotherStream(t *testing.T) {
+	each(t, simAndGPU, func(r *rig) {
+		g, other := r.hungry(r.s, r.pool, MiB), r.stream()
+		launch := func(*capture.Lent) error { return g.Launch(other) }
+		r.wantError("directly", r.pool.Lend(r.s, launch), alloc.ErrBusy)
+		r.wantError("in another pool's lent work", r.pool.Lend(r.s, func(*capture.Lent) error {
+			return r.newPool("other").Lend(r.stream(), launch)
+		}), alloc.ErrBusy)
 	})
 }
 

@@ -3,6 +3,7 @@ package fuzz
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
@@ -86,6 +87,32 @@ func (w *worker) launchNested() error {
 		return err
 	}
 	return errors.Join(g.Launch(w.s), g.Close())
+}
+
+// launchInLentWork launches the shared graph on another stream, from work that may have its
+// pool's turn. The allocator must see that cycle on this goroutine. On another, a context ends it.
+func (w *worker) launchInLentWork() error {
+	g := w.graph.Load()
+	if g == nil {
+		return nil
+	}
+	side, err := w.Stream(context.Background())
+	if err != nil {
+		return err
+	}
+	return errors.Join(w.graphs.Load().Lend(w.s, func(*capture.Lent) error {
+		if err := g.Launch(side); !errors.Is(err, alloc.ErrBusy) {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(context.Background(), time.Duration(w.IntN(200))*time.Microsecond)
+		defer cancel()
+		launched := make(chan error)
+		go func() { launched <- g.LaunchContext(ctx, side) }()
+		if err := <-launched; !errors.Is(err, context.DeadlineExceeded) {
+			return err
+		}
+		return nil
+	}), side.Release())
 }
 
 // lend runs eager work on the shared pool's scratch, part of it on another stream.

@@ -75,7 +75,7 @@ func stress(t *testing.T, d *testdevice.Device, config alloc.Config, hiders uint
 		w := &worker{c, rand.New(rand.NewPCG(*firstSeed, i)), c.Lease()}
 		jobs := []func() error{
 			w.send, w.send, w.send, w.send, w.receive, w.receive, w.receive, w.receive, w.capture, w.launch, w.launch,
-			w.captureUnnoted, w.announce, w.launchNested, w.lend, w.lend,
+			w.captureUnnoted, w.announce, w.launchNested, w.lend, w.lend, w.launchInLentWork,
 			w.replacePools, w.swapLease, w.pin, w.sleep, w.freeTwice, w.look, func() error { return second(c.Trim(64 * miB)) },
 		}
 		if i < hiders {

@@ -2,6 +2,7 @@ package graph
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 
 	"go.uber.org/atomic"
@@ -47,9 +48,9 @@ func (g *Graph) ID() snapshot.GraphID {
 	return g.id
 }
 
-// Launch queues the graph on s, after the pool's earlier launches.
-func (g *Graph) Launch(s heap.Stream) error {
-	if err := s.Running("launch a graph"); err != nil {
+// Launch queues the graph on s, after the pool's earlier launches. ctx ends only its wait for the turn.
+func (g *Graph) Launch(ctx context.Context, s heap.Stream) error {
+	if err := cmp.Or(fault.RequireContext(ctx), s.Running("launch a graph")); err != nil {
 		return err
 	}
 	switch {
@@ -61,7 +62,7 @@ func (g *Graph) Launch(s heap.Stream) error {
 		return errClosed
 	}
 	defer g.dropUser()
-	if err := g.turn.Take(s.Entry().Line); err != nil {
+	if err := g.turn.Take(ctx, g.pool.Name, s.Entry().Line); err != nil {
 		return fmt.Errorf("gpumem: launch %q: %w", g.name.Load(), err)
 	}
 	defer g.turn.Give()

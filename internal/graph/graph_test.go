@@ -85,7 +85,7 @@ func TestAFootprintLastsAsLongAsItsMemory(t *testing.T) {
 		}
 	})
 	r.want(scope.Keep(out), fault.ErrOutsideCapture)
-	r.ok(errors.Join(g.Launch(r.s), g.Close(), r.s.Sync(context.Background())))
+	r.ok(errors.Join(g.Launch(t.Context(), r.s), g.Close(), r.s.Sync(context.Background())))
 	if all := r.describe(); len(all) != 1 || !all[0].Closed || all[0].Private == 0 {
 		t.Errorf("with only its output left, the set has %+v", all)
 	}
@@ -150,7 +150,7 @@ func TestWorkOnAPool(t *testing.T) {
 	if must(workOn()) {
 		t.Error("there is work before the first launch")
 	}
-	r.ok(errors.Join(g.Launch(r.lease()), g.Close()))
+	r.ok(errors.Join(g.Launch(t.Context(), r.lease()), g.Close()))
 	if !must(workOn()) {
 		t.Error("a closed graph's launch does not count")
 	}

@@ -1,6 +1,8 @@
 package graph
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 
@@ -22,8 +24,8 @@ func (lentStage) describe(*snapshot.Graph) {}
 func (lentStage) Launches() timeline.Fences { return nil }
 
 // Lend runs work as if it were one of the pool's launches on s.
-func (p *Pool) Lend(s heap.Stream, work func(*Loan) error) error {
-	if err := s.Running("lend a pool's memory"); err != nil {
+func (p *Pool) Lend(ctx context.Context, s heap.Stream, work func(*Loan) error) error {
+	if err := cmp.Or(fault.RequireContext(ctx), s.Running("lend a pool's memory")); err != nil {
 		return err
 	}
 	pool, err := p.Handle().PoolIn(s.Heap())
@@ -37,7 +39,7 @@ func (p *Pool) Lend(s heap.Stream, work func(*Loan) error) error {
 	if line.Undeclared { // the next launch could not wait for every user of the scratch
 		return fmt.Errorf("%w: lent work on a stream with undeclared uses", fault.ErrUnsupported)
 	}
-	if err := c.turn.Take(line); err != nil {
+	if err := c.turn.Take(ctx, pool.Name, line); err != nil {
 		return fmt.Errorf("gpumem: lend pool %q: %w", pool.Name, err)
 	}
 	defer c.turn.Give()

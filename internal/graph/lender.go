@@ -70,7 +70,7 @@ func (l *Lender) Run(s heap.Stream, checkOpen func() error, work func(*Loan) err
 		l.precedeNextLaunch(loan, line)
 		loan.log(snapshot.EndLend, 0)
 	}()
-	err = l.turn.Lend(line, func() error { return work(loan) })
+	err = l.turn.Eager(line, func() error { return work(loan) })
 	succeeded = err == nil
 	return err
 }

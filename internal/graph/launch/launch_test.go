@@ -1,7 +1,10 @@
 package launch
 
 import (
+	"context"
 	"errors"
+	"log/slog"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -10,32 +13,34 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// hold takes a turn on a new goroutine, and makes eager calls of the given lengths.
-func hold(t *testing.T, turn *Turn, calls ...time.Duration) {
-	go func() {
-		stream := new(timeline.Timeline)
-		if err := turn.Take(stream); err != nil {
-			t.Error(err)
-			return
-		}
-		defer turn.Give()
-		for _, length := range calls {
-			_ = turn.Eager(stream, func() error { time.Sleep(length); return nil })
-		}
-	}()
-	synctest.Wait()
-}
-
-func TestPatienceIsForOneEagerCall(t *testing.T) {
-	short := Patience * 3 / 4
-	for want, calls := range map[error][]time.Duration{nil: {short, short, short}, errStalled: {short, 2 * Patience}} {
+func TestAWaitIsLoggedOnceAndEndsWithTheWorkOrTheContext(t *testing.T) {
+	for _, c := range []struct {
+		work, timeout time.Duration
+		want          error
+		warnings      int
+	}{
+		{Patience * 3 / 4, time.Hour, nil, 0},
+		{10 * Patience, time.Hour, nil, 1},
+		{10 * Patience, Patience / 2, context.DeadlineExceeded, 0},
+		{10 * Patience, 2 * Patience, context.DeadlineExceeded, 1},
+	} {
 		synctest.Test(t, func(t *testing.T) {
-			turn := NewTurn()
-			hold(t, turn, calls...)
-			if err := turn.Take(new(timeline.Timeline)); !errors.Is(err, want) {
-				t.Errorf("behind calls of %v: got error %v, want %v", calls, err, want)
+			var logged strings.Builder
+			device := timeline.NewDevice(nil, 0, 0, slog.New(slog.NewTextHandler(&logged, nil)))
+			turn, lent, waiting := NewTurn(), new(timeline.Timeline), device.NewTimeline(1, 0, timeline.Traits{})
+			go func() {
+				_ = turn.Take(t.Context(), "", lent)
+				defer turn.Give()
+				_ = turn.Eager(lent, func() error { time.Sleep(c.work); return nil })
+			}()
+			synctest.Wait()
+			ctx, cancel := context.WithTimeout(t.Context(), c.timeout)
+			defer cancel()
+			err := turn.Take(ctx, "decode", waiting)
+			if warnings := strings.Count(logged.String(), "pool=decode"); !errors.Is(err, c.want) || warnings != c.warnings {
+				t.Errorf("%+v: got error %v and %d warnings", c, err, warnings)
 			}
-			time.Sleep(3 * Patience)
+			time.Sleep(c.work)
 			if len(waits.all) != 0 {
 				t.Error("the wait is still listed")
 			}
@@ -45,14 +50,14 @@ func TestPatienceIsForOneEagerCall(t *testing.T) {
 
 func TestEagerWorkIsKnownByGoroutineOrStream(t *testing.T) {
 	turn, stream := NewTurn(), new(timeline.Timeline)
-	if err := turn.Take(stream); err != nil {
+	if err := turn.Take(t.Context(), "", stream); err != nil {
 		t.Fatal(err)
 	}
 	defer turn.Give()
 	_ = turn.Eager(stream, func() error {
 		errs := make(chan error, 2)
-		errs <- turn.Take(new(timeline.Timeline))
-		go func() { errs <- turn.Take(stream) }()
+		errs <- turn.Take(t.Context(), "", new(timeline.Timeline))
+		go func() { errs <- turn.Take(t.Context(), "", stream) }()
 		for range cap(errs) {
 			if err := <-errs; !errors.Is(err, errCycle) {
 				t.Errorf("got error %v, want %v", err, errCycle)
@@ -89,7 +94,7 @@ func BenchmarkTurn(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			turn, stream := NewTurn(), new(timeline.Timeline)
 			for b.Loop() {
-				_ = turn.Take(stream)
+				_ = turn.Take(b.Context(), "", stream)
 				for range calls {
 					_ = turn.Eager(stream, func() error { return nil })
 				}

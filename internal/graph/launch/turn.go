@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"context"
 	"fmt"
 	"runtime"
 	"slices"
@@ -16,17 +17,16 @@ import (
 // A Turn is held for the whole of a launch, its eager work included. That is the user's
 // code, and may launch other graphs, so waits for turns can form a cycle. One that we can
 // see is refused at once. One that passes through the user's own goroutines and channels
-// looks like slow eager work, and is refused after Patience.
+// looks like slow eager work, so it is only logged.
 type Turn struct {
 	taken chan struct{}
-	// eager counts the beginnings and ends of eager calls, so it is odd during one.
-	eager atomic.Uint64
+	eager atomic.Bool // the holder is in a call of the user's work
 	// holder is set from a launch's first eager call. It changes under both the turn and
 	// the lock of waits.
 	holder caller
 }
 
-// Patience is how long a launch waits for a single eager call of another.
+// Patience is how long a launch waits for its turn before it logs that.
 const Patience = 2 * time.Second
 
 // A caller is who makes a launch. One that shares either field with eager work in
@@ -47,16 +47,13 @@ var waits struct {
 	all []*wait
 }
 
-var (
-	errCycle   = fmt.Errorf("%w: this launch is part of eager work that the pool's launch in progress waits for", fault.ErrBusy)
-	errStalled = fmt.Errorf("%w: another launch from the pool has been in one call of its eager work for %v, and may be waiting for this one", fault.ErrBusy, Patience)
-)
+var errCycle = fmt.Errorf("%w: this launch is part of eager work that the pool's launch in progress waits for", fault.ErrBusy)
 
 // NewTurn returns a turn that nobody has.
 func NewTurn() *Turn { return &Turn{taken: make(chan struct{}, 1)} }
 
-// Take waits for the turn, to launch on a stream.
-func (t *Turn) Take(stream *timeline.Timeline) error {
+// Take waits for the turn, to launch on a stream from the pool of a name, until ctx ends.
+func (t *Turn) Take(ctx context.Context, pool string, stream *timeline.Timeline) error {
 	select {
 	case t.taken <- struct{}{}:
 		return nil
@@ -67,22 +64,17 @@ func (t *Turn) Take(stream *timeline.Timeline) error {
 		return errCycle
 	}
 	defer w.end()
-	const looks = 8
-	ticker := time.NewTicker(Patience / looks)
-	defer ticker.Stop()
-	for seen, same := t.eager.Load(), 0; same < looks; {
+	for overdue := time.After(Patience); ; {
 		select {
 		case t.taken <- struct{}{}:
 			return nil
-		case <-ticker.C:
-		}
-		if now := t.eager.Load(); now == seen && now%2 == 1 {
-			same++
-		} else {
-			seen, same = now, 0
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-overdue:
+			stream.Device().Log.Warn("gpumem: a launch or lent work is still waiting for its pool's eager work. If that work waits for it in turn, neither will end",
+				"pool", pool, "stream", stream.ID, "waited", Patience)
 		}
 	}
-	return errStalled
 }
 
 // Give gives the turn up.
@@ -93,21 +85,14 @@ func (t *Turn) Give() {
 	<-t.taken
 }
 
-// Eager runs the user's work between two pieces of the holder's launch on a stream.
+// Eager runs the user's work on a stream: lent work, or that between two pieces of a launch.
 func (t *Turn) Eager(stream *timeline.Timeline, work func() error) error {
 	if t.holder == (caller{}) {
 		t.setHolder(caller{goroutineID(), stream})
 	}
-	t.eager.Inc()
-	defer t.eager.Inc()
+	t.eager.Store(true)
+	defer t.eager.Store(false)
 	return work()
-}
-
-// Lend is Eager for work that is the whole of a turn. Finding a goroutine's number takes longer
-// than all else in that, so here only the stream shows that a launch is a part of the work.
-func (t *Turn) Lend(stream *timeline.Timeline, work func() error) error {
-	t.setHolder(caller{stream: stream})
-	return t.Eager(stream, work)
 }
 
 func (t *Turn) setHolder(c caller) {
@@ -118,7 +103,7 @@ func (t *Turn) setHolder(c caller) {
 
 // inside reports whether c is a part of the holder's eager work.
 func (t *Turn) inside(c caller) bool {
-	return t.eager.Load()%2 == 1 && (t.holder.goroutine == c.goroutine || t.holder.stream == c.stream)
+	return t.eager.Load() && (t.holder.goroutine == c.goroutine || t.holder.stream == c.stream)
 }
 
 // begin lists the wait, unless it would close a cycle.
