@@ -28,9 +28,9 @@ func PoolLimit(bytes int64) PoolOption {
 // pools always can.
 func Sleepable() PoolOption { return func(o *heap.PoolOptions) { o.Sleepable = true } }
 
-// ReadOnly is [Sleepable] for an eager pool of weights: a buffer that has been through one
-// sleep is not written again, unless you call [Pool.MarkChanged]. The pool keeps its host
-// copy while it is awake, so a later sleep copies only the buffers that are new or marked.
+// ReadOnly is [Sleepable] for an eager pool of weights, which seldom change. The pool keeps its
+// host copy while it is awake, and a later sleep copies only the buffers that are new or whose
+// checksum on the device has changed. If the checksum cannot be run, the sleep copies them all.
 // The copy goes at a sleep with [DiscardContents], and with the pool's last handle.
 func ReadOnly() PoolOption {
 	return func(o *heap.PoolOptions) { o.Sleepable, o.ReadOnly = true, true }
@@ -99,9 +99,9 @@ func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
 	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
 }
 
-// MarkChanged says that buffers of a [ReadOnly] pool have been written, or will be before its
-// next sleep, which then copies them again. A view marks its whole buffer, and no buffer at
-// all marks every one. Other pools copy everything anyway.
+// MarkChanged makes the next sleep of a [ReadOnly] pool copy buffers whatever their checksums
+// say. It is not needed after a write, which a 64-bit checksum finds. A view marks its whole
+// buffer, and no buffer at all marks every one. Other pools copy everything anyway.
 func (p *Pool) MarkChanged(buffers ...Buffer) error {
 	changed := make([]heap.Buffer, len(buffers))
 	for i, b := range buffers {

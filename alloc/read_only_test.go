@@ -1,13 +1,18 @@
 package alloc_test
 
 import (
+	"bytes"
 	"errors"
+	"math/rand/v2"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
+	"github.com/gpumem/gpumem/internal/testing/testdevice"
+	"github.com/gpumem/gpumem/transfer"
 )
 
 // nap puts a pool to sleep and wakes it. It returns how many copies and pins the sleep made.
@@ -44,6 +49,100 @@ func TestSecondSleepOfReadOnlyWeightsCopiesAndPinsNothing(t *testing.T) {
 	})
 }
 
+func TestReadOnlyPoolNoticesTheLeastChange(t *testing.T) {
+	const size = 3*MiB + 264 // ends within a piece of the checksum, and within a block
+	flip := func(at int, bit byte) func([]byte) { return func(b []byte) { b[at] ^= bit } }
+	swap := func(i, j, n int) func([]byte) {
+		return func(b []byte) {
+			for k := range n {
+				b[i+k], b[j+k] = b[j+k], b[i+k]
+			}
+		}
+	}
+	changes := []func([]byte){
+		flip(0, 1), flip(size-1, 128), flip(MiB+7, 128),
+		func(b []byte) { b[7] ^= 128; b[15] ^= 128 }, // these would cancel in a linear sum
+		swap(0, 4, 4), swap(0, 8, 8), swap(0, 256, 8), swap(0, MiB, 8), swap(0, MiB, MiB),
+	}
+	for word := range 32 { // each thread of a warp
+		changes = append(changes, flip(2*MiB+8*word+word%8, 1<<(word/4)))
+	}
+	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
+		s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+		other, b := f.allocIn(weights, s, KiB), f.allocIn(weights, s, size)
+		want, got := make([]byte, size), make([]byte, size)
+		_, _ = rand.NewChaCha8([32]byte{}).Read(want)
+		f.Fill(s, other, 0)
+		for i, change := range changes {
+			change(want)
+			f.Must(errOf(transfer.Upload(t.Context(), s, b, want)))
+			if copies, _ := f.nap(t, weights); f.sim != nil && i > 0 {
+				equal(t, "copies", copies, 1)
+			}
+			f.Must(transfer.Download(t.Context(), s, got, b))
+			if !bytes.Equal(got, want) {
+				t.Fatalf("change %d was lost", i)
+			}
+		}
+		f.Fill(s, b, 1)
+		f.nap(t, weights)
+		f.checkAndFree(s, other, b)
+	})
+}
+
+// copyCounter counts copies on any driver.
+type copyCounter struct {
+	cuda.Driver
+	copies int
+}
+
+func (c *copyCounter) MemcpyAsync(dst, src cuda.DevicePtr, size int64, s cuda.Stream) error {
+	c.copies++
+	return c.Driver.MemcpyAsync(dst, src, size, s)
+}
+
+// A kernel that did not load, or whose sums varied, would lose nothing and go unnoticed.
+func TestUnchangedReadOnlyPoolIsNotCopiedOnAnyDevice(t *testing.T) {
+	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
+		driver := &copyCounter{Driver: d.Driver}
+		f := testalloc.Open(t, d, alloc.Config{Driver: driver})
+		weights, err := f.NewPool("weights", alloc.ReadOnly())
+		f.Must(err)
+		s := f.Lease()
+		b, err := weights.Alloc(s, 64*MiB+4)
+		f.Must(err)
+		f.Fill(s, b, 1)
+		for _, want := range []int{1, 0, 0} {
+			driver.copies = 0
+			f.Must(weights.Sleep(t.Context(), alloc.KeepContents))
+			equal(t, "copies", driver.copies, want)
+			f.Must(weights.Wake())
+		}
+		f.Check(s, b, 1)
+		f.Free(b)
+	})
+}
+
+func TestReadOnlyPoolWithNoChecksumSavesEverything(t *testing.T) {
+	for _, method := range []string{"ModuleLoadData", "ModuleGetFunction", "LaunchKernel"} {
+		f := openSim(t, sim.Config{}, alloc.Config{})
+		s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
+		b := f.allocIn(weights, s, 2*MiB)
+		// The last sleep must not trust the sum from before a copy that had none.
+		for i, seed := range []uint32{1, 2, 1, 2, 1} {
+			if i == 0 || i == 3 && method == "LaunchKernel" {
+				f.sim.Fail(sim.Failure{Method: method})
+			}
+			f.Fill(s, b, seed)
+			f.nap(t, weights)
+			f.Check(s, b, seed)
+		}
+		copies, _ := f.nap(t, weights)
+		equal(t, "copies once "+method+" works", copies, 0)
+		f.Free(b)
+	}
+}
+
 func TestReadOnlyPoolFollowsItsBuffers(t *testing.T) {
 	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
 	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
@@ -61,12 +160,11 @@ func TestReadOnlyPoolFollowsItsBuffers(t *testing.T) {
 	equal(t, "copies for a buffer in the place of another", copies, 1)
 	f.Check(s, adapter, 8)
 
-	f.Fill(s, adapter, 9)
 	view, err := adapter.Slice(KiB, KiB)
 	f.Must(errors.Join(err, weights.MarkChanged(view)))
 	copies, pins := f.nap(t, weights)
 	equal(t, "copies and pins for a marked buffer", [2]int{copies, pins}, [2]int{1, 0})
-	f.Check(s, adapter, 9)
+	f.Check(s, adapter, 8)
 	f.Check(s, base, 0)
 
 	f.Must(weights.MarkChanged())

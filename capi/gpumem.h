@@ -107,7 +107,7 @@ typedef enum gpumem_pool_kind {
   /* An eager pool that can sleep. */
   GPUMEM_POOL_SLEEPABLE = 3,
   /* The same for weights. It keeps its host copy while awake, so a later sleep copies
-   * only the buffers that are new or were given to pool_mark_changed. */
+   * only the buffers that are new, have a new checksum, or were given to pool_mark_changed. */
   GPUMEM_POOL_READ_ONLY = 4,
   /* For graph_record and lend. gpumem orders the launches, and so the graphs and the
    * lent work all share one scratch. It can sleep. Fleeting streams, and those of

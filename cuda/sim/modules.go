@@ -27,16 +27,35 @@ type function struct {
 	device *device
 }
 
-// builtInKernels returns the twin of the kernel in package transfer, whose list
-// has a destination, a source and a size for each copy.
+// builtInKernels returns the twins of gpumem's own kernels, whose PTX says what they do.
 func builtInKernels() map[string]*kernelCode {
-	const name, entrySize = "gpumem_copy_list", 24
-	return map[string]*kernelCode{name: {name, []int{8, 8}, func(k *Kernel) {
-		for entry := range slices.Chunk(k.Read(k.Ptr(0), int64(k.Arg(1))*entrySize), entrySize) {
-			word := func(i int) uint64 { return binary.LittleEndian.Uint64(entry[8*i:]) }
-			k.Copy(cuda.DevicePtr(word(0)), cuda.DevicePtr(word(1)), int64(word(2)))
+	const copyName, sumName = "gpumem_copy_list", "gpumem_checksum"
+	return map[string]*kernelCode{copyName: {copyName, []int{8, 8}, copyList}, sumName: {sumName, []int{8, 8}, checksum}}
+}
+
+func copyList(k *Kernel) {
+	const entrySize = 24
+	for entry := range slices.Chunk(k.Read(k.Ptr(0), int64(k.Arg(1))*entrySize), entrySize) {
+		word := func(i int) uint64 { return binary.LittleEndian.Uint64(entry[8*i:]) }
+		k.Copy(cuda.DevicePtr(word(0)), cuda.DevicePtr(word(1)), int64(word(2)))
+	}
+}
+
+func checksum(k *Kernel) {
+	const entrySize = 16
+	list := k.Read(k.Ptr(0), int64(k.Arg(1))*entrySize)
+	for entry := range slices.Chunk(list, entrySize) {
+		at, sum := binary.LittleEndian.Uint64(entry), uint64(0)
+		data := k.Read(cuda.DevicePtr(at), int64(binary.LittleEndian.Uint64(entry[8:])))
+		for ; len(data) >= 8; data, at = data[8:], at+8 {
+			x := binary.LittleEndian.Uint64(data) + at*0x9e3779b97f4a7c15
+			x = (x ^ x>>30) * 0xbf58476d1ce4e5b9
+			x = (x ^ x>>27) * 0x94d049bb133111eb
+			sum += x ^ x>>31
 		}
-	}}}
+		binary.LittleEndian.PutUint64(entry[8:], sum)
+	}
+	k.Write(k.Ptr(0), list)
 }
 
 // Register makes body the kernel of that name in every module. Each parameter

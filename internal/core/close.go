@@ -81,7 +81,7 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 		a.host.AwaitCallers()
 	})
 	st.AwaitCallers()
-	a.sleeper.Close(st)
+	releases := a.sleeper.Close(st)
 	if stats := a.stats(st); stats.Live+stats.PinnedLive > 0 {
 		leaks = a.beginSnapshot(st)()
 	}
@@ -90,7 +90,7 @@ func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err err
 		return leaks, fmt.Errorf("gpumem: memory stays reserved, since work may still be using it: %w", err)
 	}
 	device.Close()
-	releases := a.imports.Empty(st)
+	releases = append(releases, a.imports.Empty(st)...)
 	for _, attached := range a.attachments {
 		releases = append(releases, attached.Detach)
 	}

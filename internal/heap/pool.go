@@ -39,7 +39,7 @@ type Pool struct {
 	first            *pools.Ref // its first handle, released or not; nil for the default pool
 	// Role is that of its streams' caches: Ordinary or CallerOrdered.
 	Role Role
-	// ReadOnly means that a buffer's bytes do not change once they have been through a sleep.
+	// ReadOnly means that its bytes seldom change, so that its host copy is worth keeping between sleeps.
 	ReadOnly bool
 	// special, if set, replaces the usual backing.
 	special       Backing

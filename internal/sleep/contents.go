@@ -18,9 +18,7 @@ import (
 // new one at the address of an old one is never taken for it.
 type hostCopy struct {
 	places map[arena.Content]place
-	// current are the buffers whose bytes here are those on the device.
-	current map[arena.Life]struct{}
-	chunks  map[*chunk]struct{}
+	chunks map[*chunk]struct{}
 }
 
 // A chunk is the pinned buffer that one sleep took for the blocks that had no place yet.
@@ -29,6 +27,8 @@ type chunk struct{ heap.Buffer }
 type place struct {
 	chunk *chunk
 	addr  cuda.DevicePtr
+	// sum is the checksum of the bytes here, or 0 if that is not known.
+	sum uint64
 }
 
 // contents returns the blocks whose bytes matter, in order of address.
@@ -39,8 +39,8 @@ func contents(st *heap.State, p *heap.Pool) (all []arena.Content) {
 	return all
 }
 
-// save brings the pool's host copy up to date. After a failure, what it had not copied is
-// still not current.
+// save brings the pool's host copy up to date. It copies the blocks whose checksums
+// have changed, and every block if there are no checksums.
 func (s *Sleeper) save(st *heap.State, p *heap.Pool) error {
 	all := contents(st, p)
 	if s.saved[p] == nil {
@@ -51,20 +51,33 @@ func (s *Sleeper) save(st *heap.State, p *heap.Pool) error {
 	if err := s.makePlaces(st, saved, all); err != nil {
 		return err
 	}
+	sums := make([]uint64, len(all))
+	if p.ReadOnly && len(all) > 0 {
+		if found, err := s.checksums(st, all); err == nil {
+			sums = found
+		} else {
+			st.Heap().Device.Log.Warn("gpumem: cannot tell what has changed in a read-only pool, so its sleep copies everything", "pool", p.Name, "error", err)
+		}
+	}
 	var stale []arena.Content
-	for _, c := range all {
-		if _, ok := saved.current[c.Life]; !ok {
+	for i, c := range all {
+		if sums[i] == 0 || sums[i] != saved.places[c].sum {
 			stale = append(stale, c)
+			saved.setSum(c, 0) // in case its copy fails halfway
 		}
 	}
 	copies := copier{st: st}
 	if err := cmp.Or(copies.queue(saved.present(stale)), copies.finish()); err != nil {
 		return err
 	}
-	for _, c := range stale {
-		saved.current[c.Life] = struct{}{}
+	for i, c := range all {
+		saved.setSum(c, sums[i])
 	}
 	return nil
+}
+
+func (h *hostCopy) setSum(c arena.Content, sum uint64) {
+	h.places[c] = place{h.places[c].chunk, h.places[c].addr, sum}
 }
 
 // keepOnly forgets the blocks that are gone. A chunk of which more than a quarter is gone
@@ -80,22 +93,13 @@ func (h *hostCopy) keepOnly(all []arena.Content) {
 			ch.Discard()
 		}
 	}
-	places, current := make(map[arena.Content]place, len(all)), make(map[arena.Life]struct{}, len(all))
-	var unplaced []arena.Life
+	places := make(map[arena.Content]place, len(all))
 	for _, c := range all {
-		if _, kept := h.chunks[h.places[c].chunk]; !kept {
-			unplaced = append(unplaced, c.Life)
-			continue
-		}
-		places[c] = h.places[c]
-		if _, ok := h.current[c.Life]; ok {
-			current[c.Life] = struct{}{}
+		if _, kept := h.chunks[h.places[c].chunk]; kept {
+			places[c] = h.places[c]
 		}
 	}
-	for _, life := range unplaced { // a buffer can have several blocks
-		delete(current, life)
-	}
-	h.places, h.current = places, current
+	h.places = places
 }
 
 // makePlaces pins one chunk for the blocks that have no place. It drops the heap's lock.
@@ -120,7 +124,7 @@ func (s *Sleeper) makePlaces(st *heap.State, saved *hostCopy, all []arena.Conten
 	saved.chunks[ch] = struct{}{}
 	addr := ch.Addr()
 	for _, c := range unplaced {
-		saved.places[c], addr = place{ch, addr}, addr.Add(c.Size)
+		saved.places[c], addr = place{chunk: ch, addr: addr}, addr.Add(c.Size)
 	}
 	return nil
 }
@@ -146,7 +150,7 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 		if !p.Awake() {
 			return fault.ErrAsleep
 		}
-		var changed []arena.Life
+		changed := map[arena.Life]bool{}
 		for _, b := range buffers {
 			if h := b.Heap(); h != nil && h != p.Heap() {
 				return fault.ErrOtherAllocator
@@ -155,7 +159,7 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 				if c.Pool != p {
 					return fmt.Errorf("%w: the buffer is of another pool", fault.ErrInvalid)
 				}
-				changed = append(changed, c.LifeOf(i))
+				changed[c.LifeOf(i)] = true
 				return nil
 			})
 			if err != nil {
@@ -163,11 +167,10 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 			}
 		}
 		if saved := s.saved[p]; saved != nil {
-			if len(buffers) == 0 {
-				clear(saved.current)
-			}
-			for _, life := range changed {
-				delete(saved.current, life)
+			for c := range saved.places {
+				if len(buffers) == 0 || changed[c.Life] {
+					saved.setSum(c, 0)
+				}
 			}
 		}
 		return nil
@@ -199,10 +202,14 @@ func (s *Sleeper) drop(p *heap.Pool) {
 	}
 }
 
-// Close drops all saved contents.
-func (s *Sleeper) Close(st *heap.State) {
+// Close drops all saved contents. It returns the driver calls that are left to make.
+func (s *Sleeper) Close(st *heap.State) (releases []func() error) {
 	for p := range s.saved {
 		s.drop(p)
 		st.SetSaved(p, 0)
 	}
+	if driver, module := st.Heap().Device.Driver, s.kernel.module; module != 0 {
+		releases = append(releases, func() error { return driver.ModuleUnload(module) })
+	}
+	return releases
 }

@@ -50,24 +50,33 @@ type copier struct {
 	stream   cuda.Stream
 }
 
-func (c *copier) queue(ts transfers) (err error) {
+func (c *copier) queue(ts transfers) error {
 	if len(ts) == 0 {
 		return nil
 	}
+	return c.run(func(d cuda.Driver) (err error) {
+		for i := 0; i < len(ts) && err == nil; i++ {
+			dst, src := ts[i].host, ts[i].device.Addr
+			if c.toDevice {
+				dst, src = src, dst
+			}
+			err = d.MemcpyAsync(dst, src, ts[i].device.Size, c.stream)
+		}
+		return err
+	})
+}
+
+// run lets calls queue work on the stream.
+func (c *copier) run(calls func(cuda.Driver) error) (err error) {
 	d := c.st.Heap().Device
 	c.st.Unlocked(func() { // the driver waits if its queue is full
 		err = d.Do(func() (err error) {
 			if c.stream == 0 {
-				c.stream, err = d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
-			}
-			for i := 0; i < len(ts) && err == nil; i++ {
-				dst, src := ts[i].host, ts[i].device.Addr
-				if c.toDevice {
-					dst, src = src, dst
+				if c.stream, err = d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0); err != nil {
+					return err
 				}
-				err = d.Driver.MemcpyAsync(dst, src, ts[i].device.Size, c.stream)
 			}
-			return err
+			return calls(d.Driver)
 		})
 	})
 	return err

@@ -2,7 +2,7 @@
 // addresses, and later puts new pages under them.
 //
 // How far a pool is in that is [pages.SleepState], in its account. The heap's lock
-// guards everything here.
+// guards everything here but the kernel.
 package sleep
 
 import (
@@ -33,11 +33,12 @@ type Sleeper struct {
 	graphs Graphs
 	host   *pinned.Cache
 	saved  map[*heap.Pool]*hostCopy
+	kernel kernel
 }
 
 // New returns a Sleeper that saves contents in host.
 func New(graphs Graphs, host *pinned.Cache) *Sleeper {
-	return &Sleeper{graphs, host, map[*heap.Pool]*hostCopy{}}
+	return &Sleeper{graphs: graphs, host: host, saved: map[*heap.Pool]*hostCopy{}}
 }
 
 // Sleep releases a pool's pages and keeps its addresses.
