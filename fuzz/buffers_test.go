@@ -27,7 +27,6 @@ type buffer struct {
 
 	content   content
 	past      accesses
-	saved     *content // what it held at its pool's last sleep, if it has been through one
 	transient bool
 	freed     bool
 }

@@ -43,7 +43,8 @@ var plantedBugs = []plantedBug{
 	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "func() error { _ = past; return context.Background().Err() }()"},
 	{"lent-buffer-has-no-past", "internal/graph/loan.go", "max(c.At(i).Stamp, h.began)", "min(c.At(i).Stamp, h.began)"},
 	{"launch-ignores-lent-work-elsewhere", "internal/graph/lender.go", "l.order.Follow(l.work)", ""},
-	{"host-copy-ignores-marks", "internal/sleep/contents.go", "delete(saved.current, life)", "_ = life"},
+	{"host-copy-ignores-marks", "internal/sleep/contents.go", " || changed[c.Life]", ""},
+	{"host-copy-ignores-checksums", "internal/sleep/contents.go", "sums[i] != saved.places[c].sum", "saved.places[c].sum == 0"},
 	{"child-graphs-not-read", "internal/graph/nodes/reader.go", "err = r.graph(child)", "_ = child"},
 	{"young-buffer-never-held", "internal/graph/ledger.go", "l.young, l.frontier = nil, now", "l.frontier = now"},
 	{"named-buffer-let-go-in-the-capture", "internal/graph/operands.go", " || c.reader.Names(d.Span)", ""},
@@ -79,6 +80,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"mapping-keeps-leaving-pages": {"internal/mem/place", "TestForgetKeepsWhatLiesBetweenLeavingPages"},
 	// One script in some ten thousand has a node on a stream that the allocator has not seen join.
 	"forks-of-a-capture-not-read": {"capture", "TestBufferNamedOnlyByAStreamThatJoinedByRawCalls"},
+	// A checksum finds every change that a script makes, marked or not.
+	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
 	// A script cannot act between two driver calls of one step.
 	"event-kept-from-a-sudden-capture":       {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 	"undeclared-wait-covers-frees-meanwhile": {"alloc", "TestWaitForTheDeviceCoversNoLaterFree"},

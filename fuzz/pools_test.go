@@ -125,9 +125,6 @@ func (m *machine) sleep(a args) {
 	h := m.handles[a[0]]
 	stats := h.Stats()
 	keep := m.way() == "keep" && (stats.Live+stats.Held <= mostKept || m.dev.Sim == nil)
-	if h.pool.readOnly && !h.pool.asleep {
-		m.markChanges(h)
-	}
 	err := h.Sleep(context.Background(), alloc.Contents(keep))
 	switch {
 	case h.pool.asleep:
@@ -141,23 +138,6 @@ func (m *machine) sleep(a args) {
 			if !keep || b.transient {
 				b.content = content{}
 			}
-			b.saved = nil
-			if keep {
-				b.saved = new(b.content)
-			}
-		}
-	}
-}
-
-// markChanges tells a read-only pool of just those buffers that it must be told of.
-func (m *machine) markChanges(h *handle) {
-	for _, b := range h.pool.buffers {
-		switch {
-		case b.saved == nil || *b.saved == b.content:
-		case b.freed: // a graph has written it
-			m.must(h.eager.MarkChanged())
-		default:
-			m.must(h.eager.MarkChanged(b.Buffer))
 		}
 	}
 }
