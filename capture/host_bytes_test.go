@@ -17,6 +17,7 @@ func TestHostBytesWaitsForLaunchesOnOtherStreams(t *testing.T) {
 			each(t, onSim, func(r *rig) {
 				results, err := r.NewPool("results", alloc.Managed())
 				r.Must(err)
+				defer r.close(results)
 				allocate := func() alloc.Buffer {
 					b, err := results.Alloc(r.s, 4)
 					r.Must(err)

@@ -12,13 +12,13 @@ import (
 )
 
 type pool struct {
-	id                pools.ID
-	buffers           []*buffer // all that it ever had
-	asleep            bool
-	latest            *graph // whose transient outputs are valid
-	launches          int    // those of our graphs that succeeded
-	plain             bool
-	readOnly, managed bool
+	id       pools.ID
+	buffers  []*buffer // all that it ever had
+	asleep   bool
+	latest   *graph // whose transient outputs are valid
+	launches int    // those of our graphs that succeeded
+	plain    bool
+	managed  bool
 	// size is what it had reserved when it fell asleep.
 	size int64
 
@@ -71,7 +71,7 @@ func (m *machine) addPool(id pools.ID) *pool {
 	}
 	way := m.way()
 	m.pools = append(m.pools, &pool{
-		id: id, plain: inWholeSegments(way), ordered: strings.HasPrefix(way, "ordered"), readOnly: way == "read-only", managed: way == "managed",
+		id: id, plain: inWholeSegments(way), ordered: strings.HasPrefix(way, "ordered"), managed: way == "managed",
 	})
 	return m.pools[len(m.pools)-1]
 }
