@@ -59,15 +59,14 @@ func TestAContextEndsACycleThatCannotBeSeen(t *testing.T) {
 		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Millisecond)
 		defer cancel()
 		inner, other := r.hungry(r.s, r.pool, MiB), r.stream()
-		work := func(alloc.Stream) error {
+		work := func() {
 			together(func() {
 				r.wantError("a launch", inner.LaunchContext(ctx, other), context.DeadlineExceeded)
 				r.wantError("lent work", r.pool.LendContext(ctx, other, func(*capture.Lent) error { return errBody }), context.DeadlineExceeded)
 			})
-			return nil
 		}
-		r.launch(r.s, r.calling(r.pool, work))
-		r.Must(r.pool.Lend(r.s, func(*capture.Lent) error { return work(r.s) }))
+		r.launch(r.s, r.calling(r.pool, func(alloc.Stream) error { work(); return nil }))
+		r.Must(r.pool.Lend(r.s, func(*capture.Lent) error { work(); return nil }))
 		r.launch(other, inner)
 	})
 }
