@@ -95,7 +95,7 @@ func TestWakeGivesNoPagesToWhatWasFreedInSleep(t *testing.T) {
 
 // A context event breaks such a capture. That is no reason for the allocation to fail too.
 func TestShortageBesideAHiddenCapture(t *testing.T) {
-	each(t, alloc.Config{Limit: 64 * MiB}, func(t *testing.T, f fixture) {
+	each(t, alloc.Config{Limit: 64 * MiB}, func(_ *testing.T, f fixture) {
 		s, captured := f.Lease(alloc.UndeclaredUses()), f.hiddenStream()
 		f.freeUnderWriter(s, f.Alloc(s, 48*MiB), f.hiddenStream())
 		f.inContext(func(d cuda.Driver) error { return d.StreamBeginCapture(captured, cuda.CaptureRelaxed) })
