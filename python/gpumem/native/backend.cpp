@@ -1,52 +1,13 @@
 // PyTorch's CUDA allocator interface, translated to gpumem.h. The interface changes between
 // releases, so _torch.py compiles this against the PyTorch that is in use.
-#include <c10/core/impl/GPUTrace.h>
-
-#include <set>
-
-#include "fractions.h"
-#include "history.h"
-#include "original.h"
-#include "routes.h"
+#include "buffers.h"
 #include "statistics.h"
 
 namespace gpumem {
 namespace {
 
-// Tensors are freed while the process exits, so these are never destroyed.
-Routes& routes = *new Routes;
-History& history = *new History;
-
 // Set while NCCL asks which segments of a pool to register.
 thread_local bool registering = false;
-
-void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
-  gpumem_stats stats;
-  if (api().stats(found.device, &stats) != GPUMEM_OK) return;
-  c10::reportMemoryUsageToProfiler(buffer, sign * found.size, stats.all.bytes.current, stats.reserved, c10::Device(c10::kCUDA, found.device));
-}
-
-gpumem_status free_observed(void* buffer) {
-  if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
-  gpumem_buffer found;
-  bool profiled = c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK;
-  history.forget(buffer);
-  gpumem_status status = api().free(buffer, history.tag_if_on());
-  if (profiled) report_to_profiler(buffer, found, -1);
-  return status;
-}
-
-bool observed() { return history.on() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled(); }
-
-void deleter(void* buffer) {
-  if (!buffer) return;
-  if (observed()) {
-    warn(free_observed(buffer));
-  } else {
-    history.forget(buffer);
-    api().free_quickly(buffer);
-  }
-}
 
 struct Checkpoint : caching::AllocatorState {
   gpumem_pool pool = 0;
@@ -80,7 +41,7 @@ class Backend final : public caching::CUDAAllocator {
       C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
       has_context = true;
     }
-    return serve(describe(c10::cuda::getCurrentCUDAStream(device)), size);
+    return buffers_.serve(describe(c10::cuda::getCurrentCUDAStream(device)), size);
   }
 
 #if SINCE(13)
@@ -99,7 +60,7 @@ class Backend final : public caching::CUDAAllocator {
   void* raw_alloc_with_stream(size_t size, cudaStream_t on) override {
     gpumem_stream stream = describe(c10::cuda::getCurrentCUDAStream());
     if (on != raw(stream)) stream = {reinterpret_cast<uintptr_t>(on), stream.device, fleeting};
-    return serve(stream, size).release_context();
+    return buffers_.serve(stream, size).release_context();
   }
 
   void raw_delete(void* buffer) override {
@@ -166,8 +127,7 @@ class Backend final : public caching::CUDAAllocator {
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
     if (original_.native()) original_->attachOutOfMemoryObserver(observer);
-    std::lock_guard lock(mutex_);
-    observers_.push_back(std::move(observer));
+    buffers_.add_observer(std::move(observer));
   }
 #if SINCE(12)
   void attachOomRejectionObserver(caching::OomRejectionObserver) override {}  // only a tuning key makes PyTorch reject
@@ -215,18 +175,10 @@ class Backend final : public caching::CUDAAllocator {
   int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return find_pool(device, id).opens; }
 
 #if SINCE(11)
-  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override {
+  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override { buffers_.use_on_oom(device, id, use); }
 #else
-  void setUseOnOOM(DeviceIndex device, MempoolId_t id) override {
-    bool use = true;
+  void setUseOnOOM(DeviceIndex device, MempoolId_t id) override { buffers_.use_on_oom(device, id, true); }
 #endif
-    std::lock_guard lock(mutex_);
-    if (use) {
-      last_resorts_.insert({device, id});
-    } else {
-      last_resorts_.erase({device, id});
-    }
-  }
 
   // In gpumem's own pools, splitting a block strands no memory.
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
@@ -273,7 +225,7 @@ class Backend final : public caching::CUDAAllocator {
     if (!is_ours(buffer)) return original_->shareIpcHandle(buffer);
     gpumem_share share;
     check(api().share(buffer, &share));
-    any_shared_ = true;
+    buffers_.note_sharing();
     return {0, share.text};
   }
 
@@ -373,8 +325,6 @@ class Backend final : public caching::CUDAAllocator {
 #endif
 
  private:
-  static c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
-
   DeviceIndex device_count() const { return fractions_.device_count(); }
 
   bool is_ours(const void* buffer) {
@@ -390,99 +340,10 @@ class Backend final : public caching::CUDAAllocator {
                     ", since CUDA graphs still use tensors that have been freed. Delete those graphs to release that memory");
   }
 
-  c10::DataPtr serve(gpumem_stream stream, size_t size) {
-    auto [pool, custom] = routes.find(stream);
-    if (custom || original_.serves_all()) return serve_from_original(stream, size);
-    if (size == 0) return own(nullptr, stream.device);
-    bool watched = observed();
-    Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
-    gpumem_tag tag = history.on() ? history.tag(stack) : 0;
-    void* buffer = nullptr;
-    if (any_shared_.load(std::memory_order_relaxed)) {
-      if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
-      if (!buffer) collect_shared_tensors();
-    }
-    gpumem_status status = buffer ? GPUMEM_OK : api().alloc(stream, size, pool, tag, &buffer);
-    if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
-    if (status == GPUMEM_ERROR_OUT_OF_MEMORY) {
-      std::string explanation = api().last_error();
-      c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
-      if (!spare) throw_out_of_memory(stream.device, size, explanation);
-      if (spare.get_deleter() != deleter) return spare;
-      buffer = spare.release_context();
-    } else {
-      check(status);
-    }
-    if (watched) {
-      if (stack) history.set_stack(buffer, stack);
-      if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
-      if (gpumem_buffer found; c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK) report_to_profiler(buffer, found, 1);
-    }
-    return own(buffer, stream.device);
-  }
-
-  c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
-    auto attempt = [&] {
-      fractions_.limit_original(stream.device);
-      c10::DataPtr buffer = original_.allocate(stream, size);
-      fractions_.limit_gpumem(stream.device);
-      return buffer;
-    };
-    try {
-      return attempt();
-    } catch (const c10::OutOfMemoryError&) {  // it cannot reach gpumem's idle memory
-      check(api().trim(stream.device, nullptr, history.tag_if_on()));
-      return attempt();
-    }
-  }
-
-  // Tensors that were sent to other processes are freed only when someone asks.
-  static bool collect_shared_tensors() {
-    bool freed = false;
-    auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
-    for (const auto& key : callbacks->Keys()) freed |= callbacks->Create(key)->Execute();
-    return freed;
-  }
-
-  c10::DataPtr from_last_resorts(gpumem_stream stream, size_t size, gpumem_tag tag) {
-    std::unique_lock lock(mutex_);
-    auto pools = last_resorts_;
-    lock.unlock();
-    for (auto [device, id] : pools) {
-      gpumem_pool pool = device == stream.device ? find_pool(device, id).pool : 0;
-      if (!pool) continue;
-      if (original_.has_pool(id)) {
-        if (c10::DataPtr buffer = original_.allocate_cached(stream, size, id)) return buffer;
-      } else if (void* buffer; api().alloc(stream, size, pool, tag, &buffer) == GPUMEM_OK) {
-        return own(buffer, device);
-      }
-    }
-    return {};
-  }
-
-  // Programs look for the opening words of PyTorch's message.
-  [[noreturn]] void throw_out_of_memory(DeviceIndex device, size_t size, std::string explanation) {
-    using c10::CachingAllocator::format_size;
-    TORCH_CHECK_WITH(OutOfMemoryError, size < (1ULL << 60), "CUDA out of memory. Tried to allocate more than 1EB memory.");
-    auto [free, total] = getMemoryInfo(device);
-    auto stats = getDeviceStats(device);
-    c10::reportOutOfMemoryToProfiler(size, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, c10::Device(c10::kCUDA, device));
-    std::unique_lock lock(mutex_);
-    auto observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) observer(device, size, fractions_.get(device) * total, free);
-    C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int{device},
-                                               " has a total capacity of ", format_size(total), " of which ", format_size(free), " is free. ", explanation));
-  }
-
   Original original_;
   Fractions fractions_{original_};
+  Buffers buffers_{original_, fractions_};
   Statistics statistics_;
-  std::atomic<bool> any_shared_ = false;  // a tensor has been sent to another process
-
-  std::mutex mutex_;  // guards the fields below
-  std::set<std::pair<DeviceIndex, MempoolId_t>> last_resorts_;  // the pools made with use_on_oom
-  std::vector<caching::OutOfMemoryObserver> observers_;
 };
 
 Backend* backend = nullptr;

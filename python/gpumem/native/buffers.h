@@ -1,0 +1,158 @@
+// The way of a request: which allocator serves it, what is tried before it fails, and who hears of it.
+#pragma once
+
+#include <c10/core/impl/GPUTrace.h>
+
+#include "fractions.h"
+#include "history.h"
+#include "routes.h"
+
+namespace gpumem {
+
+// Tensors are freed while the process exits, so these are never destroyed.
+inline Routes& routes = *new Routes;
+inline History& history = *new History;
+
+inline void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
+  gpumem_stats stats;
+  if (api().stats(found.device, &stats) != GPUMEM_OK) return;
+  c10::reportMemoryUsageToProfiler(buffer, sign * found.size, stats.all.bytes.current, stats.reserved, c10::Device(c10::kCUDA, found.device));
+}
+
+inline gpumem_status free_observed(void* buffer) {
+  if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
+  gpumem_buffer found;
+  bool profiled = c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK;
+  history.forget(buffer);
+  gpumem_status status = api().free(buffer, history.tag_if_on());
+  if (profiled) report_to_profiler(buffer, found, -1);
+  return status;
+}
+
+inline bool observed() { return history.on() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled(); }
+
+inline void deleter(void* buffer) {
+  if (!buffer) return;
+  if (observed()) {
+    warn(free_observed(buffer));
+  } else {
+    history.forget(buffer);
+    api().free_quickly(buffer);
+  }
+}
+
+inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
+
+class Buffers {
+ public:
+  Buffers(Original& original, Fractions& fractions) : original_(original), fractions_(fractions) {}
+
+  c10::DataPtr serve(gpumem_stream stream, size_t size) {
+    auto [pool, custom] = routes.find(stream);
+    if (custom || original_.serves_all()) return serve_from_original(stream, size);
+    if (size == 0) return own(nullptr, stream.device);
+    bool watched = observed();
+    Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
+    gpumem_tag tag = history.on() ? history.tag(stack) : 0;
+    void* buffer = nullptr;
+    if (any_shared_.load(std::memory_order_relaxed)) {
+      if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
+      if (!buffer) collect_shared_tensors();
+    }
+    gpumem_status status = buffer ? GPUMEM_OK : api().alloc(stream, size, pool, tag, &buffer);
+    if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
+    if (status == GPUMEM_ERROR_OUT_OF_MEMORY) {
+      std::string explanation = api().last_error();
+      c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
+      if (!spare) throw_out_of_memory(stream.device, size, explanation);
+      if (spare.get_deleter() != deleter) return spare;
+      buffer = spare.release_context();
+    } else {
+      check(status);
+    }
+    if (watched) {
+      if (stack) history.set_stack(buffer, stack);
+      if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
+      if (gpumem_buffer found; c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK) report_to_profiler(buffer, found, 1);
+    }
+    return own(buffer, stream.device);
+  }
+
+  void note_sharing() { any_shared_ = true; }
+
+  void add_observer(caching::OutOfMemoryObserver observer) {
+    std::lock_guard lock(mutex_);
+    observers_.push_back(std::move(observer));
+  }
+
+  void use_on_oom(DeviceIndex device, MempoolId_t id, bool use) {
+    std::lock_guard lock(mutex_);
+    last_resorts_.erase({device, id});
+    if (use) last_resorts_.insert({device, id});
+  }
+
+ private:
+  c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
+    auto attempt = [&] {
+      fractions_.limit_original(stream.device);
+      c10::DataPtr buffer = original_.allocate(stream, size);
+      fractions_.limit_gpumem(stream.device);
+      return buffer;
+    };
+    try {
+      return attempt();
+    } catch (const c10::OutOfMemoryError&) {  // it cannot reach gpumem's idle memory
+      check(api().trim(stream.device, nullptr, history.tag_if_on()));
+      return attempt();
+    }
+  }
+
+  // Tensors that were sent to other processes are freed only when someone asks.
+  static bool collect_shared_tensors() {
+    bool freed = false;
+    auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const auto& key : callbacks->Keys()) freed |= callbacks->Create(key)->Execute();
+    return freed;
+  }
+
+  c10::DataPtr from_last_resorts(gpumem_stream stream, size_t size, gpumem_tag tag) {
+    std::unique_lock lock(mutex_);
+    auto pools = last_resorts_;
+    lock.unlock();
+    for (auto [device, id] : pools) {
+      gpumem_pool pool = device == stream.device ? find_pool(device, id).pool : 0;
+      if (!pool) continue;
+      if (original_.has_pool(id)) {
+        if (c10::DataPtr buffer = original_.allocate_cached(stream, size, id)) return buffer;
+      } else if (void* buffer; api().alloc(stream, size, pool, tag, &buffer) == GPUMEM_OK) {
+        return own(buffer, device);
+      }
+    }
+    return {};
+  }
+
+  // Programs look for the opening words of PyTorch's message.
+  [[noreturn]] void throw_out_of_memory(DeviceIndex device, size_t size, std::string explanation) {
+    using c10::CachingAllocator::format_size;
+    TORCH_CHECK_WITH(OutOfMemoryError, size < (1ULL << 60), "CUDA out of memory. Tried to allocate more than 1EB memory.");
+    auto [free, total] = caching::get()->getMemoryInfo(device);
+    auto stats = caching::getDeviceStats(device);
+    c10::reportOutOfMemoryToProfiler(size, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, c10::Device(c10::kCUDA, device));
+    std::unique_lock lock(mutex_);
+    auto observers = observers_;
+    lock.unlock();
+    for (const auto& observer : observers) observer(device, size, fractions_.get(device) * total, free);
+    C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int{device},
+                                               " has a total capacity of ", format_size(total), " of which ", format_size(free), " is free. ", explanation));
+  }
+
+  Original& original_;
+  Fractions& fractions_;
+  std::atomic<bool> any_shared_ = false;  // a tensor has been sent to another process
+
+  std::mutex mutex_;  // guards the fields below
+  std::set<std::pair<DeviceIndex, MempoolId_t>> last_resorts_;  // the pools made with use_on_oom
+  std::vector<caching::OutOfMemoryObserver> observers_;
+};
+
+}  // namespace gpumem
