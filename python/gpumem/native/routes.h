@@ -55,6 +55,8 @@ class Routes {
     TORCH_CHECK(route != routes_.end(), "gpumem: no allocations are going to pool ", pool_name(id));
     if (route->capture && route->capture->open()) {
       route->filter = nullptr;
+      // The body of a conditional node ends here, and its stream is about to be destroyed.
+      report_if_ended(describe(c10::cuda::getCurrentCUDAStream(device)));
     } else {
       remove(route, succeeded);
     }
@@ -117,12 +119,7 @@ class Routes {
     std::lock_guard lock(mutex_);
     auto over = [](const Route& r) { return !r.filter && !(r.capture && r.capture->open()); };
     for (auto route = latest(over); route != routes_.end(); route = latest(over)) remove(route, false);
-    unannounced_.remove_if([](gpumem_stream stream) {
-      if (CaptureInfo(raw(stream)).open()) return false;
-      void* nothing = nullptr;
-      warn(api().alloc(stream, 0, 0, 0, &nothing));  // which makes gpumem look at the stream
-      return true;
-    });
+    unannounced_.remove_if(report_if_ended);
     any_unannounced_ = !unannounced_.empty();
   }
 
@@ -152,6 +149,14 @@ class Routes {
 
   bool recognize(const CaptureInfo& info) {
     return latest([&](Route& r) { return r.capture && r.capture->recognize(info); }) != routes_.end();
+  }
+
+  // Makes gpumem look at a stream, unless it is still capturing.
+  static bool report_if_ended(gpumem_stream stream) {
+    if (CaptureInfo(raw(stream)).open()) return false;
+    void* nothing = nullptr;
+    warn(api().alloc(stream, 0, 0, 0, &nothing));
+    return true;
   }
 
   void watch(gpumem_stream stream) {
