@@ -125,10 +125,8 @@ class Backend final : public caching::CUDAAllocator {
     *largest = std::max<size_t>(*largest, bytes);
   }
 
-  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    if (original_.native()) original_->attachOutOfMemoryObserver(observer);
-    buffers_.add_observer(std::move(observer));
-  }
+  // The original allocator gets no observer, since it would report failures that a trim then cures.
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override { buffers_.add_observer(std::move(observer)); }
 #if SINCE(12)
   void attachOomRejectionObserver(caching::OomRejectionObserver) override {}  // only a tuning key makes PyTorch reject
 #endif
@@ -302,17 +300,24 @@ class Backend final : public caching::CUDAAllocator {
     history.configure(on, gather, length, when, clear, skipped);
   }
 #if SINCE(12)
-  Stack getContextForPointer(const void* buffer) override { return history.stack_of(buffer); }
+  Stack getContextForPointer(const void* buffer) override { return is_ours(buffer) ? history.stack_of(buffer) : original_->getContextForPointer(buffer); }
 #endif
   bool isHistoryEnabled() override { return history.on(); }
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
     if (history.on()) history.annotate(metadata);
   }
-  void pushCompileContext(std::string& context) override { History::compile_contexts.push_back(context); }
+  void pushCompileContext(std::string& context) override {
+    History::compile_contexts.push_back(context);
+    if (original_.used()) original_->pushCompileContext(context);
+  }
   void popCompileContext() override {
     if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
+    if (original_.used()) original_->popCompileContext();
   }
-  void setUserMetadata(const std::string& metadata) override { History::user_metadata = metadata; }
+  void setUserMetadata(const std::string& metadata) override {
+    History::user_metadata = metadata;
+    if (original_.used()) original_->setUserMetadata(metadata);
+  }
   std::string getUserMetadata() override { return History::user_metadata; }
 #if SINCE(14)
   bool supportsUserMetadata() override { return true; }

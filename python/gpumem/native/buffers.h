@@ -92,6 +92,12 @@ class Buffers {
   }
 
  private:
+  template <class Field>
+  Field copy_of(const Field& field) {
+    std::lock_guard lock(mutex_);
+    return field;
+  }
+
   c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
     auto attempt = [&] {
       fractions_.limit_original(stream.device);
@@ -103,7 +109,12 @@ class Buffers {
       return attempt();
     } catch (const c10::OutOfMemoryError&) {  // it cannot reach gpumem's idle memory
       check(api().trim(stream.device, nullptr, history.tag_if_on()));
+    }
+    try {
       return attempt();
+    } catch (const c10::OutOfMemoryError&) {
+      tell_observers(stream.device, size);
+      throw;
     }
   }
 
@@ -116,10 +127,7 @@ class Buffers {
   }
 
   c10::DataPtr from_last_resorts(gpumem_stream stream, size_t size, gpumem_tag tag) {
-    std::unique_lock lock(mutex_);
-    auto pools = last_resorts_;
-    lock.unlock();
-    for (auto [device, id] : pools) {
+    for (auto [device, id] : copy_of(last_resorts_)) {
       gpumem_pool pool = device == stream.device ? find_pool(device, id).pool : 0;
       if (!pool) continue;
       if (original_.has_pool(id)) {
@@ -131,6 +139,11 @@ class Buffers {
     return {};
   }
 
+  void tell_observers(DeviceIndex device, size_t size) {
+    auto [free, total] = caching::get()->getMemoryInfo(device);
+    for (const auto& observer : copy_of(observers_)) observer(device, size, fractions_.get(device) * total, free);
+  }
+
   // Programs look for the opening words of PyTorch's message.
   [[noreturn]] void throw_out_of_memory(DeviceIndex device, size_t size, std::string explanation) {
     using c10::CachingAllocator::format_size;
@@ -138,10 +151,7 @@ class Buffers {
     auto [free, total] = caching::get()->getMemoryInfo(device);
     auto stats = caching::getDeviceStats(device);
     c10::reportOutOfMemoryToProfiler(size, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, c10::Device(c10::kCUDA, device));
-    std::unique_lock lock(mutex_);
-    auto observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) observer(device, size, fractions_.get(device) * total, free);
+    tell_observers(device, size);
     C10_THROW_ERROR(OutOfMemoryError, c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int{device},
                                                " has a total capacity of ", format_size(total), " of which ", format_size(free), " is free. ", explanation));
   }
