@@ -276,9 +276,7 @@ class Backend final : public caching::CUDAAllocator {
     if (!with_traces) info.device_traces.clear();
     info.device_traces.resize(device_count());
     for (DeviceIndex device = 0; device < device_count(); device++) {
-      const gpumem_snapshot* taken = nullptr;
-      check(api().snapshot(device, all ? nullptr : pool_name(id).c_str(), &taken));
-      Owned<gpumem_snapshot> owner(taken, api().release);
+      auto taken = fetch<gpumem_snapshot>(api().snapshot, device, all ? nullptr : pool_name(id).c_str());
       for (size_t i = 0; i < taken->segment_count; i++) info.segments.push_back(history.translate(device, taken->segments[i]));
       if (auto& trace = info.device_traces[device]; with_traces) trace = history.translate(device, taken->events, taken->event_count, std::move(trace));
     }
@@ -332,10 +330,7 @@ class Backend final : public caching::CUDAAllocator {
  private:
   DeviceIndex device_count() const { return fractions_.device_count(); }
 
-  bool is_ours(const void* buffer) {
-    gpumem_buffer found;
-    return !original_.used() || api().lookup(buffer, &found) == GPUMEM_OK;
-  }
+  bool is_ours(const void* buffer) { return !original_.used() || lookup(buffer).size > 0; }
 
   // Less than a page is not worth a warning, since the driver could have none of it back.
   static void warn_of_held(DeviceIndex device) {

@@ -15,17 +15,16 @@ inline History& history = *new History;
 
 inline void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
   gpumem_stats stats;
-  if (api().stats(found.device, &stats) != GPUMEM_OK) return;
+  if (found.size == 0 || api().stats(found.device, &stats) != GPUMEM_OK) return;
   c10::reportMemoryUsageToProfiler(buffer, sign * found.size, stats.all.bytes.current, stats.reserved, c10::Device(c10::kCUDA, found.device));
 }
 
 inline gpumem_status free_observed(void* buffer) {
   if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
-  gpumem_buffer found;
-  bool profiled = c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK;
+  gpumem_buffer profiled = c10::memoryProfilingEnabled() ? lookup(buffer) : gpumem_buffer{};
   history.forget(buffer);
   gpumem_status status = api().free(buffer, history.tag_if_on());
-  if (profiled) report_to_profiler(buffer, found, -1);
+  report_to_profiler(buffer, profiled, -1);
   return status;
 }
 
@@ -33,12 +32,9 @@ inline bool observed() { return history.on() || c10::impl::GPUTrace::get_trace()
 
 inline void deleter(void* buffer) {
   if (!buffer) return;
-  if (observed()) {
-    warn(free_observed(buffer));
-  } else {
-    history.forget(buffer);
-    api().free_quickly(buffer);
-  }
+  if (observed()) return warn(free_observed(buffer));
+  history.forget(buffer);
+  api().free_quickly(buffer);
 }
 
 inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
@@ -73,7 +69,7 @@ class Buffers {
     if (watched) {
       if (stack) history.set_stack(buffer, stack);
       if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
-      if (gpumem_buffer found; c10::memoryProfilingEnabled() && api().lookup(buffer, &found) == GPUMEM_OK) report_to_profiler(buffer, found, 1);
+      if (c10::memoryProfilingEnabled()) report_to_profiler(buffer, lookup(buffer), 1);
     }
     return own(buffer, stream.device);
   }

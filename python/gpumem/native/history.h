@@ -59,11 +59,8 @@ class History {
 
   void set_stack(const void* buffer, Stack stack) {
     std::lock_guard lock(mutex_);
-    if (stack) {
-      live_[buffer] = std::move(stack);
-    } else {
-      live_.erase(buffer);
-    }
+    live_.erase(buffer);
+    if (stack) live_[buffer] = std::move(stack);
     any_live_ = !live_.empty();
   }
 

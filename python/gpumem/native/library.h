@@ -42,8 +42,19 @@ inline void warn(gpumem_status status) {
   if (status != GPUMEM_OK && status != GPUMEM_ERROR_FORKED) TORCH_WARN(api().last_error());
 }
 
+// Calls a function of gpumem's that gives a result in its own memory.
 template <class Result>
-using Owned = std::unique_ptr<const Result, void (*)(const void*)>;
+auto fetch(auto function, auto... arguments) {
+  const Result* result = nullptr;
+  check(function(arguments..., &result));
+  return std::unique_ptr<const Result, void (*)(const void*)>(result, api().release);
+}
+
+// The size is 0 unless one of gpumem's buffers starts there.
+inline gpumem_buffer lookup(const void* address) {
+  gpumem_buffer found;
+  return api().lookup(address, &found) == GPUMEM_OK ? found : gpumem_buffer{};
+}
 
 // Scripts use tensors on other streams without record_stream, so every stream has undeclared uses.
 inline constexpr uint32_t announced = GPUMEM_STREAM_ANNOUNCED | GPUMEM_STREAM_UNDECLARED_USES;
@@ -83,12 +94,9 @@ inline gpumem_pool open_pool(DeviceIndex device, MempoolId_t id) {
 }
 
 inline std::vector<void*> live_buffers(gpumem_pool pool) {
-  const gpumem_addresses* list = nullptr;
-  check(api().pool_buffers(pool, &list));
-  Owned<gpumem_addresses> owner(list, api().release);
-  std::vector<void*> live;
-  for (size_t i = 0; i < list->count; i++) live.push_back(reinterpret_cast<void*>(list->items[i]));
-  return live;
+  auto list = fetch<gpumem_addresses>(api().pool_buffers, pool);
+  auto* first = reinterpret_cast<void* const*>(list->items);
+  return {first, first + list->count};
 }
 
 }  // namespace gpumem

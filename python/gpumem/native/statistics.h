@@ -81,11 +81,8 @@ class Statistics {
   static void measure(DeviceIndex device, MempoolId_t id, Stat& reserved) {
     gpumem_pool_usage usage{};
     if (gpumem_pool pool = find_pool(device, id).pool) warn(api().pool_usage(pool, &usage));
-    if (usage.reserved > reserved.current) {
-      reserved.increase(usage.reserved - reserved.current);
-    } else {
-      reserved.decrease(reserved.current - usage.reserved);
-    }
+    int64_t growth = usage.reserved - reserved.current;
+    growth > 0 ? reserved.increase(growth) : reserved.decrease(-growth);
   }
 
   void reset_pools(DeviceIndex device, void (Stat::*reset)()) {
