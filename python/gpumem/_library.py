@@ -24,12 +24,6 @@ FORMAT_JSON = 0
 _REINSTALL = "install the wheel, or run `make python` in the checkout"
 
 
-class Config(ctypes.Structure):
-    """gpumem_config"""
-
-    _fields_ = (("simulated_devices", c_int32), ("simulated_bytes", c_int64))
-
-
 class Stream(ctypes.Structure):
     """gpumem_stream"""
 
@@ -83,7 +77,7 @@ class _Snapshot(ctypes.Structure):
 _PROTOTYPES = {
     "last_error": ctypes.CFUNCTYPE(c_char_p),
     "release": ctypes.CFUNCTYPE(None, c_void_p),
-    "open": ctypes.CFUNCTYPE(c_int, POINTER(Config)),
+    "open": ctypes.CFUNCTYPE(c_int, c_void_p),
     "alloc": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, POINTER(c_void_p)),
     "free_quickly": ctypes.CFUNCTYPE(None, c_void_p),
     "stream_retire": ctypes.CFUNCTYPE(c_int, Stream),
@@ -111,7 +105,7 @@ def path() -> Path:
 class Library:
     """The table of functions, opened."""
 
-    def __init__(self, config: Config | None = None) -> None:
+    def __init__(self) -> None:
         get_api = ctypes.CDLL(str(path())).gpumem_get_api
         get_api.restype = POINTER(c_void_p)
         table = get_api(VERSION)
@@ -123,7 +117,7 @@ class Library:
             name: prototype(table[1 + names.index(name)])  # the version comes first
             for name, prototype in _PROTOTYPES.items()
         }
-        self.call("open", config)
+        self.call("open", None)
 
     def last_error(self) -> str:
         """Returns the message of this thread's latest failed call."""

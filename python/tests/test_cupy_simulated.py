@@ -31,9 +31,10 @@ def simulated(**environment):
 
 def run(body):
     import cupy
+    import simulated_machine
 
     pool = cupy.get_default_memory_pool()  # a reference from before the install must work
-    _library.Library(_library.Config(simulated_devices=cupy.machine.devices, simulated_bytes=cupy.DEVICE_BYTES))
+    simulated_machine.start(cupy.machine.devices, cupy.DEVICE_BYTES)
     gpumem.install()
     body(cupy, pool)
 
@@ -176,6 +177,20 @@ def test_gpumems_limit_covers_both_libraries(cupy, pool):
 
 
 @simulated()
+def test_requests_that_are_empty_or_wrong(cupy, pool):
+    calls = watch(cupy, "alloc")
+    assert (cupy.cuda.alloc(0).ptr, calls) == (0, [])
+    with pytest.raises(TypeError):
+        cupy.cuda.alloc(1.5)
+    with pytest.raises(ValueError, match="a limit of 0 bytes"):
+        gpumem.set_limit(0)
+    cupy.Stream(0xDEAD0).use()
+    with pytest.raises(gpumem.Error, match="CUDA_ERROR_INVALID_HANDLE"):
+        cupy.cuda.alloc(1)
+    assert pool.used_bytes() == 0
+
+
+@simulated()
 def test_garbage_is_collected_before_failing(cupy, pool):
     gc.disable()
     pool.set_limit(size=8 * MIB)
@@ -275,9 +290,10 @@ def test_device_waits_are_reported(cupy, pool):
 def test_captures_are_reported(cupy, pool):
     calls = watch(cupy, "alloc", "stream_retire")
     stream, named = cupy.Stream(2), (2, 0, _library.STREAM_UNDECLARED_USES | _library.STREAM_FLEETING)
-    stream.begin_capture(mode=1)
-    assert stream.end_capture() == "graph"
-    assert calls == [("begin_capture", 1), ("alloc", named), ("end_capture",), ("stream_retire", named)]
+    for _ in range(2):
+        stream.begin_capture(mode=1)
+        assert stream.end_capture() == "graph"
+    assert calls == [("begin_capture", 1), ("alloc", named), ("end_capture",), ("stream_retire", named)] * 2
 
 
 @simulated()

@@ -132,9 +132,10 @@ def test_settings_that_do_not_apply_are_named_once(monkeypatch, capsys, name, va
 
 def test_library_on_the_simulated_device(python, tmp_path):
     code = """
-import ctypes, gpumem, json
+import ctypes, gpumem, json, simulated_machine
 from gpumem import _library
-library = _library.Library(_library.Config(simulated_devices=1))
+simulated_machine.start(1)
+library = _library.load()
 gpumem.set_limit(64 << 20)
 address = ctypes.c_void_p()
 library.call("alloc", _library.Stream(), 1000, 0, 0, address)
@@ -146,6 +147,6 @@ gpumem.trim()
 print(gpumem.memory()["reserved"], gpumem.memory()["peak_live"])
 gpumem.memory(1)
 """
-    result = python("-c", code)
+    result = python("-c", code, path=[os.path.join(os.path.dirname(__file__), "stand_ins")])
     assert result.stdout == f"1024 {64 << 20}\n0 1024\n"
     assert "no device 1" in result.stderr
