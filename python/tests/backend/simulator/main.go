@@ -186,7 +186,7 @@ func cudaStreamEndCapture(s C.uintptr_t, graph *C.uintptr_t) C.int {
 }
 
 //export cudaStreamGetCaptureInfo_v2
-func cudaStreamGetCaptureInfo_v2(s C.uintptr_t, status *C.int, id *C.ulonglong, graph *C.uintptr_t) C.int { //nolint:revive // CUDA's name
+func cudaStreamGetCaptureInfo_v2(s C.uintptr_t, status *C.int, id *C.ulonglong, graph *C.uintptr_t) C.int {
 	return do(func() error {
 		info, err := driver.StreamGetCaptureInfo(cuda.Stream(s), nil)
 		*status, *id, *graph = C.int(info.Status), C.ulonglong(info.ID), C.uintptr_t(info.Graph)
