@@ -74,6 +74,17 @@ void check_freed_input(bool allocates) {
 TEST(graph_keeps_a_freed_input) { check_freed_input(true); }
 TEST(graph_that_allocates_nothing_keeps_a_freed_input) { check_freed_input(false); }
 
+#if SINCE(13)
+TEST(graph_that_cpp_captures_keeps_a_freed_input) {
+  CUDAStream stream = new_stream();
+  Tensor input = empty(512);
+  Graph graph;
+  on(stream, [&] { graph.begin(), input.read(), graph.end_unpatched(); });
+  void* address = input.free();
+  EXPECT(empty(512).address() != address);
+}
+#endif
+
 TEST(capture_takes_in_a_forked_stream_but_no_other) {
   CUDAStream stream = new_stream(), fork = new_stream(), outside = new_stream();
   Graph graph;
@@ -263,6 +274,28 @@ TEST(capture_by_cudas_own_calls_survives_another_streams_miss) {
       replay_beside_new_tensors(graph, stream);
     }
   }
+}
+
+TEST(tensor_may_be_recorded_and_freed_in_such_a_capture) {
+  CUDAStream stream = new_stream();
+  Tensor x = empty(MiB);
+  filled_on(stream, 512);
+  DriverGraph graph;
+  graph.capture(stream, [&] {
+    x.read();
+    backend().recordStream(x.data, stream);
+    x.free();
+    filled_on(new_stream(), 64 * MiB);
+    EXPECT(capture_id(stream));
+  });
+}
+
+TEST(end_of_such_a_capture_is_noticed_by_empty_cache) {
+  DriverGraph graph;
+  filled(256 * MiB);
+  graph.capture(new_stream(), [] { filled(MiB); });
+  backend().emptyCache();
+  EXPECT_THAT(reserved(), <, 64 * MiB);
 }
 
 TEST(end_of_such_a_capture_is_noticed_by_the_next_allocation) {

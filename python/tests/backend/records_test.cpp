@@ -170,6 +170,17 @@ TEST(stack_outlasts_the_history_but_not_its_tensor) {
   EXPECT_EQ(places_of_live_blocks(), "-;");
 }
 
+TEST(restored_tensor_does_not_get_the_stack_of_the_one_in_its_place) {
+  MemPool pool;
+  Tensor x = pool.filled(MiB);
+  auto saved = backend().getCheckpointState(0, pool.id);
+  void* address = x.free();
+  record(RecordContext::ALL);
+  EXPECT_EQ(pool.filled(MiB).data.release_context(), address);
+  caching::CheckpointDelta delta = backend().setCheckpointPoolState(0, saved);
+  EXPECT_EQ(places_of_live_blocks(), "-;");
+}
+
 TEST(history_keeps_the_latest_entries) {
   record(RecordContext::ALL, 6);
   for (int i = 1; i <= 100; i++) Place::now = c10::str(i), empty(i);
