@@ -85,7 +85,7 @@ subprocess.run([sys.executable, "-c", "import torch"])
 def test_backend_that_does_not_compile_is_explained(python, tmp_path):
     cuda_headers(tmp_path / "nvidia/cu13/include", 13000, crt=True)
     code = "import gpumem._build; gpumem._build._loaded = str; gpumem.install(); import torch"
-    compiler = "sh -c 'echo no such member >&2; exit 1'"
+    compiler = "/bin/sh -c 'echo no such member >&2; exit 1'"
     result = python("-c", code, path=[fake_torch(tmp_path, "2.99.0")], XDG_CACHE_HOME=str(tmp_path), CXX=compiler)
     assert "\nno such member\n" in result.stderr
     assert "does not compile against PyTorch 2.99.0" in result.stderr.splitlines()[-1]
