@@ -3,6 +3,8 @@
 
 #include <c10/core/impl/GPUTrace.h>
 
+#include <unordered_set>
+
 #include "fractions.h"
 #include "history.h"
 #include "routes.h"
@@ -30,8 +32,33 @@ inline gpumem_status free_observed(void* buffer) {
 
 inline bool observed() { return history.on() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled(); }
 
+// Allocator::raw_deallocate gives our deleter any buffer, also one that PyTorch's allocator served. Only an
+// address that it has ever served is worth asking gpumem about.
+inline class Strays {
+ public:
+  c10::DataPtr note(c10::DataPtr buffer) {
+    std::lock_guard lock(mutex_);
+    addresses_.insert(buffer.get());
+    deleter_ = buffer.get_deleter();
+    return buffer;
+  }
+
+  bool try_delete(void* buffer) {
+    if (!deleter_.load(std::memory_order_relaxed)) return false;
+    if (std::lock_guard lock(mutex_); !addresses_.count(buffer)) return false;
+    if (lookup(buffer).size > 0) return false;
+    deleter_.load()(buffer);
+    return true;
+  }
+
+ private:
+  std::atomic<c10::DeleterFnPtr> deleter_ = nullptr;
+  std::mutex mutex_;
+  std::unordered_set<void*> addresses_;
+}& strays = *new Strays;
+
 inline void deleter(void* buffer) {
-  if (!buffer) return;
+  if (!buffer || strays.try_delete(buffer)) return;
   if (observed()) return warn(free_observed(buffer));
   history.forget(buffer);
   api().free_quickly(buffer);
@@ -99,7 +126,7 @@ class Buffers {
       fractions_.limit_original(stream.device);
       c10::DataPtr buffer = original_.allocate(stream, size);
       fractions_.limit_gpumem(stream.device);
-      return buffer;
+      return original_.serves_all() ? std::move(buffer) : strays.note(std::move(buffer));
     };
     try {
       return attempt();
@@ -127,7 +154,7 @@ class Buffers {
       gpumem_pool pool = device == stream.device ? find_pool(device, id).pool : 0;
       if (!pool) continue;
       if (original_.has_pool(id)) {
-        if (c10::DataPtr buffer = original_.allocate_cached(stream, size, id)) return buffer;
+        if (c10::DataPtr buffer = original_.allocate_cached(stream, size, id)) return strays.note(std::move(buffer));
       } else if (void* buffer; api().alloc(stream, size, pool, tag, &buffer) == GPUMEM_OK) {
         return own(buffer, device);
       }

@@ -88,6 +88,8 @@ TEST(pool_with_its_own_allocator_gets_that_memory) {
     backend().getBaseAllocation(raw, &size);
     EXPECT_EQ(size, 16 * MiB);
     backend().raw_delete(raw);
+    backend().raw_deallocate(pool.use([] { return backend().raw_allocate(16 * MiB); }));
+    EXPECT_EQ(native.getDeviceStats(0).allocated_bytes[0].current, 32 * MiB);
     EXPECT(backend().checkPoolLiveAllocations(0, pool.id, {x.address()}));
     EXPECT_EQ(backend().getIpcDevPtr(backend().shareIpcHandle(x.address()).handle).get(), x.address());
     EXPECT_ERROR(backend().getCheckpointState(0, pool.id), "does not support checkpoints");
