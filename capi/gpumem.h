@@ -78,7 +78,10 @@ enum {
    *
    * Together with GPUMEM_STREAM_FLEETING, or with neither other flag, it also allows
    * alloc during a capture that nobody announced. The graph then keeps that memory
-   * for as long as it lives. Since version 2. */
+   * for as long as it lives.
+   *
+   * The first call that names a stream settles this flag. Calls that disagree are served
+   * as if the stream were fleeting. lend refuses such a stream. Since version 2. */
   GPUMEM_STREAM_UNDECLARED_USES = 4
 };
 
@@ -150,7 +153,8 @@ typedef struct gpumem_layout {
   gpumem_counter segments, reserved;
   /* The free blocks of the caches, and the free bytes that cannot go back to the driver
    * since they share a page with live ones. Each call of layout measures these two, so
-   * their peaks and totals cover only the moments of those calls. */
+   * their peaks and totals cover only the moments of those calls. Among more than 256 free
+   * blocks, stranded may lag by an allocation or a free for every eight of them. */
   gpumem_counter free_blocks, stranded;
   /* The times that gpumem has made the host wait for the whole device. */
   int64_t device_waits;
@@ -288,7 +292,7 @@ typedef struct gpumem_api {
   /* The size of a buffer that could be allocated now without waiting. */
   gpumem_status (*available)(int32_t device, int64_t *bytes);
   /* Gives idle memory back to the driver: all of it or, unless pool is NULL, as
-   * much as the pools of that name hold. Unless a capture is open, it first waits
+   * much as the pools of that name hold. Unless an announced capture is open, it first waits
    * for the device's work. For the sake of streams with undeclared uses it waits
    * only if they have memory to give back. */
   gpumem_status (*trim)(int32_t device, const char *pool, gpumem_tag tag);
@@ -349,10 +353,11 @@ typedef struct gpumem_api {
 
   /* Waits for all the device's work, as cudaDeviceSynchronize does. Memory that was freed
    * before the call on streams with undeclared uses can then pass to other streams.
-   * During a capture that gpumem knows of, it only fails. It breaks any other. */
+   * During an announced capture it only fails. It breaks a capture in which nothing was allocated. */
   gpumem_status (*synchronize)(int32_t device);
-  /* alloc from pool 0, if a cached block serves it. Otherwise it gives NULL and no error,
-   * so that the caller can free what it no longer needs before the cache grows. */
+  /* alloc from pool 0, if a cached block serves it at once. Otherwise it gives NULL and no error,
+   * so that the caller can free what it no longer needs before the cache grows. It serves only
+   * the stream that was last named on its device, and only if that is announced and not fleeting. */
   gpumem_status (*alloc_cached)(gpumem_stream stream, size_t size, gpumem_tag tag, void **address);
   /* reset_peaks and reset_totals apply to these counters too. */
   gpumem_status (*layout)(int32_t device, gpumem_layout *layout);

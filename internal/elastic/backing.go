@@ -22,8 +22,8 @@ type backing struct {
 	graphs    Graphs
 	addresses *pages.Range
 	all       pages.Run
-	// undeclared is set if the buffer's stream has undeclared uses.
-	undeclared bool
+	// undeclared is the buffer's stream, if that has undeclared uses.
+	undeclared *timeline.Timeline
 
 	departures  arena.Waitlist[*departure]
 	departureOf map[int]*departure // for each unit that is leaving

@@ -65,7 +65,9 @@ func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*
 		if err != nil {
 			return err
 		}
-		e.backing, b.undeclared = b, s.Entry().Line.Undeclared
+		if e.backing = b; s.Entry().Line.Undeclared {
+			b.undeclared = s.Entry().Line
+		}
 		e.whole, err = st.AllocSparse(s, p, b, b.all.Size())
 		return err
 	})
@@ -172,7 +174,10 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 		return err
 	}
 	for _, fence := range b.workIn(run) {
-		if b.undeclared && fence.Line.IsWhole() || fence.Precedes(line) { // undeclared uses of one buffer are the program's to order
+		if b.undeclared != nil && fence.Line.IsWhole() { // undeclared uses of one buffer are the program's to order
+			fence = b.undeclared.Now()
+		}
+		if fence.Precedes(line) {
 			continue
 		}
 		if err := fence.OrderIfRunning(line); err != nil {

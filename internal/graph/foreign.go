@@ -52,8 +52,8 @@ func (f *Foreign) Capture() *Capture {
 	return f.capture
 }
 
-// End is told that other code's capture has ended, and made graph. That may use the buffers of peers too.
-func (f *Foreign) End(graph cuda.Graph, peers ...*heap.Heap) error {
+// End is told that other code's capture has ended, and made graph.
+func (f *Foreign) End(graph cuda.Graph) error {
 	c := f.Capture()
 	if c.zero() {
 		return errZero
@@ -65,7 +65,7 @@ func (f *Foreign) End(graph cuda.Graph, peers ...*heap.Heap) error {
 		return err
 	}
 	if graph != 0 {
-		err = c.keepOperands(graph, peers...)
+		err = c.keepOperands(graph)
 	} else {
 		err = c.keepFreed(nodes.AllMemory)
 	}

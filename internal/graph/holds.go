@@ -24,6 +24,9 @@ func (c *Capture) hold(cache *heap.Cache, i blocks.Index) {
 func (c *Capture) need(p *heap.Pool) {
 	if !slices.Contains(c.needs, p) {
 		c.needs = append(c.needs, p)
+		if p.Heap() != c.set.heap {
+			p.Heap().NotePeersGraph()
+		}
 	}
 }
 

@@ -113,7 +113,7 @@ func reaches(reach nodes.Reach, cache *heap.Cache) bool {
 }
 
 // keepOperands holds every buffer that one of graph's nodes may use.
-func (c *Capture) keepOperands(graph cuda.Graph, peers ...*heap.Heap) error {
+func (c *Capture) keepOperands(graph cuda.Graph) error {
 	reader := nodes.Reader{Device: c.set.heap.Device, SeekNCCL: c.set.registration != nodes.Off}
 	addresses, err := reader.ReadAll(graph)
 	if err != nil {
@@ -122,12 +122,14 @@ func (c *Capture) keepOperands(graph cuda.Graph, peers ...*heap.Heap) error {
 	keep := func(cache *heap.Cache, i blocks.Index) {
 		err = cmp.Or(err, c.whileOpen(func() error { return c.keep(cache, i) }))
 	}
-	for _, peer := range peers {
-		peer.Inspect(func(st *heap.State) {
-			for _, p := range addresses {
-				st.Locate(p, keep)
-			}
-		})
+	for other := range sets.Range {
+		if peer := other.(*Set).heap; c.set.heap.Device.Reaches(peer.Device) {
+			peer.Inspect(func(st *heap.State) {
+				for _, p := range addresses {
+					st.Locate(p, keep)
+				}
+			})
+		}
 	}
 	return c.withHeap(func(st *heap.State) error {
 		c.nccl = cmp.Or(c.nccl, reader.NCCL)

@@ -55,6 +55,9 @@ type Set struct {
 	announced map[*lease.Stream]*Capture // those that other code may capture
 }
 
+// sets has a key for the set of each open allocator, since a graph can use the buffers of peers.
+var sets sync.Map
+
 // NewSet returns an empty set, and makes it the heap's hooks.
 func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
@@ -63,6 +66,7 @@ func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 		joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
 	}
 	h.Captures = s
+	sets.Store(s, nil)
 	return s
 }
 
@@ -171,11 +175,13 @@ func (s *Set) CancelClose(*heap.State) { s.closing.Store(false) }
 // returns the calls that destroy the graphs in the driver.
 func (s *Set) Empty(*heap.State) (destroy []func() error) {
 	for _, f := range s.all {
+		f.letGo(nil) // a peer's buffers outlive us
 		destroy = append(destroy, f.detachExecs()...)
 		if f.window != nil {
 			f.window.Close()
 		}
 	}
+	sets.Delete(s)
 	clear(s.all)
 	clear(s.byPool)
 	return destroy

@@ -31,6 +31,9 @@ type donors struct {
 	families map[family][]*Cache
 	claims   []*claim
 	poller   timeline.Poller // of the latest sweep
+	// anchors counts the graphs of Anchor, and anchoredTo is the youngest cache that one could use.
+	anchors    int
+	anchoredTo uint64
 
 	// These are reused from sweep to sweep.
 	fresh        []*arena.Arena
@@ -40,6 +43,19 @@ type donors struct {
 }
 
 func newDonors() donors { return donors{families: map[family][]*Cache{}, poller: timeline.Poller{}} }
+
+// Anchor adds delta to the graphs of which we cannot learn what they use. A program with undeclared
+// uses may have freed their inputs, and count on that memory to stay with its stream. So it does while
+// they live, but for a shortage or a trim, which PyTorch's and CuPy's own allocators do not survive either.
+func (st *State) Anchor(delta int) {
+	if st.anchors += delta; delta > 0 {
+		st.anchoredTo = st.index.shared.Made()
+	}
+}
+
+func (st *State) anchored(c *Cache) bool {
+	return st.anchors > 0 && c.Serial <= st.anchoredTo && c.Role == Ordinary && c.Line().Undeclared
+}
 
 // A family is caches with one backing that serve one stream, or one capture.
 type family struct {

@@ -25,7 +25,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
-	f.Stranded = max(0, f.Stats.Cached-st.Releasable(nil))
+	f.Stranded = st.Stranded()
 	st.keepFailure(f, shortage)
 	st.InUserCode(func() { err = st.heap.Owner.Explain(f) })
 	return err

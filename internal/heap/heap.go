@@ -65,6 +65,7 @@ type Heap struct {
 	streams   sync.Map // the streamState of each entry of Leases
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
+	peersGraph  atomic.Bool
 	// inDo counts the calls of Do, and closing is set while Close looks at them.
 	inDo    atomic.Int32
 	closing atomic.Bool

@@ -61,6 +61,7 @@ func (k *keepers) Work() (fences timeline.Fences) {
 // launches of live graphs that are not its keepers. The caller holds the heap's lock.
 func (p *Pool) AllWork() timeline.Fences {
 	fences := p.Launches()
+	fences.Merge(p.heap.peersWork())
 	p.EachCache(func(c *Cache) {
 		c.AllWork(&fences)
 		fences.Merge(c.busyUntil)

@@ -41,7 +41,7 @@ func trimTo(h *Heap, keep int64, patient bool, tag uint64) (released int64, err 
 func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
 	h := st.Heap()
 	released = trim(st, keep)
-	if st.store.Reserved <= keep || h.Err() != nil || h.Device.KnowsOfCapture() || !patient && h.Device.UnseenWork().Line == nil {
+	if st.store.Reserved <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
 	work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {

@@ -37,6 +37,9 @@ func (st *State) neighbours(c *Cache, all bool) []*Cache {
 			}
 		}
 	}
+	if !all && st.anchors > 0 {
+		st.near = slices.DeleteFunc(st.near, st.anchored)
+	}
 	return st.near
 }
 

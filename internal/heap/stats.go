@@ -105,14 +105,15 @@ func (st *State) Stats() snapshot.Stats {
 type Layout struct {
 	pages.Traffic
 	Reserved, PeakReserved int64
-	// FreeBlocks counts those of all caches. Stranded is as in alloc.OutOfMemoryError.
-	FreeBlocks, Stranded int64
+	FreeBlocks             int64 // of all caches
 }
 
-// Layout takes time in proportion to the caches and their holes.
+// Stranded is as in alloc.OutOfMemoryError. It looks at every hole.
+func (st *State) Stranded() int64 { return max(0, st.Stats().Cached-st.Releasable(nil)) }
+
+// Layout takes time in proportion to the caches.
 func (st *State) Layout() Layout {
 	l := Layout{Traffic: st.store.Traffic, Reserved: st.store.Reserved, PeakReserved: st.store.Peak}
-	l.Stranded = max(0, st.Stats().Cached-st.Releasable(nil))
 	for _, p := range st.pools {
 		p.EachCache(func(c *Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
 	}

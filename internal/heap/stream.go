@@ -183,7 +183,18 @@ func (h *Heap) AllWork() timeline.Fences {
 	if whole := h.Device.UnseenWork(); whole.Line != nil {
 		return timeline.Fences{whole}
 	}
-	return append(h.Leases.Fences(), h.Device.Retired()...)
+	return append(append(h.Leases.Fences(), h.Device.Retired()...), h.peersWork()...)
+}
+
+// NotePeersGraph says that a graph of another device uses the heap's memory.
+func (h *Heap) NotePeersGraph() { h.peersGraph.Store(true) }
+
+// peersWork returns a fence after the launches of such graphs, which we do not see, if there were any.
+func (h *Heap) peersWork() (fences timeline.Fences) {
+	if h.peersGraph.Load() {
+		fences.Add(h.Device.Whole().Now())
+	}
+	return fences
 }
 
 // fast reports whether the lease is current and nothing calls for a slow path.

@@ -3,9 +3,11 @@
 package share_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
@@ -86,4 +88,27 @@ func TestAddPeerRefusals(t *testing.T) {
 	r.Free(r.Alloc(r.s, MiB))
 	r.Must(r.Close())
 	testalloc.WantError(t, "a closed allocator", r.AddPeer(0), alloc.ErrClosed)
+}
+
+func TestAGraphKeepsAPeersBufferWhicheverClosesFirst(t *testing.T) {
+	for _, ownerFirst := range []bool{false, true} {
+		d := testdevice.Sim(t, sim.Config{Devices: 2, Lazy: true})
+		owner, peer := testalloc.Open(t, d, alloc.Config{}), testalloc.Open(t, d, alloc.Config{Device: 1})
+		home, far := owner.Lease(), peer.Lease()
+		input := owner.Alloc(home, MiB)
+		p := owner.On(home, input)
+		pool, err := capture.NewPool(peer.Allocator, "graphs")
+		peer.Must(errors.Join(err, owner.AddPeer(1)))
+		g, err := capture.Run(t.Context(), far, pool, func(*capture.Scope) error {
+			return far.Do(func(raw cuda.Stream) error { return d.Sim.Enqueue(raw, sim.Read(p, MiB)) })
+		})
+		peer.Must(errors.Join(err, g.Launch(far), input.Free()))
+		testalloc.Equal(t, "held", owner.Stats().Held, MiB)
+		if ownerFirst {
+			peer.Must(errors.Join(owner.Close(), g.Close()))
+		} else {
+			peer.Must(peer.Close())
+		}
+		testalloc.Equal(t, "held in the end", owner.Stats().Held, 0)
+	}
 }

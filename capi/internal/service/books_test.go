@@ -143,3 +143,21 @@ func TestGoAndCShareMemoryButNotBuffers(t *testing.T) {
 	must(r.Close())
 	r.ok(errors.Join(b.Free(), s.Release(), a.Close(), r.sim.Err(), r.sim.Leaks()))
 }
+
+// The device reports any call on a destroyed stream.
+func TestAFleetingStreamIsLeftWithItsOwnCapture(t *testing.T) {
+	r := newRig(t)
+	long, other := r.stream(0, Announced), r.stream(0, Announced)
+	short, fork := r.stream(0, Fleeting), r.stream(0, Fleeting)
+	r.capture(long, must(r.OpenPool(0, "long", GraphPool)), func() {
+		r.capture(short, must(r.OpenPool(0, "short", GraphPool)), func() {
+			r.follow(fork, short)
+			r.written(fork, mib, 0)
+			r.follow(short, fork)
+		})
+		r.destroy(short)
+		r.destroy(fork)
+		r.ok(r.Free(r.written(other, mib, 0), 0))
+	})
+	r.ok(r.sim.Err())
+}

@@ -5,12 +5,10 @@ package service
 import (
 	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	graphs "github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
@@ -19,8 +17,9 @@ type graph struct {
 	object
 	*graphs.Foreign
 	pool *pool
-	// finished is set if that was said of it before its capture ended.
-	capturing, finished bool
+	open *openCapture // until its capture ends
+	// finished is set if that was said of it before then.
+	finished bool
 }
 
 func (s *Service) countCapture(delta int32) {
@@ -39,17 +38,16 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		if err != nil {
 			return err
 		}
-		st, err := d.visitToCapture(on)
+		st, open, err := d.visitToCapture(on)
 		if err != nil {
 			return err
 		}
 		defer st.leave()
 		foreign, err := graphs.Announce(st.lease, p.graphs)
 		if err != nil {
-			return errors.Join(err, d.leaveCaptureStreams())
+			return errors.Join(err, d.closeCapture(open))
 		}
-		d.keepForCapture(st)
-		g := &graph{object: d.newObject(), Foreign: foreign, pool: p, capturing: true}
+		g := &graph{object: d.newObject(), Foreign: foreign, pool: p, open: open}
 		id, p.captured = g.id, true
 		p.adopt(id, g)
 		return nil
@@ -67,14 +65,15 @@ func errNoCapture(id ID) error {
 // EndCapture is told that a capture has ended, and made a graph unless that is 0.
 func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	return onObject(s, id, errNoCapture, func(g *graph) error {
-		if !g.capturing {
+		if g.open == nil {
 			return errNoCapture(id)
 		}
-		err := g.End(made, s.reachedBy(g.device)...)
+		err := g.End(made)
 		if errors.Is(err, alloc.ErrCapturing) {
 			return err
 		}
-		g.capturing = false
+		open := g.open
+		g.open = nil
 		s.countCapture(-1)
 		switch {
 		case err != nil: // End has closed it
@@ -84,22 +83,8 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 		case g.pool.opens == 0:
 			err = g.closeWithPool()
 		}
-		return errors.Join(err, g.device.leaveCaptureStreams())
+		return errors.Join(err, g.device.closeCapture(open))
 	})
-}
-
-// reaches reports whether another device has made this one its peer.
-func (d *device) reaches(other *device) bool {
-	return other != d && slices.Contains(other.heap.Device.Access(), d.ordinal)
-}
-
-func (s *Service) reachedBy(d *device) (heaps []*heap.Heap) {
-	for other := range s.inUse {
-		if d.reaches(other) {
-			heaps = append(heaps, other.heap)
-		}
-	}
-	return heaps
 }
 
 // GraphFinished has a graph closed by its device's next call. It makes no driver call.
@@ -112,7 +97,7 @@ func (s *Service) GraphFinished(id ID) {
 	g.device.soon(func() error {
 		switch {
 		case g.pool.members[id] == nil: // it went with its pool
-		case g.capturing:
+		case g.open != nil:
 			g.finished = true
 		default:
 			return g.closeAfter(nil)
@@ -134,7 +119,7 @@ func (d *device) soon(job func() error) {
 }
 
 func (g *graph) closeWithPool() error {
-	if g.capturing { // its end will find the pool closed
+	if g.open != nil { // its end will find the pool closed
 		return nil
 	}
 	return g.closeAfter(timeline.Fences{g.device.heap.Device.Whole().Now()})

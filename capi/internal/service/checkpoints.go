@@ -50,7 +50,7 @@ func (s *Service) RestoreCheckpoint(id ID) error {
 	err := onObject(s, id, errNoCheckpoint, func(found *checkpoint) error {
 		c = found
 		for _, member := range c.pool.members {
-			if member.(*graph).capturing {
+			if member.(*graph).open != nil {
 				return fmt.Errorf("%w: restore a checkpoint of its pool", alloc.ErrCapturing)
 			}
 		}

@@ -12,7 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
-var errUnseenStream = fmt.Errorf("%w: an elastic buffer with a fleeting stream, or another device's, whose work gpumem cannot see", alloc.ErrUnsupported)
+var errUnseenStream = fmt.Errorf("%w: an elastic buffer with %s", alloc.ErrUnsupported, unseen)
 
 // AllocElastic returns the address of a new elastic buffer.
 func (s *Service) AllocElastic(on Stream, size int64, from ID) (cuda.DevicePtr, error) {

@@ -5,7 +5,6 @@ package service
 import (
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -101,69 +100,92 @@ func (d *device) newFleeting(on Stream) (*stream, error) {
 	return &stream{raw: on.raw(), lease: adopted, undeclared: on.undeclared(), fleeting: true}, nil
 }
 
-// visitCapturing is visit for a fleeting stream that is capturing, and so will not give its id.
-func (d *device) visitCapturing(on Stream) (*stream, error) {
-	raw := on.raw()
-	switch {
-	case !d.heap.Device.Capturing() || raw == cuda.StreamPerThread:
-		return nil, alloc.ErrForeignCapture
-	case d.inCapture[raw] != nil:
-		return d.inCapture[raw].enter(), nil
-	case d.streams[raw] != nil:
-		return d.streams[raw], nil
-	}
-	st, err := d.newFleeting(on)
-	if err != nil {
-		return nil, err
-	}
-	if _, err := st.enter().lease.Route(); err != nil {
-		st.leave()
-		return nil, errors.Join(err, st.lease.Release())
-	}
-	st.anonymous = true
-	d.keepForCapture(st)
-	return st, nil
+// An openCapture is one of C's, with the fleeting streams that it keeps a visit of. A stream cannot be
+// destroyed in the middle of a capture, and the allocator must be able to ask it where that stands.
+type openCapture struct {
+	origin cuda.Stream
+	kept   []*stream
 }
 
-// visitToCapture is visit for the announcement of a capture, which may have begun already.
-func (d *device) visitToCapture(on Stream) (*stream, error) {
-	if on.Handle == cuda.StreamPerThread {
-		return nil, fmt.Errorf("%w: announcing a capture of the per-thread default stream", alloc.ErrUnsupported)
-	}
-	st, err := d.visit(on)
-	if !errors.Is(err, alloc.ErrForeignCapture) {
-		return st, err
-	}
-	if st, err = d.newFleeting(on); err != nil {
-		return nil, err
-	}
-	st.anonymous = true
-	d.keepForCapture(st)
-	return st.enter(), nil
+func (d *device) openCapture(origin cuda.Stream) *openCapture {
+	c := &openCapture{origin: origin}
+	d.captures = append(d.captures, c)
+	return c
 }
 
-// keepForCapture makes a visit last until no capture is open. A stream cannot be destroyed in the
-// middle of a capture, and the allocator must be able to ask it where the capture stands.
-func (d *device) keepForCapture(st *stream) {
-	if st.fleeting && d.inCapture[st.raw] == nil {
-		d.inCapture[st.raw] = st.enter()
-	}
-}
-
-// leaveCaptureStreams undoes keepForCapture, once no capture is open.
-func (d *device) leaveCaptureStreams() (err error) {
-	if d.heap.Device.Capturing() {
-		return nil
-	}
-	for _, raw := range slices.Sorted(maps.Keys(d.inCapture)) {
-		st := d.inCapture[raw]
-		delete(d.inCapture, raw)
-		st.leave()
-		if st.anonymous {
+func (d *device) closeCapture(c *openCapture) (err error) {
+	d.captures = slices.DeleteFunc(d.captures, func(other *openCapture) bool { return other == c })
+	for _, st := range c.kept {
+		if st.leave(); st.anonymous {
 			err = errors.Join(err, st.lease.Release())
 		}
 	}
 	return err
+}
+
+func (d *device) captureInfo(raw cuda.Stream) (info cuda.CaptureInfo, err error) {
+	err = d.Do(func() (err error) {
+		info, err = d.Driver().StreamGetCaptureInfo(raw, nil)
+		return err
+	})
+	return info, err
+}
+
+// visitCapturing is visit for a fleeting stream that is capturing, and so will not give its id. The
+// capture must be one of C's, since we would not hear of another's end.
+func (d *device) visitCapturing(on Stream) (*stream, error) {
+	raw := on.raw()
+	if len(d.captures) == 0 || raw == cuda.StreamPerThread {
+		return nil, alloc.ErrForeignCapture
+	}
+	for _, c := range d.captures {
+		if i := slices.IndexFunc(c.kept, func(st *stream) bool { return st.raw == raw }); i >= 0 {
+			return c.kept[i].enter(), nil
+		}
+	}
+	if st := d.streams[raw]; st != nil {
+		return st, nil
+	}
+	own, err := d.captureInfo(raw)
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range d.captures {
+		if origin, err := d.captureInfo(c.origin); err != nil {
+			return nil, err
+		} else if origin.ID == own.ID {
+			return d.visitAnonymous(on, c)
+		}
+	}
+	return nil, alloc.ErrForeignCapture
+}
+
+// visitAnonymous visits a new stream that lasts as long as a capture.
+func (d *device) visitAnonymous(on Stream, c *openCapture) (*stream, error) {
+	st, err := d.newFleeting(on)
+	if err != nil {
+		return nil, err
+	}
+	st.anonymous, c.kept = true, append(c.kept, st.enter())
+	return st.enter(), nil
+}
+
+// visitToCapture is visit for the announcement of a capture, which may have begun already.
+func (d *device) visitToCapture(on Stream) (*stream, *openCapture, error) {
+	if on.Handle == cuda.StreamPerThread {
+		return nil, nil, fmt.Errorf("%w: announcing a capture of the per-thread default stream", alloc.ErrUnsupported)
+	}
+	st, err := d.visit(on)
+	c := d.openCapture(on.raw())
+	if errors.Is(err, alloc.ErrForeignCapture) {
+		st, err = d.visitAnonymous(on, c)
+	} else if err == nil && st.fleeting {
+		c.kept = append(c.kept, st.enter())
+	}
+	if err != nil {
+		return nil, nil, errors.Join(err, d.closeCapture(c))
+	}
+	return st, c, nil
 }
 
 // enter begins a call on the stream. A per-thread default stream gets no visit, in which other

@@ -88,7 +88,7 @@ func (d *device) catchUp() (did bool) {
 // catchUpWithPeers is catchUp for a call that wants memory, which a peer's finished graph may hold.
 func (d *device) catchUpWithPeers() (did bool) {
 	for other := range d.service.inUse {
-		if other == d || other.reaches(d) {
+		if other == d || other.heap.Device.Reaches(d.heap.Device) {
 			did = other.catchUp() || did
 		}
 	}

@@ -21,7 +21,7 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	err := s.ifInUse(ordinal, func(used *device) error {
 		d = used
 		for _, st := range d.streams {
-			if !st.undeclared && !d.heap.Device.KnowsOfCapture() {
+			if !st.undeclared && !d.heap.Device.Capturing() {
 				declared = append(declared, st.lease)
 			}
 		}

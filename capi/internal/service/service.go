@@ -7,6 +7,7 @@
 package service
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -65,12 +66,12 @@ type device struct {
 
 	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
 	// across an allocation or a wait for the device.
-	mu        sync.Mutex
-	limit     int64                   // for when it is opened
-	streams   map[cuda.Stream]*stream // those that last until they are retired
-	fleeting  map[fleetingKey]*stream
-	inCapture map[cuda.Stream]*stream // the fleeting ones that captures keep
-	visits    uint64
+	mu       sync.Mutex
+	limit    int64                   // for when it is opened
+	streams  map[cuda.Stream]*stream // those that last until they are retired
+	fleeting map[fleetingKey]*stream
+	captures []*openCapture
+	visits   uint64
 
 	pools       map[string]*pool        // those that are open
 	unannounced map[uint64]*unannounced // by the driver's number for the capture
@@ -78,6 +79,7 @@ type device struct {
 	works       []work // those in progress
 
 	freeBlocks, stranded Counter
+	strandedAt           struct{ calls, reserved int64 }
 	atReset              totals
 }
 
@@ -86,7 +88,7 @@ func newService(devices int, queue *Queue) *Service {
 	for ordinal := range cuda.Device(devices) {
 		s.devices = append(s.devices, &device{
 			service: s, ordinal: ordinal,
-			streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{}, inCapture: map[cuda.Stream]*stream{},
+			streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{},
 			pools: map[string]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
 		})
 	}
@@ -245,8 +247,8 @@ func (s *Service) Close() (closed bool, err error) {
 	for d := range s.inUse {
 		if s.driver != nil {
 			errs = append(errs, d.Close())
-		} else if d.heap.Device.UnseenWork().Line != nil { // so that the Go program can reuse all that C had
-			errs = append(errs, d.Synchronize())
+		} else if unseen := d.heap.Device.UnseenWork(); unseen.Line != nil && !d.heap.Device.Capturing() {
+			errs = append(errs, unseen.Wait(context.Background())) // so that the Go program can reuse all that C had
 		}
 	}
 	return true, errors.Join(errs...)

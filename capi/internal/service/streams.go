@@ -53,7 +53,7 @@ type stream struct {
 	lent bool
 
 	// The rest is for a fleeting stream. An anonymous one was first named while it was
-	// capturing, and lasts only as long as captures are open.
+	// capturing, and lasts only as long as that capture.
 	fleeting, anonymous bool
 	id                  uint64 // the driver's
 	lastVisit           uint64
@@ -114,13 +114,22 @@ func (d *device) visit(on Stream) (*stream, error) {
 	return st, nil
 }
 
+const unseen = "a stream whose work gpumem cannot follow: one that is fleeting, is of another device, or has undeclared uses only in some calls"
+
 // lasting returns a stream that the allocator can follow at any time, as elastic buffers and
 // scratch pools need. Otherwise it returns unfit.
 func (d *device) lasting(on Stream, unfit error) (lease heap.Stream, err error) {
 	if on.Device != d.ordinal {
 		return lease, unfit
 	}
-	err = d.onStream(on, false, func(st *stream, _ *unannounced) error {
+	err = d.locked(func() error {
+		st := d.streams[on.raw()]
+		if st == nil || !st.undeclared || on.Flags&^Announced != 0 { // a library may share PyTorch's stream
+			if st, err = d.visit(on); err != nil {
+				return err
+			}
+			st.leave()
+		}
 		if lease = st.lease; st.fleeting {
 			return unfit
 		}

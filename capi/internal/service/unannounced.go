@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	graphs "github.com/gpumem/gpumem/internal/graph"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // An unannounced capture is one that we find a stream with undeclared uses in. Such a program
@@ -25,11 +26,7 @@ type unannounced struct {
 
 // joinUnannounced returns the capture that a stream is in, and the stream that stands in for it there.
 func (d *device) joinUnannounced(on Stream) (*stream, *unannounced, error) {
-	var info cuda.CaptureInfo
-	err := d.Do(func() (err error) {
-		info, err = d.Driver().StreamGetCaptureInfo(on.raw(), nil)
-		return err
-	})
+	info, err := d.captureInfo(on.raw())
 	if err == nil && info.Status != cuda.CaptureActive {
 		err = fmt.Errorf("gpumem: the stream's capture is broken: %w", cuda.ErrCaptureInvalidated)
 	}
@@ -70,6 +67,7 @@ func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced,
 	}
 	d.unannounced[info.ID], d.maybeOpen[u] = u, struct{}{}
 	d.heap.Device.NoteCapture(1)
+	d.heap.Inspect(func(st *heap.State) { st.Anchor(1) })
 	return u, nil
 }
 
@@ -114,6 +112,7 @@ func (u *unannounced) close(running bool) (err error) {
 	}
 	u.ended()
 	delete(u.device.unannounced, u.driver)
+	u.device.heap.Inspect(func(st *heap.State) { st.Anchor(-1) })
 	for _, p := range u.pools {
 		if running {
 			err = errors.Join(err, p.FollowWholeDevice())

@@ -242,3 +242,54 @@ func TestLayoutCountsPagesAndStrandedBytes(t *testing.T) {
 		t.Errorf("after the resets: %+v", got)
 	}
 }
+
+func TestAnUnannouncedGraphsFreedInputStaysWithItsStream(t *testing.T) {
+	r := newRig(t)
+	s, other := r.stream(0, cupyLike), r.stream(0, torchLike)
+	input := r.written(s, 32*mib, 0)
+	end := r.beginRaw(s)
+	r.kernel(s, sim.Read(input, 32*mib), sim.Write(must(r.Alloc(s, mib, 0, 0)), mib))
+	r.ok(r.Free(input, 0))
+	exec := end()
+	r.ok(errors.Join(r.RetireStream(s), r.Synchronize(0)))
+	r.written(other, 32*mib, 0)
+	r.launch(exec, s)
+
+	r.sync(s)
+	r.in(0, func() error { return r.sim.GraphExecDestroy(exec) })
+	r.ok(r.Synchronize(0))
+	before := r.stats().Reserved
+	if r.written(other, 32*mib, 0); r.stats().Reserved != before {
+		t.Error("the input's memory did not move once the graph had gone")
+	}
+}
+
+// Nothing tells us that the capture has ended.
+func TestACaptureOnADestroyedStreamStopsNoTrim(t *testing.T) {
+	r := newRig(t)
+	s, other := r.stream(0, cupyLike), r.stream(0, torchLike)
+	end := r.beginRaw(s)
+	r.written(s, mib, 0)
+	end()
+	r.destroy(s)
+	r.ok(r.Free(r.written(other, 512*mib, 0), 0))
+	r.ok(errors.Join(r.Trim(0, nil, 0), r.Synchronize(0)))
+	if left := r.stats().Reserved; left != 2*mib {
+		t.Errorf("%d bytes are left", left)
+	}
+}
+
+func TestALibraryWorksOnPyTorchsStream(t *testing.T) {
+	r := newRig(t)
+	torch, side := r.stream(0, torchLike), r.stream(0, Announced)
+	r.written(torch, mib, 0)
+	library := Stream{Handle: torch.Handle, Flags: Announced}
+	p := must(r.AllocElastic(library, 64*mib, 0))
+	for _, on := range []Stream{library, side} { // the second must wait for the first
+		r.ok(r.Back(p, on, 0, 2*mib))
+		r.kernel(on, sim.Write(p, 2*mib))
+		r.ok(r.GiveBack(p, 0, 2*mib))
+	}
+	graph := must(r.Record(library, must(r.OpenPool(0, "scratch", ScratchPool)), func() error { return r.Free(r.written(library, mib, 0), 0) }))
+	r.ok(r.Launch(graph, library))
+}

@@ -24,7 +24,7 @@ type recordedGraph struct {
 	pool *pool
 }
 
-var errUnseenByLaunches = fmt.Errorf("%w: a scratch pool with a fleeting stream, or another device's, whose work gpumem cannot see", alloc.ErrUnsupported)
+var errUnseenByLaunches = fmt.Errorf("%w: a scratch pool with %s", alloc.ErrUnsupported, unseen)
 
 // withScratch runs f, with no lock, on a scratch pool and a stream that it can serve.
 func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) error) error {
@@ -72,6 +72,9 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 	defer s.countCapture(-1)
 	err = s.withScratch(on, into, func(p *pool, lease alloc.Stream) error {
 		d := p.device
+		d.mu.Lock()
+		open := d.openCapture(on.raw())
+		d.mu.Unlock()
 		g, err := capture.Run(context.Background(), lease, (*capture.Pool)(p.graphs), func(c *capture.Scope) error {
 			if err := d.run(c, function); err != nil {
 				return err
@@ -81,7 +84,7 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 		})
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		report(d.leaveCaptureStreams())
+		report(d.closeCapture(open))
 		if err == nil && p.opens == 0 {
 			err = cmp.Or(g.Close(), errNoPool(into))
 		}

@@ -114,6 +114,9 @@ type Shared struct {
 	donors []*Arena
 }
 
+// Made returns the Serial of the youngest arena.
+func (s *Shared) Made() uint64 { return s.made.Load() }
+
 // Init makes the zero arena, with its Traits and Account set, ready.
 func (a *Arena) Init(shared *Shared, line *timeline.Timeline) {
 	a.shared, a.Serial = shared, shared.made.Inc()

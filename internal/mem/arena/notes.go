@@ -159,6 +159,9 @@ func (a *Arena) countParked(n *note, sign int64) {
 
 // Unhold undoes a Hold whose work is all before last.
 func (a *Arena) Unhold(i blocks.Index, last timeline.Fences) {
+	if a.notes == nil { // the graph is a peer's, and has outlived the arena
+		return
+	}
 	n := a.addHolds(i, -1)
 	if b := a.set.At(i); b.State == blocks.Parked && n.holds == 0 {
 		a.meter.Add(0, -b.Size)

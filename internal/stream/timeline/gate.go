@@ -50,6 +50,11 @@ func (d *Device) siblings() []*Device {
 	return enrolled.byDriver[d.driverKey()]
 }
 
+// Reaches reports whether another device has made this one its peer.
+func (d *Device) Reaches(other *Device) bool {
+	return other.Ordinal != d.Ordinal && other.driverKey() == d.driverKey() && slices.Contains(other.Access(), d.Ordinal)
+}
+
 // NoteCapture adds delta to the captures that a context event must not break. Once it has
 // returned, a capture can safely begin.
 func (d *Device) NoteCapture(delta int32) {
@@ -58,8 +63,7 @@ func (d *Device) NoteCapture(delta int32) {
 	d.whole.captures += int(delta)
 }
 
-// KnowsOfCapture reports whether NoteCapture has counted any.
-func (d *Device) KnowsOfCapture() bool {
+func (d *Device) knowsOfCapture() bool {
 	d.whole.gate.Lock()
 	defer d.whole.gate.Unlock()
 	return d.whole.captures > 0

@@ -1,6 +1,7 @@
 package timeline
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -236,8 +237,11 @@ func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
 // Synchronize is a wait for this one device that the program has asked for. It counts for every
 // allocator whose memory the device can reach, and only for what was freed before it began.
 func (d *Device) Synchronize() error {
-	if d.KnowsOfCapture() {
+	if d.Capturing() {
 		return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
+	}
+	if d.knowsOfCapture() { // one that nobody announced, and that may have ended long ago
+		return d.Whole().Now().Wait(context.Background())
 	}
 	epochs := map[*Device]uint64{}
 	for _, other := range d.siblings() {
