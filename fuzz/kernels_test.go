@@ -161,4 +161,9 @@ func (m *machine) tableEntry(p cuda.DevicePtr) cuda.DevicePtr {
 	return cuda.DevicePtr(uintptr(unsafe.Pointer(entry)))
 }
 
-func (m *machine) endUse(a args) { m.ok(m.buffers[a[0]].Done(m.streams[a[1]].Stream)) }
+func (m *machine) endUse(a args) {
+	m.ok(m.buffers[a[0]].Done(m.streams[a[1]].Stream))
+	if m.loan != nil {
+		delete(m.loan.readers, m.buffers[a[0]])
+	}
+}

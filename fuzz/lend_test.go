@@ -13,11 +13,13 @@ type loan struct {
 	graph
 	scope   *capture.Lent
 	outputs []*buffer // the transient and the lasting
+	// readers have the address of an output from before it became transient.
+	readers map[*buffer]*stream
 }
 
 // lentSteps are those that run in lent work. Others are skipped.
 var lentSteps = []string{
-	"end-lend", "lent-transient", "lent-lasting", "alloc", "alloc-aligned", "alloc-scoped", "alloc-in", "pin", "free", "fill", "check",
+	"end-lend", "lent-transient", "lent-handed", "lent-lasting", "alloc", "alloc-aligned", "alloc-scoped", "alloc-in", "pin", "free", "fill", "check",
 	"add", "done", "copy", "zero", "upload", "download", "lookup", "record", "wait", "await", "sync", "sync-device", "advance", "finish",
 	"destroy", "limit-pool", "reserve-pool", "trim", "limit", "snapshot", "fail", "heal",
 }
@@ -31,7 +33,7 @@ func (l *loan) adopt(b *buffer) *buffer {
 
 func (m *machine) lend(a args) {
 	s, h := m.streams[a[0]], m.handles[a[1]]
-	l := &loan{graph: graph{pool: h.pool, origin: s, lent: true}}
+	l := &loan{graph: graph{pool: h.pool, origin: s, lent: true}, readers: map[*buffer]*stream{}}
 	err := lendAndRecover(h.graphs, s.Stream, func(scope *capture.Lent) error {
 		if h.pool.ordered || h.pool.asleep || s.undeclared {
 			m.failf("an ordered or sleeping pool was lent, or one was lent to a stream with undeclared uses")
@@ -65,6 +67,10 @@ func (m *machine) lend(a args) {
 		output := slices.Contains(l.outputs, b)
 		if b != nil && (output && err != nil || !output && b.graph == &l.graph) {
 			m.forget(b)
+		} else if s := l.readers[b]; s != nil {
+			c := b.content
+			s.seal()
+			m.launchKernel(s, func() error { return m.dev.Check(s.raw, b.addr, c.size, c.seed) }, b.read(s, ""))
 		}
 	}
 }
@@ -86,6 +92,15 @@ func (m *machine) lentTransient(a args) {
 	b := m.buffers[a[0]]
 	m.must(m.loan.scope.Transient(b.Buffer))
 	m.loan.outputs = append(m.loan.outputs, b)
+}
+
+// lentHanded gives a stream the address of a buffer, and then makes the buffer transient. The
+// stream reads it after the work has returned, with no further word to the allocator.
+func (m *machine) lentHanded(a args) {
+	if b, s := m.buffers[a[0]], m.streams[a[1]]; m.reach(b, s, "") {
+		m.lentTransient(a)
+		m.loan.readers[b] = s
+	}
 }
 
 func (m *machine) lentLasting(a args) {

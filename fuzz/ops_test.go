@@ -148,6 +148,7 @@ func init() {
 	add("sleep", 3, (*machine).sleep, aPool, ways("keep", "keep", "discard"))
 	add("wake", 6, (*machine).wake, sleeper, ways("", "", "bounded", "cancelled"))
 	add("reseat", 2, (*machine).reseat, orderedBuffer, sizes)
+	add("reseat-under-work", 2, (*machine).reseatUnderWork, orderedBuffer, sizes, running)
 	add("release-inputs", 1, (*machine).releaseInputs, orderedPool)
 
 	add("capture", 7, (*machine).capture, newGraph, capturable, graphPool, ways("", "", "", "", "foreign"))
@@ -166,6 +167,7 @@ func init() {
 	add("lend", 5, (*machine).lend, running, graphPool)
 	add("end-lend", 14, (*machine).endLend, lending, ways("", "", "", "", "", "error", "panic"))
 	add("lent-transient", 8, (*machine).lentTransient, lentBuffer)
+	add("lent-handed", 4, (*machine).lentHanded, lentBuffer, running)
 	add("lent-lasting", 3, (*machine).lentLasting, newBuffer, lending, sizes)
 	add("prefetch", 2, (*machine).prefetch, managedBuffer, running, ways("", "host"))
 	add("host-read", 2, (*machine).hostRead, managedBuffer, running)

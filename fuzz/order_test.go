@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // A line is a sequence of accesses: a lease's, or its part in a piece of a capture.
@@ -53,6 +54,10 @@ func (m *machine) waitFor(s *stream, past accesses, write bool, excused func(acc
 		}
 	}
 }
+
+// seal ends the stream's epoch, as a miss elsewhere may at any time. The allocator's fences so
+// far then leave the stream's next kernel out.
+func (s *stream) seal() { _ = heap.Stream(s.Stream).Entry().Line.Now().Seal() }
 
 func (m *machine) recordRaw(s *stream) (e cuda.Event) {
 	m.raw(func(d cuda.Driver) (err error) {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/cuda"
 )
 
 // In a pool whose caller orders the launches, a launch may write to any buffer that was not
@@ -60,7 +61,19 @@ func (m *machine) graphHandle(p *pool) *capture.Pool {
 }
 
 // reseat frees a buffer, and gets it back at its place with the same bytes.
-func (m *machine) reseat(a args) {
+func (m *machine) reseat(a args) { m.reseatFor(a, nil) }
+
+// reseatUnderWork is reseat with a kernel over the free place on the buffer's own stream, as a
+// launch would have. Another stream then writes the new buffer, and only the allocator orders the two.
+func (m *machine) reseatUnderWork(a args) {
+	writer := m.streams[a[2]]
+	if home := m.buffers[a[0]].home; home.released || home.undeclared || writer.undeclared || m.stall != nil {
+		writer = nil
+	}
+	m.reseatFor(a, writer)
+}
+
+func (m *machine) reseatFor(a args, writer *stream) {
 	old := m.buffers[a[0]]
 	p, content := m.graphHandle(old.pool), old.content
 	if p == nil || old.asleep() || len(m.open) > 0 {
@@ -79,6 +92,11 @@ func (m *machine) reseat(a args) {
 	if slices.ContainsFunc(m.graphs[:], func(g *graph) bool { return g != nil && g.pool != old.pool }) {
 		allowed = append(allowed, alloc.ErrBusy)
 	}
+	if home := old.home; writer != nil {
+		home.seal()
+		m.launchKernel(home, func() error { return m.dev.Check(home.raw, old.addr, content.size, content.seed) }, old.read(home, ""))
+		defer m.raw(func(d cuda.Driver) error { return d.StreamSynchronize(home.raw) }) // no graph keeps the memory for it
+	}
 	got, err := p.AllocAt(place)
 	if !m.ok(err, allowed...) {
 		return
@@ -87,7 +105,9 @@ func (m *machine) reseat(a args) {
 	if b.addr != old.addr {
 		m.failf("AllocAt moved a buffer from %#x to %#x", old.addr, b.addr)
 	}
-	b.content = content
+	if b.content = content; writer != nil {
+		m.writeNew(b, writer)
+	}
 }
 
 func (m *machine) releaseInputs(a args) {

@@ -68,6 +68,11 @@ var plantedBugs = []plantedBug{
 	{"busy-mapping-evicted", "internal/mem/place/mappings.go", "return m.Idle(poller) })", "return m.Idle(poller) || true })"},
 	{"mapping-idle-once-freed", "internal/mem/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
 	{"event-kept-from-a-sudden-capture", "internal/stream/timeline/timeline.go", "err != nil {\n\t\tt.device.recycle(event)", "false {"},
+	{"trim-breaks-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
+	{"fleeting-use-skips-its-wait", "internal/mem/arena/notes.go", "!past.Precedes(line) {", "!past.Precedes(line) && !line.Fleeting {"},
+	{"transient-forgets-earlier-readers", "internal/graph/loan.go", "l.member.Admit(user)", "l.member.Admit(cmp.Or(c.Line(), user))"},
+	{"alloc-at-ignores-launches", "internal/graph/place.go", "FollowLaunches(p.cache, ref.Index())", ""},
+	{"copies-joined-across-chunks", "internal/sleep/copier.go", "n > 0 && sameBuffer", "n > 0"},
 }
 
 // caughtByTest names the test that catches each bug that no script can reach.
@@ -80,6 +85,10 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"mapping-keeps-leaving-pages": {"internal/mem/place", "TestForgetKeepsWhatLiesBetweenLeavingPages"},
 	// One script in some ten thousand has a node on a stream that the allocator has not seen join.
 	"forks-of-a-capture-not-read": {"capture", "TestBufferNamedOnlyByAStreamThatJoinedByRawCalls"},
+	// Only C has fleeting streams.
+	"fleeting-use-skips-its-wait": {"capi", "TestUseWaitsForThePreviousLifeOnAnyStream"},
+	// A script cannot make the system put two pinned regions side by side.
+	"copies-joined-across-chunks": {"internal/sleep", "TestCopiesAreJoinedOnlyWithinAChunk"},
 	// A checksum finds every change that a script makes, marked or not.
 	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
 	// A script cannot act between two driver calls of one step.
