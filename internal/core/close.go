@@ -74,7 +74,7 @@ func (a *Allocator) shut(st *heap.State) error {
 }
 
 func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err error) {
-	device, work := a.heap.Device, a.heap.AllWork()
+	device, work := a.heap.Device, append(a.heap.AllWork(), st.PeerWork()...)
 	defer device.Withdraw()
 	st.Unlocked(func() {
 		err = a.awaitWork(work)

@@ -68,3 +68,12 @@ func (p *Pool) AllWork() timeline.Fences {
 	})
 	return fences
 }
+
+// PeerWork returns fences after the noted work of other devices' streams on the heap's memory.
+func (st *State) PeerWork() (work timeline.Fences) {
+	for _, p := range st.pools {
+		work.Merge(p.AllWork())
+	}
+	work.Sort()
+	return slices.DeleteFunc(work, func(f timeline.Fence) bool { return f.Line.Device() == st.heap.Device })
+}
