@@ -20,9 +20,27 @@ func (m *machine) prefetch(a args) {
 // hostRead reads a managed buffer that a stream has just written.
 func (m *machine) hostRead(a args) {
 	b := m.buffers[a[0]]
-	if m.stall != nil || !m.write(b, m.streams[a[1]], "", m.newContent(b)) {
+	if m.stall == nil && m.write(b, m.streams[a[1]], "", m.newContent(b)) {
+		m.readOnHost(b)
+	}
+}
+
+// hostReadResult launches a graph, and reads the managed buffers that it writes.
+func (m *machine) hostReadResult(a args) {
+	g := m.graphs[a[0]]
+	launches := g.pool.launches
+	m.launch(a)
+	if g.ours == nil || g.pool.launches == launches || m.stall != nil || len(m.open) > 0 || m.faulted() {
 		return
 	}
+	for _, u := range g.uses {
+		if u.write && u.managed() && !u.freed {
+			m.readOnHost(u.buffer)
+		}
+	}
+}
+
+func (m *machine) readOnHost(b *buffer) {
 	memory, err := b.HostBytes(context.Background())
 	if !m.ok(err) {
 		return

@@ -171,6 +171,7 @@ func init() {
 	add("lent-lasting", 3, (*machine).lentLasting, newBuffer, lending, sizes)
 	add("prefetch", 2, (*machine).prefetch, managedBuffer, running, ways("", "host"))
 	add("host-read", 2, (*machine).hostRead, managedBuffer, running)
+	add("host-read-result", 2, (*machine).hostReadResult, aGraph, running)
 	add("pin-own", 2, (*machine).pinOwn, aBuffer, running, ways("", "read-only"))
 
 	add("trim", 5, (*machine).trim, totals)
