@@ -2,6 +2,8 @@ package heap
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"unsafe"
 
@@ -10,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -117,7 +120,8 @@ func (b Buffer) Use(s Stream) error {
 	case part != nil:
 		return part.Use(b)
 	}
-	return b.With(func(c *Cache, i blocks.Index) error {
+	var past timeline.Fence
+	err = b.With(func(c *Cache, i blocks.Index) error {
 		switch {
 		case c.Capturing():
 			return fmt.Errorf("%w: the buffer's capture has not ended", fault.ErrOutsideCapture)
@@ -129,8 +133,15 @@ func (b Buffer) Use(s Stream) error {
 				return err
 			}
 		}
-		return c.Use(i, s.state.Line)
+		past = c.BeforeFirstUse(i, false)
+		return c.UseAfter(i, s.state.Line, past)
 	})
+	if errors.Is(err, fault.ErrCapturing) && past.NeedsWholeDevice() { // no event covers a fleeting stream's work
+		if err = past.Wait(context.Background()); err == nil {
+			return b.Use(s)
+		}
+	}
+	return err
 }
 
 // Done notes that the later work of s does not touch the buffer.

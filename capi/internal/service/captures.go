@@ -69,13 +69,15 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 			return errNoCapture(id)
 		}
 		err := g.End(made)
-		if errors.Is(err, alloc.ErrCapturing) {
+		if errors.Is(err, alloc.ErrCapturing) && g.Open() {
 			return err
 		}
 		open := g.open
 		g.open = nil
 		s.countCapture(-1)
 		switch {
+		case g.Open(): // the driver would not say whether its capture has ended
+			err = errors.Join(err, g.closeAfter(nil))
 		case err != nil: // End has closed it
 			g.pool.forget(id)
 		case g.finished:

@@ -254,7 +254,13 @@ func (s *Service) CloseImport(p cuda.DevicePtr) error {
 	if err != nil {
 		return err
 	}
-	return m.close()
+	if err = m.close(); err != nil { // it is still mapped, so the caller can try again
+		_ = s.sharing.locked(func() error { // or else the allocator's Close unmaps it
+			s.sharing.imports[p] = m
+			return nil
+		})
+	}
+	return err
 }
 
 func (m imported) close() error {

@@ -240,7 +240,7 @@ func (d *Device) Synchronize() error {
 	if d.Capturing() {
 		return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
 	}
-	if d.knowsOfCapture() { // one that nobody announced, and that may have ended long ago
+	if d.knowsOfCapture() || d.anyStreamCapturing() { // one that nobody announced, and that may have ended long ago
 		return d.Whole().Now().Wait(context.Background())
 	}
 	epochs := map[*Device]uint64{}
