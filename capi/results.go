@@ -43,7 +43,7 @@ func addressesForC(addresses []cuda.DevicePtr) *C.gpumem_addresses {
 
 var states = map[snapshot.State]C.gpumem_state{snapshot.Live: C.GPUMEM_LIVE, snapshot.Pending: C.GPUMEM_PENDING, snapshot.Held: C.GPUMEM_PENDING}
 
-func flag(set bool) C.int32_t {
+func boolForC(set bool) C.int32_t {
 	if set {
 		return 1
 	}
@@ -78,7 +78,7 @@ func snapshotForC(view service.View) *C.gpumem_snapshot {
 	for i, s := range view.Segments {
 		segments[i] = C.gpumem_segment{
 			address: C.uintptr_t(s.Addr), stream: C.uintptr_t(view.Handles[s.Stream]), size: C.int64_t(s.Size), pool: texts[view.PoolNames[s.Pool]],
-			small: flag(s.Small), plain: flag(s.Kind == snapshot.Plain), block_count: C.size_t(len(s.Blocks)), blocks: &blocks[0],
+			small: boolForC(s.Small), plain: boolForC(s.Kind == snapshot.Plain), block_count: C.size_t(len(s.Blocks)), blocks: &blocks[0],
 		}
 		for j, b := range s.Blocks {
 			blocks[j] = C.gpumem_block{size: C.int64_t(b.Size), state: states[b.State]}

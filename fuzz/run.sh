@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs every fuzz target of the module, and the long forms of this package's tests,
+# Runs every fuzz target of the module, and the long forms of the tests here and in capi,
 # for about DURATION in all, not counting builds. It goes on after a finding.
 #
 # Usage: fuzz/run.sh DURATION    (such as 90s, 30m or 2h)
@@ -37,15 +37,18 @@ others=$(go list -f '{{$p := .}}{{range .TestGoFiles}}{{$p.Dir}}/{{.}}
 {{end}}' ./... | while read -r file; do
 	folder=${file%/*}
 	[ -z "$file" ] || sed -n "s|^func \(Fuzz[A-Za-z0-9_]*\)(.*|\1 .${folder#"$PWD"}|p" "$file"
-done | grep -v '^FuzzSequences ')
+done | grep -v -e '^FuzzSequences ' -e '^FuzzTable ')
 
 seed=$(date +%s)000000
-fuzz ./fuzz FuzzSequences "$(share 35 1)"
-run ./fuzz -v -run '^TestRandomScripts$' -seed "$seed" -duration "$(share 25 1)"
+fuzz ./fuzz FuzzSequences "$(share 25 1)"
+run ./fuzz -v -run '^TestRandomScripts$' -seed "$seed" -duration "$(share 15 1)"
 run ./fuzz -run '^TestPlacementRepeats$' -seed "$seed" -duration "$(share 5 1)"
 run ./fuzz -race -run '^(TestConcurrentStress|TestCloseAmongCallers|TestRoomForAll)$' -seed "$seed" -duration "$(share 10 6)"
 run ./fuzz -run '^TestFaultSweep$' -sweep
-each=$(share 25 "$(echo "$others" | wc -l)")
+fuzz ./capi FuzzTable "$(share 10 1)"
+run ./capi -v -run '^TestRandomScripts$' -seed "$seed" -duration "$(share 15 1)"
+run ./capi -race -run '^TestConcurrentCalls$' -seed "$seed" -duration "$(share 5 1)"
+each=$(share 15 "$(echo "$others" | wc -l)")
 while read -r target package; do
 	fuzz "$package" "$target" "$each"
 done <<END

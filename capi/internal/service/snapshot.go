@@ -5,6 +5,7 @@ package service
 import (
 	"errors"
 
+	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/pools"
@@ -70,11 +71,19 @@ func (s *Service) View(ordinal cuda.Device, pool *string) (view View, err error)
 	return view, err
 }
 
-// Snapshots returns a snapshot of each device in use.
-func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
+// Allocators returns the allocator of each device in use.
+func (s *Service) Allocators() (all []*alloc.Allocator) {
 	for d := range s.inUse {
 		d.catchUp()
-		snaps = append(snaps, d.Snapshot())
+		all = append(all, d.Allocator)
+	}
+	return all
+}
+
+// Snapshots returns a snapshot of each device in use.
+func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
+	for _, a := range s.Allocators() {
+		snaps = append(snaps, a.Snapshot())
 	}
 	return snaps
 }

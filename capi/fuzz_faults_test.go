@@ -1,0 +1,100 @@
+//go:build linux && cgo
+
+package capi
+
+import (
+	"errors"
+	"runtime"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/testing/ctable"
+)
+
+// faults is what happens inside gpumem's driver calls. Only the script's thread touches it.
+type faults struct {
+	inCall   bool // whether the thread is in a call that a fault may be injected into
+	armed    bool
+	skip     int // the calls to let through first
+	noMemory bool
+	injected int
+
+	probes  int // the calls on the neighbour in this step
+	blocked error
+}
+
+func (m *machine) fail(a args) bool {
+	m.armed, m.skip, m.noMemory = true, a[0], m.way() == "no-memory"
+	return true
+}
+
+// exposed makes a call in which a driver call may fail, and reports whether one did.
+func (m *machine) exposed(call func() error) (faulted bool, err error) {
+	before := m.injected
+	m.inCall = true
+	err = call()
+	m.inCall = false
+	if m.blocked != nil {
+		failf("%s on one device, and calls on another: %w", m.step.name, m.blocked)
+	}
+	return m.injected > before, err
+}
+
+var slowCalls = []string{"MemCreate", "MemAlloc", "MemUnmap", "MemFree", "EventSynchronize", "StreamSynchronize", "CtxSynchronize"}
+
+func (m *machine) watchDriver() {
+	thread := unix.Gettid()
+	m.dev.Sim.SetHook(func(method string) {
+		if unix.Gettid() != thread || !m.inCall {
+			return
+		}
+		if m.has(neighbour) && m.probes < 2 && slices.Contains(slowCalls, method) {
+			m.probes++
+			m.blocked = errors.Join(m.blocked, callNeighbour())
+		}
+		setsUpThread := strings.HasSuffix(method, "Current") || method == "ThreadExchangeStreamCaptureMode"
+		if !m.armed || setsUpThread || m.noMemory && method != "MemCreate" && method != "MemAlloc" {
+			return
+		}
+		if m.skip--; m.skip < 0 {
+			failure := sim.Failure{Method: method}
+			if m.noMemory {
+				failure.Result = cuda.ErrOutOfMemory
+			}
+			m.armed = false
+			m.injected++
+			m.dev.Sim.Fail(failure)
+		}
+	})
+}
+
+// callNeighbour works on the last device from another thread, while the script's thread stands
+// still in a slow driver call. That ends only if the slow call holds no lock that this work needs.
+func callNeighbour() error {
+	done := make(chan error, 1)
+	go func() {
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		done <- caught(func() {
+			on := ctable.Stream{Device: devices}
+			pool := get(table.PoolOpen(devices, "neighbour", ctable.EagerPool))
+			table.FreeQuickly(get(table.Alloc(on, miB, 0, 0)))
+			p := get(table.Alloc(on, miB, pool, 0))
+			must(table.Use(p, on))
+			must(table.Free(p, 0))
+			must(table.PoolClose(pool))
+			same("live buffers on the neighbour", get(table.Stats(devices)).All[0].Current, 0)
+		})
+	}()
+	select {
+	case err := <-done:
+		return err
+	case <-time.After(3 * time.Second):
+		return errors.New("they were blocked")
+	}
+}

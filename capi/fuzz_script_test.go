@@ -1,0 +1,173 @@
+//go:build linux && cgo
+
+package capi
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// A script is some options and a sequence of steps. It has two forms: bytes, all of which mean
+// something, and text with a step to a line.
+type script struct {
+	options option
+	steps   []step
+}
+
+// An option is a departure from two lazy devices of 256 MiB, whose allocators the service opens.
+type option uint8
+
+const (
+	overGo    option = 1 << iota // the allocators are a Go program's
+	small                        // the devices have 96 MiB
+	roomy                        // they have 4 GiB, which overrides small
+	oneDevice                    // every step names device 0
+	oldDriver                    // CUDA 12.4, which has no context events
+	strict                       // the driver does all that cuda.h allows, and never reuses a handle
+	unwatched                    // only the step "verify" reads the books, so deferred calls pile up
+	neighbour                    // a third device is called while a step waits or maps
+)
+
+var optionNames = []string{"over-go", "small", "roomy", "one-device", "old-driver", "strict", "unwatched", "neighbour"}
+
+func (s script) has(o option) bool { return s.options&o != 0 }
+
+// An op is a kind of step. Its function reports whether the step could be taken.
+type op struct {
+	name     string
+	weight   int // its share of random steps
+	run      func(*machine, args) bool
+	operands []operand
+}
+
+// An operand is a choice among names.
+type operand []string
+
+type args [4]int
+
+type step struct {
+	*op
+	args args
+}
+
+func (st step) word(i int) string { return st.operands[i][st.args[i]] }
+
+func numbered(prefix string, n int) (o operand) {
+	for i := range n {
+		o = append(o, prefix+strconv.Itoa(i))
+	}
+	return o
+}
+
+// bytesOf reads a sum such as 16M+4.
+func bytesOf(sum string) (total int64) {
+	for term := range strings.SplitSeq(sum, "+") {
+		n, _ := strconv.ParseInt(strings.TrimRight(term, "KM"), 10, 64)
+		total += n << map[byte]int{'K': 10, 'M': 20}[term[len(term)-1]]
+	}
+	return total
+}
+
+const (
+	stepBytes = 1 + len(args{})
+	mostSteps = 300
+)
+
+func decode(data []byte) (s script) {
+	if len(data) == 0 {
+		return s
+	}
+	s.options = option(data[0])
+	for b := range slices.Chunk(data[1:], stepBytes) {
+		if len(b) < stepBytes || len(s.steps) == mostSteps {
+			break
+		}
+		st := step{op: ops[int(b[0])%len(ops)]}
+		for i, o := range st.operands {
+			st.args[i] = int(b[1+i]) % len(o)
+		}
+		s.steps = append(s.steps, st)
+	}
+	return s
+}
+
+// generate returns a random script. Each leaves out some kinds of step and favours some
+// operands, so that the steps that remain meet each other often.
+func generate(seed uint64) []byte {
+	r := rand.New(rand.NewPCG(seed, 0))
+	data := []byte{byte(r.Uint32() & r.Uint32())}
+	var bag []int
+	favourites := make([]args, len(ops))
+	for i, o := range ops {
+		bag = append(bag, slices.Repeat([]int{i}, o.weight*[]int{min(o.weight/10, 1), 1, 1, 3}[r.IntN(4)])...)
+		favourites[i] = args{r.IntN(256), r.IntN(256), r.IntN(256), r.IntN(256)}
+	}
+	add := func(code int) {
+		data = append(data, byte(code))
+		for _, favourite := range favourites[code] {
+			data = append(data, byte([]int{favourite, r.IntN(256)}[r.IntN(2)]))
+		}
+	}
+	for _, name := range strings.Fields("stream stream stream pool pool pool") {
+		add(opcodeOf(name))
+	}
+	for range 30 + r.IntN(200) {
+		add(bag[r.IntN(len(bag))])
+	}
+	return data
+}
+
+func opcodeOf(name string) int {
+	return slices.IndexFunc(ops, func(o *op) bool { return o.name == name })
+}
+
+func (s script) String() string {
+	text := "options"
+	for i, name := range optionNames {
+		if s.has(1 << i) {
+			text += " " + name
+		}
+	}
+	for _, st := range s.steps {
+		text += "\n" + st.name
+		for i := range st.operands {
+			text += " " + st.word(i)
+		}
+	}
+	return text + "\n"
+}
+
+// parse reads the text form. A # starts a comment.
+func parse(text string) (s script, err error) {
+	for line := range strings.Lines(text) {
+		line, _, _ = strings.Cut(line, "#")
+		words := strings.Fields(line)
+		if len(words) == 0 {
+			continue
+		}
+		choose := func(word string, among []string) int {
+			if !slices.Contains(among, word) {
+				err = fmt.Errorf("in %q, %q is none of %q", line, word, among)
+			}
+			return max(slices.Index(among, word), 0)
+		}
+		switch code := opcodeOf(words[0]); {
+		case words[0] == "options":
+			for _, word := range words[1:] {
+				s.options |= 1 << choose(word, optionNames)
+			}
+		case code < 0 || len(words) != 1+len(ops[code].operands):
+			return s, fmt.Errorf("%q is not a step with all its operands", line)
+		default:
+			st := step{op: ops[code]}
+			for i, o := range st.operands {
+				st.args[i] = choose(words[1+i], o)
+			}
+			s.steps = append(s.steps, st)
+		}
+	}
+	return s, err
+}
