@@ -62,6 +62,9 @@ type device struct {
 
 	recent   atomic.Pointer[stream] // saves looking in streams, and so taking mu
 	failures atomic.Int64
+	// scratchCalls counts the calls in progress that record, lend or launch, which the allocator
+	// cannot be closed under. It rises only under mu.
+	scratchCalls atomic.Int32
 	backlog
 
 	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
@@ -263,8 +266,8 @@ func (s *Service) shut() error {
 	switch {
 	case s.captures.Load() > 0:
 		return fmt.Errorf("%w: a capture is open", alloc.ErrBusy)
-	case slices.ContainsFunc(s.devices, func(d *device) bool { return len(d.works) > 0 }):
-		return fmt.Errorf("%w: lent work is running", alloc.ErrBusy)
+	case slices.ContainsFunc(s.devices, func(d *device) bool { return d.scratchCalls.Load() > 0 }):
+		return fmt.Errorf("%w: lent work or a launch is in progress", alloc.ErrBusy)
 	case s.closed.Swap(true):
 		return alloc.ErrClosed
 	}
@@ -282,7 +285,9 @@ func (d *device) empty() error {
 		errs = append(errs, fmt.Errorf("%w: %d from the C interface on device %d", ErrLeaked, len(leaked), d.ordinal))
 	}
 	for _, b := range leaked {
-		errs = append(errs, b.Free())
+		if err := b.Free(); !errors.Is(err, alloc.ErrFreed) { // by a call that began before Close
+			errs = append(errs, err)
+		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(d.pools)) {
 		errs = append(errs, d.pools[name].retire())

@@ -32,24 +32,29 @@ func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) erro
 		if err := p.require(ScratchPool); err != nil {
 			return err
 		}
-		lease, err := p.device.lasting(on, errUnseenByLaunches)
-		if err != nil {
-			return err
-		}
 		defer s.reopenQueue() // the core frees what does not outlive the work
-		return f(p, alloc.Stream(lease))
+		return p.device.scratchCall(on, func(lease alloc.Stream) error { return f(p, lease) })
 	})
+}
+
+// scratchCall runs f, with no lock, on a stream that a scratch pool can serve. Close fails meanwhile.
+func (d *device) scratchCall(on Stream, f func(alloc.Stream) error) error {
+	if err := d.locked(func() error { d.scratchCalls.Inc(); return nil }); err != nil {
+		return err
+	}
+	defer d.scratchCalls.Dec()
+	lease, err := d.lasting(on, errUnseenByLaunches)
+	if err != nil {
+		return err
+	}
+	return f(alloc.Stream(lease))
 }
 
 // run calls C's function.
 func (d *device) run(w work, function func() error) error {
-	err := d.locked(func() error {
-		d.works = append(d.works, w)
-		return nil
-	})
-	if err != nil {
-		return err
-	}
+	d.mu.Lock()
+	d.works = append(d.works, w)
+	d.mu.Unlock()
 	defer func() {
 		d.catchUp() // a free that is still queued would name a buffer that the core has freed
 		d.mu.Lock()
@@ -124,11 +129,7 @@ func (s *Service) Launch(id ID, on Stream) error {
 	if err := onObject(s, id, errNoRecorded, func(found *recordedGraph) error { g = found; return nil }); err != nil {
 		return err
 	}
-	lease, err := g.device.lasting(on, errUnseenByLaunches)
-	if err != nil {
-		return err
-	}
-	return g.Launch(alloc.Stream(lease))
+	return g.device.scratchCall(on, g.Launch)
 }
 
 // CloseRecorded closes a recorded graph.
