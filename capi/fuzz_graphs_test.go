@@ -79,8 +79,9 @@ func (m *machine) anyOpen() bool {
 	return m.work != nil || pick(m.graphs[:], 0, func(g *graph) bool { return g.open }) != nil
 }
 
-func (m *machine) capturingOn(ordinal int) bool {
-	on := func(g *graph) bool { return g != nil && g.open && g.kind != "lent" && g.origin.Device == ordinal }
+// announcedOn reports whether a device has an open capture that gpumem was told of.
+func (m *machine) announcedOn(ordinal int) bool {
+	on := func(g *graph) bool { return g != nil && g.open && g.kind != "lent" && g.kind != "unannounced" && g.origin.Device == ordinal }
 	return on(m.work) || pick(m.graphs[:], 0, on) != nil
 }
 

@@ -156,10 +156,10 @@ func (m *machine) advance(a args) bool {
 
 func (m *machine) synchronize(a args) bool {
 	ordinal := m.ordinal(a[0])
-	if m.capturingOn(ordinal) {
+	if m.announcedOn(ordinal) {
 		refused("synchronize during a capture", table.Synchronize(ordinal), ctable.Capture)
 	} else {
-		m.ok(func() error { return table.Synchronize(ordinal) }, m.besideCaptures()...)
+		m.ok(func() error { return table.Synchronize(ordinal) })
 	}
 	return true
 }
