@@ -40,7 +40,8 @@ type parcel struct {
 	filled cuda.Event
 }
 
-type caller struct {
+// A worker is one of the threads.
+type worker struct {
 	*crowd
 	*rand.Rand
 	on ctable.Stream
@@ -74,7 +75,7 @@ func (c *crowd) run(t *testing.T, seed uint64) {
 	for i := range callers {
 		flags := []uint32{ctable.Announced, ctable.Fleeting, 0, ctable.UndeclaredUses}[(seed/6+uint64(i))%4]
 		streams[i] = &stream{Stream: ctable.Stream{Handle: c.newRawStream(i % devices), Device: i % devices, Flags: flags}}
-		k := &caller{c, rand.New(rand.NewPCG(seed, uint64(i))), streams[i].Stream}
+		k := &worker{c, rand.New(rand.NewPCG(seed, uint64(i))), streams[i].Stream}
 		threads.Go(func() {
 			runtime.LockOSThread()
 			defer runtime.UnlockOSThread()
@@ -137,7 +138,7 @@ func (c *crowd) checkEmptyAndClose() {
 }
 
 // ok reports whether a call succeeded. It may fail only in the given ways, or because of a close.
-func (k *caller) ok(err error, allowed ...error) bool {
+func (k *worker) ok(err error, allowed ...error) bool {
 	if k.closing && isOneOf(err, ctable.Closed, ctable.UnknownAddress, ctable.Invalid) {
 		panic(finding{errClosedUnder})
 	}
@@ -147,13 +148,13 @@ func (k *caller) ok(err error, allowed ...error) bool {
 	return err == nil
 }
 
-func (k *caller) queue(f func(*sim.Driver) error) {
+func (k *worker) queue(f func(*sim.Driver) error) {
 	if !k.closing {
 		k.raw(k.on.Device, f)
 	}
 }
 
-func (k *caller) work() {
+func (k *worker) work() {
 	steps := []func(){k.churn, k.churn, k.churn, k.handOver, k.handOver, k.inPool, k.capture, k.scratch, k.housekeep}
 	for range callsEach {
 		k.calls.Add(1)
@@ -162,7 +163,7 @@ func (k *caller) work() {
 	k.ok(table.StreamRetire(k.on))
 }
 
-func (k *caller) filled(pool uint64) parcel {
+func (k *worker) filled(pool uint64) parcel {
 	p := parcel{size: bytesOf(sizes[k.IntN(len(sizes)/2)]), seed: k.seeds.Add(1)}
 	var err error
 	p.addr, err = table.Alloc(k.on, p.size, pool, 0)
@@ -171,7 +172,7 @@ func (k *caller) filled(pool uint64) parcel {
 	return p
 }
 
-func (k *caller) checkAndFree(p parcel) {
+func (k *worker) checkAndFree(p parcel) {
 	k.queue(func(*sim.Driver) error { return k.dev.Check(k.on.Handle, p.addr, p.size, p.seed) })
 	if k.IntN(2) == 0 {
 		table.FreeQuickly(p.addr)
@@ -180,14 +181,14 @@ func (k *caller) checkAndFree(p parcel) {
 	}
 }
 
-func (k *caller) churn() {
+func (k *worker) churn() {
 	first, next := k.filled(0), k.filled(0)
 	k.checkAndFree(first)
 	k.checkAndFree(next)
 }
 
 // handOver gives a buffer to whichever thread comes next, and takes one that is waiting.
-func (k *caller) handOver() {
+func (k *worker) handOver() {
 	p := k.filled(0)
 	k.queue(func(d *sim.Driver) error {
 		p.filled = get(d.EventCreate(cuda.EventDisableTiming))
@@ -215,14 +216,14 @@ func (k *caller) handOver() {
 	}
 }
 
-func (k *caller) open(name string, kind ctable.PoolKind) uint64 {
+func (k *worker) open(name string, kind ctable.PoolKind) uint64 {
 	id, err := table.PoolOpen(k.on.Device, name, kind)
 	k.ok(err)
 	return id
 }
 
 // inPool uses a pool that the other threads of its device open and close too.
-func (k *caller) inPool() {
+func (k *worker) inPool() {
 	kind := []ctable.PoolKind{ctable.EagerPool, ctable.PlainPool}[k.IntN(2)]
 	id := k.open(fmt.Sprint("shared ", kind), kind)
 	k.ok(table.PoolSetLiveLimit(id, k.Int64N(2)*1024*miB))
@@ -233,7 +234,7 @@ func (k *caller) inPool() {
 }
 
 // capture makes and launches a graph, whose input is freed before the launch.
-func (k *caller) capture() {
+func (k *worker) capture() {
 	pool, input := k.open(fmt.Sprint("graphs of ", k.on), ctable.GraphPool), k.filled(0)
 	id, err := table.CaptureBegin(k.on, pool)
 	k.ok(err)
@@ -261,7 +262,7 @@ func (k *caller) capture() {
 
 // ifUnread returns the error of a capture's end with no graph, which keeps what other threads
 // have freed meanwhile. Their streams may be capturing.
-func (k *caller) ifUnread() []error {
+func (k *worker) ifUnread() []error {
 	if k.closing {
 		return []error{ctable.Capture}
 	}
@@ -269,7 +270,7 @@ func (k *caller) ifUnread() []error {
 }
 
 // scratch records, launches and lends in a pool that it shares with the other threads of its device.
-func (k *caller) scratch() {
+func (k *worker) scratch() {
 	if k.on.Flags&^ctable.Announced != 0 {
 		return
 	}
@@ -288,7 +289,7 @@ func (k *caller) scratch() {
 	k.ok(table.PoolClose(pool))
 }
 
-func (k *caller) housekeep() {
+func (k *worker) housekeep() {
 	switch device := k.IntN(devices); k.IntN(6) {
 	case 0:
 		k.ok(table.Trim(device, ""))
