@@ -59,6 +59,11 @@ func (m *machine) sparesCaptures() bool {
 	if m.armed && m.how == "no-memory" || slices.ContainsFunc(m.pools, func(p *pool) bool { return !m.unlimited(p) }) {
 		return false
 	}
+	if m.has(noVirtual) { // a pool's reservation then has no pages, and so looks like room
+		for _, p := range m.pools {
+			size += p.floor
+		}
+	}
 	m.exempt.Inc() // a snapshot asks the driver for the free memory
 	defer m.exempt.Dec()
 	return m.room(m.a.Snapshot()) >= size+capacities.bytes(m.capacity)/4+32*miB

@@ -12,6 +12,7 @@ import (
 )
 
 type pool struct {
+	floor    int64 // what it has reserved ahead
 	id       pools.ID
 	buffers  []*buffer // all that it ever had
 	asleep   bool
@@ -113,8 +114,8 @@ func (m *machine) reservePool(a args) {
 	h := m.handles[a[0]]
 	if err := h.graphs.Reserve(totals.bytes(a[1])); h.pool.asleep {
 		m.refused("reserving in a sleeping pool", err, alloc.ErrAsleep)
-	} else {
-		m.ok(err, alloc.ErrOutOfMemory)
+	} else if m.ok(err, alloc.ErrOutOfMemory) {
+		h.pool.floor = totals.bytes(a[1])
 	}
 }
 
