@@ -272,6 +272,8 @@ func (m *machine) touch(b *buffer, s *stream, way string, write bool) {
 	undeclared := way != "declared" && b.home.undeclared() && !b.transient && !b.elastic && (g == nil || b.graph == g)
 	if g != nil && g.kind == "unannounced" {
 		undeclared = true // its launches call use
+	} else if g != nil && b.pool != g.pool && way != "declared" {
+		undeclared = true // gpumem finds it in the graph
 	}
 	if undeclared && way == "hidden" && g == nil {
 		s = m.hiddenOn(s.Device)
@@ -327,12 +329,16 @@ func (m *machine) elastic(a args) bool {
 func (m *machine) back(a args) bool {
 	b := pick(m.buffers[:], a[0], func(b *buffer) bool { return b.unbacked })
 	s := pick(m.streams[:], a[1], func(s *stream) bool { return b != nil && m.lasts(s) && s.Device == b.home.Device })
-	if s != nil && m.ok(func() error { return table.ElasticBack(b.addr, s.Stream, 0, b.size) }, m.ifShort(s.Device, b.pool, b.size)...) {
+	if s == nil {
+		return false
+	}
+	allowed := append(m.ifShort(s.Device, b.pool, b.size), m.ifCapturing()...)
+	if m.ok(func() error { return table.ElasticBack(b.addr, s.Stream, 0, b.size) }, allowed...) {
 		b.unbacked = false
 		m.eager.set(b, []access{m.accessed(s)})
 		m.touch(b, s, "declared", true)
 	}
-	return s != nil
+	return true
 }
 
 func (m *machine) giveBack(a args) bool {

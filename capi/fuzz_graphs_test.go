@@ -81,7 +81,9 @@ func (m *machine) anyOpen() bool {
 
 // announcedOn reports whether a device has an open capture that gpumem was told of.
 func (m *machine) announcedOn(ordinal int) bool {
-	on := func(g *graph) bool { return g != nil && g.open && g.kind != "lent" && g.kind != "unannounced" && g.origin.Device == ordinal }
+	on := func(g *graph) bool {
+		return g != nil && g.open && g.kind != "lent" && g.kind != "unannounced" && g.origin.Device == ordinal
+	}
 	return on(m.work) || pick(m.graphs[:], 0, on) != nil
 }
 
@@ -94,9 +96,9 @@ func (m *machine) besideCaptures() []error {
 	return nil
 }
 
-// ifOtherCaptures returns the error of a capture's end, if one of its inputs may be of a stream
-// that is in another capture.
-func (m *machine) ifOtherCaptures() []error {
+// ifCapturing returns the error of a call that may have to follow the earlier work of a stream
+// which is capturing now, and so can take no event.
+func (m *machine) ifCapturing() []error {
 	if pick(m.streams[:], 0, func(s *stream) bool { return !s.running() }) != nil {
 		return []error{ctable.Capture}
 	}
@@ -200,7 +202,7 @@ func (m *machine) endCapture(g *graph, failed bool) {
 		if failed {
 			told = 0
 		}
-		failed = !m.last(func() error { return table.CaptureEnd(g.id, told) }, m.ifOtherCaptures()...) || failed || g.pool.opens == 0
+		failed = !m.last(func() error { return table.CaptureEnd(g.id, told) }, m.ifCapturing()...) || failed || g.pool.opens == 0
 	}
 	m.raw(g.origin.Device, func(d *sim.Driver) error { return d.GraphDestroy(made) })
 	if failed {

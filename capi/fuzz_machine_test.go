@@ -74,13 +74,14 @@ type machine struct {
 	leased      map[ctable.Stream]*stream
 	eager       order
 
-	ids              map[uint64]bool // all that gpumem has given out
-	stale            []uint64        // those that name nothing any more
-	freed            []cuda.DevicePtr
-	serial           uint32
-	history          bool
-	letGo, unseenEnd bool
-	cleanups         []func() // for when the interface is closed
+	ids       map[uint64]bool // all that gpumem has given out
+	stale     []uint64        // those that name nothing any more
+	freed     []cuda.DevicePtr
+	serial    uint32
+	history   bool
+	letGo     bool     // a graph has been closed, whose launches may still keep buffers
+	unseenEnd bool     // an unannounced capture has ended, which gpumem may not know
+	cleanups  []func() // for when the interface is closed
 }
 
 type device struct {

@@ -19,6 +19,7 @@ type pool struct {
 
 	buffers          []*buffer // all that it has had
 	limit, liveLimit int64
+	reserved         int64 // as it was last seen
 	asleep           bool
 	rewound          bool   // it has had a checkpoint, so its graphs keep nothing in place
 	latest           *graph // a scratch pool's last launch or lent work

@@ -114,10 +114,48 @@ func generate(seed uint64) []byte {
 	for _, name := range strings.Fields("stream stream stream pool pool pool") {
 		add(opcodeOf(name))
 	}
-	for range 30 + r.IntN(200) {
-		add(bag[r.IntN(len(bag))])
+	for range 20 + r.IntN(120) {
+		if r.IntN(12) > 0 {
+			add(bag[r.IntN(len(bag))])
+			continue
+		}
+		bound := map[string]byte{}
+		for text := range strings.SplitSeq(idioms[r.IntN(len(idioms))], "; ") {
+			words := strings.Fields(text)
+			add(opcodeOf(words[0]))
+			operands := data[len(data)-len(args{}):]
+			for i, word := range words[1:] {
+				if choice := slices.Index(ops[opcodeOf(words[0])].operands[i], word); choice >= 0 {
+					operands[i] = byte(choice)
+				} else if before, ok := bound[word]; ok {
+					operands[i] = before
+				} else if word != "_" {
+					bound[word] = operands[i]
+				}
+			}
+		}
 	}
 	return data
+}
+
+// idioms are runs of steps that chance seldom puts together. A capital letter stands for the
+// same random choice throughout its idiom. Other operands that are not given are random.
+var idioms = []string{
+	"alloc B S Z filled; free B; alloc B S Z unwritten; fill B T; free B; alloc B S Z filled",
+	"alloc B S Z filled; check B T; free B; trim; alloc B T Z filled",
+	"retire S; stream S D fleeting U; alloc B S Z filled; free B; retire S unsaid; stream S D fleeting U; alloc B S Z filled",
+	"alloc B S Z filled; free B; retire S; stream S; alloc B S Z filled",
+	"pool P S graph; alloc B S Z filled; capture G S P; alloc C S; check B S; free B; end G well; launch G; alloc B S Z filled; launch G",
+	"pool P S graph; capture G S P; alloc C S; fork T G; alloc B T; check C T; free C; alloc-in C S; end G well; launch G; free B; free C",
+	"pool P S graph; capture G S P announced; alloc B S; end G well; launch G; free B; close-pool P; trim; alloc B",
+	"pool P S graph; alloc-in B S Z P; save K P; check B; free B; alloc-in C S _ P; fill C; restore K; fill B",
+	"retire S; stream S _ _ undeclared; capture G S _ unannounced; alloc B S; alloc-in C S; free B; end G well; launch G; finish G; alloc B",
+	"pool P S scratch; record G S P; alloc B S; alloc C S; free C; transient B; trim; synchronize; end G well; launch G; check B; launch G",
+	"pool P S scratch; lend S P; alloc B S; alloc C S; transient B; check C; free C; reopen; end; check B; lend S P; alloc C S; end",
+	"pool P S sleepable; alloc-in B S _ P; check B; sleep P; alloc; wake P; check B",
+	"pool P S; limit-pool P; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P",
+	"peer d0; peer d1; alloc B S Z filled; check B; free B; alloc B S Z filled",
+	"elastic B S; back B S; check B; give-back B; back B; check B",
 }
 
 func opcodeOf(name string) int {

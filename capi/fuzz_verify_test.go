@@ -3,6 +3,7 @@
 package capi
 
 import (
+	"context"
 	"errors"
 	"slices"
 	"strings"
@@ -99,6 +100,10 @@ func (m *machine) verifyBooks() {
 		if p.opens > 0 {
 			usage := get(table.PoolUsage(p.id))
 			same("a pool's live bytes", usage.Live, m.liveIn(p))
+			if p.limit > 0 && usage.Reserved > max(p.limit, p.reserved, usage.Live) && m.step.name != "wake" && !m.has(unwatched) {
+				failf("a pool grew to %d bytes, past its limit of %d", usage.Reserved, p.limit)
+			}
+			p.reserved = usage.Reserved
 			same("a pool's limit on live bytes", usage.LiveLimit, p.liveLimit)
 		}
 	}
@@ -362,6 +367,15 @@ func (m *machine) takeAll(ordinal int) {
 	must(table.SetLimit(ordinal, 0))
 	m.devices[ordinal].stats.Limit = 0
 	on, size := ctable.Stream{Handle: m.newRawStream(ordinal), Device: ordinal}, min(m.capacity-8*miB, 256*miB)
+	if ofGo := m.devices[ordinal].ofGo; ofGo != nil && len(m.done)%2 == 0 { // Go can have what C has freed
+		must(second(table.Stats(ordinal))) // which ends the deferred calls
+		s := get(ofGo.Stream(context.Background()))
+		b, err := s.Alloc(size)
+		if err != nil {
+			failf("from Go, with nothing live: %w", err)
+		}
+		must(errors.Join(b.Free(), s.Release()))
+	}
 	p, err := table.Alloc(on, size, 0, 0)
 	if err != nil {
 		failf("with nothing live: %w", err)
