@@ -117,7 +117,7 @@ func check(t *testing.T, err error) {
 }
 
 func TestPlantedBugsStillApply(t *testing.T) {
-	for _, b := range slices.Concat(plantedBugs, undeclaredBugs) {
+	for _, b := range slices.Concat(plantedBugs, undeclaredBugs, tableBugs) {
 		t.Run(b.name, func(t *testing.T) { b.plant(t) })
 	}
 }
@@ -130,15 +130,23 @@ func TestPlantedBugsAreFound(t *testing.T) {
 	if *plantedTime == 0 {
 		t.Skip("run planted.sh, or pass -planted")
 	}
+	target{".", "FuzzSequences", "none"}.find(t, slices.Concat(plantedBugs, undeclaredBugs))
+	target{"../capi", "FuzzTable", "table-none"}.find(t, tableBugs)
+}
+
+// A target is a fuzz target, and the name of the subtest that runs it with no bug planted.
+type target struct{ folder, name, control string }
+
+func (fuzzer target) find(t *testing.T, bugs []plantedBug) {
 	// Otherwise a real bug would pass for each planted one.
-	if !t.Run("none", func(t *testing.T) {
-		if output, _, found := fuzzWith(t, nil); found {
+	if !t.Run(fuzzer.control, func(t *testing.T) {
+		if output, _, found := fuzzWith(t, fuzzer, nil); found {
 			t.Fatalf("the fuzzer has a finding with no bug planted:\n%s", output)
 		}
 	}) {
 		return
 	}
-	for _, b := range slices.Concat(plantedBugs, undeclaredBugs) {
+	for _, b := range bugs {
 		t.Run(b.name, func(t *testing.T) {
 			path, text := b.plant(t)
 			changed := filepath.Join(t.TempDir(), "planted.go")
@@ -147,15 +155,15 @@ func TestPlantedBugsAreFound(t *testing.T) {
 			if by, ok := caughtByTest[b.name]; ok {
 				wantVerdict(t, "PASS", by.pkg, by.test, nil)
 				wantVerdict(t, "FAIL", by.pkg, by.test, replace)
-				t.Logf("%-38s caught by %s.%s", b.name, by.pkg, by.test)
+				t.Logf("%-46s caught by %s.%s", b.name, by.pkg, by.test)
 				return
 			}
-			output, took, found := fuzzWith(t, replace)
+			output, took, found := fuzzWith(t, fuzzer, replace)
 			comment := firstComment.FindStringSubmatch(output)
 			if !found || comment == nil {
 				t.Fatalf("%s: not found in %v:\n%s", b.name, took, output)
 			}
-			t.Logf("%-38s %5.1f s  %s", b.name, took.Seconds(), comment[1])
+			t.Logf("%-46s %5.1f s  %s", b.name, took.Seconds(), comment[1])
 		})
 	}
 }
@@ -180,15 +188,14 @@ func wantVerdict(t *testing.T, verdict, pkg, test string, replace map[string]str
 
 // fuzzWith builds the fuzzer with some files replaced, and runs one worker from
 // the ordinary seeds alone: no cache, and none of the scripts of earlier findings.
-func fuzzWith(t *testing.T, replace map[string]string) (output string, took time.Duration, found bool) {
-	const target = "^FuzzSequences$"
-	dir := t.TempDir()
+func fuzzWith(t *testing.T, which target, replace map[string]string) (output string, took time.Duration, found bool) {
+	pattern, dir := "^"+which.name+"$", t.TempDir()
 	overlay, binary := writeOverlay(t, replace), filepath.Join(dir, "fuzzer")
 	check(t, os.CopyFS(filepath.Join(dir, "testdata", "scenarios"), os.DirFS("testdata/scenarios")))
-	if out, err := exec.Command("go", "test", "-c", "-vet=off", "-overlay", overlay, "-fuzz", target, "-o", binary).CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "test", "-c", "-vet=off", "-overlay", overlay, "-fuzz", pattern, "-o", binary, which.folder).CombinedOutput(); err != nil {
 		t.Fatalf("building: %v\n%s", err, out)
 	}
-	fuzzer := exec.Command(binary, "-test.run=^$", "-test.fuzz="+target, "-test.fuzzcachedir=cache", "-test.parallel=1",
+	fuzzer := exec.Command(binary, "-test.run=^$", "-test.fuzz="+pattern, "-test.fuzzcachedir=cache", "-test.parallel=1",
 		"-test.fuzzminimizetime=0", "-test.fuzztime="+plantedTime.String())
 	fuzzer.Dir = dir
 	start := time.Now()

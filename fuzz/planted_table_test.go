@@ -1,0 +1,25 @@
+package fuzz
+
+const service = "capi/internal/service/"
+
+// tableBugs are those that the fuzzer of the C table must find.
+var tableBugs = []plantedBug{
+	{"table-use-skips-fleeting-streams", service + "buffers.go", "return b.Use(st.lease)", "if st.fleeting {\nreturn nil\n}\nreturn b.Use(st.lease)"},
+	{"table-reused-handle-taken-for-the-old-stream", service + "fleeting.go", "st == nil || st.id != id", "st == nil"},
+	{"table-fleeting-stream-touched-after-its-call", service + "fleeting.go", "st.lease.Entry().Line.EndVisit()", ""},
+	{"table-retired-stream-stays-recent", service + "streams.go", "delete(d.streams, st.raw)\n\td.recent.Store(nil)", "delete(d.streams, st.raw)"},
+	{"table-undeclared-flag-dropped", service + "streams.go", "lease.Options{Undeclared: on.undeclared()}", "lease.Options{}"},
+	{"table-graph-not-read", service + "captures.go", "g.End(made)", "g.End(0)"},
+	{"table-closed-pool-forgets-its-launches", service + "pools.go", "if p.captured {", "if false {"},
+	{"table-ids-start-again", service + "service.go", "s := &Service{queue: queue,", "lastID.Store(0)\ns := &Service{queue: queue,"},
+	{"table-queue-open-under-a-history", service + "queue.go", " || s.history.Load() > 0", ""},
+	{"table-queued-free-outlives-lent-work", service + "work.go", "d.catchUp() //", "//"},
+	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "b, err := d.alloc(on, size, from, tag)", "s.draining.Lock()\nb, err := d.alloc(on, size, from, tag)\ns.draining.Unlock()"},
+	{"table-live-limit-forgets-the-request", service + "pools.go", "live+request.Size() > limit", "live > limit"},
+	{"table-unannounced-pool-counts-nothing", service + "unannounced.go", ", named.countIn)", ")"},
+	{"table-unannounced-graph-keeps-its-pool", service + "unannounced.go", "d.soon(func() error { return u.close(false) })", ""},
+	{"table-restored-buffer-has-no-address", service + "checkpoints.go", "s.finder.Remember(b)", "_ = b"},
+	{"table-share-outlives-its-buffer", service + "share.go", "c.LifeOf(i), ", ""},
+	{"table-close-under-lent-work", service + "service.go", "d.scratchCalls.Load() > 0", "false"},
+	{"table-trim-beside-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
+}
