@@ -3,7 +3,7 @@
 package capi
 
 import (
-	"errors"
+	"fmt"
 	"runtime"
 	"slices"
 	"strings"
@@ -53,9 +53,9 @@ func (m *machine) watchDriver() {
 		if unix.Gettid() != thread || !m.inCall {
 			return
 		}
-		if m.has(neighbour) && m.probes < 2 && slices.Contains(slowCalls, method) {
+		if m.has(neighbour) && m.probes < 2 && m.blocked == nil && slices.Contains(slowCalls, method) {
 			m.probes++
-			m.blocked = errors.Join(m.blocked, callNeighbour())
+			m.blocked = callNeighbour()
 		}
 		setsUpThread := strings.HasSuffix(method, "Current") || method == "ThreadExchangeStreamCaptureMode"
 		if !m.armed || setsUpThread || m.noMemory && method != "MemCreate" && method != "MemAlloc" {
@@ -94,7 +94,7 @@ func callNeighbour() error {
 	select {
 	case err := <-done:
 		return err
-	case <-time.After(3 * time.Second):
-		return errors.New("they were blocked")
+	case <-time.After(6 * time.Second):
+		return fmt.Errorf("they were blocked, so %w", errStuck)
 	}
 }

@@ -273,7 +273,7 @@ func isOneOf(err error, kinds ...error) bool {
 // refused requires a call to fail in one of the given ways.
 func refused(what string, err error, want ...error) {
 	if !isOneOf(err, want...) {
-		failf("%s: got error %w, want %v", what, err, want)
+		failf("%s: got error %q, want %v", what, fmt.Sprint(err), want)
 	}
 }
 

@@ -174,6 +174,9 @@ func (c *Capture) AllocLasting(request arena.Request) (heap.Buffer, error) {
 
 // finish ends the capture and hands its footprint to next. After an error the caller aborts.
 func (c *Capture) finish(next stage) error {
+	if err := c.awaitFleeting(); err != nil {
+		return err
+	}
 	return c.withHeap(func(st *heap.State) error {
 		for _, p := range c.declared {
 			if err := c.onLive(p, c.keep); err != nil {
@@ -204,6 +207,15 @@ func (c *Capture) finish(next stage) error {
 		c.stage = next
 		return nil
 	})
+}
+
+// awaitFleeting waits on the host for work that the launches must follow, and that no event can
+// cover: that of a fleeting stream since it was last named.
+func (c *Capture) awaitFleeting() error {
+	var before timeline.Fences
+	c.set.locked(func() { before = slices.Clone(c.before) })
+	before = slices.DeleteFunc(before, func(f timeline.Fence) bool { return f.Line == c.origin.Line || !f.NeedsWholeDevice() })
+	return before.Wait(context.Background())
 }
 
 // end lets the capture's streams run again, and hands them its buffers.

@@ -1,9 +1,7 @@
 package graph
 
 import (
-	"context"
 	"fmt"
-	"slices"
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -72,24 +70,12 @@ func (f *Foreign) End(graph cuda.Graph) error {
 		err = c.keepFreed(nodes.AllMemory)
 	}
 	if err == nil {
-		err = c.awaitFleeting()
-	}
-	if err == nil {
 		err = c.finish(f)
 	}
 	if err != nil {
 		c.abort()
 	}
 	return err
-}
-
-// awaitFleeting waits on the host for work that the launches must follow, and that no event can
-// cover: that of a fleeting stream since it was last named.
-func (c *Capture) awaitFleeting() error {
-	var before timeline.Fences
-	c.set.locked(func() { before = slices.Clone(c.before) })
-	before = slices.DeleteFunc(before, func(f timeline.Fence) bool { return f.Line == c.origin.Line || !f.NeedsWholeDevice() })
-	return before.Wait(context.Background())
 }
 
 // Open reports whether End or Close has yet to end the capture.
