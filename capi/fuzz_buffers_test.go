@@ -260,7 +260,7 @@ func (m *machine) declare(b *buffer, s *stream) bool {
 		}
 		return false
 	}
-	if b.home.graph != nil && !b.inCapture() { // no event can be recorded there for the memory's last life
+	if b.home.graph != nil && !b.home.fleeting() && !b.inCapture() { // no event can be recorded there for the memory's last life
 		return m.ok(call, ctable.Capture)
 	}
 	return m.ok(call)
@@ -272,7 +272,7 @@ func (m *machine) touch(b *buffer, s *stream, way string, write bool) {
 	undeclared := way != "declared" && b.home.undeclared() && !b.transient && !b.elastic && (g == nil || b.graph == g)
 	if g != nil && g.kind == "unannounced" {
 		undeclared = true // its launches call use
-	} else if g != nil && b.pool != g.pool && b.home.Device == s.Device && way != "declared" {
+	} else if g != nil && s == g.origin && b.pool != g.pool && b.home.Device == s.Device && way != "declared" {
 		undeclared = true // gpumem finds it in the graph
 	}
 	if undeclared && way == "hidden" && g == nil {
