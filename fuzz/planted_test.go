@@ -71,7 +71,7 @@ var plantedBugs = []plantedBug{
 	{"trim-breaks-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
 	{"fleeting-use-skips-its-wait", "internal/mem/arena/notes.go", "!past.Precedes(line) {", "!past.Precedes(line) && !line.Fleeting {"},
 	{"transient-forgets-earlier-readers", "internal/graph/loan.go", "l.member.Admit(user)", "l.member.Admit(cmp.Or(c.Line(), user))"},
-	{"alloc-at-ignores-launches", "internal/graph/place.go", "FollowLaunches(p.cache, ref.Index())", ""},
+	{"alloc-at-ignores-launches", "internal/graph/place.go", "followLaunches(p.cache, ref.Index())", ""},
 	{"host-bytes-ignores-graphs", "internal/heap/managed_buffer.go", "work.Merge(h.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))", ""},
 	{"copies-joined-across-chunks", "internal/sleep/copier.go", "n > 0 && sameBuffer", "n > 0"},
 }

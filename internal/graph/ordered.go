@@ -47,7 +47,7 @@ func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) 
 	b, err := s.Allocate(pool, request)
 	if part == nil && p.common.captured.Load() {
 		_ = b.With(func(c *heap.Cache, i blocks.Index) error { // the next call reports a failed device
-			FollowLaunches(c, i)
+			followLaunches(c, i)
 			return nil
 		})
 	}

@@ -75,14 +75,14 @@ func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 		return heap.Buffer{}, pending, nil
 	}
 	b := p.cache.Buffer(ref.Index())
-	FollowLaunches(p.cache, ref.Index())
+	followLaunches(p.cache, ref.Index())
 	return b, nil, nil
 }
 
-// FollowLaunches makes a new buffer's first use elsewhere wait for its stream's work so
+// followLaunches makes a new buffer's first use elsewhere wait for its stream's work so
 // far, where a graph may have been launched since the block was freed. The caller holds
 // the cache's lock.
-func FollowLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Now().Epoch }
+func followLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Now().Epoch }
 
 // Restore makes the buffers at some places the pool's only live ones, and returns the new ones. It frees
 // none until all that could fail, or make it wait for other streams, is behind it.
@@ -117,7 +117,7 @@ func (p *Pool) Restore(places []Place) (buffers []heap.Buffer, err error) {
 		for _, place := range places {
 			place.cache.Exclusive(func() {
 				if i := place.cache.LiveAt(*place.at); i != blocks.None {
-					FollowLaunches(place.cache, i)
+					followLaunches(place.cache, i)
 					return
 				}
 				b, pending, failure := place.take()

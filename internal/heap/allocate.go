@@ -144,7 +144,7 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 		return Buffer{}, err
 	}
 	c.Exclusive(func() {
-		if c.Serves() == nil {
+		if c.serves() == nil {
 			b = c.Hit(request)
 		}
 	})
@@ -198,7 +198,7 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 // attempt serves a request from memory whose work has finished, or by growing. The
 // caller holds the cache's lock.
 func (st *State) attempt(c *Cache, request arena.Request, tight bool) (Buffer, error) {
-	if err := c.Serves(); err != nil {
+	if err := c.serves(); err != nil {
 		return Buffer{}, err
 	}
 	if request.Size() > c.device.Total {

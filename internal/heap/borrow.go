@@ -17,7 +17,7 @@ func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error)
 	err = d.Borrower.While(func() (err error) {
 		if !c.Line().Frozen() {
 			c.Exclusive(func() {
-				if err = c.Serves(); err == nil { // a sweep may have removed it since the last try
+				if err = c.serves(); err == nil { // a sweep may have removed it since the last try
 					took, err = st.borrowFor(c, d.Size, need, only)
 				}
 			})

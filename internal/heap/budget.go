@@ -32,7 +32,7 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 		}
 		eager, graphs := pages.NewMeter(st.eagerPools.Bytes), pages.NewMeter(st.graphPools.Bytes)
 		st.setMeters(eager, graphs)
-		st.InUserCode(func() { err = warmUp() })
+		st.inUserCode(func() { err = warmUp() })
 		if err != nil {
 			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
 		}
@@ -88,7 +88,7 @@ func setAside(st *State, workingSet int64) (left int64, err error) {
 	}
 	kept := min(max(0, workingSet-st.workBytes()), free)
 	if size := max(kept, promised-st.store.Reserved); size > 0 && st.store.Paged {
-		if err := st.GrowHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
+		if err := st.growHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
 			return 0, shortageAsError(err)
 		}
 	}
@@ -118,7 +118,7 @@ func elasticBytes(st *State) (bytes int64) {
 // SpareWork returns a [pages.Shortage] if taking size bytes would leave too little for the
 // working set.
 func SpareWork(st *State, size int64) error {
-	kept := st.KeptForWork()
+	kept := st.keptForWork()
 	if kept == 0 || size == 0 {
 		return nil
 	}

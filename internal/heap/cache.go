@@ -122,8 +122,8 @@ func (c *Cache) InGraph() bool {
 	return c.phase == Capturing || c.phase == Launchable || c.Role == CallerOrdered && !c.Pool.dead
 }
 
-// Serves returns an error unless the cache takes requests. The caller holds its lock.
-func (c *Cache) Serves() error {
+// serves returns an error unless the cache takes requests. The caller holds its lock.
+func (c *Cache) serves() error {
 	switch {
 	case c.Role == Lent && c.phase != Eager:
 		return errPoolClosed
@@ -137,8 +137,8 @@ func (c *Cache) Serves() error {
 	return nil
 }
 
-// RemoveIfEmpty forgets a cache that is retired and has no memory. The caller holds its lock.
-func (st *State) RemoveIfEmpty(c *Cache) {
+// removeIfEmpty forgets a cache that is retired and has no memory. The caller holds its lock.
+func (st *State) removeIfEmpty(c *Cache) {
 	if c.phase != Retired || c.Size() > 0 {
 		return
 	}

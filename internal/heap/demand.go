@@ -40,7 +40,7 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	if d.Context == nil {
 		d.Context = context.Background()
 	}
-	err := st.Try(d, false)
+	err := st.try(d, false)
 	if err == nil {
 		return nil
 	}
@@ -60,8 +60,8 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	return st.explain(d, shortage)
 }
 
-// Try tries a demand once, and releases the pages of a growth that failed halfway.
-func (st *State) Try(d Demand, tight bool) error {
+// try tries a demand once, and releases the pages of a growth that failed halfway.
+func (st *State) try(d Demand, tight bool) error {
 	reserved, peak := st.store.Reserved, st.store.Peak
 	err := d.try(tight)
 	if st.store.Peak > peak {

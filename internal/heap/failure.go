@@ -21,13 +21,13 @@ type Failure struct {
 // explain makes the error for a demand that could not be met. It drops the heap's lock.
 func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	f := Failure{Requested: d.Size, Pool: d.Pool.account.Pool, Reason: shortage.Error(), Stats: st.Stats()}
-	if kept := st.KeptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
+	if kept := st.keptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
 	f.Stranded = st.Stranded()
 	st.keepFailure(f, shortage)
-	st.InUserCode(func() { err = st.heap.Owner.Explain(f) })
+	st.inUserCode(func() { err = st.heap.Owner.Explain(f) })
 	return err
 }
 
@@ -52,7 +52,7 @@ func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
 	}
 	kept.Usage.Stranded = f.Stranded
 	if kept.Bound == snapshot.PoolLimit {
-		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.Releasable(st.pools[f.Pool]))
+		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.releasable(st.pools[f.Pool]))
 	}
 	kept.Usage.Idle = max(0, kept.Usage.Idle-kept.Usage.Stranded)
 	st.latestFailure = kept

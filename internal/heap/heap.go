@@ -205,11 +205,11 @@ func (st *State) Unlocked(f func()) {
 		h.outside--
 		h.returned.Broadcast()
 	}()
-	st.InUserCode(f)
+	st.inUserCode(f)
 }
 
-// InUserCode runs f without the heap's lock. Unlike Unlocked it lets f close the allocator.
-func (st *State) InUserCode(f func()) {
+// inUserCode runs f without the heap's lock. Unlike Unlocked it lets f close the allocator.
+func (st *State) inUserCode(f func()) {
 	st.heap.mu.Unlock()
 	defer st.heap.mu.Lock()
 	f()

@@ -60,7 +60,7 @@ func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 
 // workOnIdle returns the work that keeps freed memory from going back to the driver.
 func (st *State) workOnIdle() (all timeline.Fences) {
-	fillsPage := st.Releasable(nil) > 0
+	fillsPage := st.releasable(nil) > 0
 	for _, c := range st.listed {
 		c.Exclusive(func() {
 			onlyStranded := c.Kind == snapshot.Mapped && !fillsPage && !c.HasPending()

@@ -64,7 +64,7 @@ func trim(st *State, keep int64) (released int64) {
 	st.Evict(before - keep - st.store.Spare(nil))
 	st.store.Trim(keep)
 	released = before - st.store.Reserved // others may change it while plain segments are freed
-	return max(0, released+st.FreeIdlePlain(keep, 0))
+	return max(0, released+st.freeIdlePlain(keep, 0))
 }
 
 // SetLimit changes the limit, and trims towards it.
@@ -111,7 +111,7 @@ func growIdle(st *State, size int64) error {
 		return err
 	}
 	if st.store.Paged {
-		return st.GrowHome(size, pages.UsualPageSize)
+		return st.growHome(size, pages.UsualPageSize)
 	}
 	span, err := st.store.AllocPlain(min(size, place.PlainPiece), nil)
 	if err == nil {
@@ -144,7 +144,7 @@ func available(st *State, p *Pool) (int64, error) {
 	}
 	st.SweepAll()
 	bytes, err := unowned(st)
-	bytes += st.store.SetAside(&p.account) - st.KeptForWork()
+	bytes += st.store.SetAside(&p.account) - st.keptForWork()
 	if p.account.Limit > 0 {
 		bytes = min(bytes, p.account.Limit-p.account.Bytes)
 	}

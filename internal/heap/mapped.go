@@ -14,9 +14,6 @@ import (
 // mapped is the usual backing: units of the home range, with pages mapped on demand.
 type mapped struct{}
 
-// Mapped returns the usual backing, for others to build on.
-func Mapped() Backing { return mapped{} }
-
 func (mapped) Traits(p *Pool) arena.Traits {
 	traits := arena.Traits{Kind: snapshot.Mapped, Grain: pages.UnitSize}
 	if p.Sleepable { // sleep releases whole pages, so they cannot be shared with other pools
@@ -29,11 +26,11 @@ func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (
 	if c.Size()+request.Size() >= arena.AgesFrom {
 		defer func() { c.TrackAges(st.home.Range.FirstExtent()) }()
 	}
-	return st.PlaceAtHome(&st.home, c, request, effort)
+	return st.placeAtHome(&st.home, c, request, effort)
 }
 
-// PlaceAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
-func (st *State) PlaceAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
+// placeAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
+func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
 	if effort.Grow {
 		source := homeSource{st, c.Account}
@@ -87,9 +84,9 @@ func (st *State) idleRuns() (runs []pages.Run) {
 	return runs
 }
 
-// Releasable returns the cached bytes that fill whole pages or whole plain segments, in one
+// releasable returns the cached bytes that fill whole pages or whole plain segments, in one
 // pool or, for nil, anywhere. The rest are stranded.
-func (st *State) Releasable(only *Pool) (bytes int64) {
+func (st *State) releasable(only *Pool) (bytes int64) {
 	home := st.home.Range
 	var free pages.Units
 	if only == nil {
@@ -151,8 +148,8 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	st.store.Put(pages.Pages(bindings)...)
 }
 
-// GrowHome adds size bytes of pages, none above largest, that no cache owns.
-func (st *State) GrowHome(size, largest int64) error {
+// growHome adds size bytes of pages, none above largest, that no cache owns.
+func (st *State) growHome(size, largest int64) error {
 	r := st.home.Range
 	runs, err := r.Vacancies(pages.UnitsFor(size))
 	if err == nil {

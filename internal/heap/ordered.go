@@ -40,7 +40,7 @@ func (b *orderedBacking) Place(st *State, c *Cache, request arena.Request, effor
 	const small = 2 * pages.UnitSize
 	effort.Tight = effort.Tight || c.Size()+request.Size() <= small
 	b.caches[c] = struct{}{}
-	ref, err := st.PlaceAtHome(b.region, c, request, effort)
+	ref, err := st.placeAtHome(b.region, c, request, effort)
 	if !b.annexed && b.region.Len() > 0 {
 		b.annexed, st.annexes = true, append(st.annexes, b.region)
 	}

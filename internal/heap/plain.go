@@ -94,12 +94,12 @@ func (st *State) shedOutgrown() {
 		return
 	}
 	st.SweepAll()
-	st.FreeIdlePlain(st.store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.promised)
+	st.freeIdlePlain(st.store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.promised)
 }
 
-// FreeIdlePlain frees unowned plain and managed segments until at most keep bytes are
+// freeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
-func (st *State) FreeIdlePlain(keep, floor int64) (released int64) {
+func (st *State) freeIdlePlain(keep, floor int64) (released int64) {
 	for _, idle := range [...]*place.IdlePlain{&st.idleManaged, &st.idlePlain} {
 		for len(*idle) > 0 && st.store.Reserved > keep {
 			span, ok := idle.TakeSmallest(st.store.Reserved - floor)

@@ -25,7 +25,7 @@ func relieve(st *State, d Demand) error {
 		if err := st.Heap().Err(); err != nil {
 			return err
 		}
-		err := st.Try(d, true)
+		err := st.try(d, true)
 		shortage, short := errors.AsType[pages.Shortage](err)
 		if !short {
 			return err
@@ -45,7 +45,7 @@ func relieve(st *State, d Demand) error {
 		case progress:
 		case hookHelps:
 			before := committed(st)
-			st.InUserCode(func() { hook(d.Size) })
+			st.inUserCode(func() { hook(d.Size) })
 			hookHelps, waits = committed(st) < before, horizon{}
 		default:
 			return shortage
@@ -87,7 +87,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 		return reshaped, nil
 	}
 	// This comes last, since cuMemFree waits for every stream.
-	if st.FreeIdlePlain(st.store.Reserved-max(d.Size, 1), 0) > 0 {
+	if st.freeIdlePlain(st.store.Reserved-max(d.Size, 1), 0) > 0 {
 		return true, nil
 	}
 	if st.leavingPlain == 0 {

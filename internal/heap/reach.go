@@ -28,7 +28,7 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 		all, busy = all-kept, busy+poolBusy
 	}
 	if d.Elastic {
-		all -= st.KeptForWork()
+		all -= st.keptForWork()
 	}
 	if limit := d.Pool.account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {
 		kept, _ := beyondReach(st, d, d.Pool)

@@ -30,7 +30,7 @@ func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b B
 // Source returns where the cache's memory comes from.
 func (c *Cache) Source() Backing { return c.backing }
 
-// KeptForWork returns how much more memory ordinary buffers and graphs are expected to take.
-func (st *State) KeptForWork() int64 { return max(0, st.workingSet-st.workBytes()) }
+// keptForWork returns how much more memory ordinary buffers and graphs are expected to take.
+func (st *State) keptForWork() int64 { return max(0, st.workingSet-st.workBytes()) }
 
 func (st *State) workBytes() int64 { return st.eagerPools.Bytes + st.graphPools.Bytes }

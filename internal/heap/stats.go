@@ -109,7 +109,7 @@ type Layout struct {
 }
 
 // Stranded is as in alloc.OutOfMemoryError. It looks at every hole.
-func (st *State) Stranded() int64 { return max(0, st.Stats().Cached-st.Releasable(nil)) }
+func (st *State) Stranded() int64 { return max(0, st.Stats().Cached-st.releasable(nil)) }
 
 // Layout takes time in proportion to the caches.
 func (st *State) Layout() Layout {

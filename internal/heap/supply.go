@@ -42,7 +42,7 @@ func (s Supply) charge(total int64, take func(*pages.Store) ([]*pages.Page, erro
 	}
 	short := total - st.store.Spare(account)
 	if s.elastic && short > 0 { // idle pages that a budget keeps for other work stay mapped
-		short = min(short, int64(st.home.Range.Backed.Len()-st.home.Range.Owned.Len())*pages.UnitSize-st.KeptForWork())
+		short = min(short, int64(st.home.Range.Backed.Len()-st.home.Range.Owned.Len())*pages.UnitSize-st.keptForWork())
 	}
 	st.Evict(short)
 	batch, err := take(&st.store)

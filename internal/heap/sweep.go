@@ -98,7 +98,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		c.asDonor.nextLook = oldest
 	}
 	c.backing.Release(st, c, st.spans)
-	st.RemoveIfEmpty(c)
+	st.removeIfEmpty(c)
 	if len(st.spans) > 0 && !all && c.asDonor.quietSweeps == 0 {
 		c.asDonor.gaveWhileBusy = true
 	}

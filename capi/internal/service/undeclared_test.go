@@ -16,7 +16,8 @@ import (
 const torchLike, cupyLike = Announced | UndeclaredUses, Fleeting | UndeclaredUses
 
 // freedUnderReader frees a buffer of on while a stream that the service never hears of reads it.
-func (r *rig) freedUnderReader(on Stream, readerDevice cuda.Device, size int64) cuda.DevicePtr {
+func (r *rig) freedUnderReader(on Stream, readerDevice cuda.Device) cuda.DevicePtr {
+	const size = 64 * mib
 	p, reader := r.written(on, size, 0), r.stream(readerDevice, 0)
 	r.sync(on)
 	r.kernel(reader, sim.Read(p, size))
@@ -46,7 +47,7 @@ func (r *rig) layout() Layout { return must(r.Layout(0)) }
 func TestMemoryChangesStreamsAfterTheProgramsOwnWait(t *testing.T) {
 	for _, flags := range []StreamFlags{torchLike, cupyLike} {
 		r := newRig(t)
-		r.freedUnderReader(r.stream(0, flags), 0, 64*mib)
+		r.freedUnderReader(r.stream(0, flags), 0)
 		r.ok(r.Free(r.written(r.stream(0, flags), 64*mib, 0), 0))
 		apart := r.stats().Reserved
 		r.ok(r.Synchronize(0))
@@ -61,7 +62,7 @@ func TestPeersReadersCountToo(t *testing.T) {
 	for _, limit := range []int64{0, 64 * mib} {
 		r := newRig(t)
 		r.ok(errors.Join(r.AddPeer(0, 1), r.SetLimit(0, limit)))
-		r.freedUnderReader(r.stream(0, torchLike), 1, 64*mib)
+		r.freedUnderReader(r.stream(0, torchLike), 1)
 		r.ok(r.Synchronize(0))
 		p := r.written(r.stream(0, torchLike), 64*mib, 0)
 		r.ok(errors.Join(r.Free(p, 0), r.Synchronize(0), r.Synchronize(1)))
@@ -87,7 +88,7 @@ func TestShortageBreaksNoCaptureThatWeCanKnowOf(t *testing.T) {
 			r := newRig(t)
 			r.ok(errors.Join(r.AddPeer(0, 1), r.SetLimit(0, 70*mib)))
 			captured := open(r)
-			r.freedUnderReader(r.stream(0, torchLike), 0, 64*mib)
+			r.freedUnderReader(r.stream(0, torchLike), 0)
 			end := r.beginRaw(captured)
 			if captured.fleeting() {
 				must(r.Alloc(captured, 0, 0, 0))
@@ -180,7 +181,7 @@ func TestLibrariesWithDifferentRulesShareAStream(t *testing.T) {
 	r := newRig(t)
 	declared := r.stream(0, Announced)
 	r.written(declared, 1, 0)
-	r.freedUnderReader(Stream{declared.Handle, 0, torchLike}, 0, 64*mib)
+	r.freedUnderReader(Stream{declared.Handle, 0, torchLike}, 0)
 	r.sync(declared)
 	r.written(r.stream(0, Announced), 64*mib, 0)
 	if got := r.stats().Reserved; got < 128*mib {
@@ -192,7 +193,7 @@ func TestTrimWaitsOnlyIfThereIsMemoryToGiveBack(t *testing.T) {
 	r := newRig(t)
 	on := r.stream(0, torchLike)
 	r.written(on, 1, 0)
-	r.freedUnderReader(on, 0, 64*mib)
+	r.freedUnderReader(on, 0)
 	r.ok(r.Trim(0, nil, 0))
 	defer r.sim.Hold(on.Handle)()
 	r.ok(r.Free(r.written(on, 1, 0), 0))
