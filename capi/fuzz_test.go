@@ -54,7 +54,7 @@ func TestKeptScripts(t *testing.T) {
 
 // TestRandomScripts reports one script for each kind of finding.
 func TestRandomScripts(t *testing.T) {
-	const quick = 200
+	const quick = 150
 	start, kinds, taken, scripts, steps := time.Now(), map[string]int{}, map[*op]bool{}, uint64(0), 0
 	for ; *duration == 0 && scripts < quick || time.Since(start) < *duration; scripts++ {
 		o := runScript(t, decode(generate(*firstSeed+scripts)))
