@@ -256,7 +256,7 @@ func (m *machine) callWork(g *graph, call func(ctable.Work) error) bool {
 	rethrow()
 	if g.failed {
 		refused("work that fails", err, ctable.Other)
-	} else if err != nil && !faulted && !isOneOf(err, m.ifShort(g.pool.device, g.pool, g.pool.footprint())...) {
+	} else if err != nil && !faulted && !isOneOf(err, append(m.ifShort(g.pool.device, g.pool, g.pool.footprint()), m.ifCapturing()...)...) {
 		failf("unexpected error of %s work: %w", g.kind, err)
 	}
 	for b := range each(m.buffers[:]) {
@@ -359,7 +359,9 @@ func (m *machine) launch(a args) bool {
 		m.waitFor(s, p.accesses, true)
 	}
 	if g.kind == "recorded" {
-		m.ok(func() error { return table.GraphLaunch(g.id, s.Stream) })
+		if !m.ok(func() error { return table.GraphLaunch(g.id, s.Stream) }, m.ifCapturing()...) {
+			return true
+		}
 		g.pool.latest = g
 	} else {
 		m.raw(s.Device, func(d *sim.Driver) error { return d.GraphLaunch(g.exec, s.Handle) })
