@@ -140,6 +140,10 @@ func (d *Device) Failure() error { return d.failure.Load() }
 
 // CountCapture adds delta to the number of captures that any stream might join.
 func (d *Device) CountCapture(delta int32) {
+	if delta > 0 {
+		d.whole.synchronizing.Lock()
+		defer d.whole.synchronizing.Unlock()
+	}
 	d.NoteCapture(delta)
 	d.captures.Add(delta)
 	d.alerts.Add(delta)

@@ -27,6 +27,9 @@ type wholeDevice struct {
 	contexts []member // the device's own and then its peers'; guarded by the timeline's mu
 	blocks   atomic.Int64
 
+	// synchronizing is read-locked around cuCtxSynchronize, which would break a capture that began
+	// meanwhile. It comes before the gate.
+	synchronizing sync.RWMutex
 	// gate makes one step of looking for captures and using a context event. It comes after
 	// the whole device's timeline in the order of locks, and before those of streams.
 	gate     sync.Mutex
@@ -237,6 +240,8 @@ func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
 // Synchronize is a wait for this one device that the program has asked for. It counts for every
 // allocator whose memory the device can reach, and only for what was freed before it began.
 func (d *Device) Synchronize() error {
+	d.whole.synchronizing.RLock()
+	defer d.whole.synchronizing.RUnlock()
 	if d.Capturing() {
 		return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
 	}
