@@ -45,14 +45,15 @@ func TestOrderedPoolKeepsOldMappingsOnlyForGraphsAndCheckpoints(t *testing.T) {
 			for _, b := range live {
 				old = append(old, f.On(s, b))
 			}
-			late := run(6000)
-			f.Free(live...)
 			if had == "nothing" {
-				if late > 2*early {
-					t.Errorf("the mapped pages went from %d to %d", early, late)
+				if before, after := run(15000), run(3000); after-before > early/4 {
+					t.Errorf("the first 3,000 requests added %d mappings, and the last still %d", early, after-before)
 				}
+				f.Free(live...)
 				return
 			}
+			run(6000)
+			f.Free(live...)
 			testalloc.Equal(t, "calls that unmap", f.Sim.Calls("MemUnmap"), unmapped)
 			for _, p := range old { // the simulator reports an address that is not mapped
 				f.Must(f.Sim.Enqueue(f.Raw(s), sim.Read(p, 1)))

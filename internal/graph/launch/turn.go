@@ -3,11 +3,11 @@ package launch
 import (
 	"context"
 	"fmt"
-	"runtime"
 	"slices"
 	"sync"
 	"time"
 
+	"github.com/petermattis/goid"
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/fault"
@@ -32,7 +32,7 @@ const Patience = 2 * time.Second
 // A caller is who makes a launch. One that shares either field with eager work in
 // progress is taken to be a part of that work.
 type caller struct {
-	goroutine uint64
+	goroutine int64
 	stream    *timeline.Timeline
 }
 
@@ -59,7 +59,7 @@ func (t *Turn) Take(ctx context.Context, pool string, stream *timeline.Timeline)
 		return nil
 	default:
 	}
-	w := &wait{caller{goroutineID(), stream}, t}
+	w := &wait{caller{goid.Get(), stream}, t}
 	if !w.begin() {
 		return errCycle
 	}
@@ -88,7 +88,7 @@ func (t *Turn) Give() {
 // Eager runs the user's work on a stream: lent work, or that between two pieces of a launch.
 func (t *Turn) Eager(stream *timeline.Timeline, work func() error) error {
 	if t.holder == (caller{}) {
-		t.setHolder(caller{goroutineID(), stream})
+		t.setHolder(caller{goid.Get(), stream})
 	}
 	t.eager.Store(true)
 	defer t.eager.Store(false)
@@ -129,17 +129,4 @@ func (w *wait) end() {
 	waits.mu.Lock()
 	defer waits.mu.Unlock()
 	waits.all = slices.DeleteFunc(waits.all, func(other *wait) bool { return other == w })
-}
-
-// goroutineID reads the number from the first line of a stack trace, "goroutine 7 [running]:",
-// which is the only place where the runtime gives it.
-func goroutineID() (id uint64) {
-	var trace [32]byte
-	for _, c := range trace[len("goroutine "):runtime.Stack(trace[:], false)] {
-		if c < '0' || c > '9' {
-			break
-		}
-		id = 10*id + uint64(c-'0')
-	}
-	return id
 }

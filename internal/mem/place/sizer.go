@@ -23,7 +23,11 @@ type pageSizer struct {
 }
 
 const (
-	hugeBuffer     = 1 << 30 // its pages are half as large
+	// firstPage is a unit more than a power of two, since sizes just above one are common.
+	firstPage, lastPage = 18 << 20, 48 << 20
+	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
+	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
+
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
 	freeCreeps, stepDoublings = 8, 4
@@ -45,7 +49,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
-	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings <= pages.MaxPageSize {
+	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && firstHugePage<<s.doublings < lastPage {
 		s.doublings++
 	}
 	if again && buffers <= s.buffers {
@@ -55,11 +59,11 @@ func (s *pageSizer) grow(j *Job) int64 {
 	}
 	s.arena, s.frees, s.buffers = a.Serial, a.Counts().Frees, buffers
 
-	largest := int64(pages.UsualPageSize) << s.doublings
+	largest := int64(firstPage)
 	if j.Size() >= hugeBuffer {
-		largest /= 2
+		largest = firstHugePage
 	}
-	largest = min(largest, pages.MaxPageSize)
+	largest = min(largest<<s.doublings, lastPage)
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}

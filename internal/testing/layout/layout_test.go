@@ -135,7 +135,7 @@ func TestImportsPointDown(t *testing.T) {
 func TestCoreIsLightAndPortable(t *testing.T) {
 	dependOnSources(t)
 	const program = "./testdata/light"
-	allowed := []string{module, "github.com/ebitengine/purego", "github.com/google/btree", "go.uber.org/atomic"}
+	allowed := []string{module, "github.com/ebitengine/purego", "github.com/google/btree", "github.com/petermattis/goid", "go.uber.org/atomic"}
 	for _, platform := range []string{"linux/amd64", "linux/arm64", "darwin/arm64", "windows/amd64"} {
 		t.Run(platform, func(t *testing.T) {
 			system, architecture, _ := strings.Cut(platform, "/")
