@@ -359,7 +359,11 @@ func (m *machine) launch(a args) bool {
 		m.waitFor(s, p.accesses, true)
 	}
 	if g.kind == "recorded" {
-		if !m.ok(func() error { return table.GraphLaunch(g.id, s.Stream) }, m.ifCapturing()...) {
+		allowed := m.ifCapturing()
+		if slices.ContainsFunc(g.outlived, (*buffer).asleep) {
+			allowed = append(allowed, ctable.Asleep)
+		}
+		if !m.ok(func() error { return table.GraphLaunch(g.id, s.Stream) }, allowed...) {
 			return true
 		}
 		g.pool.latest = g
