@@ -92,6 +92,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"copies-joined-across-chunks": {"internal/sleep", "TestCopiesAreJoinedOnlyWithinAChunk"},
 	// A checksum finds every change that a script makes, marked or not.
 	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
+	// Few scripts end lent work with a free still in the queue.
+	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.
 	"event-kept-from-a-sudden-capture":       {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 	"undeclared-wait-covers-frees-meanwhile": {"alloc", "TestWaitForTheDeviceCoversNoLaterFree"},
