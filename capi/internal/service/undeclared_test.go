@@ -16,13 +16,12 @@ import (
 const torchLike, cupyLike = Announced | UndeclaredUses, Fleeting | UndeclaredUses
 
 // freedUnderReader frees a buffer of on while a stream that the service never hears of reads it.
-func (r *rig) freedUnderReader(on Stream, readerDevice cuda.Device) cuda.DevicePtr {
+func (r *rig) freedUnderReader(on Stream, readerDevice cuda.Device) {
 	const size = 64 * mib
 	p, reader := r.written(on, size, 0), r.stream(readerDevice, 0)
 	r.sync(on)
 	r.kernel(reader, sim.Read(p, size))
 	r.ok(r.Free(p, 0))
-	return p
 }
 
 // beginRaw starts a capture that nobody announces. end instantiates it.
