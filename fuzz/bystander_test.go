@@ -59,7 +59,7 @@ func (m *machine) sparesCaptures() bool {
 	if m.armed && m.how == "no-memory" || slices.ContainsFunc(m.pools, func(p *pool) bool { return !m.unlimited(p) }) {
 		return false
 	}
-	if m.has(noVirtual) { // a pool's reservation then has no pages, and so looks like room
+	if m.has(noVirtual | plainOnly) { // a pool's reservation then has no pages, and so looks like room
 		for _, p := range m.pools {
 			size += p.floor
 		}

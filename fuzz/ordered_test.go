@@ -67,7 +67,7 @@ func (m *machine) reseat(a args) { m.reseatFor(a, nil) }
 // launch would have. Another stream then writes the new buffer, and only the allocator orders the two.
 func (m *machine) reseatUnderWork(a args) {
 	writer := m.streams[a[2]]
-	if home := m.buffers[a[0]].home; home.released || home.undeclared || writer.undeclared || m.stall != nil {
+	if home := m.buffers[a[0]].home; home.released || home.undeclared || writer.undeclared {
 		writer = nil
 	}
 	m.reseatFor(a, writer)
