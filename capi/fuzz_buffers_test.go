@@ -255,7 +255,7 @@ func (m *machine) declare(b *buffer, s *stream) bool {
 	}
 	call := func() error { return table.Use(b.addr, s.Stream) }
 	if b.transient && !b.graph.open && b.pool.latest != b.graph {
-		if b.graph.kind == "lent" {
+		if b.graph.kind == "lent" && b.pool.latest != nil { // a sleep overwrites nothing
 			refused("use of an overwritten output", call(), ctable.Transient)
 		}
 		return false

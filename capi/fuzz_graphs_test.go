@@ -197,13 +197,13 @@ func (m *machine) endCapture(g *graph, failed bool) {
 		g.exec, err = d.GraphInstantiate(made)
 		return err
 	})
-	g.follows = []access{m.accessed(g.origin)}
 	if told := made; g.kind == "announced" {
 		if failed {
 			told = 0
 		}
 		failed = !m.last(func() error { return table.CaptureEnd(g.id, told) }, m.ifCapturing()...) || failed || g.pool.opens == 0
 	}
+	g.follows = []access{m.accessed(g.origin)}
 	m.raw(g.origin.Device, func(d *sim.Driver) error { return d.GraphDestroy(made) })
 	if failed {
 		m.finishGraph(g)
@@ -278,6 +278,11 @@ func (m *machine) record(a args) bool {
 		return err
 	}) {
 		m.newID(g.id)
+		for b := range each(m.buffers[:]) {
+			if b.graph == g { // an output may lie where the graph had scratch, even if no node names it
+				g.use(b)
+			}
+		}
 	} else {
 		m.forgetGraph(g)
 	}
@@ -350,7 +355,7 @@ func (m *machine) launch(a args) bool {
 			return true
 		}
 		if !u.transient { // gpumem makes the launch wait for its readers
-			m.waitFor(s, m.eager.past[u.buffer], u.writes)
+			m.waitFor(s, m.eager.past[u.buffer], u.writes || u.graph == g)
 			m.waitFor(s, u.pool.launches(), true)
 		}
 	}
@@ -384,9 +389,9 @@ func (m *machine) launched(g *graph, launch access) {
 		}
 	}
 	for _, u := range g.uses {
-		launch.write = u.writes
+		launch.write = u.writes || u.graph == g
 		m.eager.note(u.buffer, launch)
-		if u.filled = u.filled || u.writes; u.pool != nil {
+		if u.filled = u.filled && u.graph != g || u.writes; u.pool != nil {
 			u.pool.accesses = latest(u.pool.accesses, launch)
 		}
 	}
