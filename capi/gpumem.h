@@ -153,8 +153,8 @@ typedef struct gpumem_layout {
   gpumem_counter segments, reserved;
   /* The free blocks of the caches, and the free bytes that cannot go back to the driver
    * since they share a page with live ones. Each call of layout measures these two, so
-   * their peaks and totals cover only the moments of those calls. Among more than 256 free
-   * blocks, stranded may lag by an allocation or a free for every eight of them. */
+   * their peaks and totals cover only the moments of those calls. Among more than 256
+   * blocks, they may lag by an allocation or a free for every 16 blocks. */
   gpumem_counter free_blocks, stranded;
   /* The times that gpumem has made the host wait for the whole device. */
   int64_t device_waits;

@@ -3,6 +3,7 @@ package capture_test
 import (
 	"context"
 	"errors"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -192,6 +193,10 @@ func TestNeighboursRecycleDuringALongCapture(t *testing.T) {
 						r.Free(b)
 					}
 				})
+				if name == "stuck" && !strings.Contains(r.tb.Name(), "/ours/") { // nobody else may ask about other code's capture
+					equal(r, "the bytes held once it has ended", r.Stats().Held, 0)
+					return
+				}
 				within(r, "the most bytes reserved", r.Stats().PeakReserved, 64*MiB, 176*MiB)
 			})
 		})

@@ -24,7 +24,7 @@ var plantedBugs = []plantedBug{
 	{"free-forgets-other-streams", "internal/mem/arena/notes.go", "n.fences.Add(fence)", ""},
 	{"merge-keeps-the-older-stamp", "internal/mem/blocks/blocks.go", "max(prev.Stamp, stamp)", "prev.Stamp"},
 	{"stitched-buffer-has-no-past", "internal/mem/arena/stitched.go", "a.set.At(i).Stamp = stamp", "a.set.At(i).Stamp = 0"},
-	{"forks-of-a-capture-not-read", "internal/graph/operands.go", "slices.Insert(others, 0, origin)", "append(others[:0], origin)"},
+	{"forks-of-a-capture-not-read", "internal/graph/operands.go", "if !known {", "if false {"},
 	{"generation-not-advanced", "internal/mem/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/heap/sweep.go", "c.Account.Suspended() || c.After(hole).Passed()", "true"},
 	{"borrowing-skips-its-wait", "internal/heap/borrow.go", "past.Order(c.Line().ForMemory())", "past.Seal()"},

@@ -66,6 +66,9 @@ func TestConcurrentStress(t *testing.T) {
 // stress runs the workers, of which so many follow PyTorch's rule.
 func stress(t *testing.T, d *testdevice.Device, config alloc.Config, hiders uint64) {
 	config.Limit = 256 * miB
+	if d.Sim != nil {
+		d.Driver = &fragileDriver{Driver: d.Driver, t: t}
+	}
 	c := &crowd{Fixture: testalloc.Open(t, d, config), parcels: make(chan parcel, 8)}
 	c.Must(c.replacePools())
 	var group sync.WaitGroup

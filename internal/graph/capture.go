@@ -36,6 +36,10 @@ type Capture struct {
 	reader  nodes.Reader
 	leaving []Block // no longer held in the ledger, and still to be let go
 
+	// asking keeps our cuStreamEndCapture apart from the questions of frontier.
+	asking  sync.RWMutex
+	askable bool // we have begun the driver's capture, and not ended it
+
 	nccl string // the name of a kernel of NCCL's; guarded by the heap's lock
 
 	// These are guarded by the set's lock.

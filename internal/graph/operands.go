@@ -6,6 +6,10 @@ package graph
 // before then, by any goroutine, is held provisionally until the capturing goroutine has
 // read the nodes so far, at its next call. So that other streams recycle their memory even
 // if there is no such call, a buffer needs no hold if no node was added in its life.
+//
+// cuStreamGetCaptureInfo can crash if another thread ends the stream's capture meanwhile. So we ask
+// only about streams that are known to be in the capture, and other goroutines ask only about a
+// capture that we end ourselves.
 
 import (
 	"cmp"
@@ -26,17 +30,43 @@ func (s *Set) openCaptures() []*Capture {
 	return s.open
 }
 
-// frontier asks the driver where the capture stands. Any stream may have joined it by raw
-// calls, with none to the allocator since.
+// frontier asks the driver where the capture stands. Any stream may have joined it by raw calls, with
+// none to the allocator since. If one is capturing and we cannot tell for whom, the Frontier is zero.
 func (c *Capture) frontier() nodes.Frontier {
-	h, origin := c.set.heap, c.origin.Line.Raw
-	others := slices.DeleteFunc(h.Leases.Capturing(), func(s cuda.Stream) bool { return s == origin })
-	return nodes.FrontierOf(h.Device, slices.Insert(others, 0, origin))
+	c.asking.RLock()
+	defer c.asking.RUnlock()
+	if !c.askable && !c.foreign() {
+		return nodes.Frontier{}
+	}
+	s, own, known := c.set, []cuda.Stream{c.origin.Line.Raw}, true
+	capturing := s.heap.Leases.Capturing()
+	s.locked(func() {
+		for _, raw := range capturing {
+			if c.has(raw) && raw != own[0] {
+				own = append(own, raw)
+			}
+			known = known && slices.ContainsFunc(s.open, func(other *Capture) bool { return other.has(raw) })
+		}
+	})
+	if !known {
+		return nodes.Frontier{}
+	}
+	return nodes.FrontierOf(s.heap.Device, own)
+}
+
+// has reports whether a stream is known to be in the capture. The caller holds the set's lock.
+func (c *Capture) has(raw cuda.Stream) bool {
+	return slices.ContainsFunc(c.parts, func(p *part) bool {
+		return p.stream.Line.Raw == raw && (c.foreign() || c.set.joined[p.stream] == p)
+	})
 }
 
 // Allocated implements [heap.Captures].
 func (s *Set) Allocated(b heap.Buffer) {
 	for _, c := range s.openCaptures() {
+		if c.foreign() {
+			continue
+		}
 		now := c.frontier()
 		_ = c.whileOpen(func() error { // or it has ended, and can name nothing more
 			c.ledger.Allocated(b, now)

@@ -149,30 +149,48 @@ func (s *Set) discover(stream *lease.Stream) (*part, error) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	c, err := s.numbered(info.ID, stream.Line.Raw)
+	if err != nil {
+		return nil, err
+	}
+	p := c.partOf(stream)
+	if !c.foreign() { // only the driver knows when other code's capture ends
+		p.join()
+	}
+	return p, nil
+}
+
+// OriginOf returns the stream that began an open capture, given the driver's number for it and one of its streams.
+func (s *Set) OriginOf(id uint64, member cuda.Stream) (cuda.Stream, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	c, err := s.numbered(id, member)
+	if err != nil {
+		return 0, err
+	}
+	return c.origin.Line.Raw, nil
+}
+
+// numbered returns the open capture that a stream is in. Only as a last resort does it ask about
+// other code's captures, which may be ending on other threads. The caller holds the set's lock.
+func (s *Set) numbered(id uint64, member cuda.Stream) (*Capture, error) {
+	unnumbered := func(c *Capture) bool { return c.foreign() && c.driverID == 0 }
 	for _, c := range s.open {
-		if err := c.identify(); err != nil {
-			return nil, err
+		if c.driverID == id || unnumbered(c) && c.origin.Line.Raw == member {
+			c.driverID = id
+			return c, nil
 		}
-		if c.driverID == info.ID {
-			p := c.partOf(stream)
-			if !c.foreign() { // only the driver knows when other code's capture ends
-				p.join()
+	}
+	for _, c := range s.open {
+		if unnumbered(c) {
+			info, err := s.captureInfo(c.origin)
+			if err != nil {
+				return nil, err
 			}
-			return p, nil
+			if c.driverID = info.ID; info.ID == id {
+				return c, nil
+			}
 		}
 	}
 	return nil, fault.ErrForeignCapture
-}
-
-// identify learns the driver's number for other code's capture, if that has begun.
-// The caller holds the set's lock.
-func (c *Capture) identify() error {
-	if !c.foreign() || c.driverID != 0 {
-		return nil
-	}
-	info, err := c.set.captureInfo(c.origin)
-	if err == nil {
-		c.driverID = info.ID
-	}
-	return err
 }

@@ -98,6 +98,9 @@ func (c *Capture) recordPiece() error {
 		c.driverID, c.allRead = info.ID, false
 		c.parts[0].join()
 	})
+	c.asking.Lock()
+	defer c.asking.Unlock()
+	c.askable = err == nil
 	return err
 }
 
@@ -106,7 +109,7 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	d := c.set.heap.Device
 	var graph cuda.Graph
 	err := d.Do(func() (err error) {
-		graph, err = d.Driver.StreamEndCapture(c.origin.Line.Raw)
+		graph, err = c.endInDriver()
 		return err
 	})
 	if err != nil {
@@ -155,7 +158,7 @@ func (c *Capture) stopRecording() {
 		if status, err := d.Driver.StreamIsCapturing(raw); err != nil || status == cuda.CaptureNone {
 			return err
 		}
-		graph, err := d.Driver.StreamEndCapture(raw)
+		graph, err := c.endInDriver()
 		switch {
 		case err == nil:
 			d.Undo(func() error { return d.Driver.GraphDestroy(graph) })
@@ -165,4 +168,12 @@ func (c *Capture) stopRecording() {
 		}
 		return nil
 	})
+}
+
+// endInDriver is cuStreamEndCapture, inside Do.
+func (c *Capture) endInDriver() (cuda.Graph, error) {
+	c.asking.Lock()
+	defer c.asking.Unlock()
+	c.askable = false
+	return c.set.heap.Device.Driver.StreamEndCapture(c.origin.Line.Raw)
 }

@@ -105,17 +105,20 @@ func (st *State) Stats() snapshot.Stats {
 type Layout struct {
 	pages.Traffic
 	Reserved, PeakReserved int64
-	FreeBlocks             int64 // of all caches
 }
 
 // Stranded is as in alloc.OutOfMemoryError. It looks at every hole.
 func (st *State) Stranded() int64 { return max(0, st.Stats().Cached-st.releasable(nil)) }
 
-// Layout takes time in proportion to the caches.
-func (st *State) Layout() Layout {
-	l := Layout{Traffic: st.store.Traffic, Reserved: st.store.Reserved, PeakReserved: st.store.Peak}
+// FreeBlocks counts those of all caches. It looks at every block.
+func (st *State) FreeBlocks() (count int64) {
 	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) { l.FreeBlocks += int64(c.FreeBlocks()) })
+		p.EachCache(func(c *Cache) { count += int64(c.FreeBlocks()) })
 	}
-	return l
+	return count
+}
+
+// Layout returns the counts of the driver's allocations.
+func (st *State) Layout() Layout {
+	return Layout{Traffic: st.store.Traffic, Reserved: st.store.Reserved, PeakReserved: st.store.Peak}
 }

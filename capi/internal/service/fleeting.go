@@ -9,6 +9,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
@@ -150,12 +151,12 @@ func (d *device) visitCapturing(on Stream) (*stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, c := range d.captures {
-		if origin, err := d.captureInfo(c.origin); err != nil {
-			return nil, err
-		} else if origin.ID == own.ID {
-			return d.visitAnonymous(on, c)
-		}
+	origin, err := (*core.Allocator)(d.Allocator).Graphs().OriginOf(own.ID, raw)
+	if err != nil {
+		return nil, err
+	}
+	if i := slices.IndexFunc(d.captures, func(c *openCapture) bool { return c.origin == origin }); i >= 0 {
+		return d.visitAnonymous(on, d.captures[i])
 	}
 	return nil, alloc.ErrForeignCapture
 }

@@ -82,7 +82,7 @@ type device struct {
 	works       []work // those in progress
 
 	freeBlocks, stranded Counter
-	strandedAt           struct{ calls, reserved int64 }
+	measuredAt           struct{ calls, reserved int64 }
 	atReset              totals
 }
 

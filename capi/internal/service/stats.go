@@ -71,15 +71,16 @@ func (d *device) measure() Layout {
 	buffers := d.heap.Externals().Tallies(nil)[0].Buffers
 	calls := buffers.Added + buffers.Removed
 	d.heap.Inspect(func(st *heap.State) {
-		// PyTorch asks at every memory_allocated, so among many holes the calls since must pay for a new look.
+		// PyTorch asks at every memory_allocated, so among many blocks the calls since must pay for a new look.
 		const few = 256
 		now = st.Layout()
-		if since := calls - d.strandedAt.calls; now.FreeBlocks <= few || since < 0 || since >= now.FreeBlocks/8 || now.Reserved != d.strandedAt.reserved {
+		blocks, since := buffers.Current+d.freeBlocks.Current, calls-d.measuredAt.calls
+		if blocks <= few || since < 0 || since >= blocks/16 || now.Reserved != d.measuredAt.reserved {
 			d.stranded.Change(st.Stranded() - d.stranded.Current)
-			d.strandedAt.calls, d.strandedAt.reserved = calls, now.Reserved
+			d.freeBlocks.Change(st.FreeBlocks() - d.freeBlocks.Current)
+			d.measuredAt.calls, d.measuredAt.reserved = calls, now.Reserved
 		}
 	})
-	d.freeBlocks.Change(now.FreeBlocks - d.freeBlocks.Current)
 	return Layout{
 		Segments:   Counter{Current: now.Made - now.Released, Peak: now.Peak, Added: now.Made, Removed: now.Released},
 		Reserved:   Counter{Current: now.Reserved, Peak: now.PeakReserved, Added: now.Bytes, Removed: now.Bytes - now.Reserved},

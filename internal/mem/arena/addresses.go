@@ -23,8 +23,11 @@ func hashAddress(p cuda.DevicePtr) uint32 {
 	return uint32((h ^ h>>32) * goldenRatio >> 32)
 }
 
+// sparseBelow is the size up to which a table is kept nearly empty, which costs little and saves probes.
+const sparseBelow = 4096
+
 func (t *addresses) add(p cuda.DevicePtr, i blocks.Index) {
-	if t.count++; 2*t.count > len(t.slots) {
+	if t.count++; 2*t.count > len(t.slots) || len(t.slots) < sparseBelow && 16*t.count > len(t.slots) {
 		t.grow()
 	}
 	t.place(addressSlot{hashAddress(p), i})

@@ -16,12 +16,18 @@ const (
 type bins struct {
 	summary uint32                // bit w: words[w] is not 0
 	words   [binCount / 64]uint64 // bit b: heads[b] is not None
-	count   uint32                // of the blocks in all bins
 	heads   [binCount]Index
 }
 
-// FreeBlocks returns the number of free blocks.
-func (s *Set) FreeBlocks() int { return int(s.count) }
+// FreeBlocks counts the free blocks. A running count would slow every hit.
+func (s *Set) FreeBlocks() (count int) {
+	for i := range s.all {
+		if s.all[i].State == Free {
+			count++
+		}
+	}
+	return count
+}
 
 func binOf(size int64, class Class) uint {
 	granules := uint64(size) / Granule
@@ -50,14 +56,12 @@ func (s *Set) link(i Index, b *Block, bin uint) {
 	head := s.heads[bin]
 	b.bin, b.prevFree, b.nextFree = uint16(bin), None, head
 	s.heads[bin] = i
-	s.count++
 	s.all[head].prevFree = i // the record of None absorbs this when the bin is empty
 	s.words[bin/64] |= 1 << (bin % 64)
 	s.summary |= 1 << (bin / 64)
 }
 
 func (s *Set) unlink(b *Block) {
-	s.count--
 	s.all[b.nextFree].prevFree = b.prevFree
 	if b.prevFree != None {
 		s.all[b.prevFree].nextFree = b.nextFree
