@@ -46,7 +46,6 @@ class Statistics {
       measure(device, id, reserved);
       to.reserved_bytes_by_private_pools[id][all] = to.reserved_bytes_by_private_pools[id][large] = reserved;
     }
-    std::erase_if(pools_[device], [&](const auto& pool) { return pool.second.current == 0 && !find_pool(device, pool.first).pool; });
 #endif
   }
 
