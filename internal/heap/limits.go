@@ -44,17 +44,20 @@ func trimAndWait(st *State, keep int64, patient bool) (released int64, err error
 	if st.store.Reserved <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
-	work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
-		return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
-	})
-	if len(work) == 0 {
-		return released, h.Device.Failure()
+	for range 2 { // a pending block that the first wait releases may take a new stamp
+		work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
+			return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
+		})
+		if len(work) == 0 || st.store.Reserved <= keep {
+			break
+		}
+		st.Unlocked(func() { err = work.Wait(context.Background()) })
+		if err = cmp.Or(err, h.Err()); err != nil {
+			return released, err
+		}
+		released += trim(st, keep)
 	}
-	st.Unlocked(func() { err = work.Wait(context.Background()) })
-	if err = cmp.Or(err, h.Err()); err != nil {
-		return released, err
-	}
-	return released + trim(st, keep), h.Device.Failure()
+	return released, h.Device.Failure()
 }
 
 func trim(st *State, keep int64) (released int64) {
