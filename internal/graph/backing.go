@@ -30,11 +30,16 @@ func (b windowBacking) Place(_ *heap.State, c *heap.Cache, request arena.Request
 }
 
 func (b windowBacking) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
+	b.disown(spans)
+	b.window.DropIdle()
+}
+
+// disown records that no cache holds the spans any more.
+func (b windowBacking) disown(spans []segments.Span) {
 	r := b.window.Range
 	for _, span := range spans {
 		r.Owned.Remove(r.Run(span))
 	}
-	b.window.DropIdle()
 }
 
 // backing returns where the capture's memory comes from, and opens its window on first use.

@@ -60,7 +60,7 @@ func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 	if !c.pool.Plain {
 		w, err := st.OpenWindow(c.scratch)
 		if err == nil {
-			f.window, shared = w, newLentBacking(w, windowBacking{w})
+			f.window, shared = w, newLentBacking(w)
 		} else if !errors.Is(err, pages.ErrNoAddresses) {
 			return err
 		}

@@ -8,22 +8,16 @@ import (
 
 // lentBacking places buffers in a window as a capture's does, but gives up only the pages that
 // no graph needs.
-type lentBacking struct {
-	heap.Backing
-	window *window.Window
-}
+type lentBacking struct{ windowBacking }
 
-// newLentBacking returns the backing for lent work in a new window, given that for a capture there.
-func newLentBacking(w *window.Window, ofCapture heap.Backing) heap.Backing {
+// newLentBacking returns the backing for lent work in a new window.
+func newLentBacking(w *window.Window) heap.Backing {
 	w.Loosen()
-	return lentBacking{ofCapture, w}
+	return lentBacking{windowBacking{w}}
 }
 
 // Release implements [heap.Backing].
 func (b lentBacking) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
-	r := b.window.Range
-	for _, span := range spans {
-		r.Owned.Remove(r.Run(span))
-	}
+	b.disown(spans)
 	b.window.DropUnshared()
 }
