@@ -272,7 +272,7 @@ func (m *machine) touch(b *buffer, s *stream, way string, write bool) {
 	undeclared := way != "declared" && b.home.undeclared() && !b.transient && !b.elastic && (g == nil || b.graph == g)
 	if g != nil && g.kind == "unannounced" {
 		undeclared = true // its launches call use
-	} else if g != nil && s == g.origin && b.pool != g.pool && b.home.Device == s.Device && way != "declared" {
+	} else if g != nil && s == g.origin && b.pool != g.pool && way != "declared" {
 		undeclared = true // gpumem finds it in the graph
 	}
 	if undeclared && way == "hidden" && g == nil {

@@ -158,6 +158,7 @@ var idioms = []string{
 	"pool P S sleepable; alloc-in B S _ P; check B; sleep P; alloc; wake P; check B",
 	"pool P S; limit-pool P; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P",
 	"peer d0; peer d1; alloc B S Z filled; check B; free B; alloc B S Z filled",
+	"peer d0; peer d1; pool P S graph; alloc B T Z filled; capture G S P announced; check B S hidden; free B; alloc B T Z filled; end G well; launch G",
 	"alloc B S Z filled; share B S live; share B S freed",
 	"elastic B S; back B S; check B; give-back B; back B; check B",
 }

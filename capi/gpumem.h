@@ -262,9 +262,9 @@ typedef struct gpumem_api {
 
   /* Call these just before cuStreamBeginCapture and just after cuStreamEndCapture.
    * cu_graph is read for the buffers from outside the pool that it uses, which then
-   * stay in place even if freed. That includes those of a device that has this one as a peer;
-   * give such a buffer to use if it may be freed during the capture. Pass 0 if the capture
-   * failed or its graph is gone: only the buffers that were freed or given to use then stay.
+   * stay in place even if freed. That includes those of a device that has this one as a peer.
+   * Pass 0 if the capture failed or its graph is gone: only the buffers that were freed or
+   * given to use then stay.
    * Launch the graph on stream, or after the work that stream has at capture_end. If the graph
    * keeps a freed buffer of a fleeting stream, capture_end may wait for the device. */
   gpumem_status (*capture_begin)(gpumem_stream stream, gpumem_pool pool, gpumem_graph *graph);

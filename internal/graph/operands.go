@@ -30,6 +30,17 @@ func (s *Set) openCaptures() []*Capture {
 	return s.open
 }
 
+// watchers returns the open captures that may use the heap's memory: its own, and those of its peers.
+func (s *Set) watchers() []*Capture {
+	all := s.openCaptures()
+	for other := range sets.Range {
+		if peer := other.(*Set); peer.heap.Device.Capturing() && peer.heap.Device.Reaches(s.heap.Device) {
+			all = slices.Concat(all, peer.openCaptures())
+		}
+	}
+	return all
+}
+
 // frontier asks the driver where the capture stands. Any stream may have joined it by raw calls, with
 // none to the allocator since. If one is capturing and we cannot tell for whom, the Frontier is zero.
 func (c *Capture) frontier() nodes.Frontier {
@@ -63,7 +74,7 @@ func (c *Capture) has(raw cuda.Stream) bool {
 
 // Allocated implements [heap.Captures].
 func (s *Set) Allocated(b heap.Buffer) {
-	for _, c := range s.openCaptures() {
+	for _, c := range s.watchers() {
 		if c.foreign() {
 			continue
 		}
@@ -77,35 +88,32 @@ func (s *Set) Allocated(b heap.Buffer) {
 
 // Freeing implements [heap.Captures].
 func (s *Set) Freeing(b heap.Buffer) {
-	for _, c := range s.openCaptures() {
+	for _, c := range s.watchers() {
 		var young bool
-		s.locked(func() { young = c.ledger.Young(b) })
+		c.set.locked(func() { young = c.ledger.Young(b) })
 		if young {
 			now := c.frontier()
-			s.locked(func() { c.ledger.Observe(now) })
+			c.set.locked(func() { c.ledger.Observe(now) })
 		}
-	}
-	_ = b.With(func(cache *heap.Cache, i blocks.Index) error { // the free itself reports a stale buffer
-		s.mu.Lock()
-		defer s.mu.Unlock()
-		for _, c := range s.open {
+		_ = c.onAnyBuffer(b, func(cache *heap.Cache, i blocks.Index) error { // the free itself reports a stale buffer
 			switch {
-			case c.ended || cache.Capturing() || cache.Role == heap.Lent || c.shares(cache):
-			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line() && s.joined[p.stream] == p }):
+			case cache.Capturing() || cache.Role == heap.Lent || c.shares(cache):
+			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line() && c.set.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:
 				c.ledger.Freeing(b, Block{Cache: cache, Index: i})
 			}
-		}
-		return nil
-	})
+			return nil
+		})
+	}
 }
 
 // MayLetGo implements [heap.Captures].
-func (s *Set) MayLetGo() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.ContainsFunc(s.open, func(c *Capture) bool { return c.ledger.HasDoubted() })
+func (s *Set) MayLetGo() (may bool) {
+	for _, c := range s.watchers() {
+		c.set.locked(func() { may = may || c.ledger.HasDoubted() })
+	}
+	return may
 }
 
 // ReadNodes implements [heap.Part]. It is a part of cache hits, so it waits for no lock
@@ -203,7 +211,9 @@ func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 		if reaches(reach, b.Cache) {
 			b.Cache.Exclusive(func() {
 				err = cmp.Or(err, c.whileOpen(func() error {
-					c.hold(b.Cache, b.Index)
+					if b.Cache.Pool.Heap().Closed() == nil { // a peer may have closed since the free
+						c.hold(b.Cache, b.Index)
+					}
 					return nil
 				}))
 			})

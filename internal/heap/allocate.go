@@ -121,7 +121,7 @@ func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 			return Buffer{}, errors.Join(err, b.Free())
 		}
 	}
-	if h.Device.Capturing() && (part == nil || pool != nil) {
+	if h.Device.Watched() && (part == nil || pool != nil) {
 		h.Captures.Allocated(b)
 	}
 	s.state.scopes.Add(s.lease, b)

@@ -182,7 +182,7 @@ func (b Buffer) FreeTagged(tag uint64) error {
 	}
 	h := b.Heap()
 	defer b.cache.tellObserver()
-	if h.Device.Capturing() {
+	if h.Device.Watched() {
 		h.Captures.Freeing(b)
 	}
 	return b.With(func(c *Cache, i blocks.Index) error {

@@ -31,6 +31,7 @@ func (d *Device) Connect(peers []cuda.Device) error {
 		return errors.Join(fmt.Errorf("gpumem: open device %d: %w", d.Ordinal, err), d.Disconnect())
 	}
 	d.enrol()
+	d.countWatchers()
 	return nil
 }
 
@@ -123,8 +124,9 @@ func (d *Device) Access() []cuda.Device {
 // AddAccess adds a peer that has been admitted, and can reach all that is mapped.
 func (d *Device) AddAccess(peer cuda.Device) {
 	d.mu.Lock()
-	defer d.mu.Unlock()
 	d.access = append(slices.Clip(d.access), peer)
+	d.mu.Unlock()
+	d.countWatchers()
 }
 
 // Disconnect lets go of the primary contexts that Connect took.

@@ -36,6 +36,7 @@ type Device struct {
 
 	whole    wholeDevice
 	captures atomic.Int32
+	watchers atomic.Int32 // see Watched
 	failure  atomic.Error
 	closed   atomic.Bool
 
@@ -146,7 +147,7 @@ func (d *Device) CountCapture(delta int32) {
 	}
 	d.NoteCapture(delta)
 	d.captures.Add(delta)
-	d.alerts.Add(delta)
+	d.countWatchers()
 }
 
 // Capturing reports whether a capture that any stream might join is open.

@@ -13,7 +13,7 @@ import (
 // They may be another allocator's, such as that of a peer, so all open devices are listed.
 
 var enrolled = struct {
-	mu       sync.Mutex        // a leaf
+	mu       sync.Mutex        // only Device.mu nests inside
 	byDriver map[any][]*Device // each list is replaced and never changed, so a copy needs no lock
 }{byDriver: map[any][]*Device{}}
 
@@ -53,6 +53,26 @@ func (d *Device) siblings() []*Device {
 // Reaches reports whether another device has made this one its peer.
 func (d *Device) Reaches(other *Device) bool {
 	return other.Ordinal != d.Ordinal && other.driverKey() == d.driverKey() && slices.Contains(other.Access(), d.Ordinal)
+}
+
+// Watched reports whether an open capture may use the device's memory: one of its own, or a peer's.
+// Such a capture must hear of each allocation and free, so those take their slow paths.
+func (d *Device) Watched() bool { return d.watchers.Load() > 0 }
+
+// countWatchers brings Watched up to date on all of d's siblings.
+func (d *Device) countWatchers() {
+	enrolled.mu.Lock()
+	defer enrolled.mu.Unlock()
+	all := enrolled.byDriver[d.driverKey()]
+	for _, owner := range all {
+		var count int32
+		for _, user := range all {
+			if user.Capturing() && (user == owner || user.Reaches(owner)) {
+				count++
+			}
+		}
+		owner.alerts.Add(count - owner.watchers.Swap(count))
+	}
 }
 
 // NoteCapture adds delta to the captures that a context event must not break. Once it has
