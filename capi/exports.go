@@ -77,6 +77,14 @@ func gpumemAllocCached(stream C.gpumem_stream, size C.size_t, tag C.gpumem_tag, 
 	})
 }
 
+//export gpumemAllocAt
+func gpumemAllocAt(stream C.gpumem_stream, size C.size_t, pool C.gpumem_pool, tag C.gpumem_tag, address C.uintptr_t) C.gpumem_status {
+	return call(func(s *service.Service) error {
+		_, err := s.AllocAt(streamOf(stream), uint64(size), service.ID(pool), uint64(tag), cuda.DevicePtr(address))
+		return err
+	})
+}
+
 //export gpumemFree
 func gpumemFree(address C.uintptr_t, tag C.gpumem_tag) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.Free(cuda.DevicePtr(address), uint64(tag)) })

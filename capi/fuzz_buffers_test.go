@@ -57,7 +57,28 @@ func (m *machine) alloc(a args) bool {
 	return s != nil
 }
 
-func (m *machine) allocIn(a args) bool {
+func (m *machine) allocIn(a args) bool { return m.allocNamed(a, "filled") }
+
+// allocAt asks for the address that was freed last, whoever had it and whatever its size was.
+func (m *machine) allocAt(a args) bool {
+	m.makeRoom(a[0])
+	if len(m.freed) == 0 {
+		return false
+	}
+	for b := range m.occupants {
+		if b.freed && b.addr == m.freed[len(m.freed)-1] { // the graph's launches would share the new buffer
+			return true
+		}
+	}
+	if s := pick(m.streams[:], a[1], nil); s != nil && m.pools[a[3]] == nil {
+		m.allocate(a[0], s, bytesOf(m.step.word(2)), nil, "at")
+	} else {
+		m.allocNamed(a, "at")
+	}
+	return true
+}
+
+func (m *machine) allocNamed(a args, way string) bool {
 	p := pick(m.pools[:], a[3], nil)
 	s := pick(m.streams[:], a[1], func(s *stream) bool {
 		switch g := s.graph; {
@@ -71,7 +92,7 @@ func (m *machine) allocIn(a args) bool {
 		return true
 	})
 	if s != nil {
-		m.allocate(a[0], s, bytesOf(m.step.word(2)), p, "filled")
+		m.allocate(a[0], s, bytesOf(m.step.word(2)), p, way)
 	}
 	return s != nil
 }
@@ -99,6 +120,9 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 		switch {
 		case way == "cached":
 			b.addr, err = table.AllocCached(s.Stream, size, tag)
+		case way == "at":
+			b.addr = m.freed[len(m.freed)-1]
+			err = table.AllocAt(s.Stream, size, named.number(), tag, b.addr)
 		case way == "by-go" && s.kind == "lent" && g == nil:
 			if b.ofGo, err = s.lease.Alloc(size); err == nil {
 				if b.addr, err = b.ofGo.On(s.lease); err != nil {
@@ -121,7 +145,11 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 		refused("alloc past a limit on live bytes", request(), ctable.OutOfMemory)
 		return
 	}
-	if !m.ok(request, m.ifShort(s.Device, b.pool, size)...) || b.addr == 0 && way == "cached" {
+	allowed := m.ifShort(s.Device, b.pool, size)
+	if way == "at" {
+		allowed = []error{ctable.Invalid, ctable.Busy}
+	}
+	if !m.ok(request, allowed...) || b.addr == 0 && way == "cached" {
 		return
 	}
 	m.admit(slot, b)

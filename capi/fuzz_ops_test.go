@@ -30,6 +30,7 @@ func init() {
 	}
 	add("alloc", 30, (*machine).alloc, aBuffer, aStream, sizes, operand{"filled", "filled", "filled", "unwritten", "cached", "by-go"})
 	add("alloc-in", 14, (*machine).allocIn, aBuffer, aStream, sizes, aPool)
+	add("alloc-at", 5, (*machine).allocAt, aBuffer, aStream, sizes, aPool)
 	add("free", 26, (*machine).free, aBuffer, operand{"now", "quickly"})
 	add("fill", 10, (*machine).fill, aBuffer, aStream, operand{"declared", "undeclared", "hidden"})
 	add("check", 14, (*machine).check, aBuffer, aStream, operand{"declared", "undeclared", "hidden"})

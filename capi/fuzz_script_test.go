@@ -159,6 +159,8 @@ var idioms = []string{
 	"pool P S; limit-pool P; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P",
 	"peer d0; peer d1; alloc B S Z filled; check B; free B; alloc B S Z filled",
 	"peer d0; peer d1; pool P S graph; alloc B T Z filled; capture G S P announced; check B S hidden; free B; alloc B T Z filled; end G well; launch G",
+	"alloc B S Z filled; check B T; free B; alloc-at B S Z; check B T; free B; alloc-at B S",
+	"pool P S; alloc-in C S _ P; alloc-in B S Z P; free C; free B; alloc-at B S Z P; check B T; alloc-in C S _ P",
 	"alloc B S Z filled; share B S live; share B S freed",
 	"elastic B S; back B S; check B; give-back B; back B; check B",
 }

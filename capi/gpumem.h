@@ -367,6 +367,11 @@ typedef struct gpumem_api {
   /* Bounds the bytes of the pool's live buffers exactly, and its growth to a few MiB more.
    * It replaces the bound of pool_set_limit. 0 means no limit. */
   gpumem_status (*pool_set_live_limit)(gpumem_pool pool, int64_t bytes);
+  /* alloc at the address of a freed buffer, whose bytes it leaves as they are. A graph may name that
+   * address. The memory must still be the stream's in that pool, as it stays in a graph pool, or the
+   * status is GPUMEM_ERROR_INVALID. If another buffer is in the way, or a stream that was given to
+   * use has not finished with it, the status is GPUMEM_ERROR_BUSY. A size of 0 allocates nothing. */
+  gpumem_status (*alloc_at)(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void *address);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

@@ -182,6 +182,10 @@ static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_W
 static gpumem_status pool_usage(gpumem_pool pool, gpumem_pool_usage *usage) { return GO_WITH(usage, gpumemPoolUsage(pool, usage)); }
 static gpumem_status pool_set_live_limit(gpumem_pool pool, int64_t bytes) { return GO(gpumemPoolSetLiveLimit(pool, bytes)); }
 
+static gpumem_status alloc_at(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void *address) {
+  return GO_WITH(address, gpumemAllocAt(stream, size, pool, tag, (uintptr_t)address));
+}
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -198,7 +202,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       elastic_alloc, elastic_back, elastic_give_back,
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
-      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit,
+      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

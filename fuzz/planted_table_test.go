@@ -14,7 +14,7 @@ var tableBugs = []plantedBug{
 	{"table-ids-start-again", service + "service.go", "s := &Service{queue: queue,", "lastID.Store(0)\ns := &Service{queue: queue,"},
 	{"table-alloc-loses-its-tag", service + "buffers.go", "External: true, Tag: tag}\n\terr", "External: true}\n\terr"},
 	{"table-queued-free-outlives-lent-work", service + "work.go", "d.catchUp() //", "//"},
-	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "b, err := d.alloc(on, size, from, tag)", "s.draining.Lock()\nb, err := d.alloc(on, size, from, tag)\ns.draining.Unlock()"},
+	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "b, err := d.alloc(on, size, from, tag, at)", "s.draining.Lock()\nb, err := d.alloc(on, size, from, tag, at)\ns.draining.Unlock()"},
 	{"table-live-limit-forgets-the-request", service + "pools.go", "live+request.Size() > limit", "live > limit"},
 	{"table-unannounced-pool-counts-nothing", service + "unannounced.go", ", named.countIn)", ")"},
 	{"table-unannounced-graph-keeps-its-pool", service + "unannounced.go", "d.soon(func() error { return u.close(false) })", ""},

@@ -116,7 +116,7 @@ func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 		return Buffer{}, err
 	}
 	// In a capture, only the graph's own buffers can be filled.
-	if h.config.Poison && (part == nil || pool == nil) {
+	if h.config.Poison && request.At == 0 && (part == nil || pool == nil) {
 		if err := b.poisonNew(); err != nil {
 			return Buffer{}, errors.Join(err, b.Free())
 		}
@@ -143,6 +143,9 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 	if err != nil {
 		return Buffer{}, err
 	}
+	if request.At != 0 {
+		return c.allocAt(request)
+	}
 	c.Exclusive(func() {
 		if c.serves() == nil {
 			b = c.Hit(request)
@@ -153,6 +156,27 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 	}
 	request.Missed = true
 	return s.miss(c, request, part)
+}
+
+// allocAt serves a request that names its address.
+func (c *Cache) allocAt(request arena.Request) (b Buffer, err error) {
+	err = c.Pool.heap.Exclusive(func(st *State) (err error) {
+		region := &st.home
+		if ordered, ok := c.backing.(*orderedBacking); ok {
+			region = ordered.region
+		}
+		c.Exclusive(func() {
+			var ref arena.Ref
+			if err = c.serves(); err == nil {
+				ref, err = region.PlaceAt(place.Job{Request: request, Arena: &c.Arena})
+			}
+			if err == nil {
+				b = c.Buffer(ref.Index())
+			}
+		})
+		return err
+	})
+	return b, err
 }
 
 // Hit returns a cached block, or the zero Buffer. The caller holds the cache's lock.

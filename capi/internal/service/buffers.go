@@ -26,11 +26,16 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 			return p, nil
 		}
 	}
+	return s.AllocAt(on, size, from, tag, 0)
+}
+
+// AllocAt is Alloc with no fast path, and at an address unless that is 0.
+func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
 	d, err := s.open(on.Device)
 	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
-	b, err := d.alloc(on, size, from, tag)
+	b, err := d.alloc(on, size, from, tag, at)
 	if errors.Is(err, alloc.ErrOutOfMemory) {
 		d.failures.Inc()
 	}
@@ -63,7 +68,7 @@ func (s *Service) handOut(b heap.Buffer) (cuda.DevicePtr, error) {
 	return b.Addr(), nil
 }
 
-func (d *device) alloc(on Stream, size uint64, from ID, tag Tag) (b heap.Buffer, err error) {
+func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (b heap.Buffer, err error) {
 	if size > blocks.MaxSize {
 		return b, fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
 	}
@@ -73,7 +78,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag) (b heap.Buffer,
 			return b, err
 		}
 	}
-	request := arena.Request{N: int64(size), External: true, Tag: tag}
+	request := arena.Request{N: int64(size), At: at, External: true, Tag: tag}
 	err = d.onStream(on, true, func(st *stream, u *unannounced) (err error) {
 		var source *graphs.Pool // serves in place of the pool that was named
 		if u != nil {

@@ -252,6 +252,8 @@ type Request struct {
 	// External asks for an external buffer, and Tag goes into the history.
 	External bool
 	Tag      uint64
+	// At, if set, is the address that the buffer must have. Only [Arena.ServeAddress] heeds it.
+	At cuda.DevicePtr
 }
 
 // Size returns the size of the block.
@@ -305,6 +307,9 @@ func (a *Arena) Serve(r Request) Ref {
 func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	b := a.set.At(i)
 	b.Site, b.Slack = 0, uint32(b.Size-r.N)
+	if b.Note != 0 && a.note(i).alias != nil { // a snapshot shows the pieces
+		a.set.At(a.note(i).pieces[len(a.note(i).pieces)-1]).Slack = b.Slack
+	}
 	a.count(r.N)
 	if a.watched {
 		a.sawAlloc(i, b, r)

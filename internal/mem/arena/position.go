@@ -1,6 +1,7 @@
 package arena
 
 import (
+	"fmt"
 	"iter"
 	"slices"
 
@@ -65,6 +66,50 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 	i := a.set.TakeAt(holes[0].block, at.addr, request.Size())
 	a.set.At(i).Note = 0
 	return a.begin(i, request), nil, nil
+}
+
+// ServeAddress serves a request at its address, where alias is nil or the stitched mapping, and pieces
+// are the memory behind the buffer. It does not wait. The caller holds the heap's lock too.
+func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (Ref, error) {
+	at := Position{addr: r.At, request: r, class: r.Class(), alias: alias, pieces: pieces}
+	for _, piece := range pieces {
+		for p := piece.Addr; int64(p-piece.Addr) < piece.Size; { // its end may wrap around
+			s := a.shared.Index.Find(p)
+			ours := s != nil && s.Owner.Arena == a && s.Owner.Run != (blocks.Run{})
+			if !ours || r.At%blocks.Granule != 0 || a.Whole && p != piece.Addr { // plain segments cannot be joined
+				return 0, fmt.Errorf("%w: the stream has no memory in this pool for %d bytes at %#x", fault.ErrInvalid, r.N, r.At)
+			}
+			if p = s.End(); a.Whole || r.Class() == blocks.Small && alias == nil { // only a large buffer needs its class
+				at.class = s.Owner.Class
+			}
+		}
+	}
+	for i := range a.Occupants(at) {
+		if a.revive(i, r) {
+			return a.begin(i, r), nil
+		}
+	}
+	if ref, _, _ := a.ServeAt(at); ref != 0 {
+		return ref, nil
+	}
+	return 0, fmt.Errorf("%w: some of the %d bytes at %#x are in use", fault.ErrBusy, r.N, r.At)
+}
+
+// revive makes a freed block live again if it is just what the request asks for, and only graphs keep it.
+// They go on holding it.
+func (a *Arena) revive(i blocks.Index, r Request) bool {
+	b := a.set.At(i)
+	if b.State != blocks.Parked || b.Addr != r.At || b.Size != r.Size() {
+		return false
+	}
+	n := a.note(i)
+	if n.queued || n.guard != nil || slices.ContainsFunc(n.fences, func(f timeline.Fence) bool { return !f.Finished() }) {
+		return false
+	}
+	a.countParked(n, -1)
+	a.meter.Add(0, -b.Size)
+	b.State = blocks.Live
+	return true
 }
 
 // Occupants yields the live and parked buffers that lie at a position. The caller holds the

@@ -49,7 +49,6 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 		p.State, p.Note, p.Slack = blocks.Piece, uint32(i), 0
 		n.pieces, stamp = append(n.pieces, piece), max(stamp, p.Stamp)
 	}
-	a.set.At(n.pieces[len(n.pieces)-1]).Slack = uint32(r.Size() - r.N)
 	a.set.At(i).Stamp = stamp
 	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.stamps
 	alias.freedAt.Store(inUse)

@@ -59,13 +59,19 @@ func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 		first := m.runs[0]
 		seam := first.Size()
 		offset = j.aligned(seam - min(free.below(first.End), seam))
-		if offset < seam && offset+size > seam && offset+size <= m.Size && m.freeUpTo(free, offset+size) {
+		if m.holds(offset, size) && m.freeUpTo(free, offset+size) {
 			s.clock++
 			m.lastUsed = s.clock
 			return m, offset
 		}
 	}
 	return nil, 0
+}
+
+// holds reports whether a buffer at an offset would lie within the mapping, and cross its seam.
+func (m *mapping) holds(offset, size int64) bool {
+	seam := m.runs[0].Size()
+	return offset < seam && offset+size > seam && offset+size <= m.Size
 }
 
 // freeUpTo reports whether all of the mapping is free from its seam to an offset.

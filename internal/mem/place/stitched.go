@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/segments"
 )
 
 // A fragment is the free bytes at one end of a page that is partly in use.
@@ -160,11 +161,27 @@ func (r *Region) stitched(j *Job, m *mapping, offset int64) (arena.Ref, error) {
 	if changed := r.acquire(j); !changed {
 		holes = r.free.holesUnder(r.pieces)
 	}
+	return j.Arena.Stitch(j.Request, &m.Alias, offset, r.covered(), holes), nil
+}
+
+// covered returns the addresses of the pieces. The result is good until the next call.
+func (r *Region) covered() []segments.Span {
 	r.spans = r.spans[:0]
 	for _, piece := range r.pieces {
 		span := r.Range.Span(piece.outer())
 		span.Addr, span.Size = span.Addr.Add(piece.start%unit), piece.size()
 		r.spans = append(r.spans, span)
 	}
-	return j.Arena.Stitch(j.Request, &m.Alias, offset, r.spans, holes), nil
+	return r.spans
+}
+
+// PlaceAt serves a job that names its address, from memory that its arena has already.
+func (r *Region) PlaceAt(j Job) (arena.Ref, error) {
+	for _, m := range r.mappings {
+		if offset := int64(j.At - m.Addr); m.Contains(j.At) && m.holds(offset, j.Size()) {
+			r.cover(&j, m.runs, offset)
+			return j.Arena.ServeAddress(j.Request, &m.Alias, r.covered())
+		}
+	}
+	return j.Arena.ServeAddress(j.Request, nil, []segments.Span{{Addr: j.At, Size: j.Size()}})
 }

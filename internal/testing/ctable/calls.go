@@ -35,6 +35,11 @@ func (t Table) AllocCached(on Stream, size int64, tag uint64) (cuda.DevicePtr, e
 	return cuda.DevicePtr(result), err
 }
 
+// AllocAt calls alloc_at.
+func (t Table) AllocAt(on Stream, size int64, pool, tag uint64, p cuda.DevicePtr) error {
+	return t.err(C.call_alloc_at(t.api, on.c(), C.size_t(size), C.uint64_t(pool), C.uint64_t(tag), C.uintptr_t(p)))
+}
+
 // Free calls free.
 func (t Table) Free(p cuda.DevicePtr, tag uint64) error {
 	return t.err(C.call_free(t.api, C.uintptr_t(p), C.uint64_t(tag)))

@@ -45,13 +45,11 @@ class Backend final : public caching::CUDAAllocator {
   }
 
 #if SINCE(13)
-  // gpumem cannot be asked for an address, but it tends to give a block that was just freed to the next request of its size.
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     gpumem_stream stream = describe(c10::cuda::getCurrentCUDAStream());
     if (routes.find(stream).custom || original_.serves_all()) return original_->allocateWithAddress(size, address);
-    c10::DataPtr buffer = allocate(size);
-    TORCH_CHECK(size == 0 || buffer.get() == address, "gpumem cannot place a tensor at a chosen address; allocate it from a MemPool that has an allocator of its own");
-    return buffer;
+    TORCH_CHECK(address || size == 0, "gpumem: a tensor cannot be placed at address 0");
+    return buffers_.serve(stream, size, address);
   }
 #endif
 

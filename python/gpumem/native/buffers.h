@@ -70,15 +70,18 @@ class Buffers {
  public:
   Buffers(Original& original, Fractions& fractions) : original_(original), fractions_(fractions) {}
 
-  c10::DataPtr serve(gpumem_stream stream, size_t size) {
+  // at, if set, is the address that the buffer must have.
+  c10::DataPtr serve(gpumem_stream stream, size_t size, void* at = nullptr) {
     auto [pool, custom] = routes.find(stream);
     if (custom || original_.serves_all()) return serve_from_original(stream, size);
     if (size == 0) return own(nullptr, stream.device);
     bool watched = observed();
     Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
     gpumem_tag tag = history.on() ? history.tag(stack) : 0;
-    void* buffer = nullptr;
-    if (any_shared_.load(std::memory_order_relaxed)) {
+    void* buffer = at;
+    if (at) {
+      check(api().alloc_at(stream, size, pool, tag, at));
+    } else if (any_shared_.load(std::memory_order_relaxed)) {
       if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
       if (!buffer) collect_shared_tensors();
     }

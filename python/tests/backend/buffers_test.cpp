@@ -144,13 +144,39 @@ TEST(raw_allocations) {
 
 #if SINCE(13)
 TEST(chosen_address) {
-  void* address = empty(8 * MiB).free();
+  void* address = static_cast<char*>(empty(32 * MiB).free()) + 5 * MiB;
   DataPtr x = backend().allocateWithAddress(8 * MiB, address);
   EXPECT_EQ(x.get(), address);
-  EXPECT_ERROR(backend().allocateWithAddress(8 * MiB, address), "cannot place a tensor at a chosen address");
+  EXPECT_ERROR(backend().allocateWithAddress(8 * MiB, address), "are in use");
+  EXPECT_ERROR(backend().allocateWithAddress(8 * MiB, nullptr), "address 0");
   EXPECT_EQ(allocated(), 8 * MiB);
   MemPool(own_allocator).use([&] { backend().allocateWithAddress(8 * MiB, address); });
   EXPECT_EQ(native.take_calls(), "allocateWithAddress;");
+}
+
+// One graph makes a gradient and another reads it. Between steps the script lets it go.
+TEST(gradient_returns_to_its_address) {
+  CUDAStream stream = new_stream();
+  Graph backward, optimizer;
+  Tensor gradient;
+  backward.capture(stream, [&] {
+    Tensor scratch = filled(24 * MiB);
+    gradient = filled(8 * MiB);
+  });
+  optimizer.capture(stream, [&] { gradient.read(); });
+  on(stream, [&] {
+    for (int step = 0; step < 3; step++) {
+      void* address = gradient.free();
+      EXPECT_EQ(allocated(), 0);
+      backward.replay();
+      route_this_thread(backward.pool);
+      gradient.data = backend().allocateWithAddress(gradient.size, address);
+      backend().endAllocateToPool(0, backward.pool);
+      backend().releasePool(0, backward.pool);
+      EXPECT_EQ(gradient.data.get(), address);
+      optimizer.replay();
+    }
+  });
 }
 #endif
 
