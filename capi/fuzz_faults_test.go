@@ -40,12 +40,15 @@ func (m *machine) exposed(call func() error) (faulted bool, err error) {
 	err = call()
 	m.inCall = false
 	if m.blocked != nil {
-		failf("%s on one device, and calls on another: %w", m.step.name, m.blocked)
+		failf("%s and calls from another thread: %w", m.step.name, m.blocked)
 	}
 	return m.injected > before, err
 }
 
-var slowCalls = []string{"MemCreate", "MemAlloc", "MemUnmap", "MemFree", "EventSynchronize", "StreamSynchronize", "CtxSynchronize"}
+var (
+	waitingCalls = []string{"MemFree", "EventSynchronize", "StreamSynchronize", "CtxSynchronize"}
+	mappingCalls = []string{"MemCreate", "MemAlloc", "MemUnmap"}
+)
 
 func (m *machine) watchDriver() {
 	thread := unix.Gettid()
@@ -53,9 +56,12 @@ func (m *machine) watchDriver() {
 		if unix.Gettid() != thread || !m.inCall {
 			return
 		}
-		if m.has(neighbour) && m.probes < 2 && m.blocked == nil && slices.Contains(slowCalls, method) {
+		waits := slices.Contains(waitingCalls, method)
+		if m.has(neighbour) && m.blocked == nil && (waits || m.probes < 2 && slices.Contains(mappingCalls, method)) {
 			m.probes++
-			m.blocked = callNeighbour()
+			if m.blocked = meanwhile(callNeighbour); waits && m.blocked == nil {
+				m.blocked = meanwhile(askEveryDevice)
+			}
 		}
 		setsUpThread := strings.HasSuffix(method, "Current") || method == "ThreadExchangeStreamCaptureMode"
 		if !m.armed || setsUpThread || m.noMemory && method != "MemCreate" && method != "MemAlloc" {
@@ -73,23 +79,33 @@ func (m *machine) watchDriver() {
 	})
 }
 
-// callNeighbour works on the last device from another thread, while the script's thread stands
-// still in a slow driver call. That ends only if the slow call holds no lock that this work needs.
-func callNeighbour() error {
+// callNeighbour works on the last device, which no step uses.
+func callNeighbour() {
+	on := ctable.Stream{Device: devices}
+	pool := get(table.PoolOpen(devices, "neighbour", ctable.EagerPool))
+	table.FreeQuickly(get(table.Alloc(on, miB, 0, 0)))
+	p := get(table.Alloc(on, miB, pool, 0))
+	must(table.Use(p, on))
+	must(table.Free(p, 0))
+	must(table.PoolClose(pool))
+	same("live buffers on the neighbour", get(table.Stats(devices)).All[0].Current, 0)
+}
+
+// askEveryDevice needs the locks of the service, the heap and the arenas on each device.
+func askEveryDevice() {
+	for device := range devices {
+		get(table.Stats(device))
+	}
+}
+
+// meanwhile makes calls from another thread, while the script's thread stands still in a slow
+// driver call. That ends only if the slow call holds no lock that they need.
+func meanwhile(calls func()) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		defer runtime.UnlockOSThread()
-		done <- caught(func() {
-			on := ctable.Stream{Device: devices}
-			pool := get(table.PoolOpen(devices, "neighbour", ctable.EagerPool))
-			table.FreeQuickly(get(table.Alloc(on, miB, 0, 0)))
-			p := get(table.Alloc(on, miB, pool, 0))
-			must(table.Use(p, on))
-			must(table.Free(p, 0))
-			must(table.PoolClose(pool))
-			same("live buffers on the neighbour", get(table.Stats(devices)).All[0].Current, 0)
-		})
+		done <- caught(calls)
 	}()
 	select {
 	case err := <-done:

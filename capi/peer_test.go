@@ -42,7 +42,9 @@ func (c caller) capture(on service.Stream, pool service.ID, body func()) (id ser
 // run launches a graph, and waits for it.
 func (c caller) run(exec cuda.GraphExec, on service.Stream) {
 	c.t.Helper()
-	c.raw(on.Device, func() error { return errors.Join(c.sim.GraphLaunch(exec, on.Handle), c.sim.StreamSynchronize(on.Handle)) })
+	c.raw(on.Device, func() error {
+		return errors.Join(c.sim.GraphLaunch(exec, on.Handle), c.sim.StreamSynchronize(on.Handle))
+	})
 }
 
 func (c caller) graphPool(name string) service.ID {

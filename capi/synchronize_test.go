@@ -36,6 +36,9 @@ func TestSynchronizeSparesACaptureThatIsAnnouncedMeanwhile(t *testing.T) {
 			case <-begun:
 			case <-time.After(200 * time.Millisecond): // capture_begin is waiting, as it should
 			}
+			if err := meanwhile(askEveryDevice); err != nil {
+				t.Errorf("calls beside the capture_begin that waits: %v", err)
+			}
 		})
 		must(table.Synchronize(0))
 		<-begun

@@ -94,6 +94,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
 	// Few scripts end lent work with a free still in the queue.
 	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
+	// It takes a rare wait, in a script with the option that looks for held locks.
+	"table-capture-end-waits-under-the-lock": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.
 	"event-kept-from-a-sudden-capture":       {"alloc", "TestCaptureBegunJustBeforeAnEventIsRecorded"},
 	"undeclared-wait-covers-frees-meanwhile": {"alloc", "TestWaitForTheDeviceCoversNoLaterFree"},

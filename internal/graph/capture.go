@@ -53,6 +53,7 @@ type Capture struct {
 // begin registers an open capture.
 func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 	caller := history.Caller()
+	defer s.Heap().Device.ExpectCapture()()
 	err = p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
 		set, h, origin := p.common.set, pool.Heap(), s.Entry()
 		set.mu.Lock()

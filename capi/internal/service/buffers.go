@@ -216,9 +216,12 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 	if err != nil {
 		return err
 	}
-	defer s.updateQueue()
-	return b.With(func(c *heap.Cache, i blocks.Index) error {
+	err = b.With(func(c *heap.Cache, i blocks.Index) error {
 		c.MarkMultiStream(i)
 		return nil
 	})
+	if s.queue.open() { // otherwise this call needs no lock that all devices share
+		s.updateQueue()
+	}
+	return err
 }

@@ -5,6 +5,7 @@ package service
 import (
 	"errors"
 	"fmt"
+	"sync"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
@@ -17,7 +18,9 @@ type graph struct {
 	object
 	*graphs.Foreign
 	pool *pool
-	open *openCapture // until its capture ends
+	// open is set until its capture ends. It changes under both ending and the device's lock.
+	open   *openCapture
+	ending sync.Mutex
 	// finished is set if that was said of it before then.
 	finished bool
 }
@@ -29,7 +32,12 @@ func (s *Service) countCapture(delta int32) {
 
 // BeginCapture announces a capture.
 func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
-	s.countCapture(1) // first, so that no free is left for later
+	d, err := s.open(on.Device)
+	if err != nil {
+		return 0, err
+	}
+	defer d.heap.Device.ExpectCapture()()
+	s.countCapture(1) // before the capture, so that no free is left for later
 	err = s.onDevice(on.Device, func(d *device) error {
 		p, err := d.pool(into)
 		if err == nil {
@@ -64,29 +72,35 @@ func errNoCapture(id ID) error {
 
 // EndCapture is told that a capture has ended, and made a graph unless that is 0.
 func (s *Service) EndCapture(id ID, made cuda.Graph) error {
-	return onObject(s, id, errNoCapture, func(g *graph) error {
-		if g.open == nil {
-			return errNoCapture(id)
-		}
-		err := g.End(made)
-		if errors.Is(err, alloc.ErrCapturing) && g.Open() {
-			return err
-		}
-		open := g.open
-		g.open = nil
-		s.countCapture(-1)
-		switch {
-		case g.Open(): // the driver would not say whether its capture has ended
-			err = errors.Join(err, g.closeAfter(nil))
-		case err != nil: // End has closed it
-			g.pool.forget(id)
-		case g.finished:
-			err = g.closeAfter(nil)
-		case g.pool.opens == 0:
-			err = g.closeWithPool()
-		}
-		return errors.Join(err, g.device.closeCapture(open))
-	})
+	g, err := objectOf[*graph](s, id, errNoCapture)
+	if err != nil {
+		return err
+	}
+	g.ending.Lock()
+	defer g.ending.Unlock()
+	if g.open == nil {
+		return errNoCapture(id)
+	}
+	err = g.End(made) // it may wait for the device, so other calls must be free to go on
+	if errors.Is(err, alloc.ErrCapturing) && g.Open() {
+		return err
+	}
+	g.device.mu.Lock()
+	defer g.device.mu.Unlock()
+	open := g.open
+	g.open = nil
+	s.countCapture(-1)
+	switch {
+	case g.Open(): // the driver would not say whether its capture has ended
+		err = errors.Join(err, g.closeAfter(nil))
+	case err != nil: // End has closed it
+		g.pool.forget(id)
+	case g.finished:
+		err = g.closeAfter(nil)
+	case g.pool.opens == 0:
+		err = g.closeWithPool()
+	}
+	return errors.Join(err, g.device.closeCapture(open))
 }
 
 // GraphFinished has a graph closed by its device's next call. It makes no driver call.

@@ -154,8 +154,8 @@ func (s *Service) onPool(id ID, f func(*pool) error) error { return onObject(s, 
 
 // withPool is onPool without the device's lock, for a call that may wait.
 func (s *Service) withPool(id ID, f func(*pool) error) error {
-	var found *pool
-	if err := s.onPool(id, func(p *pool) error { found = p; return nil }); err != nil {
+	found, err := objectOf[*pool](s, id, errNoPool)
+	if err != nil {
 		return err
 	}
 	return f(found)

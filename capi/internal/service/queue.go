@@ -29,6 +29,7 @@ const (
 )
 
 func (q *Queue) waiting() bool { return q.State.Load() >= queueOne }
+func (q *Queue) open() bool    { return q.State.Load()&queueOpen != 0 }
 
 // unlocked returns the state once C is not adding an address, which takes one store.
 func (q *Queue) unlocked() uint64 {
@@ -145,20 +146,16 @@ func (s *Service) mayQueue() bool {
 func (s *Service) updateQueue() {
 	s.draining.Lock()
 	defer s.draining.Unlock()
-	if s.mayQueue() == (s.queue.State.Load()&queueOpen != 0) {
-		return
-	}
-	for {
+	for s.mayQueue() != s.queue.open() { // asked again after each change, for callers that take no lock
 		if state := s.queue.unlocked(); s.queue.State.CompareAndSwap(state, state^queueOpen) {
-			break
+			s.drain()
 		}
 	}
-	s.drain()
 }
 
 // reopenQueue is updateQueue after a change that can only open it.
 func (s *Service) reopenQueue() {
-	if s.queue.State.Load()&queueOpen == 0 && s.mayQueue() {
+	if !s.queue.open() && s.mayQueue() {
 		s.updateQueue()
 	}
 }

@@ -229,6 +229,15 @@ func onObject[T interface{ home() *device }](s *Service, id ID, missing func(ID)
 	})
 }
 
+// objectOf is onObject for a call that may wait, and so must not keep the device's lock.
+func objectOf[T interface{ home() *device }](s *Service, id ID, missing func(ID) error) (found T, err error) {
+	err = onObject(s, id, missing, func(object T) error {
+		found = object
+		return nil
+	})
+	return found, err
+}
+
 // report logs the failure of work that its caller is no longer there to hear of.
 func report(err error) {
 	if err != nil {

@@ -125,8 +125,8 @@ func errNoRecorded(id ID) error {
 
 // Launch launches a recorded graph.
 func (s *Service) Launch(id ID, on Stream) error {
-	var g *recordedGraph
-	if err := onObject(s, id, errNoRecorded, func(found *recordedGraph) error { g = found; return nil }); err != nil {
+	g, err := objectOf[*recordedGraph](s, id, errNoRecorded)
+	if err != nil {
 		return err
 	}
 	return g.device.scratchCall(on, g.Launch)

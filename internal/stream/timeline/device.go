@@ -139,12 +139,9 @@ func (d *Device) fail(err error) {
 // Failure returns the error that ended the device's use, or nil.
 func (d *Device) Failure() error { return d.failure.Load() }
 
-// CountCapture adds delta to the number of captures that any stream might join.
+// CountCapture adds delta to the number of captures that any stream might join. It rises only
+// inside [Device.ExpectCapture].
 func (d *Device) CountCapture(delta int32) {
-	if delta > 0 {
-		d.whole.synchronizing.Lock()
-		defer d.whole.synchronizing.Unlock()
-	}
 	d.NoteCapture(delta)
 	d.captures.Add(delta)
 	d.countWatchers()

@@ -241,13 +241,14 @@ func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
 // allocator whose memory the device can reach, and only for what was freed before it began.
 func (d *Device) Synchronize() error {
 	d.whole.synchronizing.RLock()
+	if d.knowsOfCapture() || d.anyStreamCapturing() {
+		d.whole.synchronizing.RUnlock()
+		if d.Capturing() {
+			return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
+		}
+		return d.Whole().Now().Wait(context.Background()) // nobody announced it, and it may have ended long ago
+	}
 	defer d.whole.synchronizing.RUnlock()
-	if d.Capturing() {
-		return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
-	}
-	if d.knowsOfCapture() || d.anyStreamCapturing() { // one that nobody announced, and that may have ended long ago
-		return d.Whole().Now().Wait(context.Background())
-	}
 	epochs := map[*Device]uint64{}
 	for _, other := range d.siblings() {
 		epochs[other] = other.whole.epoch.Inc() - 1
@@ -259,4 +260,13 @@ func (d *Device) Synchronize() error {
 		other.noteWaited(d.Context, epoch)
 	}
 	return nil
+}
+
+// ExpectCapture waits for the calls of Synchronize that would break a capture, and lets no more begin
+// until done is called. The caller must hold no lock, unless it is inside an earlier ExpectCapture.
+func (d *Device) ExpectCapture() (done func()) {
+	d.NoteCapture(1)
+	d.whole.synchronizing.Lock()
+	defer d.whole.synchronizing.Unlock()
+	return func() { d.NoteCapture(-1) }
 }
