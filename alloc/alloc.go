@@ -146,7 +146,7 @@ func (a *Allocator) Snapshot() *snapshot.Snapshot { return a.inner().Snapshot() 
 func (a *Allocator) SnapshotOf(ids ...pools.ID) *snapshot.Snapshot { return a.inner().SnapshotOf(ids) }
 
 // SetHistory starts an empty history of the latest events, which snapshots then
-// include. Each event takes 24 to 64 bytes. 0 turns it off.
+// include. Each event takes 32 to 72 bytes. 0 turns it off.
 func (a *Allocator) SetHistory(events int) error { return a.heap().SetHistory(events) }
 
 // SetStacks changes which allocations record their call stack.

@@ -22,14 +22,14 @@ type Elastic elastic.Buffer
 // is rounded up to a multiple of [ElasticUnit], and may be more than the device has.
 // Without virtual memory the error is [ErrUnsupported].
 func (s Stream) AllocElastic(size int64) (Elastic, error) {
-	e, err := elastic.Alloc(s.Allocator().inner().Graphs(), heap.Stream(s), size)
+	e, err := elastic.Alloc(heap.Stream(s), size)
 	return Elastic(e), err
 }
 
 // AllocElastic is [Stream.AllocElastic] in this pool, whose limit and sleep then cover it.
 // The error is [ErrUnsupported] in a pool that is plain, managed or [ReadOnly].
 func (p *Pool) AllocElastic(s Stream, size int64) (Elastic, error) {
-	e, err := elastic.AllocIn(s.Allocator().inner().Graphs(), p.inner(), heap.Stream(s), size)
+	e, err := elastic.AllocIn(p.inner(), heap.Stream(s), size)
 	return Elastic(e), err
 }
 

@@ -48,6 +48,9 @@ __attribute__((constructor)) static void start(void) {
 // The same, for a call with pointers that may not be NULL.
 #define GO_WITH(pointers, call) ((pointers) ? GO(call) : fail(GPUMEM_ERROR_INVALID, "gpumem: a required pointer is NULL"))
 
+// The same, for a call that gives an address, which is NULL if it fails.
+#define GO_FOR(address, pointers, call) ((address) ? *(address) = NULL : NULL, GO_WITH((address) && (pointers), call))
+
 static void release(const void *result) { free((void *)result); }
 
 static gpumem_status open_interface(const gpumem_config *config) {
@@ -56,10 +59,7 @@ static gpumem_status open_interface(const gpumem_config *config) {
 static gpumem_status close_interface(void) { return GO(gpumemClose()); }
 
 static gpumem_status alloc(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address) {
-  uintptr_t result = 0;
-  gpumem_status status = GO_WITH(address, gpumemAlloc(stream, size, pool, tag, &result));
-  if (address) *address = (void *)result;
-  return status;
+  return GO_FOR(address, true, gpumemAlloc(stream, size, pool, tag, (uintptr_t *)address));
 }
 
 static gpumem_status free_now(void *address, gpumem_tag tag) {
@@ -120,10 +120,7 @@ static gpumem_status share(const void *address, gpumem_share *result) {
   return GO_WITH(result, gpumemShare((uintptr_t)address, result));
 }
 static gpumem_status import_open(int32_t device, const gpumem_share *shared, void **address) {
-  uintptr_t result = 0;
-  gpumem_status status = GO_WITH(shared && address, gpumemImportOpen(device, (gpumem_share *)shared, &result));
-  if (address) *address = (void *)result;
-  return status;
+  return GO_FOR(address, shared, gpumemImportOpen(device, (gpumem_share *)shared, (uintptr_t *)address));
 }
 static gpumem_status import_close(void *address) { return GO(gpumemImportClose((uintptr_t)address)); }
 
@@ -143,10 +140,7 @@ static gpumem_status snapshot_save(const char *path, gpumem_format format) {
 }
 
 static gpumem_status elastic_alloc(gpumem_stream stream, int64_t size, gpumem_pool pool, void **address) {
-  uintptr_t result = 0;
-  gpumem_status status = GO_WITH(address, gpumemElasticAlloc(stream, size, pool, &result));
-  if (address) *address = (void *)result;
-  return status;
+  return GO_FOR(address, true, gpumemElasticAlloc(stream, size, pool, (uintptr_t *)address));
 }
 static gpumem_status elastic_back(void *address, gpumem_stream stream, int64_t offset, int64_t size) {
   return GO(gpumemElasticBack((uintptr_t)address, stream, offset, size));
@@ -173,10 +167,7 @@ static gpumem_status transient(const void *address) { return GO(gpumemTransient(
 
 static gpumem_status synchronize(int32_t device) { return GO(gpumemSynchronize(device)); }
 static gpumem_status alloc_cached(gpumem_stream stream, size_t size, gpumem_tag tag, void **address) {
-  uintptr_t result = 0;
-  gpumem_status status = GO_WITH(address, gpumemAllocCached(stream, size, tag, &result));
-  if (address) *address = (void *)result;
-  return status;
+  return GO_FOR(address, true, gpumemAllocCached(stream, size, tag, (uintptr_t *)address));
 }
 static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_WITH(result, gpumemLayout(device, result)); }
 static gpumem_status pool_usage(gpumem_pool pool, gpumem_pool_usage *usage) { return GO_WITH(usage, gpumemPoolUsage(pool, usage)); }

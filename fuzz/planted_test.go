@@ -42,7 +42,7 @@ var plantedBugs = []plantedBug{
 	{"mapping-keeps-leaving-pages", "internal/mem/place/mappings.go", "s.trimStart(m, leaving)", ""},
 	{"export-skips-its-wait", "internal/share/segment.go", "past.Wait(context.Background())", "func() error { _ = past; return context.Background().Err() }()"},
 	{"lent-buffer-has-no-past", "internal/graph/loan.go", "max(c.At(i).Stamp, h.began)", "min(c.At(i).Stamp, h.began)"},
-	{"launch-ignores-lent-work-elsewhere", "internal/graph/lender.go", "l.order.Follow(l.work)", ""},
+	{"launch-ignores-lent-work-elsewhere", "internal/graph/lend.go", "l.order.Follow(l.work)", ""},
 	{"host-copy-ignores-marks", "internal/sleep/contents.go", " || changed[c.Life]", ""},
 	{"host-copy-ignores-checksums", "internal/sleep/contents.go", "sums[i] != saved.places[c].sum", "saved.places[c].sum == 0"},
 	{"child-graphs-not-read", "internal/graph/nodes/reader.go", "err = r.graph(child)", "_ = child"},
@@ -63,7 +63,7 @@ var plantedBugs = []plantedBug{
 	{"borrows-from-every-stream", "internal/heap/borrow.go", "chosen[key] && allUsable(work)", "chosen[key] || allUsable(work)"},
 	{"waits-for-every-stream", "internal/heap/await.go", "work.WaitAny(", "work.Wait("},
 	{"elastic-range-unmapped-under-work", "internal/elastic/backing.go", "slices.DeleteFunc(d.work, timeline.Fence.Finished)", "slices.Delete(d.work, 0, len(d.work))"},
-	{"elastic-range-ignores-graphs", "internal/elastic/elastic.go", "work.Merge(b.graphs.LaunchesOver(st, block))", "_ = block"},
+	{"elastic-range-ignores-graphs", "internal/elastic/elastic.go", "work.Merge(st.LaunchesOver(e.whole))", "work.Merge(b.pool.Launches())"},
 	{"backing-again-skips-its-wait", "internal/elastic/elastic.go", "fence.OrderIfRunning(line)", "fence.Seal()"},
 	{"busy-mapping-evicted", "internal/mem/place/mappings.go", "return m.Idle(poller) })", "return m.Idle(poller) || true })"},
 	{"mapping-idle-once-freed", "internal/mem/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
@@ -72,7 +72,7 @@ var plantedBugs = []plantedBug{
 	{"fleeting-use-skips-its-wait", "internal/mem/arena/notes.go", "!past.Precedes(line) {", "!past.Precedes(line) && !line.Fleeting {"},
 	{"transient-forgets-earlier-readers", "internal/graph/loan.go", "l.member.Admit(user)", "l.member.Admit(cmp.Or(c.Line(), user))"},
 	{"alloc-at-ignores-launches", "internal/graph/place.go", "followLaunches(p.cache, ref.Index())", ""},
-	{"host-bytes-ignores-graphs", "internal/heap/managed_buffer.go", "work.Merge(h.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))", ""},
+	{"host-bytes-ignores-graphs", "internal/heap/managed_buffer.go", "work = st.LaunchesOver(b)", "work = b.Pool().Launches()"},
 	{"copies-joined-across-chunks", "internal/sleep/copier.go", "n > 0 && sameBuffer", "n > 0"},
 }
 

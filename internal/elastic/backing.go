@@ -19,7 +19,6 @@ import (
 //	                 ↑──────Back──────────┘
 type backing struct {
 	pool      *heap.Pool
-	graphs    Graphs
 	addresses *pages.Range
 	all       pages.Run
 	// undeclared is the buffer's stream, if that has undeclared uses.
@@ -36,9 +35,9 @@ type departure struct {
 	work  timeline.Fences
 }
 
-func newBacking(st *heap.State, p *heap.Pool, graphs Graphs, units int) (*backing, error) {
+func newBacking(st *heap.State, p *heap.Pool, units int) (*backing, error) {
 	b := &backing{
-		pool: p, graphs: graphs, addresses: st.NewRange(),
+		pool: p, addresses: st.NewRange(),
 		all: pages.Run{End: units}, departureOf: map[int]*departure{},
 	}
 	return b, b.addresses.Extend(units)

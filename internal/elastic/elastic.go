@@ -19,12 +19,6 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Graphs is what elastic buffers need to know of an allocator's graphs.
-type Graphs interface {
-	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
-	LaunchesOver(*heap.State, heap.Block) timeline.Fences
-}
-
 // Buffer is an elastic buffer.
 type Buffer struct {
 	whole   heap.Buffer
@@ -34,16 +28,16 @@ type Buffer struct {
 var errZero = fmt.Errorf("%w: the elastic buffer is zero", fault.ErrInvalid)
 
 // Alloc returns a buffer of at least size bytes with no memory, in the default pool.
-func Alloc(graphs Graphs, s heap.Stream, size int64) (Buffer, error) {
-	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return st.Heap().DefaultPool(), nil })
+func Alloc(s heap.Stream, size int64) (Buffer, error) {
+	return alloc(s, size, func(st *heap.State) (*heap.Pool, error) { return st.Heap().DefaultPool(), nil })
 }
 
 // AllocIn is Alloc in a named pool.
-func AllocIn(graphs Graphs, handle *heap.Handle, s heap.Stream, size int64) (Buffer, error) {
-	return alloc(graphs, s, size, func(st *heap.State) (*heap.Pool, error) { return handle.PoolIn(st.Heap()) })
+func AllocIn(handle *heap.Handle, s heap.Stream, size int64) (Buffer, error) {
+	return alloc(s, size, func(st *heap.State) (*heap.Pool, error) { return handle.PoolIn(st.Heap()) })
 }
 
-func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*heap.Pool, error)) (e Buffer, err error) {
+func alloc(s heap.Stream, size int64, choose func(*heap.State) (*heap.Pool, error)) (e Buffer, err error) {
 	if err := cmp.Or(s.Running("make an elastic buffer"), heap.CheckSize(size)); err != nil {
 		return Buffer{}, err
 	}
@@ -58,7 +52,7 @@ func alloc(graphs Graphs, s heap.Stream, size int64, choose func(*heap.State) (*
 		if err != nil {
 			return err
 		}
-		b, err := newBacking(st, p, graphs, pages.UnitsFor(size))
+		b, err := newBacking(st, p, pages.UnitsFor(size))
 		if errors.Is(err, pages.ErrNoAddresses) {
 			return fmt.Errorf("%w: an elastic buffer of %d bytes: %w", fault.ErrOutOfMemory, size, err)
 		}
@@ -214,11 +208,9 @@ func (e Buffer) GiveBack(offset, size int64) error {
 	}
 	b, h := e.backing, e.whole.Heap()
 	return h.Exclusive(func(st *heap.State) error {
-		var block heap.Block
 		var work timeline.Fences
 		var leaving []pages.Run
 		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
-			block = heap.Block{Cache: c, Index: i}
 			for owned := range b.addresses.Owned.RunsIn(run) {
 				leaving = append(leaving, owned)
 			}
@@ -232,8 +224,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 		if err != nil || len(leaving) == 0 {
 			return err
 		}
-		work.Merge(b.graphs.LaunchesOver(st, block))
-		work.Merge(b.pool.Launches())
+		work.Merge(st.LaunchesOver(e.whole))
 		b.leave(leaving, work)
 		b.unmapFinished()
 		return h.Device.Failure()

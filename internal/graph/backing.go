@@ -42,6 +42,14 @@ func (b windowBacking) disown(spans []segments.Span) {
 	}
 }
 
+// lentBacking is windowBacking for lent work. It gives up only the pages that no graph needs.
+type lentBacking struct{ windowBacking }
+
+func (b lentBacking) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
+	b.disown(spans)
+	b.window.DropUnshared()
+}
+
 // backing returns where the capture's memory comes from, and opens its window on first use.
 func (c *Capture) backing(st *heap.State, plain bool) (heap.Backing, error) {
 	if plain {

@@ -68,22 +68,20 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 		case set.announced[origin] != nil || set.joined[origin] != nil:
 			return fmt.Errorf("%w: the stream has a capture already", fault.ErrCapturing)
 		}
-		set.lastID++
 		p.common.captured.Store(true)
 		pool.KeepMappings()
 		f := &footprint{
-			common: p.common, id: set.lastID, role: cmp.Or(pool.Role, role), began: time.Now(), caller: caller, origin: origin,
+			common: p.common, role: cmp.Or(pool.Role, role), began: time.Now(), caller: caller, origin: origin,
 			use: p.handle.Acquire(pools.Capture), needs: []*heap.Pool{pool}, member: &launch.Member{Order: &p.common.order},
 		}
-		f.name.Store(pool.Name)
 		c = &Capture{footprint: f, stream: s, reader: nodes.Reader{Device: h.Device}}
 		c.partOf(origin)
 		if c.foreign() {
 			set.announced[origin] = c
 			origin.CountCapture(1)
 		}
-		f.stage, set.all[f.id], set.open = c, f, append(slices.Clip(set.open), c)
-		set.byPool[pool.ID()] = append(set.byPool[pool.ID()], f)
+		set.add(f, c)
+		set.open = append(slices.Clip(set.open), c)
 		h.Device.CountCapture(1)
 		return nil
 	})

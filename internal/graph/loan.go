@@ -17,7 +17,7 @@ import (
 
 // Loan is one call of lent work. Once that has returned, its methods fail.
 type Loan struct {
-	lender *Lender
+	lender *lender
 	stream heap.Stream
 	member launch.Member // it guards the transient outputs
 	hook   heap.Loan
@@ -53,7 +53,7 @@ func (l *Loan) whileOpen(f func() error) error {
 }
 
 func (l *Loan) log(action snapshot.Action, addr cuda.DevicePtr) {
-	pool := l.lender.usual.Pool
+	pool := l.lender.pool
 	pool.Heap().Events.Add(snapshot.Event{Action: action, Addr: uint64(addr), Pool: pool.ID(), Stream: l.stream.ID()})
 }
 
@@ -119,7 +119,7 @@ func (l *Loan) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	if err := l.whileOpen(func() error { return nil }); err != nil {
 		return heap.Buffer{}, err
 	}
-	b, err := l.stream.Allocate(l.lender.usual.Pool, request)
+	b, err := l.stream.Allocate(l.lender.pool, request)
 	if err != nil || request.N == 0 {
 		return b, err
 	}

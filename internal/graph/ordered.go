@@ -54,23 +54,6 @@ func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) 
 	return b, err
 }
 
-// PlaceOf returns where a live buffer of the pool lies.
-func (p *Pool) PlaceOf(b heap.Buffer) (Place, error) {
-	pool, err := p.orderedPool()
-	if err != nil {
-		return Place{}, err
-	}
-	return PlaceOf(pool, b)
-}
-
-// AllocAt returns a buffer at a place of the pool.
-func (p *Pool) AllocAt(place Place) (heap.Buffer, error) {
-	if _, err := p.orderedPool(); err != nil {
-		return heap.Buffer{}, err
-	}
-	return AllocAt(p.handle, place)
-}
-
 // ReleaseInputs makes the pool's graphs hold no buffer once their captures have ended.
 func (p *Pool) ReleaseInputs() error {
 	if _, err := p.orderedPool(); err != nil {

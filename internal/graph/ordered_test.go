@@ -12,19 +12,20 @@ import (
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/stream/lease"
-	"github.com/gpumem/gpumem/snapshot"
 )
 
 // A checkpoint of any moment can be restored at any later one, however the pool's blocks
-// have been split, stitched and reclassified since.
+// have been split, stitched and reclassified since. So can its buffers by their bare addresses.
 func TestCheckpointsRestore(t *testing.T) {
 	for seed := range uint64(12) {
 		d := sim.New(sim.Config{})
 		a := must(core.Open(core.Config{Driver: d, Log: slog.New(slog.DiscardHandler)}))
 		h, random := a.Heap(), rand.New(rand.NewPCG(seed, 0))
 		s := must(h.Lease(t.Context(), lease.Options{}))
-		handle := must(heap.NewPool[heap.PoolOption](h, "ordered", snapshot.GraphPool, heap.PoolOptions{Ordered: true, Sleepable: seed%2 == 0}, nil))
+		pool := must(graph.NewPool(a.Graphs(), "ordered", []heap.PoolOption{func(o *heap.PoolOptions) { o.Ordered, o.Sleepable = true, seed%2 == 0 }}))
+		handle := pool.Handle()
 
 		type saved struct {
 			was   heap.Buffer
@@ -49,13 +50,19 @@ func TestCheckpointsRestore(t *testing.T) {
 			}
 			var now []saved
 			for _, b := range live {
-				now = append(now, saved{b, must(graph.PlaceOf(handle.Pool(), b))})
+				now = append(now, saved{b, must(pool.PlaceOf(b))})
 			}
 			checkpoints = append(checkpoints, now)
 			freeAll()
 			must(h.Trim(0))
 			for _, old := range checkpoints[random.IntN(len(checkpoints))] {
-				b, err := graph.AllocAt(handle, old.place)
+				restore := func() (heap.Buffer, error) { return pool.AllocAt(old.place) }
+				if seed%3 == 0 {
+					restore = func() (heap.Buffer, error) {
+						return pool.Alloc(s, arena.Request{N: old.was.Size(), At: old.was.Addr()})
+					}
+				}
+				b, err := restore()
 				if err != nil || b.Addr() != old.was.Addr() || b.Size() != old.was.Size() {
 					t.Fatalf("seed %d: got %d bytes at %#x and error %v, want %d at %#x", seed, b.Size(), b.Addr(), err, old.was.Size(), old.was.Addr())
 				}

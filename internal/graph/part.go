@@ -129,18 +129,9 @@ func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
 	return p, nil
 }
 
-func (s *Set) captureInfo(stream *lease.Stream) (info cuda.CaptureInfo, err error) {
-	d := s.heap.Device
-	err = d.Do(func() (err error) {
-		info, err = d.Driver.StreamGetCaptureInfo(stream.Line.Raw, nil)
-		return err
-	})
-	return info, err
-}
-
 // discover finds the capture that a stream has joined by raw driver calls.
 func (s *Set) discover(stream *lease.Stream) (*part, error) {
-	info, err := s.captureInfo(stream)
+	info, err := s.heap.Device.CaptureInfo(stream.Line.Raw)
 	if err != nil || info.Status == cuda.CaptureNone {
 		return nil, err
 	}
@@ -183,7 +174,7 @@ func (s *Set) numbered(id uint64, member cuda.Stream) (*Capture, error) {
 	}
 	for _, c := range s.open {
 		if unnumbered(c) {
-			info, err := s.captureInfo(c.origin)
+			info, err := s.heap.Device.CaptureInfo(c.origin.Line.Raw)
 			if err != nil {
 				return nil, err
 			}

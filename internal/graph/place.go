@@ -19,8 +19,12 @@ type Place struct {
 	at    *arena.Position
 }
 
-// PlaceOf returns the place of a live buffer of an ordered pool.
-func PlaceOf(pool *heap.Pool, b heap.Buffer) (place Place, err error) {
+// PlaceOf returns where a live buffer of the pool lies.
+func (p *Pool) PlaceOf(b heap.Buffer) (place Place, err error) {
+	pool, err := p.orderedPool()
+	if err != nil {
+		return place, err
+	}
 	err = b.With(func(c *heap.Cache, i blocks.Index) error {
 		if c.Pool != pool {
 			return fmt.Errorf("%w: the buffer is of another pool", fault.ErrInvalid)
@@ -35,10 +39,13 @@ func PlaceOf(pool *heap.Pool, b heap.Buffer) (place Place, err error) {
 
 // AllocAt returns a buffer at a place, with the bytes that are there. It waits for the
 // other streams that used the buffers freed there.
-func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
+func (p *Pool) AllocAt(place Place) (b heap.Buffer, err error) {
+	if _, err := p.orderedPool(); err != nil {
+		return b, err
+	}
 	for {
 		var pending timeline.Fences
-		err := handle.Exclusive(func(_ *heap.State, pool *heap.Pool) (err error) {
+		err := p.handle.Exclusive(func(_ *heap.State, pool *heap.Pool) (err error) {
 			switch c := place.cache; {
 			case c == nil:
 			case c.Pool != pool:
@@ -55,16 +62,16 @@ func AllocAt(handle *heap.Handle, place Place) (b heap.Buffer, err error) {
 		if err != nil || len(pending) == 0 {
 			return b, err
 		}
-		for _, f := range pending {
-			if f.Line.IsLane() && !f.Passed() {
-				return heap.Buffer{}, fmt.Errorf("%w: an open capture uses the place", fault.ErrBusy)
-			}
+		if slices.ContainsFunc(pending, inOpenCapture) {
+			return heap.Buffer{}, fmt.Errorf("%w: an open capture uses the place", fault.ErrBusy)
 		}
 		if err := pending.Wait(context.Background()); err != nil {
 			return heap.Buffer{}, err
 		}
 	}
 }
+
+func inOpenCapture(f timeline.Fence) bool { return f.Line.IsLane() && !f.Passed() }
 
 func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 	ref, pending, err := p.cache.ServeAt(*p.at)
@@ -168,7 +175,7 @@ func planRestore(pool *heap.Pool, places []Place) (kept map[*heap.Cache]map[bloc
 	if !complete {
 		pool.EachCache(func(c *heap.Cache) { c.OtherWork(&work, kept[c]) })
 	}
-	if slices.ContainsFunc(work, func(f timeline.Fence) bool { return f.Line.IsLane() && !f.Passed() }) {
+	if slices.ContainsFunc(work, inOpenCapture) {
 		err = fmt.Errorf("%w: an open capture uses the pool", fault.ErrBusy)
 	}
 	return kept, work, err

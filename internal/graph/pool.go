@@ -29,7 +29,7 @@ type common struct {
 	order launch.Order
 	// captured is set once a capture into the pool has begun.
 	captured atomic.Bool
-	lender   *Lender // made by the first Lend; guarded by the turn
+	lender   *lender // made by the first Lend; guarded by the turn
 	// These are guarded by the heap's lock.
 	scratch *window.Shared
 	// holdsNothing means that its graphs let go of their inputs when their captures end.
@@ -80,7 +80,7 @@ func (p *Pool) AllocLasting(s heap.Stream, request arena.Request) (heap.Buffer, 
 	if part != nil && part.capture.common == p.common {
 		return part.capture.AllocLasting(request)
 	}
-	if loan, ok := s.Loan().(hook); ok && part == nil && loan.lender.usual.Pool == p.common.pool {
+	if loan, ok := s.Loan().(hook); ok && part == nil && loan.lender.common == p.common {
 		return loan.AllocLasting(request)
 	}
 	return heap.Buffer{}, fmt.Errorf("%w: pool %q serves only the work that it records or is lent to, on that work's stream", fault.ErrInvalid, p.common.pool.Name)
@@ -89,13 +89,9 @@ func (p *Pool) AllocLasting(s heap.Stream, request arena.Request) (heap.Buffer, 
 // Discard closes every graph of the pool and frees every buffer in it.
 func (p *Pool) Discard() error {
 	var stages []stage
-	var buffers []heap.Buffer
 	err := p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
 		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool && f.stage != nil }) {
 			stages = append(stages, f.stage)
-		}
-		for _, c := range pool.Caches() {
-			buffers = append(buffers, c.LiveBuffers()...)
 		}
 		return nil
 	})
@@ -103,7 +99,7 @@ func (p *Pool) Discard() error {
 		return err
 	}
 	// The caller may have freed and closed any of these already.
-	for _, b := range buffers {
+	for _, b := range p.common.set.heap.LiveBuffers(p.common.pool) {
 		_ = b.Free()
 	}
 	for _, s := range stages {

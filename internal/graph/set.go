@@ -76,6 +76,14 @@ func (s *Set) locked(f func()) {
 	f()
 }
 
+// add numbers a new footprint, and names it after its pool. The caller holds the heap's lock.
+func (s *Set) add(f *footprint, first stage) {
+	s.lastID++
+	f.id, f.stage = s.lastID, first
+	f.name.Store(f.pool.Name)
+	s.all[f.id], s.byPool[f.pool.ID()] = f, append(s.byPool[f.pool.ID()], f)
+}
+
 // forget drops a footprint whose memory is gone. The caller holds the heap's lock.
 func (s *Set) forget(f *footprint) {
 	delete(s.all, f.id)
@@ -107,6 +115,18 @@ func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err e
 		}
 	}
 	return fences, nil
+}
+
+// LaunchesOver implements [heap.Captures].
+func (s *Set) LaunchesOver(_ *heap.State, b Block) (fences timeline.Fences) {
+	for _, f := range s.all {
+		var held bool
+		s.locked(func() { held = f.ledger.Holds(b) })
+		if held && f.stage != nil {
+			fences.Merge(f.stage.Launches())
+		}
+	}
+	return fences
 }
 
 // Windows implements sleep.Graphs.

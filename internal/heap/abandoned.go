@@ -12,10 +12,11 @@ import (
 // A fleeting stream that has been destroyed can leave memory behind that only a wait for the
 // whole device sets free. A server with a stream for each request would slowly fill the device.
 
-// abandoned is the memory that one such stream has left.
+// abandoned is the memory that such streams have left.
 type abandoned struct {
+	sizes arena.Waitlist[int64] // the bytes of each stream, until the whole device's work has finished
 	bytes int64
-	after timeline.Fence
+	last  timeline.Fence
 }
 
 // noteAbandoned counts the memory of a fleeting stream's retired caches that waits for the whole
@@ -29,8 +30,9 @@ func (st *State) noteAbandoned(caches []*Cache) {
 			}
 		})
 	}
-	if bytes > 0 {
-		st.abandoned = append(st.abandoned, abandoned{bytes, st.heap.Device.Whole().Now()})
+	if a := &st.abandoned; bytes > 0 {
+		a.bytes, a.last = a.bytes+bytes, st.heap.Device.Whole().Now()
+		a.sizes.Add(bytes, timeline.Fences{a.last})
 	}
 }
 
@@ -38,15 +40,13 @@ func (st *State) noteAbandoned(caches []*Cache) {
 // memory or a few have left much. It drops the heap's lock meanwhile.
 func (st *State) reclaimAbandoned() error {
 	const many, few, parts = 64, 4, 256
-	st.abandoned = slices.DeleteFunc(st.abandoned, func(a abandoned) bool { return a.after.Passed() })
-	var bytes int64
-	for _, a := range st.abandoned {
-		bytes += a.bytes
+	a := &st.abandoned
+	for _, bytes := range a.sizes.TakeReady(1, timeline.Fence.Passed) {
+		a.bytes -= bytes
 	}
-	count := len(st.abandoned)
-	if count < many && (count < few || bytes < st.heap.Device.Total/parts) {
+	if count := a.sizes.Len(); count < many && (count < few || a.bytes < st.heap.Device.Total/parts) {
 		return nil
 	}
-	err := st.pause(Demand{Context: context.Background()}, timeline.Fences{st.abandoned[count-1].after}, 0)
+	err := st.pause(Demand{Context: context.Background()}, timeline.Fences{a.last}, 0)
 	return cmp.Or(err, st.heap.Err())
 }

@@ -45,14 +45,7 @@ func (p *Handle) Alloc(s Stream, n int64) (Buffer, error) {
 			}
 		}
 	}
-	if err := s.Check(); err != nil {
-		return Buffer{}, err
-	}
-	pool, err := p.PoolIn(s.state.heap)
-	if err != nil {
-		return Buffer{}, err
-	}
-	return s.Allocate(pool, arena.Request{N: n})
+	return p.AllocAligned(s, n, 1)
 }
 
 // AllocAligned is Alloc at a multiple of align.

@@ -25,7 +25,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
-	f.Stranded = st.Stranded()
+	f.Stranded = st.Stranded(f.Stats.Cached)
 	st.keepFailure(f, shortage)
 	st.inUserCode(func() { err = st.heap.Owner.Explain(f) })
 	return err

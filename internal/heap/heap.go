@@ -123,7 +123,7 @@ type State struct {
 
 	heap         *Heap
 	leavingPlain int // calls of cuMemFree that have not returned
-	abandoned    []abandoned
+	abandoned    abandoned
 }
 
 // New makes a heap. It takes no device memory yet.

@@ -46,6 +46,13 @@ func (*State) RemoveKeeper(p *Pool, g Launcher, last timeline.Fences) {
 // Launches returns fences after the launches so far of the pool's keepers, present and past.
 func (p *Pool) Launches() timeline.Fences { return p.keepers.Work() }
 
+// LaunchesOver returns fences after the launches so far of every graph that may use a buffer.
+func (st *State) LaunchesOver(b Buffer) timeline.Fences {
+	fences := b.Pool().Launches()
+	fences.Merge(st.heap.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))
+	return fences
+}
+
 // Work implements [arena.Readers].
 func (k *keepers) Work() (fences timeline.Fences) {
 	k.mu.Lock()

@@ -49,8 +49,7 @@ func HostBytes(ctx context.Context, b Buffer) ([]byte, error) {
 	err := fault.RequireContext(ctx)
 	if h := b.Heap(); h != nil && err == nil {
 		err = h.Exclusive(func(st *State) error { // so that no graph hands its launches to the block meanwhile
-			work.Merge(h.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))
-			work.Merge(b.cache.Pool.Launches())
+			work = st.LaunchesOver(b)
 			return with(b, func(c *Cache, i blocks.Index) { c.WorkOn(i, &work) })
 		})
 	}

@@ -29,7 +29,7 @@ func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (
 	return st.placeAtHome(&st.home, c, request, effort)
 }
 
-// placeAtHome is [Backing.Place] in a region of the home range: Home, or one of Annexes.
+// placeAtHome is [Backing.Place] in a region of the home range: home, or one of annexes.
 func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
 	if effort.Grow {

@@ -107,8 +107,8 @@ type Layout struct {
 	Reserved, PeakReserved int64
 }
 
-// Stranded is as in alloc.OutOfMemoryError. It looks at every hole.
-func (st *State) Stranded() int64 { return max(0, st.Stats().Cached-st.releasable(nil)) }
+// Stranded returns how much of the cached bytes of Stats is stranded, as in alloc.OutOfMemoryError. It looks at every hole.
+func (st *State) Stranded(cached int64) int64 { return max(0, cached-st.releasable(nil)) }
 
 // FreeBlocks counts those of all caches. It looks at every block.
 func (st *State) FreeBlocks() (count int64) {

@@ -26,22 +26,9 @@ type fleetingKey struct {
 	undeclared bool
 }
 
-// identify asks the driver for a stream's id, unless it is capturing: that would break the capture.
-func (d *device) identify(raw cuda.Stream) (id uint64, capturing bool, err error) {
-	err = d.Do(func() error {
-		status, err := d.Driver().StreamIsCapturing(raw)
-		if capturing = status != cuda.CaptureNone; capturing || err != nil {
-			return err
-		}
-		id, err = d.Driver().StreamGetID(raw)
-		return err
-	})
-	return id, capturing, err
-}
-
 // visitFleeting is visit for a fleeting stream.
 func (d *device) visitFleeting(on Stream) (*stream, error) {
-	id, capturing, err := d.identify(on.raw())
+	id, capturing, err := d.heap.Device.Identify(on.raw())
 	switch {
 	case err != nil:
 		return nil, err
@@ -124,14 +111,6 @@ func (d *device) closeCapture(c *openCapture) (err error) {
 	return err
 }
 
-func (d *device) captureInfo(raw cuda.Stream) (info cuda.CaptureInfo, err error) {
-	err = d.Do(func() (err error) {
-		info, err = d.Driver().StreamGetCaptureInfo(raw, nil)
-		return err
-	})
-	return info, err
-}
-
 // visitCapturing is visit for a fleeting stream that is capturing, and so will not give its id. The
 // capture must be one of C's, since we would not hear of another's end.
 func (d *device) visitCapturing(on Stream) (*stream, error) {
@@ -147,7 +126,7 @@ func (d *device) visitCapturing(on Stream) (*stream, error) {
 	if st := d.streams[raw]; st != nil {
 		return st, nil
 	}
-	own, err := d.captureInfo(raw)
+	own, err := d.heap.Device.CaptureInfo(raw)
 	if err != nil {
 		return nil, err
 	}

@@ -76,7 +76,7 @@ func (d *device) measure() Layout {
 		now = st.Layout()
 		blocks, since := buffers.Current+d.freeBlocks.Current, calls-d.measuredAt.calls
 		if blocks <= few || since < 0 || since >= blocks/16 || now.Reserved != d.measuredAt.reserved {
-			d.stranded.Change(st.Stranded() - d.stranded.Current)
+			d.stranded.Change(st.Stranded(st.Stats().Cached) - d.stranded.Current)
 			d.freeBlocks.Change(st.FreeBlocks() - d.freeBlocks.Current)
 			d.measuredAt.calls, d.measuredAt.reserved = calls, now.Reserved
 		}

@@ -26,7 +26,7 @@ type unannounced struct {
 
 // joinUnannounced returns the capture that a stream is in, and the stream that stands in for it there.
 func (d *device) joinUnannounced(on Stream) (*stream, *unannounced, error) {
-	info, err := d.captureInfo(on.raw())
+	info, err := d.heap.Device.CaptureInfo(on.raw())
 	if err == nil && info.Status != cuda.CaptureActive {
 		err = fmt.Errorf("gpumem: the stream's capture is broken: %w", cuda.ErrCaptureInvalidated)
 	}

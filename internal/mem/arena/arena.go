@@ -82,7 +82,7 @@ type Arena struct {
 	// line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
 	line *timeline.Timeline
-	// stamps is the timeline in whose epochs blocks are stamped: Line, or the whole device's.
+	// stamps is the timeline in whose epochs blocks are stamped: line, or the whole device's.
 	stamps *timeline.Timeline
 	Traits
 	Account *pages.Account
@@ -91,7 +91,7 @@ type Arena struct {
 	// size is the bytes in its segments.
 	size int64
 
-	// beforeLane is after the previous lives of the buffers that were live when Line
+	// beforeLane is after the previous lives of the buffers that were live when line
 	// became a lane.
 	beforeLane timeline.Fence
 

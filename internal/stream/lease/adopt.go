@@ -49,21 +49,16 @@ func (t *Table) Identify(raw cuda.Stream, options Options, exposed bool) (Foreig
 	if raw == cuda.StreamPerThread {
 		return Foreign{}, fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
 	}
-	f, d := Foreign{raw: max(raw, cuda.StreamLegacy), options: options, exposed: exposed}, t.device
+	f := Foreign{raw: max(raw, cuda.StreamLegacy), options: options, exposed: exposed}
 	if err := t.CheckContext(f.raw); err != nil {
 		return Foreign{}, err
 	}
-	err := d.Do(func() error {
-		// Asking may break a capture. Without the answer, the stream only gets a new cache.
-		if status, err := d.Driver.StreamIsCapturing(f.raw); err != nil || status != cuda.CaptureNone {
-			return err
-		}
-		id, err := d.Driver.StreamGetID(f.raw)
-		f.id = id + 1
-		return err
-	})
+	id, capturing, err := t.device.Identify(f.raw)
 	if err != nil {
 		return Foreign{}, fmt.Errorf("gpumem: adopt a stream: %w", err)
+	}
+	if !capturing { // without an id, the stream only gets a new cache
+		f.id = id + 1
 	}
 	return f, nil
 }

@@ -8,8 +8,6 @@ import (
 // Offers sums freed memory by the set of streams whose work it waits for, so that a
 // request can wait for as few streams as will do. One of the others may be stuck.
 type Offers struct {
-	// Bytes is the sum of all that was added.
-	Bytes int64
 	all   []offer
 	index map[OfferKey]int
 }
@@ -53,7 +51,6 @@ func (o *Offers) Add(bytes int64, fences ...Fence) {
 		o.index[key] = i
 	}
 	o.all[i].bytes += bytes
-	o.Bytes += bytes
 }
 
 // Choose returns the offers that give the most of need for each stream waited for, until

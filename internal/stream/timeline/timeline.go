@@ -33,7 +33,7 @@ type Traits struct {
 // A frozen timeline takes no new work, because its stream is capturing, idle or
 // gone. Its open epoch is already sealed, so nobody needs to touch the stream.
 type Timeline struct {
-	// Epoch is the open epoch. It starts at 1 or more; epoch 0 has always finished.
+	// epoch is the open epoch. It starts at 1 or more; epoch 0 has always finished.
 	epoch *atomic.Uint64
 	ID    snapshot.StreamID
 	Raw   cuda.Stream
@@ -41,7 +41,7 @@ type Timeline struct {
 
 	device   *Device
 	slow     *atomic.Uint64 // if set, it is 1 more while the stream is suspect
-	ownEpoch atomic.Uint64  // what Epoch points to, unless the stream is fleeting
+	ownEpoch atomic.Uint64  // what epoch points to, unless the stream is fleeting
 	visits   atomic.Int32   // if it is fleeting; it falls only under mu
 	finished atomic.Uint64  // the latest epoch known to have finished
 	retired  atomic.Bool

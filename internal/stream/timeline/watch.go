@@ -92,6 +92,28 @@ func (t *Timeline) Capturing() (bool, error) {
 	return status != cuda.CaptureNone, err
 }
 
+// Identify asks the driver for a stream's id, unless it is capturing: that would break the capture.
+func (d *Device) Identify(raw cuda.Stream) (id uint64, capturing bool, err error) {
+	err = d.Do(func() error {
+		status, err := d.Driver.StreamIsCapturing(raw)
+		if capturing = status != cuda.CaptureNone; capturing || err != nil {
+			return err
+		}
+		id, err = d.Driver.StreamGetID(raw)
+		return err
+	})
+	return id, capturing, err
+}
+
+// CaptureInfo asks the driver which capture a stream is in. No other thread may be ending that capture.
+func (d *Device) CaptureInfo(raw cuda.Stream) (info cuda.CaptureInfo, err error) {
+	err = d.Do(func() (err error) {
+		info, err = d.Driver.StreamGetCaptureInfo(raw, nil)
+		return err
+	})
+	return info, err
+}
+
 // checkRunning comes before we put anything on the stream. It asks about every adopted stream,
 // whatever was promised: a runtime cannot keep its users from capturing by CUDA's own calls.
 func (t *Timeline) checkRunning() error {
