@@ -33,7 +33,7 @@ func TestGrowthJoinsTwoHoles(t *testing.T) {
 
 func TestPagesDoubleWithEachGrowthAfterACalm(t *testing.T) {
 	r := newRig(t)
-	for _, want := range []int64{10, 20, 40, 48, 48} {
+	for _, want := range []int64{10, 20, 40, 64, 64} {
 		for range 2 { // growth with no calm before it changes nothing
 			from := r.Range.Used()
 			r.alloc(1280 * mib)

@@ -24,9 +24,12 @@ type pageSizer struct {
 
 const (
 	// firstPage is a unit more than a power of two, since sizes just above one are common.
-	firstPage, lastPage = 18 << 20, 48 << 20
+	firstPage = 18 << 20
 	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
 	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
+	// However often pages have doubled, they stay within midPage or one part in
+	// pagesInBuffer of their buffer, whichever is more.
+	midPage, pagesInBuffer = 24 << 20, 16
 
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
@@ -49,7 +52,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
-	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && firstHugePage<<s.doublings < lastPage {
+	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && firstHugePage<<s.doublings < pages.MaxPageSize {
 		s.doublings++
 	}
 	if again && buffers <= s.buffers {
@@ -63,7 +66,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	if j.Size() >= hugeBuffer {
 		largest = firstHugePage
 	}
-	largest = min(largest<<s.doublings, lastPage)
+	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
 	}
