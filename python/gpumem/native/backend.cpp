@@ -1,7 +1,6 @@
 // PyTorch's CUDA allocator interface, translated to gpumem.h. The interface changes between
 // releases, so _torch.py compiles this against the PyTorch that is in use.
 #include "buffers.h"
-#include "statistics.h"
 
 namespace gpumem {
 namespace {
@@ -340,8 +339,8 @@ class Backend final : public caching::CUDAAllocator {
 
   Original original_;
   Fractions fractions_{original_};
-  Buffers buffers_{original_, fractions_};
   Statistics statistics_;
+  Buffers buffers_{original_, fractions_, statistics_};
 };
 
 Backend* backend = nullptr;

@@ -8,6 +8,7 @@
 #include "fractions.h"
 #include "history.h"
 #include "routes.h"
+#include "statistics.h"
 
 namespace gpumem {
 
@@ -68,7 +69,7 @@ inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buff
 
 class Buffers {
  public:
-  Buffers(Original& original, Fractions& fractions) : original_(original), fractions_(fractions) {}
+  Buffers(Original& original, Fractions& fractions, Statistics& statistics) : original_(original), fractions_(fractions), statistics_(statistics) {}
 
   // at, if set, is the address that the buffer must have.
   c10::DataPtr serve(gpumem_stream stream, size_t size, void* at = nullptr) {
@@ -174,6 +175,7 @@ class Buffers {
   [[noreturn]] void throw_out_of_memory(DeviceIndex device, size_t size, std::string explanation) {
     using c10::CachingAllocator::format_size;
     TORCH_CHECK_WITH(OutOfMemoryError, size < (1ULL << 60), "CUDA out of memory. Tried to allocate more than 1EB memory.");
+    statistics_.count_error(device);
     auto [free, total] = caching::get()->getMemoryInfo(device);
     auto stats = caching::getDeviceStats(device);
     c10::reportOutOfMemoryToProfiler(size, stats.allocated_bytes[0].current, stats.reserved_bytes[0].current, c10::Device(c10::kCUDA, device));
@@ -184,6 +186,7 @@ class Buffers {
 
   Original& original_;
   Fractions& fractions_;
+  Statistics& statistics_;
   std::atomic<bool> any_shared_ = false;  // a tensor has been sent to another process
 
   std::mutex mutex_;  // guards the fields below

@@ -37,11 +37,11 @@ class Statistics {
     to.num_device_alloc += layout.segments.added;
     to.num_device_free += layout.segments.removed;
     to.num_sync_all_streams += layout.device_waits;
-    to.num_ooms += stats.failures;
     to.num_alloc_retries += stats.retries;
     to.max_split_size = -1;
-#if SINCE(13)
     std::lock_guard lock(mutex_);
+    to.num_ooms += errors_[device];
+#if SINCE(13)
     for (auto& [id, reserved] : pools_[device]) {
       measure(device, id, reserved);
       to.reserved_bytes_by_private_pools[id][all] = to.reserved_bytes_by_private_pools[id][large] = reserved;
@@ -56,6 +56,12 @@ class Statistics {
     measure(device, id, pools_[device][id]);
   }
 
+  // gpumem's own count of failures includes those that a later remedy cured, which the script never saw.
+  void count_error(DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    errors_[device]++;
+  }
+
   void reset_peaks(DeviceIndex device) {
     check(api().reset_peaks(device));
     reset_pools(device, &Stat::reset_peak);
@@ -64,6 +70,8 @@ class Statistics {
   void reset_totals(DeviceIndex device) {
     check(api().reset_totals(device));
     reset_pools(device, &Stat::reset_accumulated);
+    std::lock_guard lock(mutex_);
+    errors_[device] = 0;
   }
 
  private:
@@ -93,8 +101,9 @@ class Statistics {
     }
   }
 
-  std::mutex mutex_;                                          // guards pools_
+  std::mutex mutex_;                                          // guards the fields below
   std::map<DeviceIndex, std::map<MempoolId_t, Stat>> pools_;  // the bytes that each has reserved
+  std::map<DeviceIndex, int64_t> errors_;                     // the out-of-memory errors that were raised
 };
 
 }  // namespace gpumem

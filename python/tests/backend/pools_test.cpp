@@ -62,7 +62,11 @@ void check_use_on_oom(Source source) {
   Tensor x = filled(64 * MiB);
   EXPECT_EQ(x.address(), address);
   EXPECT_EQ(x.data.get_deleter() == native.raw_deleter(), source == own_allocator);
+  EXPECT_EQ(stats().num_ooms, 0);
   EXPECT_OUT_OF_MEMORY(empty(64 * MiB));
+  EXPECT_EQ(stats().num_ooms, 1);
+  backend().resetAccumulatedStats(0);
+  EXPECT_EQ(stats().num_ooms, 0);
   x.free();
 #if SINCE(11)
   backend().setUseOnOOM(0, pool.id, false);
