@@ -31,9 +31,6 @@ type donors struct {
 	families map[family][]*Cache
 	claims   []*claim
 	poller   timeline.Poller // of the latest sweep
-	// anchors counts the graphs of Anchor, and anchoredTo is the youngest cache that one could use.
-	anchors    int
-	anchoredTo uint64
 
 	// These are reused from sweep to sweep.
 	fresh        []*arena.Arena
@@ -47,14 +44,16 @@ func newDonors() donors { return donors{families: map[family][]*Cache{}, poller:
 // Anchor adds delta to the graphs of which we cannot learn what they use. A program with undeclared
 // uses may have freed their inputs, and count on that memory to stay with its stream. So it does while
 // they live, but for a shortage or a trim, which PyTorch's and CuPy's own allocators do not survive either.
-func (st *State) Anchor(delta int) {
-	if st.anchors += delta; delta > 0 {
-		st.anchoredTo = st.index.shared.Made()
+// It takes no lock, since such a graph may be another device's.
+func (h *Heap) Anchor(delta int32) {
+	if delta > 0 {
+		h.anchoredTo.Store(h.state.index.shared.Made())
 	}
+	h.anchors.Add(delta)
 }
 
 func (st *State) anchored(c *Cache) bool {
-	return st.anchors > 0 && c.Serial <= st.anchoredTo && c.Role == Ordinary && c.Line().Undeclared
+	return st.heap.anchors.Load() > 0 && c.Serial <= st.heap.anchoredTo.Load() && c.Role == Ordinary && c.Line().Undeclared
 }
 
 // A family is caches with one backing that serve one stream, or one capture.

@@ -37,7 +37,7 @@ func (st *State) neighbours(c *Cache, all bool) []*Cache {
 			}
 		}
 	}
-	if !all && st.anchors > 0 {
+	if !all {
 		st.near = slices.DeleteFunc(st.near, st.anchored)
 	}
 	return st.near

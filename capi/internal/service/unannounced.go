@@ -5,12 +5,12 @@ package service
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	graphs "github.com/gpumem/gpumem/internal/graph"
-	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // An unannounced capture is one that we find a stream with undeclared uses in. Such a program
@@ -22,6 +22,8 @@ type unannounced struct {
 	pools   map[*pool]*graphs.Pool  // by the pool that each stands in for, or nil
 	streams map[cuda.Stream]*stream // they get no visits, so the allocator never touches them
 	origin  cuda.Stream             // the first that we saw in it
+	// anchored are the devices whose buffers the graph may use. Any may become a peer before the capture ends.
+	anchored []*device
 }
 
 // joinUnannounced returns the capture that a stream is in, and the stream that stands in for it there.
@@ -67,7 +69,10 @@ func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced,
 	}
 	d.unannounced[info.ID], d.maybeOpen[u] = u, struct{}{}
 	d.heap.Device.NoteCapture(1)
-	d.heap.Inspect(func(st *heap.State) { st.Anchor(1) })
+	u.anchored = slices.Collect(d.service.inUse)
+	for _, other := range u.anchored {
+		other.heap.Anchor(1)
+	}
 	return u, nil
 }
 
@@ -112,7 +117,9 @@ func (u *unannounced) close(running bool) (err error) {
 	}
 	u.ended()
 	delete(u.device.unannounced, u.driver)
-	u.device.heap.Inspect(func(st *heap.State) { st.Anchor(-1) })
+	for _, other := range u.anchored {
+		other.heap.Anchor(-1)
+	}
 	for _, p := range u.pools {
 		if running {
 			err = errors.Join(err, p.FollowWholeDevice())
