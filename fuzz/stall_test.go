@@ -46,6 +46,7 @@ func (m *machine) beginStall(a args) {
 	if !m.ok(err, alloc.ErrOutOfMemory) {
 		return
 	}
+	m.beforeAlloc(s, nil) // again, since the out-of-memory hook may have freed a buffer meanwhile
 	p, err := b.On(s.Stream)
 	m.must(err)
 	m.must(s.Sync(context.Background()))
