@@ -86,13 +86,12 @@ def models(sides: Sequence[Side], names: Sequence[str], rounds: int) -> None:
         waste = [(get(figures, "reserved") - live) / MIB for figures in last]
         differing = [mode for mode, figures in zip(MODES, last, strict=True) if figures.get("digest", mode) != last[1].get("digest")]
         memory.append([*row(name, [live / MIB, *waste]), ", ".join(differing) or "none"])
-        if name != "bert-streams":
-            sums = [sums[0] + waste[0], sums[1] + least(waste[1:])]
+        sums = [sums[0] + waste[0], sums[1] + least(waste[1:])]
         fastest = [least(get(figures, "ms") for figures in each) for each in results]
         times.append([*row(name, fastest, 2), f"{fastest[0] / least(fastest[1:]) - 1:+.1%}"])
         print(*memory[-1], *times[-1][1:], sep=" | ", file=sys.stderr)
     table(["MiB of waste", "Live", *MODES, "Results that differ from the default's"], memory)
-    print(f"\nWithout bert-streams, gpumem wastes {sums[0]:,.0f} MiB, and the best of the others on each model {sums[1]:,.0f}.")
+    print(f"\nIn all, gpumem wastes {sums[0]:,.0f} MiB, and the best of the others on each model {sums[1]:,.0f}.")
     table(["Milliseconds a step", *MODES, "Against the best"], times)
 
 
