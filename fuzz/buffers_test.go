@@ -106,7 +106,9 @@ func (m *machine) admitOn(slot int, got alloc.Buffer, err error, size int64, s *
 	}
 	b := m.admit(slot, got, err, size, s, s.graph.pool)
 	if b != nil {
-		b.graph, b.past = s.graph, slices.Clone(b.pool.launch) // it owes nothing to eager work
+		if b.graph = s.graph; !b.ordered() { // only an ordered pool gives it a block that eager work has used
+			b.past = slices.Clone(b.pool.launch)
+		}
 		s.graph.use(use{buffer: b, write: true}).past = s.graph.debts.of(s, b.pool)
 	}
 	return b

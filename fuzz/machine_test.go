@@ -160,6 +160,7 @@ func (m *machine) openAllocator(t *trial, onGPU bool) {
 		fewAddresses:  func() { device.MaxReservation = capacity },
 		oldDriver:     func() { device.Version = 12040 },
 		shuffled:      func() { device.Seed = 1 },
+		reshuffled:    func() { device.Seed = 2 },
 		headroom:      func() { config.Headroom = 20 * miB },
 		history:       func() { config.History = 64 },
 		twoStreams:    func() { config.MaxStreams = 2 },

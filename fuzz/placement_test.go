@@ -32,9 +32,11 @@ func placementRepeats(t *testing.T, seed uint64) {
 	s := decode(generate(seed))
 	// Which call a fault hits, and when the pinned cache's goroutine looks, may vary.
 	s.steps = slices.DeleteFunc(s.steps, func(st step) bool { return st.op.name == "fail" })
-	s.options &^= shuffled | noPinnedCache
+	// The usual addresses will not do. Their upper half is 64 KiB, so beside a size of 64 KiB in a
+	// kernel's parameters it reads as an address, and a graph then keeps the buffer that is there.
+	s.options = s.options&^noPinnedCache | shuffled
 	one := run(t, s, false)
-	s.options |= shuffled
+	s.options ^= shuffled | reshuffled
 	other := run(t, s, false)
 	for i := range min(len(one.footings), len(other.footings)) {
 		if one.footings[i] != other.footings[i] {

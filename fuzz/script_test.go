@@ -51,6 +51,7 @@ const (
 	unitPages   // pages are as small as they really are on so small a device
 	undeclared  // every stream has alloc.UndeclaredUses
 	mixed       // only s0 and s2 do
+	reshuffled  // it returns yet other addresses; this one has no name, since no script asks for it
 )
 
 var optionNames = []string{
