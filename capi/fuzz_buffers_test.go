@@ -217,7 +217,9 @@ func (m *machine) freeBuffer(b *buffer, way string) {
 		must(b.ofGo.Free())
 	case way == "quickly":
 		m.last(func() error {
-			table.FreeQuickly(b.addr)
+			if table.FreeQuickly(b.addr); m.earlier != nil {
+				m.earlier.Allocators() // as a goroutine that was slow to run would, it looks for work that was left for later
+			}
 			return nil
 		})
 	default:

@@ -58,6 +58,7 @@ type machine struct {
 	capacity int64
 	devices  [devices + 1]device // the last is the neighbour
 	over     *Interface          // set if the allocators are Go's
+	earlier  *service.Service    // the one that was closed last
 	warnings warnings
 
 	next int    // the index of the next step

@@ -162,6 +162,7 @@ var idioms = []string{
 	"alloc B S Z filled; check B T; free B; alloc-at B S Z; check B T; free B; alloc-at B S",
 	"pool P S; alloc-in C S _ P; alloc-in B S Z P; free C; free B; alloc-at B S Z P; check B T; alloc-in C S _ P",
 	"retire T; stream T D fleeting declared; retire S; stream S D plain; pool P S graph; alloc B T; capture G S P announced; check B S undeclared; free B; end G well; launch G",
+	"alloc B S; reopen; stream S; alloc B S; free B quickly",
 	"alloc B S Z filled; share B S live; share B S freed",
 	"elastic B S; back B S; check B; give-back B; back B; check B",
 }

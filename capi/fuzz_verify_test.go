@@ -249,6 +249,7 @@ func (m *machine) reopen(args) bool {
 	if m.anyOpen() {
 		return false
 	}
+	m.earlier = current.Load()
 	m.close()
 	m.open()
 	return true

@@ -17,6 +17,7 @@ var tableBugs = []plantedBug{
 	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "b, err := d.alloc(on, size, from, tag, at)", "s.draining.Lock()\nb, err := d.alloc(on, size, from, tag, at)\ns.draining.Unlock()"},
 	{"table-capture-end-waits-under-the-lock", service + "captures.go", "err = g.End(made)", "g.device.mu.Lock()\nerr = g.End(made)\ng.device.mu.Unlock()"},
 	{"table-peers-free-unheard", "internal/graph/operands.go", "all = slices.Concat(all, peer.openCaptures())", ""},
+	{"table-closed-service-takes-the-next-ones-frees", service + "queue.go", "s.leftQueue = true", ""},
 	{"table-live-limit-forgets-the-request", service + "pools.go", "live+request.Size() > limit", "live > limit"},
 	{"table-unannounced-pool-counts-nothing", service + "unannounced.go", ", named.countIn)", ")"},
 	{"table-unannounced-graph-keeps-its-pool", service + "unannounced.go", "d.soon(func() error { return u.close(false) })", ""},

@@ -108,7 +108,7 @@ func (d *device) withRetry(f func() error) error {
 // drain empties the queue. A free that would have to wait goes to its device's backlog. C only
 // appends, so it need not be locked out meanwhile. The caller holds draining.
 func (s *Service) drain() {
-	for done := uint64(0); ; {
+	for done := uint64(0); !s.leftQueue; {
 		state := s.queue.unlocked()
 		for ; done < state/queueOne; done++ {
 			p := s.queue.Addresses[done]
@@ -146,11 +146,19 @@ func (s *Service) mayQueue() bool {
 func (s *Service) updateQueue() {
 	s.draining.Lock()
 	defer s.draining.Unlock()
-	for s.mayQueue() != s.queue.open() { // asked again after each change, for callers that take no lock
+	for !s.leftQueue && s.mayQueue() != s.queue.open() { // asked again after each change, for callers that take no lock
 		if state := s.queue.unlocked(); s.queue.State.CompareAndSwap(state, state^queueOpen) {
 			s.drain()
 		}
 	}
+}
+
+// leaveQueue closes and empties the queue for a service that has closed, and never touches it again.
+func (s *Service) leaveQueue() {
+	s.updateQueue()
+	s.draining.Lock()
+	defer s.draining.Unlock()
+	s.leftQueue = true
 }
 
 // reopenQueue is updateQueue after a change that can only open it.

@@ -44,6 +44,8 @@ type Service struct {
 	queue *Queue
 	// draining guards Go's side of the queue. All devices share it, so its holder waits for no arena.
 	draining sync.Mutex
+	// leftQueue is set by Close. The next service has the same queue, and calls of ours may still be running then.
+	leftQueue bool
 }
 
 // ID names a pool, a graph or a checkpoint.
@@ -280,7 +282,7 @@ func (s *Service) shut() error {
 	case s.closed.Swap(true):
 		return alloc.ErrClosed
 	}
-	s.updateQueue()
+	s.leaveQueue()
 	return nil
 }
 
