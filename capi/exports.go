@@ -262,6 +262,11 @@ func gpumemTrim(device C.int32_t, pool *C.char, tag C.gpumem_tag) C.gpumem_statu
 	return call(func(s *service.Service) error { return s.Trim(cuda.Device(device), optional(pool), uint64(tag)) })
 }
 
+//export gpumemTrimFor
+func gpumemTrimFor(pool C.gpumem_pool, tag C.gpumem_tag) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.TrimFor(service.ID(pool), uint64(tag)) })
+}
+
 //export gpumemStats
 func gpumemStats(device C.int32_t, stats *C.gpumem_stats) C.gpumem_status {
 	return call(func(s *service.Service) (err error) {

@@ -65,7 +65,7 @@ func init() {
 	add("launch", 10, (*machine).launch, aGraph, aStream)
 	add("finish", 2, (*machine).finish, aGraph)
 
-	add("trim", 3, (*machine).trim, aDevice, operand{"all", "all", "by-go", "p0", "p1"})
+	add("trim", 3, (*machine).trim, aDevice, operand{"all", "for", "by-go", "p0", "p1"})
 	add("limit", 1, (*machine).limit, aDevice, limits)
 	add("history", 1, (*machine).setHistory, operand{"on", "off"})
 	add("reset", 1, (*machine).reset, aDevice, operand{"peaks", "totals"})

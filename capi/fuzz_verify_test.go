@@ -199,6 +199,8 @@ func (m *machine) trim(a args) bool {
 			return second(m.devices[ordinal].ofGo.Trim(0))
 		case way[0] == 'p':
 			return table.Trim(ordinal, way)
+		case way == "for" && m.pools[0] != nil:
+			return table.TrimFor(m.pools[0].id)
 		}
 		return table.Trim(ordinal, "")
 	})

@@ -372,6 +372,10 @@ typedef struct gpumem_api {
    * status is GPUMEM_ERROR_INVALID. If another buffer is in the way, or a stream that was given to
    * use has not finished with it, the status is GPUMEM_ERROR_BUSY. A size of 0 allocates nothing. */
   gpumem_status (*alloc_at)(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void *address);
+  /* trim of all the device's idle memory, for a library that keeps its buffers in this pool. The two
+   * differ only while a graph lives whose capture nobody announced. Freed memory that it may use
+   * then goes back from this pool alone, where trim gives back that of pool 0 or the named pools. */
+  gpumem_status (*trim_for)(gpumem_pool pool, gpumem_tag tag);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

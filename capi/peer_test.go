@@ -84,46 +84,6 @@ func TestGraphKeepsAPeersBufferThatIsFreedDuringItsCapture(t *testing.T) {
 	}
 }
 
-// Nobody tells gpumem what such a graph uses, so a dropped input must stay with its own stream.
-func TestUnannouncedGraphsInputGoesToNoOtherStream(t *testing.T) {
-	for name, home := range map[string]cuda.Device{"its own device's": 0, "a peer's": 1} {
-		t.Run(name, func(t *testing.T) {
-			const size = 64 * miB
-			c := newCaller(t)
-			c.must(c.AddPeer(1, 0))
-			undeclared := func(device cuda.Device) (on service.Stream) {
-				on = service.Stream{Device: device, Flags: service.UndeclaredUses | service.Fleeting}
-				c.raw(device, func() (err error) {
-					on.Handle, err = c.sim.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
-					return err
-				})
-				t.Cleanup(func() { c.raw(device, func() error { return c.sim.StreamDestroy(on.Handle) }) })
-				return on
-			}
-			on, input := undeclared(0), c.allocIn(undeclared(home), size, 0)
-			var made cuda.Graph
-			c.raw(0, func() (err error) {
-				c.must(c.sim.StreamBeginCapture(on.Handle, cuda.CaptureRelaxed))
-				c.allocIn(on, 0, 0)
-				c.must(c.sim.Enqueue(on.Handle, sim.Write(input, size)))
-				made, err = c.sim.StreamEndCapture(on.Handle)
-				return err
-			})
-			c.allocIn(on, 0, 0)
-			c.must(errors.Join(c.Free(input, 0), c.Synchronize(0), c.Synchronize(1)))
-			first := c.allocIn(undeclared(home), size, 0)
-			c.raw(0, func() error { return c.sim.GraphDestroy(made) })
-			c.sim.Finish()
-			c.must(errors.Join(c.Synchronize(0), c.Synchronize(1)))
-			second := c.allocIn(undeclared(home), size, 0)
-			if first == input || second != input {
-				t.Errorf("the input was at %#x; other streams got %#x while the graph lived, and %#x afterwards", input, first, second)
-			}
-			c.must(errors.Join(c.Free(first, 0), c.Free(second, 0)))
-		})
-	}
-}
-
 func TestCaptureHoldsNothingOfADeviceThatIsNoPeer(t *testing.T) {
 	c := newCaller(t)
 	p := c.written(c.stream(1))

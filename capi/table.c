@@ -177,6 +177,8 @@ static gpumem_status alloc_at(gpumem_stream stream, size_t size, gpumem_pool poo
   return GO_WITH(address, gpumemAllocAt(stream, size, pool, tag, (uintptr_t)address));
 }
 
+static gpumem_status trim_for(gpumem_pool pool, gpumem_tag tag) { return GO(gpumemTrimFor(pool, tag)); }
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -193,7 +195,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       elastic_alloc, elastic_back, elastic_give_back,
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
-      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at,
+      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

@@ -66,7 +66,7 @@ var plantedBugs = []plantedBug{
 	{"elastic-range-ignores-graphs", "internal/elastic/elastic.go", "work.Merge(st.LaunchesOver(e.whole))", "work.Merge(b.pool.Launches())"},
 	{"backing-again-skips-its-wait", "internal/elastic/elastic.go", "fence.OrderIfRunning(line)", "fence.Seal()"},
 	{"busy-mapping-evicted", "internal/mem/place/mappings.go", "return m.Idle(poller) })", "return m.Idle(poller) || true })"},
-	{"mapping-idle-once-freed", "internal/mem/arena/notes.go", "freedAt.Store(b.Stamp)", "freedAt.Store(0)"},
+	{"mapping-idle-once-freed", "internal/mem/arena/stitched.go", "freedAt.Store(epoch)", "freedAt.Store(0)"},
 	{"event-kept-from-a-sudden-capture", "internal/stream/timeline/timeline.go", "err != nil {\n\t\tt.device.recycle(event)", "false {"},
 	{"trim-breaks-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
 	{"fleeting-use-skips-its-wait", "internal/mem/arena/notes.go", "!past.Precedes(line) {", "!past.Precedes(line) && !line.Fleeting {"},
@@ -92,6 +92,10 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"copies-joined-across-chunks": {"internal/sleep", "TestCopiesAreJoinedOnlyWithinAChunk"},
 	// A checksum finds every change that a script makes, marked or not.
 	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
+	// No script drops the input of a graph that nobody announced.
+	"table-anchored-memory-swept":    {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
+	"table-anchored-memory-borrowed": {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
+	"table-anchored-mapping-dropped": {"capi", "TestUnannouncedGraphsStitchedInputKeepsItsMapping"},
 	// Few scripts end lent work with a free still in the queue.
 	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
 	// It takes a rare wait, in a script with the option that looks for held locks.

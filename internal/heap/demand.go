@@ -19,7 +19,6 @@ type Demand struct {
 	Tag    uint64
 	// Context, if set, ends a wait on the host.
 	Context context.Context
-	try     Job
 
 	// Elastic means that it must leave what a budget keeps for other work.
 	Elastic bool
@@ -36,16 +35,16 @@ type Job func(tight bool) error
 // Satisfy tries a demand's job, with ever dearer means until it succeeds. It drops the
 // heap's lock at times.
 func (st *State) Satisfy(d Demand, job Job) error {
-	d.try = job
 	if d.Context == nil {
 		d.Context = context.Background()
 	}
-	err := st.try(d, false)
+	err := st.try(d, job, false)
 	if err == nil {
 		return nil
 	}
 	if _, short := errors.AsType[pages.Shortage](err); short {
-		err = relieve(st, d)
+		defer unanchor(d.Pool, st.library(d.Pool))()
+		err = relieve(st, d, job)
 	}
 	h := st.heap
 	shortage, short := errors.AsType[pages.Shortage](err)
@@ -61,9 +60,9 @@ func (st *State) Satisfy(d Demand, job Job) error {
 }
 
 // try tries a demand once, and releases the pages of a growth that failed halfway.
-func (st *State) try(d Demand, tight bool) error {
+func (st *State) try(d Demand, job Job, tight bool) error {
 	reserved, peak := st.store.Reserved, st.store.Peak
-	err := d.try(tight)
+	err := job(tight)
 	if st.store.Peak > peak {
 		st.peakRequest.record(d)
 	}

@@ -41,21 +41,6 @@ type donors struct {
 
 func newDonors() donors { return donors{families: map[family][]*Cache{}, poller: timeline.Poller{}} }
 
-// Anchor adds delta to the graphs of which we cannot learn what they use. A program with undeclared
-// uses may have freed their inputs, and count on that memory to stay with its stream. So it does while
-// they live, but for a shortage or a trim, which PyTorch's and CuPy's own allocators do not survive either.
-// It takes no lock, since such a graph may be another device's.
-func (h *Heap) Anchor(delta int32) {
-	if delta > 0 {
-		h.anchoredTo.Store(h.state.index.shared.Made())
-	}
-	h.anchors.Add(delta)
-}
-
-func (st *State) anchored(c *Cache) bool {
-	return st.heap.anchors.Load() > 0 && c.Serial <= st.heap.anchoredTo.Load() && c.Role == Ordinary && c.Line().Undeclared
-}
-
 // A family is caches with one backing that serve one stream, or one capture.
 type family struct {
 	backing Backing

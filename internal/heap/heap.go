@@ -66,9 +66,6 @@ type Heap struct {
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	peersGraph  atomic.Bool
-	// anchors counts the graphs of Anchor, and anchoredTo is the youngest cache that one could use.
-	anchors    atomic.Int32
-	anchoredTo atomic.Uint64
 	// inDo counts the calls of Do, and closing is set while Close looks at them.
 	inDo    atomic.Int32
 	closing atomic.Bool

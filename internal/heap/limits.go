@@ -9,6 +9,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/place"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -22,15 +23,25 @@ func withAmount(h *Heap, what string, amount int64, f func(*State) error) error 
 
 // Trim releases idle memory until at most keep bytes are reserved. It waits only for work that
 // needs a wait for the whole device, since nothing else would ever set that memory free.
-func (h *Heap) Trim(keep int64) (released int64, err error) { return trimTo(h, keep, false, 0) }
-
-// TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
-func (h *Heap) TrimPatiently(keep int64, tag uint64) (released int64, err error) {
-	return trimTo(h, keep, true, tag)
+func (h *Heap) Trim(keep int64) (released int64, err error) {
+	return trimTo(h, keep, false, 0, pools.Default)
 }
 
-func trimTo(h *Heap, keep int64, patient bool, tag uint64) (released int64, err error) {
+// TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
+// It takes anchored memory only from the pools that ask for the trim.
+func (h *Heap) TrimPatiently(keep int64, tag uint64, asking ...pools.ID) (released int64, err error) {
+	return trimTo(h, keep, true, tag, asking...)
+}
+
+func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (released int64, err error) {
 	err = withAmount(h, "the size to keep", keep, func(st *State) (err error) {
+		var own []*Pool
+		for _, id := range asking {
+			if p := st.pools[id]; p != nil {
+				own = append(own, p)
+			}
+		}
+		defer unanchor(own...)()
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep, Tag: tag})
 		released, err = trimAndWait(st, keep, patient)
 		return err

@@ -12,7 +12,7 @@ import (
 
 // givesTo reports whether other could take over c's holes as they are.
 func givesTo(c, other *Cache) bool {
-	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != Claimed && c.Role != CallerOrdered && c.Account.Awake()
+	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != Claimed && c.Role != CallerOrdered && c.Account.Awake() && !anchored(c)
 }
 
 // neighbours returns the caches whose unfinished memory c may be able to take with no wait: its
@@ -36,9 +36,6 @@ func (st *State) neighbours(c *Cache, all bool) []*Cache {
 				st.near = append(st.near, donor)
 			}
 		}
-	}
-	if !all {
-		st.near = slices.DeleteFunc(st.near, st.anchored)
 	}
 	return st.near
 }

@@ -24,6 +24,8 @@ type PoolOptions struct {
 	Managed *Managed
 	// ExternalBytes, if set, counts the bytes of its external buffers. Several pools may share it.
 	ExternalBytes *atomic.Int64
+	// StandsFor, if set, is the pool whose requests it serves during a capture.
+	StandsFor *Pool
 }
 
 // PoolOption sets an option.
@@ -44,6 +46,7 @@ type Pool struct {
 	// special, if set, replaces the usual backing.
 	special       Backing
 	externalBytes *atomic.Int64
+	standsFor     *Pool
 
 	// These are guarded by the heap's lock.
 	account pages.Account
@@ -53,6 +56,8 @@ type Pool struct {
 	saved   int64 // the bytes of its contents on the host
 	caches  map[*Cache]struct{}
 	dead    bool // its use count has reached 0
+	// unanchored counts the shortages and trims that may now take its anchored memory.
+	unanchored int
 }
 
 // Handle is one holder's use of a pool.
@@ -100,7 +105,8 @@ func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.Poo
 func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, options PoolOptions) *Pool {
 	p := &Pool{
 		Name: name, Kind: kind, Plain: options.Plain || !st.store.Paged, Sleepable: options.Sleepable,
-		ReadOnly: options.ReadOnly, externalBytes: options.ExternalBytes, heap: st.heap, first: first, caches: map[*Cache]struct{}{},
+		ReadOnly: options.ReadOnly, externalBytes: options.ExternalBytes, standsFor: options.StandsFor,
+		heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
 	p.account.Limit, p.account.Group = options.Limit, &st.eagerPools
 	if options.Managed != nil {

@@ -18,14 +18,14 @@ import (
 //  5. It releases idle plain segments.
 //  6. It gives open captures a moment to let go of what other streams have freed.
 //  7. It calls the user's hook, and starts again if that freed something.
-func relieve(st *State, d Demand) error {
+func relieve(st *State, d Demand, job Job) error {
 	hook := st.heap.config.OnOutOfMemory
 	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {
 		if err := st.Heap().Err(); err != nil {
 			return err
 		}
-		err := st.try(d, true)
+		err := st.try(d, job, true)
 		shortage, short := errors.AsType[pages.Shortage](err)
 		if !short {
 			return err

@@ -48,7 +48,7 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 	var outputs, hungriest int64
 	p.EachCache(func(c *Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Role.HasTenant() && c.Graph == d.Cache.Graph
-		if !c.InGraph() {
+		if !c.InGraph() && !anchored(c) {
 			st.eachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
 		}
 		switch {
@@ -63,7 +63,7 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 			if c.InGraph() && p != d.Pool {
 				hungriest = max(hungriest, c.Size())
 			}
-		case c.InGraph() && !own:
+		case c.InGraph() && !own || anchored(c):
 			windows, kept = windows-c.Size(), kept+c.Size()
 		default:
 			windows, kept = windows-c.Size(), kept+c.Size()-obtainable(st, c, d)

@@ -66,7 +66,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
 	lentWindow := c.Role == Lent && c.SharesPages && c.phase == Eager
 	switch {
-	case c.phase == Capturing || !all && (lentWindow || st.anchored(c)):
+	case c.phase == Capturing || !all && lentWindow || anchored(c):
 		return false
 	case c.InGraph() || c.phase == Claimed || c.phase == Removed:
 		return true

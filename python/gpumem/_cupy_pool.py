@@ -124,8 +124,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def free_all_blocks(self, stream: cupy.cuda.Stream | None = None) -> None:
         """Gives all the device's idle memory back to the driver, since what CuPy has freed may have left this pool."""
         super().free_all_blocks(stream)
-        if (device := _get_device()) in ids:
-            _library.load().call("trim", device, None, 0)
+        if pool := ids.get(_get_device()):
+            _library.load().call("trim_for", pool, 0)
 
     def n_free_blocks(self) -> int:
         """Counts the pool's blocks that no array uses."""

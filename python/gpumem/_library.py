@@ -91,6 +91,7 @@ _PROTOTYPES = {
     "synchronize": ctypes.CFUNCTYPE(c_int, c_int32),
     "pool_usage": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(PoolUsage)),
     "pool_set_live_limit": ctypes.CFUNCTYPE(c_int, c_uint64, c_int64),
+    "trim_for": ctypes.CFUNCTYPE(c_int, c_uint64, c_uint64),
 }
 
 

@@ -80,10 +80,10 @@ func (p *pool) forget(id ID) {
 	p.device.service.objects.Delete(id)
 }
 
-// countIn makes a new pool of the core count its buffers as p's. A nil pool counts nothing.
+// countIn makes a new pool of the core count as p, with its buffers and its shortages. A nil pool does nothing.
 func (p *pool) countIn(options *heap.PoolOptions) {
 	if p != nil {
-		options.ExternalBytes = &p.live
+		options.ExternalBytes, options.StandsFor = &p.live, p.handle.Pool()
 	}
 }
 

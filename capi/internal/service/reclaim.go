@@ -16,6 +16,15 @@ import (
 // Trim gives idle memory back: all of it if pool is nil, or else as much as the
 // pools of that name hold.
 func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
+	return s.trim(ordinal, pool, pools.Default, tag)
+}
+
+// TrimFor gives all of a device's idle memory back, at the wish of one pool's user.
+func (s *Service) TrimFor(id ID, tag Tag) error {
+	return s.withPool(id, func(p *pool) error { return s.trim(p.device.heap.Device.Ordinal, nil, p.handle.ID(), tag) })
+}
+
+func (s *Service) trim(ordinal cuda.Device, pool *string, asker pools.ID, tag Tag) error {
 	var d *device
 	var declared []heap.Stream
 	err := s.ifInUse(ordinal, func(used *device) error {
@@ -32,8 +41,9 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	}
 	d.catchUpWithPeers()
 	var keep, ofPool int64
+	asking := []pools.ID{asker}
 	if pool != nil {
-		if ofPool, _ = d.heldUnderName(*pool); ofPool == 0 {
+		if ofPool, asking = d.heldUnderName(*pool); ofPool == 0 {
 			return nil
 		}
 	}
@@ -46,7 +56,7 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	if pool != nil {
 		keep = max(0, d.Stats().Reserved-ofPool)
 	}
-	_, err = d.heap.TrimPatiently(keep, tag)
+	_, err = d.heap.TrimPatiently(keep, tag, asking...)
 	return err
 }
 

@@ -109,13 +109,11 @@ type Shared struct {
 	Sites     *history.Sites
 	Externals *Externals
 	made      atomic.Uint64
+	anchors   anchors
 
 	mu     sync.Mutex // a leaf
 	donors []*Arena
 }
-
-// Made returns the Serial of the youngest arena.
-func (s *Shared) Made() uint64 { return s.made.Load() }
 
 // Init makes the zero arena, with its Traits and Account set, ready.
 func (a *Arena) Init(shared *Shared, line *timeline.Timeline) {

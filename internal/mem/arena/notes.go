@@ -205,7 +205,7 @@ func (a *Arena) release(i blocks.Index, n *note) {
 		for _, piece := range n.pieces {
 			a.put(piece, b.Stamp)
 		}
-		n.alias.freedAt.Store(b.Stamp)
+		a.leave(n.alias, b.Stamp)
 		a.set.Discard(i)
 	}
 	*n = note{uses: n.uses, fences: n.fences[:0], pieces: n.pieces[:0]}

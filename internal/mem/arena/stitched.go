@@ -17,6 +17,10 @@ type Alias struct {
 	Segment
 	line    *timeline.Timeline
 	freedAt atomic.Uint64 // the buffer's last epoch, or inUse
+	// anchorsBefore is how many anchors there had ever been when the buffer was made. keptBy is
+	// set if it was freed under a later one, whose graph may name the alias.
+	anchorsBefore uint64
+	keptBy        atomic.Pointer[anchors]
 }
 
 const inUse = math.MaxUint64
@@ -27,10 +31,21 @@ func (al *Alias) Past() (_ timeline.Fence, freed bool) {
 	return timeline.Fence{Line: al.line, Epoch: epoch}, epoch != inUse
 }
 
-// Idle reports whether the last buffer at the alias is gone and its work finished.
+// Idle reports whether the last buffer at the alias is gone, and no work or graph may use it.
 func (al *Alias) Idle(poller timeline.Poller) bool {
 	past, freed := al.Past()
-	return freed && !poller.Busy(past)
+	graphs := al.keptBy.Load()
+	return freed && (graphs == nil || graphs.live.Load() == 0) && !poller.Busy(past)
+}
+
+// leave notes that the buffer at an alias is gone, with its last work in an epoch.
+func (a *Arena) leave(al *Alias, epoch uint64) {
+	var graphs *anchors
+	if a.Anchored() && a.shared.anchors.ever.Load() != al.anchorsBefore {
+		graphs = &a.shared.anchors
+	}
+	al.keptBy.Store(graphs)
+	al.freedAt.Store(epoch)
 }
 
 // Stitch serves a request at an offset in an alias by claiming the memory behind
@@ -51,6 +66,7 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	}
 	a.set.At(i).Stamp = stamp
 	alias.Pool, alias.Owner, alias.line = a.Account.Pool, Owner{Arena: a, cursor: i}, a.stamps
+	alias.anchorsBefore = a.shared.anchors.ever.Load()
 	alias.freedAt.Store(inUse)
 	return a.begin(i, r)
 }

@@ -156,6 +156,9 @@ func (t Table) Available(device int) (int64, error) {
 	return int64(result), err
 }
 
+// TrimFor calls trim_for.
+func (t Table) TrimFor(pool uint64) error { return t.err(C.call_trim_for(t.api, C.uint64_t(pool))) }
+
 // Trim calls trim.
 func (t Table) Trim(device int, pool string) error {
 	return t.err(C.call_trim(t.api, C.int32_t(device), text(pool)))
