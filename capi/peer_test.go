@@ -47,6 +47,17 @@ func (c caller) run(exec cuda.GraphExec, on service.Stream) {
 	})
 }
 
+// follow makes a stream wait for another, by the program's own event.
+func (c caller) follow(later, earlier service.Stream) {
+	var event cuda.Event
+	c.raw(earlier.Device, func() (err error) {
+		event, err = c.sim.EventCreate(cuda.EventDisableTiming)
+		return errors.Join(err, c.sim.EventRecord(event, earlier.Handle))
+	})
+	c.t.Cleanup(func() { c.raw(earlier.Device, func() error { return c.sim.EventDestroy(event) }) })
+	c.raw(later.Device, func() error { return c.sim.StreamWaitEvent(later.Handle, event) })
+}
+
 func (c caller) graphPool(name string) service.ID {
 	pool, err := c.OpenPool(0, name, service.GraphPool)
 	c.must(err)
@@ -80,6 +91,64 @@ func TestGraphKeepsAPeersBufferThatIsFreedDuringItsCapture(t *testing.T) {
 			c.GraphFinished(id)
 			c.must(c.Trim(1, nil, 0))
 			c.wantHeld(1, 0)
+		})
+	}
+}
+
+func TestCaptureLeavesAPeersScratchToBeReused(t *testing.T) {
+	const size = 32 * miB
+	reuse := func(c caller, on service.Stream, pool service.ID) {
+		for range 20 {
+			p := c.allocIn(on, size, pool)
+			c.must(errors.Join(c.sim.Enqueue(on.Handle, sim.Write(p, size)), c.Free(p, 0)))
+		}
+	}
+	for name, body := range map[string]func(c caller, origin service.Stream){
+		"in the peer's own capture": func(c caller, _ service.Stream) {
+			on := c.stream(1)
+			pool, err := c.OpenPool(1, "theirs", service.GraphPool)
+			c.must(err)
+			c.capture(on, pool, func() { reuse(c, on, pool) })
+		},
+		"in a fork to the peer": func(c caller, origin service.Stream) {
+			on := c.undeclared(1)
+			c.follow(on, origin)
+			reuse(c, on, 0)
+			c.follow(origin, on)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCaller(t)
+			c.must(c.AddPeer(1, 0))
+			c.must(c.Free(c.written(c.stream(1)), 0))
+			origin := c.stream(0)
+			c.capture(origin, c.graphPool("graphs"), func() { body(c, origin) })
+			if stats, _ := c.Stats(1); stats.Reserved > 2*size {
+				t.Errorf("the peer reserves %d bytes for a temporary of %d", stats.Reserved, size)
+			}
+		})
+	}
+}
+
+func TestCheckpointIsRestoredDuringAPeersCapture(t *testing.T) {
+	for name, freed := range map[string]bool{"over a live buffer": false, "over a freed one": true} {
+		t.Run(name, func(t *testing.T) {
+			c := newCaller(t)
+			c.must(c.AddPeer(0, 1))
+			on, pool := c.stream(0), c.graphPool("trees")
+			saved := c.allocIn(on, 4*miB, pool)
+			checkpoint, err := c.SaveCheckpoint(pool)
+			c.must(errors.Join(err, c.Free(saved, 0)))
+			inTheWay := c.allocIn(on, 2*miB, pool)
+			theirs, err := c.OpenPool(1, "theirs", service.GraphPool)
+			c.must(err)
+			c.capture(c.stream(1), theirs, func() {
+				if freed {
+					c.must(c.Free(inTheWay, 0))
+				}
+				c.must(c.RestoreCheckpoint(checkpoint))
+			})
+			c.must(c.Free(saved, 0))
 		})
 	}
 }

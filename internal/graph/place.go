@@ -166,7 +166,7 @@ func planRestore(pool *heap.Pool, places []Place) (kept map[*heap.Cache]map[bloc
 			}
 			complete = false
 			for i := range c.Occupants(*place.at) { // an open capture would hold a buffer that we freed
-				if c.Held(i) || c.At(i).State == blocks.Live && pool.Heap().Device.Watched() {
+				if c.Held(i) || c.At(i).State == blocks.Live && pool.Heap().Device.Capturing() {
 					err = fmt.Errorf("%w: a graph of another pool, or an open capture, keeps a buffer that is in the checkpoint's way", fault.ErrBusy)
 				}
 			}

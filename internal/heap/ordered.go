@@ -34,6 +34,12 @@ func (p *Pool) KeepMappings() {
 	}
 }
 
+// KeepsMappings reports whether [Pool.KeepMappings] has taken effect.
+func (p *Pool) KeepsMappings() bool {
+	b, ok := p.special.(*orderedBacking)
+	return ok && b.region.Permanent.Load()
+}
+
 // Place implements [Backing].
 func (b *orderedBacking) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	// Programs make thousands of small pools, and each would keep a full page from going.

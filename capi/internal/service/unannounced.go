@@ -85,6 +85,7 @@ func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
 				return err
 			}
 			u.pools[named] = (*graphs.Pool)(made)
+			u.pools[named].Handle().Pool().KeepMappings() // the allocator does not see this capture
 		}
 		source = u.pools[named]
 		return nil
