@@ -112,3 +112,31 @@ func TestAllocAtWaitsForNoOtherStream(t *testing.T) {
 	c.wantAt(nil, on, callerSize, 0, p)
 	c.must(c.Free(p, 0))
 }
+
+func TestAllocAtOutlastsAGraphThatWasClosedWithItsPool(t *testing.T) {
+	for name, another := range map[string]bool{"alone": false, "beside a live graph": true} {
+		t.Run(name, func(t *testing.T) {
+			c := newCaller(t)
+			on, pool, old := c.stream(0), c.graphPool("gradients"), c.graphPool("old")
+			p := c.allocIn(on, 8*miB, pool)
+			read := func() { c.must(c.sim.Enqueue(on.Handle, sim.Read(p, 8*miB))) }
+			if c.capture(on, old, read); another {
+				c.capture(on, c.graphPool("new"), read)
+			}
+			c.must(errors.Join(c.ClosePool(old), c.Free(p, 0)))
+			c.wantAt(nil, on, 8*miB, pool, p)
+			c.must(c.Free(p, 0))
+		})
+	}
+}
+
+func TestAllocAtRevivesAKeptBufferOnceItsReaderHasFinished(t *testing.T) {
+	c := newCaller(t)
+	on, reader, pool := c.stream(0), c.stream(0), c.graphPool("gradients")
+	p := c.allocIn(on, 8*miB, pool)
+	c.must(errors.Join(c.Use(p, reader), c.sim.Enqueue(reader.Handle, sim.Read(p, 8*miB)), c.Free(p, 0)))
+	c.capture(on, c.graphPool("optimizer"), func() { c.must(c.sim.Enqueue(on.Handle, sim.Read(p, 8*miB))) })
+	c.must(c.Synchronize(0))
+	c.wantAt(nil, on, 8*miB, pool, p)
+	c.must(c.Free(p, 0))
+}

@@ -370,7 +370,8 @@ typedef struct gpumem_api {
   /* alloc at the address of a freed buffer, whose bytes it leaves as they are. A graph may name that
    * address. The memory must still be the stream's in that pool, as it stays in a graph pool, or the
    * status is GPUMEM_ERROR_INVALID. If another buffer is in the way, or a stream that was given to
-   * use has not finished with it, the status is GPUMEM_ERROR_BUSY. A size of 0 allocates nothing. */
+   * use has not finished with it, the status is GPUMEM_ERROR_BUSY. If only a wait for the whole device
+   * can show that such work has ended, it makes that wait. A size of 0 allocates nothing. */
   gpumem_status (*alloc_at)(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void *address);
   /* trim of all the device's idle memory, for a library that keeps its buffers in this pool. The two
    * differ only while a graph lives whose capture nobody announced. Freed memory that it may use

@@ -2,14 +2,17 @@ package heap
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Alloc allocates from the default pool or, in a capture, from the graph's.
@@ -151,22 +154,30 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 	return s.miss(c, request, part)
 }
 
-// allocAt serves a request that names its address.
+// allocAt serves a request that names its address. Like a trim, it waits only for work that needs a
+// wait for the whole device, since that would not be seen to end otherwise.
 func (c *Cache) allocAt(request arena.Request) (b Buffer, err error) {
 	err = c.Pool.heap.Exclusive(func(st *State) (err error) {
 		region := &st.home
 		if ordered, ok := c.backing.(*orderedBacking); ok {
 			region = ordered.region
 		}
-		c.Exclusive(func() {
+		var work timeline.Fences
+		try := func() {
 			var ref arena.Ref
 			if err = c.serves(); err == nil {
-				ref, err = region.PlaceAt(place.Job{Request: request, Arena: &c.Arena})
+				ref, work, err = region.PlaceAt(place.Job{Request: request, Arena: &c.Arena})
 			}
 			if err == nil {
 				b = c.Buffer(ref.Index())
 			}
-		})
+		}
+		c.Exclusive(try)
+		if i := slices.IndexFunc(work, timeline.Fence.NeedsWholeDevice); i >= 0 {
+			if err = cmp.Or(st.pause(Demand{Context: context.Background()}, work[i:i+1], 0), st.heap.Err()); err == nil {
+				c.Exclusive(try)
+			}
+		}
 		return err
 	})
 	return b, err

@@ -69,30 +69,35 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 }
 
 // ServeAddress serves a request at its address, where alias is nil or the stitched mapping, and pieces
-// are the memory behind the buffer. It does not wait. The caller holds the heap's lock too.
-func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (Ref, error) {
+// are the memory behind the buffer. It does not wait, but gives with ErrBusy the work on the freed
+// buffers that are in the way. The caller holds the heap's lock too.
+func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (_ Ref, work timeline.Fences, _ error) {
 	at := Position{addr: r.At, request: r, class: r.Class(), alias: alias, pieces: pieces}
 	for _, piece := range pieces {
 		for p := piece.Addr; int64(p-piece.Addr) < piece.Size; { // its end may wrap around
 			s := a.shared.Index.Find(p)
 			ours := s != nil && s.Owner.Arena == a && s.Owner.Run != (blocks.Run{})
 			if !ours || r.At%blocks.Granule != 0 || a.Whole && p != piece.Addr { // plain segments cannot be joined
-				return 0, fmt.Errorf("%w: the stream has no memory in this pool for %d bytes at %#x", fault.ErrInvalid, r.N, r.At)
+				return 0, nil, fmt.Errorf("%w: the stream has no memory in this pool for %d bytes at %#x", fault.ErrInvalid, r.N, r.At)
 			}
 			if p = s.End(); a.Whole || r.Class() == blocks.Small && alias == nil { // only a large buffer needs its class
 				at.class = s.Owner.Class
 			}
 		}
 	}
+	a.Drain()
 	for i := range a.Occupants(at) {
 		if a.revive(i, r) {
-			return a.begin(i, r), nil
+			return a.begin(i, r), nil, nil
+		}
+		if a.set.At(i).State == blocks.Parked {
+			work.Merge(a.note(i).fences)
 		}
 	}
 	if ref, _, _ := a.ServeAt(at); ref != 0 {
-		return ref, nil
+		return ref, nil, nil
 	}
-	return 0, fmt.Errorf("%w: some of the %d bytes at %#x are in use", fault.ErrBusy, r.N, r.At)
+	return 0, work, fmt.Errorf("%w: some of the %d bytes at %#x are in use", fault.ErrBusy, r.N, r.At)
 }
 
 // revive makes a freed block live again if it is just what the request asks for, and only graphs keep it.

@@ -6,6 +6,7 @@ import (
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 )
 
@@ -175,8 +176,9 @@ func (r *Region) covered() []segments.Span {
 	return r.spans
 }
 
-// PlaceAt serves a job that names its address, from memory that its arena has already.
-func (r *Region) PlaceAt(j Job) (arena.Ref, error) {
+// PlaceAt serves a job that names its address, from memory that its arena has already. Its
+// results are those of [arena.Arena.ServeAddress].
+func (r *Region) PlaceAt(j Job) (arena.Ref, timeline.Fences, error) {
 	for _, m := range r.mappings {
 		if offset := int64(j.At - m.Addr); m.Contains(j.At) && m.holds(offset, j.Size()) {
 			r.cover(&j, m.runs, offset)
