@@ -78,7 +78,7 @@ func (h hook) Allocated(b heap.Buffer) error {
 		h.buffers = append(h.buffers, b)
 		return b.With(func(c *heap.Cache, i blocks.Index) error {
 			// The arena saw no graph use the block, but a first use elsewhere must follow them.
-			c.At(i).Stamp = max(c.At(i).Stamp, h.began)
+			c.Restamp(i, max(c.At(i).Stamp, h.began))
 			return nil
 		})
 	})

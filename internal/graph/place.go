@@ -89,7 +89,7 @@ func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 // followLaunches makes a new buffer's first use elsewhere wait for its stream's work so
 // far, where a graph may have been launched since the block was freed. The caller holds
 // the cache's lock.
-func followLaunches(c *heap.Cache, i blocks.Index) { c.At(i).Stamp = c.Now().Epoch }
+func followLaunches(c *heap.Cache, i blocks.Index) { c.Restamp(i, c.Now().Epoch) }
 
 // Restore makes the buffers at some places the pool's only live ones, and returns the new ones. It frees
 // none until all that could fail, or make it wait for other streams, is behind it.

@@ -80,7 +80,7 @@ func (b Buffer) With(f func(c *Cache, i blocks.Index) error) (err error) {
 	c.Exclusive(func() {
 		switch err = c.Pool.heap.Err(); {
 		case err != nil:
-		case c.Block(b.ref) == nil:
+		case !c.IsLive(b.ref):
 			err = fault.ErrFreed
 		default:
 			err = f(c, b.ref.Index())
@@ -189,7 +189,7 @@ func (b Buffer) FreeTagged(tag uint64) error {
 		if h.config.Poison {
 			c.poisonFreed(i)
 		}
-		c.End(i, c.At(i), tag)
+		c.End(i, tag)
 		return nil
 	})
 }
@@ -210,7 +210,7 @@ func (b Buffer) SetLabel(label string) error {
 		if site == 0 {
 			return fmt.Errorf("%w: more than %d distinct labels and stacks", fault.ErrUnsupported, history.MaxSites)
 		}
-		c.At(i).Site = uint32(site)
+		c.SetSite(i, site)
 		return nil
 	})
 }

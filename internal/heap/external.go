@@ -24,7 +24,7 @@ func (s Stream) TryExternal(n int64, tag uint64) Buffer {
 // External reports whether the buffer is live and external.
 func (b Buffer) External() (is bool) {
 	if c := b.cache; c != nil {
-		c.Exclusive(func() { is = c.Block(b.ref) != nil && c.External(b.Record()) })
+		c.Exclusive(func() { is = c.IsLive(b.ref) && c.External(b.Record()) })
 	}
 	return is
 }

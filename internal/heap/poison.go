@@ -23,7 +23,7 @@ func (b Buffer) poisonNew() error {
 		d := c.device
 		fill := func() error { return d.Driver.MemsetD8Async(b.addr, Poison, b.size, c.Line().Raw) }
 		err := d.Do(fill)
-		c.At(i).Stamp = c.Now().Epoch // a first use elsewhere must follow the fill
+		c.Restamp(i, c.Now().Epoch) // a first use elsewhere must follow the fill
 		return err
 	})
 }

@@ -318,8 +318,8 @@ func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	return makeRef(i, b.Gen)
 }
 
-// Block returns the record of a live buffer, or nil.
-func (a *Arena) Block(ref Ref) *blocks.Block {
+// live returns the record of a live buffer, or nil.
+func (a *Arena) live(ref Ref) *blocks.Block {
 	records := a.set.Records()
 	if i := ref.Index(); int(i) < len(records) {
 		if b := &records[i]; b.Gen == uint32(ref>>32) && b.State == blocks.Live {
@@ -329,8 +329,17 @@ func (a *Arena) Block(ref Ref) *blocks.Block {
 	return nil
 }
 
-// At returns a record, which is valid until the arena next changes.
-func (a *Arena) At(i blocks.Index) *blocks.Block { return a.set.At(i) }
+// IsLive reports whether a buffer has not been freed.
+func (a *Arena) IsLive(ref Ref) bool { return a.live(ref) != nil }
+
+// At returns a copy of a record.
+func (a *Arena) At(i blocks.Index) blocks.Block { return *a.set.At(i) }
+
+// Restamp makes a live block's first use on another stream follow its own stream's work up to an epoch.
+func (a *Arena) Restamp(i blocks.Index, epoch uint64) { a.set.At(i).Stamp = epoch }
+
+// SetSite changes what a live block's allocation is attributed to.
+func (a *Arena) SetSite(i blocks.Index, site snapshot.SiteID) { a.set.At(i).Site = uint32(site) }
 
 // RefOf returns the Ref of a live record.
 func (a *Arena) RefOf(i blocks.Index) Ref { return makeRef(i, a.set.At(i).Gen) }
@@ -338,7 +347,7 @@ func (a *Arena) RefOf(i blocks.Index) Ref { return makeRef(i, a.set.At(i).Gen) }
 // Check reports whether a buffer is live and awake.
 func (a *Arena) Check(ref Ref) bool {
 	a.mu.Lock()
-	live := a.Block(ref) != nil && a.Account.Awake()
+	live := a.live(ref) != nil && a.Account.Awake()
 	a.mu.Unlock()
 	return live
 }
@@ -346,18 +355,20 @@ func (a *Arena) Check(ref Ref) bool {
 // Free frees a buffer in stream order.
 func (a *Arena) Free(ref Ref) error {
 	a.mu.Lock()
-	b := a.Block(ref)
+	b := a.live(ref)
 	if b == nil {
 		a.mu.Unlock()
 		return fault.ErrFreed
 	}
-	a.End(ref.Index(), b, 0)
+	a.end(ref.Index(), b, 0)
 	a.mu.Unlock()
 	return nil
 }
 
 // End is Free for a record that is known to be live.
-func (a *Arena) End(i blocks.Index, b *blocks.Block, tag uint64) {
+func (a *Arena) End(i blocks.Index, tag uint64) { a.end(i, a.set.At(i), tag) }
+
+func (a *Arena) end(i blocks.Index, b *blocks.Block, tag uint64) {
 	b.Gen++
 	a.counts.Frees++
 	a.counts.Live -= b.Size - int64(b.Slack)

@@ -115,7 +115,7 @@ func (a *Arena) FreeAddress(p cuda.DevicePtr, how Freeing) bool {
 	i := a.ByAddress(p)
 	found := i != blocks.None && (!how.OnlyExternal || a.External(i))
 	if found {
-		a.End(i, a.set.At(i), how.Tag)
+		a.End(i, how.Tag)
 	}
 	a.mu.Unlock()
 	return found
