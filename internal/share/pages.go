@@ -57,7 +57,7 @@ func checkExportable(device *timeline.Device, c *heap.Cache) error {
 	case c.Whole:
 		reason = "a plain segment has no pages to share: use Export"
 	case !device.PageOptions.Exportable:
-		reason = "this device cannot share pages by file descriptor: use PlainSegments and Export"
+		reason = "this device cannot share pages by file descriptor, only plain segments such as those of cudaMalloc"
 	case c.Role == heap.Elastic:
 		reason = "an elastic buffer's pages come and go, so they cannot be shared"
 	case c.Role.HasTenant():

@@ -4,8 +4,10 @@ import ctypes
 import gc
 import os
 import pickle
+import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import gpumem
 import pytest
@@ -174,6 +176,25 @@ def test_gpumems_limit_covers_both_libraries(cupy, pool):
     gpumem.trim()
     gpumem.trim(1)
     assert (gpumem.memory()["reserved"], calls) == (0, [("synchronize", 0)])
+
+
+@simulated()
+def test_gpumems_limit_ends_pytorchs_fraction(cupy, pool):
+    cuda = sys.modules["torch.cuda"] = Mock()
+    cuda.is_initialized.side_effect = [False, True, True]
+    cuda.get_per_process_memory_fraction.side_effect = [1.0, 0.5]
+    for _ in range(3):
+        gpumem.set_limit(128 * MIB)
+    cuda.set_per_process_memory_fraction.assert_called_once_with(1.0, 0)
+    assert gpumem.memory()["limit"] == 128 * MIB
+
+
+@simulated()
+def test_free_all_blocks_says_whose_trim_it_is(cupy, pool):
+    cupy.cuda.alloc(MIB)
+    calls = watch(cupy, "trim", "trim_for")
+    pool.free_all_blocks()
+    assert [name for name, *_ in calls] == ["free_all_blocks", "trim_for"]
 
 
 @simulated()

@@ -132,7 +132,7 @@ func (s *Service) catchUpAt(p cuda.DevicePtr) {
 }
 
 func errNoBuffer(p cuda.DevicePtr) error {
-	return fmt.Errorf("%w: %#x was not returned by alloc, or has been freed", alloc.ErrUnknownAddress, p)
+	return fmt.Errorf("%w: %#x was never allocated, or has been freed", alloc.ErrUnknownAddress, p)
 }
 
 // find returns the buffer of C's that starts at p, and its device.

@@ -92,7 +92,7 @@ func (s *Service) Share(p cuda.DevicePtr) (string, error) {
 		return "", err
 	}
 	if b.Pool().Plain {
-		return "", fmt.Errorf("%w: a plain pool's buffers are shared by cudaIpcGetMemHandle", alloc.ErrUnsupported)
+		return "", fmt.Errorf("%w: the buffer is in a plain segment, which has no pages to share; CUDA's own IPC handles work for it", alloc.ErrUnsupported)
 	}
 	sh := &s.sharing
 	err = sh.locked(func() (err error) {

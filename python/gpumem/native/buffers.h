@@ -140,6 +140,7 @@ class Buffers {
     try {
       return attempt();
     } catch (const c10::OutOfMemoryError&) {
+      statistics_.count_error(stream.device);
       tell_observers(stream.device, size);
       throw;
     }

@@ -40,7 +40,7 @@ class Statistics {
     to.num_alloc_retries += stats.retries;
     to.max_split_size = -1;
     std::lock_guard lock(mutex_);
-    to.num_ooms += errors_[device];
+    to.num_ooms = errors_[device];
 #if SINCE(13)
     for (auto& [id, reserved] : pools_[device]) {
       measure(device, id, reserved);
@@ -56,7 +56,7 @@ class Statistics {
     measure(device, id, pools_[device][id]);
   }
 
-  // gpumem's own count of failures includes those that a later remedy cured, which the script never saw.
+  // Either allocator's own count of failures includes those that a later remedy cured, which the script never saw.
   void count_error(DeviceIndex device) {
     std::lock_guard lock(mutex_);
     errors_[device]++;

@@ -80,6 +80,7 @@ class Native : public caching::CUDAAllocator {
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
     caching::DeviceStats stats;
+    stats.num_ooms = failures_;
     for (Block& b : device == 0 ? blocks_ : std::list<Block>{}) {
       stats.reserved_bytes[0].increase(b.size);
       if (b.live) stats.allocated_bytes[0].increase(b.size);
@@ -169,6 +170,7 @@ class Native : public caching::CUDAAllocator {
     void* address = nullptr;
     if (getDeviceStats(0).reserved_bytes[0].current + size <= fraction_ * device_bytes && cudaMalloc(&address, size) == cudaSuccess) return address;
     cudaGetLastError();
+    failures_++;
     for (auto& observer : observers_) observer(0, size, fraction_ * device_bytes, 0);
     C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory, says PyTorch's own allocator");
   }
@@ -182,6 +184,7 @@ class Native : public caching::CUDAAllocator {
   double fraction_ = 1;
   std::string compile_context_ = "N/A", metadata_;
   std::list<Block> blocks_;
+  int failures_ = 0;
   std::list<std::pair<MempoolId_t, Filter>> routes_;
   std::map<MempoolId_t, int> uses_;
   std::vector<caching::OutOfMemoryObserver> observers_;

@@ -137,6 +137,7 @@ TEST(observers_hear_once_of_a_failure_in_such_a_pool_and_never_of_a_success) {
   Tensor x = pool.filled(600 * MiB);
   EXPECT_OUT_OF_MEMORY(pool.filled(500 * MiB));
   EXPECT_EQ(seen, {500 * MiB});
+  EXPECT_EQ(stats().num_ooms, 1);
 }
 
 TEST(nccl_registers_only_a_pool_with_its_own_allocator) {
