@@ -130,6 +130,23 @@ func TestCaptureLeavesAPeersScratchToBeReused(t *testing.T) {
 	}
 }
 
+func TestGraphKeepsAnOutputOfAPeersGraphBeyondItsPool(t *testing.T) {
+	c := newCaller(t)
+	c.must(c.AddPeer(1, 0))
+	on, theirs := c.stream(0), c.stream(1)
+	pool, err := c.OpenPool(1, "theirs", service.GraphPool)
+	c.must(err)
+	var output cuda.DevicePtr
+	producer, _ := c.capture(theirs, pool, func() { output = c.allocIn(theirs, callerSize, pool) })
+	_, exec := c.capture(on, c.graphPool("graphs"), func() {
+		c.must(errors.Join(c.sim.Enqueue(on.Handle, sim.Read(output, callerSize)), c.Free(output, 0)))
+	})
+	c.GraphFinished(producer)
+	c.must(errors.Join(c.ClosePool(pool), c.Synchronize(0), c.Trim(1, nil, 0)))
+	c.wantHeld(1, callerSize)
+	c.run(exec, on)
+}
+
 func TestCheckpointIsRestoredDuringAPeersCapture(t *testing.T) {
 	for name, freed := range map[string]bool{"over a live buffer": false, "over a freed one": true} {
 		t.Run(name, func(t *testing.T) {

@@ -98,7 +98,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 		_ = c.onAnyBuffer(b, func(cache *heap.Cache, i blocks.Index) error { // the free itself reports a stale buffer
 			switch {
 			case cache.Capturing() || cache.Role == heap.Lent || c.shares(cache):
-			case c.set != s && cache.Pool.KeepsMappings(): // it stays in place anyway, and the peer's own graphs must reuse it
+			case c.set != s && cache.Recycles():
 			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line() && c.set.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:

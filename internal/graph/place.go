@@ -30,6 +30,7 @@ func (p *Pool) PlaceOf(b heap.Buffer) (place Place, err error) {
 			return fmt.Errorf("%w: the buffer is of another pool", fault.ErrInvalid)
 		}
 		pool.KeepMappings()
+		pool.SetRecycling(true)
 		at := c.PositionOf(i)
 		place = Place{c, &at}
 		return nil

@@ -34,10 +34,14 @@ func (p *Pool) KeepMappings() {
 	}
 }
 
-// KeepsMappings reports whether [Pool.KeepMappings] has taken effect.
-func (p *Pool) KeepsMappings() bool {
-	b, ok := p.special.(*orderedBacking)
-	return ok && b.region.Permanent.Load()
+// SetRecycling says whether a caller-ordered pool must have its freed memory back at once, for a
+// checkpoint or for a capture that the allocator does not see. It needs no lock.
+func (p *Pool) SetRecycling(on bool) { p.recycling.Store(on) }
+
+// Recycles reports whether a peer's capture must not hold what is freed in the cache. A graph
+// would otherwise cost the sum of its temporaries. The caller holds the cache's lock.
+func (c *Cache) Recycles() bool {
+	return c.Role == CallerOrdered && (c.Line().IsLane() || c.Pool.recycling.Load())
 }
 
 // Place implements [Backing].

@@ -48,6 +48,8 @@ type Pool struct {
 	externalBytes *atomic.Int64
 	standsFor     *Pool
 
+	recycling atomic.Bool // see SetRecycling
+
 	// These are guarded by the heap's lock.
 	account pages.Account
 	// past counts the calls of its caches that are gone.

@@ -85,7 +85,9 @@ func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
 				return err
 			}
 			u.pools[named] = (*graphs.Pool)(made)
-			u.pools[named].Handle().Pool().KeepMappings() // the allocator does not see this capture
+			inCore := u.pools[named].Handle().Pool() // which does not see this capture
+			inCore.KeepMappings()
+			inCore.SetRecycling(true)
 		}
 		source = u.pools[named]
 		return nil
@@ -108,6 +110,9 @@ func (u *unannounced) ended() {
 	if _, open := u.device.maybeOpen[u]; open {
 		delete(u.device.maybeOpen, u)
 		u.device.heap.Device.NoteCapture(-1)
+		for _, p := range u.pools {
+			p.Handle().Pool().SetRecycling(false)
+		}
 	}
 }
 
