@@ -44,7 +44,8 @@ func (c caller) captureUnannounced(input cuda.DevicePtr, during func(service.Str
 		return errors.Join(err, c.sim.GraphDestroy(made))
 	})
 	c.allocIn(on, 0, 0)
-	return func() { c.run(exec, on) }, func() {
+	launch = func() { c.raw(0, func() error { return c.sim.GraphLaunch(exec, on.Handle) }) }
+	return launch, func() {
 		c.raw(0, func() error { return c.sim.GraphExecDestroy(exec) })
 		c.sim.Finish()
 	}
@@ -149,6 +150,58 @@ func TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary(t *testing.T) {
 	}
 }
 
+func TestUnannouncedGraphsInputLeavesOnlyAfterItsLaunches(t *testing.T) {
+	for name, take := range map[string]func(caller){
+		"trim": func(c caller) { c.must(c.Trim(0, nil, 0)) },
+		"shortage": func(c caller) {
+			on := c.stream(0)
+			c.must(c.SetLimit(0, inputSize))
+			p := c.allocIn(on, inputSize, 0)
+			c.must(errors.Join(c.sim.Enqueue(on.Handle, sim.Write(p, inputSize)), c.Free(p, 0), c.Trim(0, nil, 0)))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			c := newCaller(t)
+			launch, destroy := c.dropInput(c.allocIn(c.undeclared(0), inputSize, 0))
+			defer destroy()
+			c.must(c.Synchronize(0))
+			launch()
+			if take(c); c.Allocators()[0].Stats().Reserved != 0 {
+				t.Error("the input's memory stayed")
+			}
+		})
+	}
+}
+
+func TestAvailableCountsItsOwnPoolsAnchoredMemory(t *testing.T) {
+	c := newCaller(t)
+	c.must(c.SetLimit(0, inputSize))
+	_, destroy := c.dropInput(c.allocIn(c.undeclared(0), inputSize, 0))
+	defer destroy()
+	if bytes, err := c.Available(0); bytes != inputSize {
+		t.Errorf("%d bytes are available with error %v, want %d", bytes, err, inputSize)
+	}
+}
+
+func TestUnannouncedGraphsInputKeepsItsPagesWhenMemoryIsNearlyFull(t *testing.T) {
+	c := newCaller(t)
+	home := c.undeclared(0)
+	var parts [5]cuda.DevicePtr
+	for i := range parts {
+		parts[i] = c.allocIn(home, 32*miB, 0)
+	}
+	c.must(errors.Join(c.Free(parts[0], 0), c.Free(parts[2], 0)))
+	launch, destroy := c.dropInput(c.allocIn(home, inputSize, 0))
+	defer destroy()
+	c.must(errors.Join(c.Free(parts[4], 0), c.Synchronize(0), c.SetLimit(0, 162*miB)))
+	launch()
+	c.must(c.Free(c.allocIn(home, 96*miB, 0), 0))
+	if stats := c.Allocators()[0].Stats(); stats.KeptMappings != 2 {
+		t.Errorf("%d mappings are kept, want the input's and the new one", stats.KeptMappings)
+	}
+	c.must(errors.Join(c.Free(parts[1], 0), c.Free(parts[3], 0)))
+}
+
 func TestShortageInACaptureTakesTheMemoryOfThePoolThatItNames(t *testing.T) {
 	c := newCaller(t)
 	pool := c.pool("CuPy", service.EagerPool)
@@ -161,9 +214,11 @@ func TestShortageInACaptureTakesTheMemoryOfThePoolThatItNames(t *testing.T) {
 
 func TestUnannouncedGraphsStitchedInputKeepsItsMapping(t *testing.T) {
 	c := newCaller(t)
-	input, between := c.stitched(c.undeclared(0), 0)
+	home := c.undeclared(0)
+	input, between := c.stitched(home, 0)
 	launch, destroy := c.dropInput(input)
 	defer destroy()
+	c.must(c.Free(c.allocIn(home, inputSize, 0), 0)) // its own stream may use it meanwhile
 	// Each round's buffer is stitched from other holes, until the oldest mappings have to go.
 	const holes, rounds = 64, 1200
 	on, pool := c.stream(0), c.pool("other", service.EagerPool)

@@ -93,9 +93,10 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	// A checksum finds every change that a script makes, marked or not.
 	"host-copy-ignores-marks": {"alloc", "TestReadOnlyPoolFollowsItsBuffers"},
 	// No script drops the input of a graph that nobody announced.
-	"table-anchored-memory-swept":    {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
-	"table-anchored-memory-borrowed": {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
-	"table-anchored-mapping-dropped": {"capi", "TestUnannouncedGraphsStitchedInputKeepsItsMapping"},
+	"table-anchored-memory-swept":                 {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
+	"table-anchored-memory-borrowed":              {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
+	"table-anchored-mapping-dropped":              {"capi", "TestUnannouncedGraphsStitchedInputKeepsItsMapping"},
+	"table-anchored-memory-leaves-under-a-launch": {"capi", "TestUnannouncedGraphsInputLeavesOnlyAfterItsLaunches"},
 	// Few scripts end lent work with a free still in the queue.
 	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
 	// It takes a rare wait, in a script with the option that looks for held locks.

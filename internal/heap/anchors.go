@@ -1,6 +1,13 @@
 package heap
 
-import "github.com/gpumem/gpumem/snapshot"
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/snapshot"
+)
 
 // A program with undeclared uses may free a graph's inputs, and count on that memory to stay with its
 // stream. PyTorch and CuPy give it up only for a shortage or a trim of their own, never for the
@@ -14,16 +21,20 @@ func anchored(c *Cache) bool {
 	return c.Anchored() && c.Role == Ordinary && c.Pool.unanchored == 0 && !c.Pool.dead && c.Pool.Awake()
 }
 
-// unanchor lets some pools' caches give their memory away until the result is called.
-func unanchor(some ...*Pool) (restore func()) {
-	for _, p := range some {
-		p.unanchored++
-	}
-	return func() {
-		for _, p := range some {
-			p.unanchored--
+// unanchored runs f while some pools' caches may give their memory away. A graph may have been
+// launched since that memory was freed, so it first waits for the device, as cuMemFree does.
+func (st *State) unanchored(ctx context.Context, some []*Pool, f func() error) error {
+	if slices.ContainsFunc(some, func(p *Pool) bool { return anchoredBytes(p) > 0 }) {
+		work := timeline.Fences{st.heap.Device.Whole().Now()}
+		if err := cmp.Or(st.pause(Demand{Context: ctx}, work, 0), st.heap.Err()); err != nil {
+			return err
 		}
 	}
+	for _, p := range some {
+		p.unanchored++
+		defer func() { p.unanchored-- }()
+	}
+	return f()
 }
 
 // library returns the pool in which the user of p keeps its ordinary buffers. CuPy has an eager
@@ -38,16 +49,27 @@ func (st *State) library(p *Pool) *Pool {
 	return st.defaultPool
 }
 
-// anchoredBytes returns the idle memory that anchors keep from everybody else.
-func (st *State) anchoredBytes() (bytes int64) {
-	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) {
-			if anchored(c) {
+// anchoredBytes returns the freed memory that anchors keep in a pool.
+func anchoredBytes(p *Pool) (bytes int64) {
+	for c := range p.caches {
+		if anchored(c) {
+			c.Exclusive(func() {
 				for _, hole := range c.Holes(nil, c.Grain) {
 					bytes += hole.Size
 				}
-			}
-		})
+				c.EachPending(func(size int64, _ timeline.Fences, _ timeline.Fence) { bytes += size })
+			})
+		}
+	}
+	return bytes
+}
+
+// anchoredFrom returns the freed memory that anchors keep from a pool's requests.
+func (st *State) anchoredFrom(p *Pool) (bytes int64) {
+	for _, other := range st.pools {
+		if other != p && other != st.library(p) {
+			bytes += anchoredBytes(other)
+		}
 	}
 	return bytes
 }

@@ -24,7 +24,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	if kept := st.keptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
-	if kept := st.anchoredBytes(); kept > 0 && shortage != pages.OverPoolLimit {
+	if kept := st.anchoredFrom(d.Pool); kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that other pools have freed and a graph may still use (delete the graph, or empty those pools' caches)", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()

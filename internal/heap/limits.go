@@ -34,17 +34,18 @@ func (h *Heap) TrimPatiently(keep int64, tag uint64, asking ...pools.ID) (releas
 }
 
 func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (released int64, err error) {
-	err = withAmount(h, "the size to keep", keep, func(st *State) (err error) {
+	err = withAmount(h, "the size to keep", keep, func(st *State) error {
 		var own []*Pool
 		for _, id := range asking {
-			if p := st.pools[id]; p != nil {
+			if p := st.pools[id]; p != nil && !h.Device.Capturing() {
 				own = append(own, p)
 			}
 		}
-		defer unanchor(own...)()
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep, Tag: tag})
-		released, err = trimAndWait(st, keep, patient)
-		return err
+		return st.unanchored(context.Background(), own, func() (err error) {
+			released, err = trimAndWait(st, keep, patient)
+			return err
+		})
 	})
 	return released, err
 }
@@ -158,9 +159,10 @@ func available(st *State, p *Pool) (int64, error) {
 	}
 	st.SweepAll()
 	bytes, err := unowned(st)
-	bytes += st.store.SetAside(&p.account) - st.keptForWork()
+	own := anchoredBytes(p) // which its own requests can have
+	bytes += own + st.store.SetAside(&p.account) - st.keptForWork()
 	if p.account.Limit > 0 {
-		bytes = min(bytes, p.account.Limit-p.account.Bytes)
+		bytes = min(bytes, p.account.Limit-p.account.Bytes+own)
 	}
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
 }

@@ -52,7 +52,7 @@ def set_limit(size: int | None, device: int = 0) -> None:
         raise ValueError(f"a limit of {size} bytes")
     # The backend would put PyTorch's fraction back whenever it shares that with PyTorch's own allocator.
     cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized() and cuda.get_per_process_memory_fraction(device) < 1:
+    if cuda and cuda.is_initialized() and cuda.get_allocator_backend() == "gpumem" and cuda.get_per_process_memory_fraction(device) < 1:
         cuda.set_per_process_memory_fraction(1.0, device)
     _library.load().call("set_limit", device, size or 0)
 

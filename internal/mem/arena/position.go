@@ -90,9 +90,11 @@ func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (_
 		if a.revive(i, r) {
 			return a.begin(i, r), nil, nil
 		}
-		if a.set.At(i).State == blocks.Parked {
-			work.Merge(a.note(i).fences)
+		if a.set.At(i).State == blocks.Live {
+			work = nil // no wait would help
+			break
 		}
+		work.Merge(a.note(i).fences)
 	}
 	if ref, _, _ := a.ServeAt(at); ref != 0 {
 		return ref, nil, nil

@@ -18,7 +18,7 @@ type Alias struct {
 	line    *timeline.Timeline
 	freedAt atomic.Uint64 // the buffer's last epoch, or inUse
 	// anchorsBefore is how many anchors there had ever been when the buffer was made. keptBy is
-	// set if it was freed under a later one, whose graph may name the alias.
+	// set once a buffer was freed under a later one, whose graph may name the alias.
 	anchorsBefore uint64
 	keptBy        atomic.Pointer[anchors]
 }
@@ -40,11 +40,11 @@ func (al *Alias) Idle(poller timeline.Poller) bool {
 
 // leave notes that the buffer at an alias is gone, with its last work in an epoch.
 func (a *Arena) leave(al *Alias, epoch uint64) {
-	var graphs *anchors
-	if a.Anchored() && a.shared.anchors.ever.Load() != al.anchorsBefore {
-		graphs = &a.shared.anchors
+	if graphs := &a.shared.anchors; graphs.live.Load() == 0 {
+		al.keptBy.Store(nil)
+	} else if a.Anchored() && graphs.ever.Load() != al.anchorsBefore {
+		al.keptBy.Store(graphs)
 	}
-	al.keptBy.Store(graphs)
 	al.freedAt.Store(epoch)
 }
 

@@ -22,7 +22,7 @@ type Exchanger interface {
 
 // exchangeable returns the plan's pages that should be exchanged, and can be now.
 func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
-	if j.Exchanger == nil || r.Permanent.Load() { // a graph may use even free memory
+	if j.Exchanger == nil || r.Permanent.Load() || !j.Tight && j.Arena.Anchored() { // a graph may use even free memory
 		return nil
 	}
 	var units pages.Units
