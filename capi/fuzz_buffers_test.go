@@ -26,6 +26,7 @@ type buffer struct {
 	freed, transient  bool
 	elastic, unbacked bool
 	homeless          bool // its stream has been retired since
+	recycled          bool // its pool had to reuse it at once, so a peer's open capture does not keep it
 }
 
 func (b *buffer) rounded() int64  { return (b.size + 511) &^ 511 }
@@ -238,6 +239,11 @@ func (m *machine) forget(b *buffer) {
 	m.freed = append(m.freed, b.addr)
 	m.count(b, -1)
 	m.eager.freed(b)
+	ordered := b.pool != nil && b.pool.kind == ctable.GraphPool
+	b.recycled = ordered && b.pool.rewound || b.graph != nil && b.graph.kind == "unannounced"
+	for g := range each(m.graphs[:]) {
+		b.recycled = b.recycled || ordered && g.open && g.pool == b.pool
+	}
 	for g := range each(m.graphs[:]) {
 		if g.open {
 			g.freed(b)

@@ -50,6 +50,9 @@ func (g *graph) use(b *buffer) *use {
 
 // keeps reports whether b, which g uses, stays in place when it is freed.
 func (g *graph) keeps(b *buffer) bool {
+	if b.recycled && b.home.Device != g.origin.Device && slices.Contains(g.outlived, b) {
+		return false
+	}
 	return g.kind == "recorded" && !b.transient || g.kind == "announced" && b.pool != g.pool && !g.pool.rewound
 }
 
