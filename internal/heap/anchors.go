@@ -2,7 +2,6 @@ package heap
 
 import (
 	"cmp"
-	"context"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -23,10 +22,14 @@ func anchored(c *Cache) bool {
 
 // unanchored runs f while some pools' caches may give their memory away. A graph may have been
 // launched since that memory was freed, so it first waits for the device, as cuMemFree does.
-func (st *State) unanchored(ctx context.Context, some []*Pool, f func() error) error {
+// A trim's demand has no pool, and its wait is not counted.
+func (st *State) unanchored(d Demand, some []*Pool, f func() error) error {
 	if slices.ContainsFunc(some, func(p *Pool) bool { return anchoredBytes(p) > 0 }) {
+		if d.Pool != nil {
+			st.deviceWaits++
+		}
 		work := timeline.Fences{st.heap.Device.Whole().Now()}
-		if err := cmp.Or(st.pause(Demand{Context: ctx}, work, 0), st.heap.Err()); err != nil {
+		if err := cmp.Or(st.pause(d, work, 0), st.heap.Err()); err != nil {
 			return err
 		}
 	}

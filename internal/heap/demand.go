@@ -43,7 +43,7 @@ func (st *State) Satisfy(d Demand, job Job) error {
 		return nil
 	}
 	if _, short := errors.AsType[pages.Shortage](err); short {
-		err = st.unanchored(d.Context, []*Pool{d.Pool, st.library(d.Pool)}, func() error { return relieve(st, d, job) })
+		err = st.unanchored(d, []*Pool{d.Pool, st.library(d.Pool)}, func() error { return relieve(st, d, job) })
 	}
 	h := st.heap
 	shortage, short := errors.AsType[pages.Shortage](err)
