@@ -111,10 +111,7 @@ func (a *Allocator) Trim(keep int64) (released int64, err error) {
 // no capture, but other threads' launches block until it returns.
 func (a *Allocator) Synchronize() error {
 	h := a.heap()
-	return h.Exclusive(func(st *heap.State) (err error) {
-		st.Unlocked(func() { err = h.Device.Whole().Now().Wait(context.Background()) })
-		return err
-	})
+	return h.Exclusive(func(st *heap.State) error { return st.Await(context.Background(), h.Device.Whole().Now()) })
 }
 
 // Reserve grows the cache until total bytes are reserved, so that a shortage

@@ -1,7 +1,6 @@
 package heap
 
 import (
-	"cmp"
 	"context"
 	"slices"
 
@@ -47,6 +46,5 @@ func (st *State) reclaimAbandoned() error {
 	if count := a.sizes.Len(); count < many && (count < few || a.bytes < st.heap.Device.Total/parts) {
 		return nil
 	}
-	err := st.pause(Demand{Context: context.Background()}, timeline.Fences{a.last}, 0)
-	return cmp.Or(err, st.heap.Err())
+	return st.Await(context.Background(), a.last)
 }

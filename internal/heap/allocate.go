@@ -174,7 +174,7 @@ func (c *Cache) allocAt(request arena.Request) (b Buffer, err error) {
 		}
 		c.Exclusive(try)
 		if i := slices.IndexFunc(work, timeline.Fence.NeedsWholeDevice); i >= 0 {
-			if err = cmp.Or(st.pause(Demand{Context: context.Background()}, work[i:i+1], 0), st.heap.Err()); err == nil {
+			if err = st.Await(context.Background(), work[i]); err == nil {
 				c.Exclusive(try)
 			}
 		}

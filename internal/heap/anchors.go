@@ -1,7 +1,6 @@
 package heap
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -20,6 +19,9 @@ func anchored(c *Cache) bool {
 	return c.Anchored() && c.Role == Ordinary && c.Pool.unanchored == 0 && !c.Pool.dead && c.Pool.Awake()
 }
 
+// keepsIdle reports whether a graph may use the cache's freed memory, so that no wait sets it free.
+func keepsIdle(c *Cache) bool { return c.InGraph() || anchored(c) }
+
 // unanchored runs f while some pools' caches may give their memory away. A graph may have been
 // launched since that memory was freed, so it first waits for the device, as cuMemFree does.
 // A trim's demand has no pool, and its wait is not counted.
@@ -28,8 +30,7 @@ func (st *State) unanchored(d Demand, some []*Pool, f func() error) error {
 		if d.Pool != nil {
 			st.deviceWaits++
 		}
-		work := timeline.Fences{st.heap.Device.Whole().Now()}
-		if err := cmp.Or(st.pause(d, work, 0), st.heap.Err()); err != nil {
+		if err := st.Await(d.Context, st.heap.Device.Whole().Now()); err != nil {
 			return err
 		}
 	}
@@ -69,8 +70,9 @@ func anchoredBytes(p *Pool) (bytes int64) {
 
 // anchoredFrom returns the freed memory that anchors keep from a pool's requests.
 func (st *State) anchoredFrom(p *Pool) (bytes int64) {
+	own := st.library(p)
 	for _, other := range st.pools {
-		if other != p && other != st.library(p) {
+		if other != p && other != own {
 			bytes += anchoredBytes(other)
 		}
 	}

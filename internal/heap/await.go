@@ -12,7 +12,14 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// pause is the one way in which a demand waits on the host. It drops the heap's lock until one
+// Await drops the heap's lock until all of some work has finished. Anything may change
+// meanwhile, so it also fails if the heap has closed or failed by then.
+func (st *State) Await(ctx context.Context, work ...timeline.Fence) (err error) {
+	st.Unlocked(func() { err = timeline.Fences(work).Wait(ctx) })
+	return cmp.Or(err, st.heap.Err())
+}
+
+// pause is how a demand waits for whichever memory comes first. It drops the heap's lock until one
 // of some fences has passed or, given none, until another call has made [State.progress]. It also
 // returns after so long, unless that is 0, and with an error if the demand's context ends.
 func (st *State) pause(d Demand, work timeline.Fences, most time.Duration) (err error) {
@@ -55,7 +62,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 	var offers timeline.Offers
 	earliest, bytesOn := map[*timeline.Timeline]uint64{}, map[*timeline.Timeline]int64{}
 	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
-		return c.InGraph() || c.Account.Suspended() || anchored(c) || only != nil && c.Pool != only
+		return keepsIdle(c) || c.Account.Suspended() || only != nil && c.Pool != only
 	})
 	offer := func(bytes int64, work timeline.Fences) {
 		if slices.ContainsFunc(work, func(f timeline.Fence) bool { return beyond(f) || !f.NeedsWholeDevice() && f.Seal() != nil }) {

@@ -68,9 +68,7 @@ func settle(ctx context.Context, st *State) (err error) {
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
 		return err
 	}
-	fences := h.AllWork()
-	st.Unlocked(func() { err = fences.Wait(ctx) })
-	if err = cmp.Or(err, h.Err()); err == nil {
+	if err = st.Await(ctx, h.AllWork()...); err == nil {
 		st.SweepAll()
 	}
 	return err

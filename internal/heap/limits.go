@@ -1,7 +1,6 @@
 package heap
 
 import (
-	"cmp"
 	"context"
 	"slices"
 
@@ -36,8 +35,9 @@ func (h *Heap) TrimPatiently(keep int64, tag uint64, asking ...pools.ID) (releas
 func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (released int64, err error) {
 	err = withAmount(h, "the size to keep", keep, func(st *State) error {
 		var own []*Pool
+		capturing := h.Device.Capturing()
 		for _, id := range asking {
-			if p := st.pools[id]; p != nil && !h.Device.Capturing() {
+			if p := st.pools[id]; p != nil && !capturing {
 				own = append(own, p)
 			}
 		}
@@ -63,8 +63,7 @@ func trimAndWait(st *State, keep int64, patient bool) (released int64, err error
 		if len(work) == 0 || st.store.Reserved <= keep {
 			break
 		}
-		st.Unlocked(func() { err = work.Wait(context.Background()) })
-		if err = cmp.Or(err, h.Err()); err != nil {
+		if err = st.Await(context.Background(), work...); err != nil {
 			return released, err
 		}
 		released += trim(st, keep)

@@ -43,13 +43,11 @@ func (m *Import) Close() error {
 		_, open := m.set.open[m]
 		return open
 	}
-	return h.Exclusive(func(st *heap.State) (err error) {
+	return h.Exclusive(func(st *heap.State) error {
 		if !isOpen() {
 			return fault.ErrClosed
 		}
-		fences := h.AllWork()
-		st.Unlocked(func() { err = fences.Wait(context.Background()) })
-		if err != nil || !isOpen() {
+		if err := st.Await(context.Background(), h.AllWork()...); err != nil || !isOpen() {
 			return cmp.Or(err, fault.ErrClosed)
 		}
 		delete(m.set.open, m)

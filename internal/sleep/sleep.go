@@ -97,7 +97,7 @@ func (s *Sleeper) awaitWork(ctx context.Context, st *heap.State, p *heap.Pool) e
 	}
 	fences.Merge(p.AllWork())
 	fences.Sort()
-	st.Unlocked(func() { err = fences.Wait(ctx) })
+	err = st.Await(ctx, fences...)
 	every := func(*heap.Cache) bool { return true }
 	if err == nil && hasPlain(p, every) {
 		st.SweepAll() // with their work finished, idle ones leave the pool
