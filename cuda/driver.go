@@ -143,7 +143,7 @@ type Streams interface {
 	StreamQuery(s Stream) (done bool, err error)
 	StreamSynchronize(s Stream) error
 	StreamWaitEvent(s Stream, e Event) error
-	// StreamWriteValue32 stores value at p, in stream order.
+	// StreamWriteValue32 stores value at p, in stream order. Neither it nor the wait takes managed memory.
 	StreamWriteValue32(s Stream, p DevicePtr, value uint32) error
 	// StreamWaitValue32 holds s back until int32(*p - value) >= 0. To stay clear
 	// of deadlock, order s after the writer with an event too.

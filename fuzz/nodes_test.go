@@ -26,7 +26,7 @@ func (m *machine) touch(a args) {
 	switch {
 	case b.span() == 0, way != "memory-operation" && m.dev.Sim == nil:
 		return
-	case way == "host-function" && b.pool != nil, way == "memory-operation" && b.pool == nil:
+	case way == "host-function" && b.pool != nil, way == "memory-operation" && (b.pool == nil || b.managed()):
 		return
 	case way == "conditional" && b.transient: // it must be noted
 		return

@@ -45,3 +45,11 @@ func TestNamedKernelAndItsPriority(t *testing.T) {
 		}
 	}
 }
+
+func TestMemoryOperationsRefuseManagedMemory(t *testing.T) {
+	w := newWorld(t, sim.Config{})
+	p := must(w.MemAllocManaged(page))
+	wantErr(t, "a write", w.StreamWriteValue32(w.s, p.Add(4), 1), cuda.ErrInvalidValue)
+	wantErr(t, "a wait", w.StreamWaitValue32(w.s, p, 0), cuda.ErrInvalidValue)
+	check(w.StreamWriteValue32(w.s, w.p, 1))
+}

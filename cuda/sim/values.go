@@ -10,7 +10,9 @@ const valueSize = 4
 
 func (d *Driver) memoryOperation(method string, handle cuda.Stream, access Access, run func(*Kernel)) error {
 	return doTo(d, method, d.streamInContext, handle, func(s *stream) error {
-		if access.address%valueSize != 0 {
+		// cuda.h rules managed memory out. A GPU can leave the error to a graph's launch.
+		at, mapped := d.mappings.at(int64(access.address))
+		if access.address%valueSize != 0 || mapped && at.value.kind == managed {
 			return cuda.ErrInvalidValue
 		}
 		return d.transfer(s, &task{name: method, kind: cuda.NodeBatchMemOp, accesses: []Access{access}, run: run})
