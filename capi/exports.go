@@ -252,6 +252,11 @@ func gpumemSetLimit(device C.int32_t, bytes C.int64_t) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.SetLimit(cuda.Device(device), int64(bytes)) })
 }
 
+//export gpumemSetDefaultLimit
+func gpumemSetDefaultLimit(device C.int32_t, bytes C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.SetDefaultLimit(cuda.Device(device), int64(bytes)) })
+}
+
 //export gpumemAvailable
 func gpumemAvailable(device C.int32_t, bytes *C.int64_t) C.gpumem_status {
 	return callFor(bytes, func(s *service.Service) (int64, error) { return s.Available(cuda.Device(device)) })

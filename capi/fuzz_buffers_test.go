@@ -26,6 +26,7 @@ type buffer struct {
 	freed, transient  bool
 	elastic, unbacked bool
 	homeless          bool // its stream has been retired since
+	shared            bool // it has been given to use
 	recycled          bool // its pool had to reuse it at once, so a peer's open capture does not keep it
 }
 
@@ -79,6 +80,19 @@ func (m *machine) allocAt(a args) bool {
 	return true
 }
 
+// revive frees a buffer of a graph pool and asks for its address, where nothing can be in the way.
+func (m *machine) revive(a args) bool {
+	b := pick(m.buffers[:], a[0], func(b *buffer) bool {
+		return b.pool != nil && b.pool.kind == ctable.GraphPool && b.pool.opens > 0 && m.idle(b.home) && !b.homeless && !b.shared
+	})
+	if b == nil || m.letGo || pick(m.graphs[:], 0, nil) != nil {
+		return false
+	}
+	slot := slices.Index(m.buffers[:], b)
+	m.allocate(slot, b.home, b.size, b.pool, "again")
+	return true
+}
+
 func (m *machine) allocNamed(a args, way string) bool {
 	p := pick(m.pools[:], a[3], nil)
 	s := pick(m.streams[:], a[1], func(s *stream) bool {
@@ -121,7 +135,7 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 		switch {
 		case way == "cached":
 			b.addr, err = table.AllocCached(s.Stream, size, tag)
-		case way == "at":
+		case way == "at" || way == "again":
 			b.addr = m.freed[len(m.freed)-1]
 			err = table.AllocAt(s.Stream, size, named.number(), tag, b.addr)
 		case way == "by-go" && s.kind == "lent" && g == nil:
@@ -149,6 +163,8 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 	allowed := m.ifShort(s.Device, b.pool, size)
 	if way == "at" {
 		allowed = []error{ctable.Invalid, ctable.Busy}
+	} else if way == "again" {
+		allowed = nil
 	}
 	if !m.ok(request, allowed...) || b.addr == 0 && way == "cached" {
 		return
@@ -289,6 +305,7 @@ func (m *machine) declare(b *buffer, s *stream) bool {
 	if s == b.home && !b.homeless && !b.transient {
 		return true
 	}
+	b.shared = true
 	call := func() error { return table.Use(b.addr, s.Stream) }
 	if b.transient && !b.graph.open && b.pool.latest != b.graph {
 		if b.graph.kind == "lent" && b.pool.latest != nil { // a sleep overwrites nothing

@@ -92,6 +92,8 @@ type device struct {
 	known   [3]*stream     // its hidden, legacy and per-thread streams, once they are needed
 	stats   ctable.Stats   // Reserved is as it was last seen
 	tagged  []ctable.Event // what the history must have
+
+	limit, defaultLimit int64
 }
 
 // An outcome is what became of a script.

@@ -31,6 +31,7 @@ func init() {
 	add("alloc", 30, (*machine).alloc, aBuffer, aStream, sizes, operand{"filled", "filled", "filled", "unwritten", "cached", "by-go"})
 	add("alloc-in", 14, (*machine).allocIn, aBuffer, aStream, sizes, aPool)
 	add("alloc-at", 5, (*machine).allocAt, aBuffer, aStream, sizes, aPool)
+	add("revive", 2, (*machine).revive, aBuffer)
 	add("free", 26, (*machine).free, aBuffer, operand{"now", "quickly"})
 	add("fill", 10, (*machine).fill, aBuffer, aStream, operand{"declared", "undeclared", "hidden"})
 	add("check", 14, (*machine).check, aBuffer, aStream, operand{"declared", "undeclared", "hidden"})
@@ -67,6 +68,7 @@ func init() {
 
 	add("trim", 3, (*machine).trim, aDevice, operand{"all", "for", "by-go", "p0", "p1"})
 	add("limit", 1, (*machine).limit, aDevice, limits)
+	add("limit-default", 1, (*machine).limitDefault, aDevice, limits)
 	add("history", 1, (*machine).setHistory, operand{"on", "off"})
 	add("reset", 1, (*machine).reset, aDevice, operand{"peaks", "totals"})
 	add("verify", 2, (*machine).verifyAll)

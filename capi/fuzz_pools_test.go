@@ -40,6 +40,11 @@ func (p *pool) number() uint64 {
 	return p.id
 }
 
+// apart reports whether the default limit leaves p out. It covers the default pool, which is nil.
+func (p *pool) apart() bool {
+	return p != nil && (p.kind != ctable.GraphPool && p.kind != ctable.ScratchPool || p.named.apart())
+}
+
 func (p *pool) launches() []access {
 	if p == nil {
 		return nil

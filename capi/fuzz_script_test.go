@@ -157,6 +157,8 @@ var idioms = []string{
 	"pool P S scratch; lend S P; alloc B S; free B quickly; end; alloc B S",
 	"pool P S sleepable; alloc-in B S _ P; check B; sleep P; alloc; wake P; check B",
 	"pool P S; limit-pool P; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P",
+	"pool P S eager; alloc-in B S _ P; limit-default; alloc C S; alloc-in B S _ P; free C; alloc C S",
+	"pool P S graph; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P; revive B; revive C",
 	"peer d0; peer d1; alloc B S Z filled; check B; free B; alloc B S Z filled",
 	"peer d0; peer d1; pool P S graph; alloc B T Z filled; capture G S P announced; check B S hidden; free B; alloc B T Z filled; end G well; launch G",
 	"alloc B S Z filled; check B T; free B; alloc-at B S Z; check B T; free B; alloc-at B S",

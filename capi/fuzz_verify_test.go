@@ -3,8 +3,10 @@
 package capi
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"strings"
 
@@ -74,14 +76,25 @@ func (m *machine) verifyDevice() {
 	}
 }
 
+// boundOf returns the most that a limit allows.
+func boundOf(limit int64) int64 { return cmp.Or(limit, math.MaxInt64) }
+
 // verifyBooks holds the counters to the model and to the device.
 func (m *machine) verifyBooks() {
 	for i := range devices {
-		got, want := get(table.Stats(i)), &m.devices[i].stats
-		if want.Limit > 0 && got.Reserved > max(want.Limit, want.Reserved) {
-			failf("reserved bytes grew to %d, past the limit of %d", got.Reserved, want.Limit)
+		d := &m.devices[i]
+		got, want := get(table.Stats(i)), &d.stats
+		least, most := min(boundOf(d.limit), boundOf(d.defaultLimit)), boundOf(d.limit)
+		if !slices.ContainsFunc(m.allPools, func(p *pool) bool { return p.device == i && p.apart() }) && !m.has(overGo) {
+			most = least
 		}
-		want.Reserved = got.Reserved
+		if limit := boundOf(got.Limit); limit < least || limit > most {
+			failf("the limit is %d, and not between %d and %d", got.Limit, least, most)
+		}
+		if got.Reserved > max(most, want.Reserved) {
+			failf("reserved bytes grew to %d, past the limit of %d", got.Reserved, most)
+		}
+		want.Reserved, want.Limit = got.Reserved, got.Limit
 		if got != *want {
 			failf("the stats of device %d are wrong:\ngot  %v\nwant %v", i, got, *want)
 		}
@@ -161,11 +174,7 @@ func (p *pool) footprint() (bytes int64) {
 
 // ifShort returns the error that a request for memory may give, unless there is room to spare.
 func (m *machine) ifShort(ordinal int, p *pool, size int64) []error {
-	room := m.capacity
-	if limit := m.devices[ordinal].stats.Limit; limit > 0 {
-		room = min(room, limit)
-	}
-	needed := size + slack
+	needed, apart := size+slack, int64(0) // apart is the part of needed that the default limit leaves out
 	kept := slices.Collect(m.occupants)
 	for g := range each(m.graphs[:]) {
 		kept = append(kept, g.outlived...)
@@ -173,6 +182,9 @@ func (m *machine) ifShort(ordinal int, p *pool, size int64) []error {
 	for _, b := range kept {
 		if b.home.Device == ordinal {
 			needed += b.size + 4*miB
+			if b.pool.apart() && !b.asleep() && !b.elastic {
+				apart += b.size
+			}
 		}
 	}
 	for _, other := range m.allPools {
@@ -183,9 +195,10 @@ func (m *machine) ifShort(ordinal int, p *pool, size int64) []error {
 		}
 	}
 	if m.besideCaptures() != nil { // nothing that was freed need come back
-		needed = size + slack + m.dev.Sim.Usage().PhysicalBytes
+		needed, apart = size+slack+m.dev.Sim.Usage().PhysicalBytes, 0
 	}
-	if needed > room || p != nil && (p.limit > 0 || p.liveLimit > 0 && (m.step.name != "alloc-in" || p.kind == ctable.ScratchPool)) || m.armed && m.noMemory {
+	d := &m.devices[ordinal]
+	if needed > min(m.capacity, boundOf(d.limit)) || !p.apart() && needed-apart > boundOf(d.defaultLimit) || p != nil && (p.limit > 0 || p.liveLimit > 0 && (m.step.name != "alloc-in" || p.kind == ctable.ScratchPool)) || m.armed && m.noMemory {
 		return []error{ctable.OutOfMemory, alloc.ErrOutOfMemory}
 	}
 	return nil
@@ -208,10 +221,18 @@ func (m *machine) trim(a args) bool {
 }
 
 func (m *machine) limit(a args) bool {
-	ordinal, bytes := m.ordinal(a[0]), bytesOf(m.step.word(1))
+	return m.setLimit(m.ordinal(a[0]), table.SetLimit, &m.devices[m.ordinal(a[0])].limit)
+}
+
+func (m *machine) limitDefault(a args) bool {
+	return m.setLimit(m.ordinal(a[0]), table.SetDefaultLimit, &m.devices[m.ordinal(a[0])].defaultLimit)
+}
+
+func (m *machine) setLimit(ordinal int, set func(int, int64) error, inModel *int64) bool {
+	bytes := bytesOf(m.step.word(1))
 	m.verifyBooks() // which notes what is reserved
-	m.last(func() error { return table.SetLimit(ordinal, bytes) })
-	m.devices[ordinal].stats.Limit = bytes
+	m.last(func() error { return set(ordinal, bytes) })
+	*inModel = bytes
 	return true
 }
 
@@ -297,7 +318,7 @@ func (m *machine) close() {
 	m.allPools, m.history, m.unseenEnd = nil, false, false
 	for i := range m.devices {
 		d := &m.devices[i]
-		d.peer, d.tagged, d.stats = false, nil, ctable.Stats{}
+		d.peer, d.tagged, d.stats, d.limit, d.defaultLimit = false, nil, ctable.Stats{}, 0, 0
 		if d.ofGo != nil {
 			must(d.ofGo.SetLimit(0))
 		}
@@ -367,8 +388,8 @@ func (m *machine) checkNothingLeft() {
 
 // takeAll allocates nearly the whole of a device on which nothing is live, and then trims it.
 func (m *machine) takeAll(ordinal int) {
-	must(table.SetLimit(ordinal, 0))
-	m.devices[ordinal].stats.Limit = 0
+	must(errors.Join(table.SetLimit(ordinal, 0), table.SetDefaultLimit(ordinal, 0)))
+	m.devices[ordinal].limit, m.devices[ordinal].defaultLimit = 0, 0
 	on, size := ctable.Stream{Handle: m.newRawStream(ordinal), Device: ordinal}, min(m.capacity-8*miB, 256*miB)
 	if ofGo := m.devices[ordinal].ofGo; ofGo != nil && len(m.done)%2 == 0 { // Go can have what C has freed
 		must(second(table.Stats(ordinal))) // which ends the deferred calls

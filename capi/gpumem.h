@@ -377,6 +377,10 @@ typedef struct gpumem_api {
    * differ only while a graph lives whose capture nobody announced. Freed memory that it may use
    * then goes back from this pool alone, where trim gives back that of pool 0 or the named pools. */
   gpumem_status (*trim_for)(gpumem_pool pool, gpumem_tag tag);
+  /* set_limit for a library that uses pool 0 and pools for graphs, as PyTorch does. What the other
+   * pools hold does not count towards this limit, and they may grow past it. The limit of set_limit
+   * applies as well. The limit in stats is the bytes that may be reserved for the sake of pool 0 now. */
+  gpumem_status (*set_default_limit)(int32_t device, int64_t bytes);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

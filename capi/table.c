@@ -178,6 +178,7 @@ static gpumem_status alloc_at(gpumem_stream stream, size_t size, gpumem_pool poo
 }
 
 static gpumem_status trim_for(gpumem_pool pool, gpumem_tag tag) { return GO(gpumemTrimFor(pool, tag)); }
+static gpumem_status set_default_limit(int32_t device, int64_t bytes) { return GO(gpumemSetDefaultLimit(device, bytes)); }
 
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
@@ -195,7 +196,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       elastic_alloc, elastic_back, elastic_give_back,
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
-      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for,
+      synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for, set_default_limit,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

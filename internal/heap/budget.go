@@ -80,7 +80,7 @@ func setAside(st *State, workingSet int64) (left int64, err error) {
 	promised := min(st.promised, st.store.Reserved)
 	st.Evict(st.store.Reserved)
 	st.store.Trim(0)
-	free, err := unowned(st)
+	free, err := unowned(st, nil)
 	if err != nil {
 		return 0, err
 	}
@@ -120,7 +120,7 @@ func SpareWork(st *State, size int64) error {
 	if kept == 0 || size == 0 {
 		return nil
 	}
-	underLimit, onDevice, err := st.store.Room()
+	underLimit, onDevice, err := st.store.Room(nil)
 	if err != nil {
 		return err
 	}

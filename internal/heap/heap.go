@@ -140,7 +140,7 @@ func New(config Config) *Heap {
 	st.donors = newDonors()
 	st.store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
-		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events,
+		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events, Apart: map[*pages.Account]bool{},
 	}
 	st.index = h.NewIndex()
 	// One reservation has room for the home range, an open capture, and the
@@ -218,7 +218,7 @@ func (st *State) inUserCode(f func()) {
 // DeviceUse returns the device's free bytes and those that others hold, or -1 for
 // both with an error.
 func (st *State) DeviceUse() (free, outside int64, err error) {
-	_, onDevice, err := st.store.Room()
+	_, onDevice, err := st.store.Room(nil)
 	if err != nil {
 		return -1, -1, err
 	}

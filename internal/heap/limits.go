@@ -82,13 +82,20 @@ func trim(st *State, keep int64) (released int64) {
 }
 
 // SetLimit changes the limit, and trims towards it.
-func (h *Heap) SetLimit(bytes int64) error {
-	return withAmount(h, "the limit", bytes, func(st *State) error {
-		st.store.Limit = bytes
-		if bytes == 0 || st.store.Reserved <= bytes {
-			return nil
+func (h *Heap) SetLimit(bytes int64) error { return h.setLimit(&h.state.store.Limit, bytes) }
+
+// SetDefaultLimit is SetLimit for a second limit, which leaves out the named eager pools. PyTorch's memory
+// fraction is one: CuPy's arrays do not count towards it.
+func (h *Heap) SetDefaultLimit(bytes int64) error {
+	return h.setLimit(&h.state.store.DefaultLimit, bytes)
+}
+
+func (h *Heap) setLimit(limit *int64, bytes int64) error {
+	return withAmount(h, "the limit", bytes, func(st *State) (err error) {
+		*limit = bytes
+		if keep := st.store.LimitFor(nil); bytes > 0 && st.store.Reserved > keep {
+			_, err = trimAndWait(st, keep, false)
 		}
-		_, err := trimAndWait(st, bytes, false)
 		return err
 	})
 }
@@ -97,8 +104,8 @@ func (h *Heap) SetLimit(bytes int64) error {
 func (h *Heap) Reserve(total int64) error {
 	return withAmount(h, "the size to reserve", total, func(st *State) error {
 		store := &st.store
-		if total <= store.Limit { // which need not be whole units
-			total = min(total, store.Limit&^(pages.UnitSize-1))
+		if limit := store.LimitFor(nil); total <= limit { // which need not be whole units
+			total = min(total, limit&^(pages.UnitSize-1))
 		}
 		st.promised = max(st.promised, total)
 		if total <= store.Reserved {
@@ -157,7 +164,7 @@ func available(st *State, p *Pool) (int64, error) {
 		return 0, fault.ErrAsleep
 	}
 	st.SweepAll()
-	bytes, err := unowned(st)
+	bytes, err := unowned(st, &p.account)
 	own := anchoredBytes(p) // which its own requests can have
 	bytes += own + st.store.SetAside(&p.account) - st.keptForWork()
 	if p.account.Limit > 0 {
@@ -166,9 +173,9 @@ func available(st *State, p *Pool) (int64, error) {
 	return max(0, bytes) &^ (pages.UnitSize - 1), err
 }
 
-// unowned returns the memory that no pool holds and that anyone can have, in whole units.
-func unowned(st *State) (int64, error) {
-	underLimit, onDevice, err := st.store.Room()
+// unowned returns the memory that no pool holds and that payer, which may be nil, can have, in whole units.
+func unowned(st *State, payer *pages.Account) (int64, error) {
+	underLimit, onDevice, err := st.store.Room(payer)
 	if err != nil {
 		return 0, err
 	}

@@ -123,6 +123,9 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 	if kind == snapshot.GraphPool {
 		p.account.Group = &st.graphPools
 	}
+	if first != nil && st.library(p) != st.defaultPool {
+		st.store.Apart[&p.account] = true
+	}
 	st.pools[p.account.Pool] = p
 	return p
 }
@@ -188,6 +191,7 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 func (st *State) forgetIfEmpty(p *Pool) {
 	if p.dead && len(p.caches) == 0 && st.pools[p.account.Pool] == p {
 		delete(st.pools, p.account.Pool)
+		delete(st.store.Apart, &p.account)
 		st.past.Add(p.past)
 	}
 }

@@ -15,7 +15,7 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 		kept, busy := beyondReach(st, d, only)
 		return only.account.Limit - kept, busy
 	}
-	underLimit, onDevice, err := st.store.Room()
+	underLimit, onDevice, err := st.store.Room(&d.Pool.account)
 	if err != nil {
 		onDevice = st.Heap().Device.Total
 	}

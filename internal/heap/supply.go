@@ -127,8 +127,8 @@ func (st *State) Suspend(all []*pages.Page) {
 	}
 }
 
-// Resume gives memory to all of some suspended pages, which have size bytes, or to none.
-func (st *State) Resume(all []*pages.Page, size int64) error {
+// Resume gives memory to all of a pool's suspended pages, which have size bytes, or to none.
+func (st *State) Resume(p *Pool, all []*pages.Page, size int64) error {
 	st.Evict(size - st.store.Spare(nil))
-	return st.store.Resume(all, nil)
+	return st.store.Resume(all, &p.account)
 }

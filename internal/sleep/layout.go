@@ -65,7 +65,7 @@ func (s *Sleeper) resume(ctx context.Context, st *heap.State, p *heap.Pool) erro
 	layouts := s.layouts(st, p)
 	all, size := distinctPages(layouts)
 	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
-		if err := st.Resume(all, size); err != nil {
+		if err := st.Resume(p, all, size); err != nil {
 			return err
 		}
 		return fill(st, inBatches(layouts), s.saved[p].present(contents(st, p)))

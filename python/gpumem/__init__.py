@@ -4,7 +4,6 @@ Start a script with ``python -m gpumem train.py``, or call `install` before CUDA
 """
 
 import os
-import sys
 
 from . import _children, _imports
 from ._errors import Error
@@ -50,10 +49,6 @@ def set_limit(size: int | None, device: int = 0) -> None:
 
     if size is not None and not 0 < size < 2**63:
         raise ValueError(f"a limit of {size} bytes")
-    # The backend would put PyTorch's fraction back whenever it shares that with PyTorch's own allocator.
-    cuda = sys.modules.get("torch.cuda")
-    if cuda and cuda.is_initialized() and cuda.get_allocator_backend() == "gpumem" and cuda.get_per_process_memory_fraction(device) < 1:
-        cuda.set_per_process_memory_fraction(1.0, device)
     _library.load().call("set_limit", device, size or 0)
 
 

@@ -4,10 +4,8 @@ import ctypes
 import gc
 import os
 import pickle
-import sys
 import threading
 from pathlib import Path
-from unittest.mock import Mock
 
 import gpumem
 import pytest
@@ -176,18 +174,6 @@ def test_gpumems_limit_covers_both_libraries(cupy, pool):
     gpumem.trim()
     gpumem.trim(1)
     assert (gpumem.memory()["reserved"], calls) == (0, [("synchronize", 0)])
-
-
-@simulated()
-def test_gpumems_limit_ends_pytorchs_fraction(cupy, pool):
-    cuda = sys.modules["torch.cuda"] = Mock()
-    cuda.is_initialized.side_effect = [False, True, True, True]
-    cuda.get_allocator_backend.side_effect = ["pluggable", "gpumem", "gpumem"]
-    cuda.get_per_process_memory_fraction.side_effect = [1.0, 0.5]
-    for _ in range(4):
-        gpumem.set_limit(128 * MIB)
-    cuda.set_per_process_memory_fraction.assert_called_once_with(1.0, 0)
-    assert gpumem.memory()["limit"] == 128 * MIB
 
 
 @simulated()

@@ -68,17 +68,26 @@ func (d *device) heldUnderName(name string) (bytes int64, ids []pools.ID) {
 
 // SetLimit bounds a device's reserved bytes. It does not open the device.
 func (s *Service) SetLimit(ordinal cuda.Device, bytes int64) error {
+	return s.setLimit(ordinal, bytes, func(d *device) { d.limit = bytes }, (*heap.Heap).SetLimit)
+}
+
+// SetDefaultLimit is SetLimit for the limit that leaves out the named eager pools.
+func (s *Service) SetDefaultLimit(ordinal cuda.Device, bytes int64) error {
+	return s.setLimit(ordinal, bytes, func(d *device) { d.defaultLimit = bytes }, (*heap.Heap).SetDefaultLimit)
+}
+
+func (s *Service) setLimit(ordinal cuda.Device, bytes int64, remember func(*device), apply func(*heap.Heap, int64) error) error {
 	d, err := s.device(ordinal)
 	if err = cmp.Or(err, fault.NotNegative("the limit", bytes)); err != nil {
 		return err
 	}
 	d.mu.Lock()
-	d.limit = bytes
+	remember(d)
 	d.mu.Unlock()
 	if !d.opened.Load() {
 		return nil
 	}
-	return d.SetLimit(bytes)
+	return apply(d.heap, bytes)
 }
 
 // Available returns the size of a buffer that could be had without waiting.

@@ -71,8 +71,10 @@ type device struct {
 
 	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
 	// across an allocation or a wait for the device.
-	mu       sync.Mutex
-	limit    int64                   // for when it is opened
+	mu sync.Mutex
+	// limit and defaultLimit are for when it is opened.
+	limit, defaultLimit int64
+
 	streams  map[cuda.Stream]*stream // those that last until they are retired
 	fleeting map[fleetingKey]*stream
 	captures []*openCapture
@@ -162,6 +164,7 @@ func (s *Service) open(ordinal cuda.Device) (*device, error) {
 		}
 		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: int(s.history.Load()), Limit: d.limit})
 		if err == nil {
+			err = (*core.Allocator)(a).Heap().SetDefaultLimit(d.defaultLimit)
 			d.attach(a)
 		}
 		return err
@@ -311,6 +314,9 @@ func (d *device) empty() error {
 	}
 	for _, st := range d.fleeting {
 		errs = append(errs, st.lease.Release())
+	}
+	if d.defaultLimit > 0 { // a Go program could not lift it
+		errs = append(errs, d.heap.SetDefaultLimit(0))
 	}
 	return errors.Join(errs...)
 }

@@ -3,6 +3,8 @@
 package service
 
 import (
+	"cmp"
+
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -25,7 +27,7 @@ func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
 		return stats, err
 	}
 	err = d.locked(func() error {
-		if stats.Limit = d.limit; d.opened.Load() {
+		if stats.Limit = min(cmp.Or(d.limit, d.defaultLimit), cmp.Or(d.defaultLimit, d.limit)); d.opened.Load() {
 			all, tallies := d.Stats(), d.heap.Externals().Tallies(nil)
 			stats = Stats{
 				tallies[0], tallies[1], tallies[2], all.Reserved, all.PeakReserved, all.Pending, all.Held, all.Limit,

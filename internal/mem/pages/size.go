@@ -37,8 +37,8 @@ func (s *Store) largestAfter(taken int64) int64 { return s.largest(taken, s.outs
 func (s *Store) largest(taken, outside int64) int64 {
 	scale := max(s.RoomScale, 1)
 	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
-	if s.Limit > 0 {
-		size = min(size, largestIn(scale*(s.Limit-taken), partsUnderLimit))
+	if limit := s.LimitFor(nil); limit > 0 { // any page may come to serve the default pool
+		size = min(size, largestIn(scale*(limit-taken), partsUnderLimit))
 	}
 	return size
 }
@@ -54,14 +54,11 @@ func largestIn(room, parts int64) int64 {
 // so many bytes of it are idle.
 func (s *Store) NearlyFull(idle int64) bool {
 	// It is asked for each new mapping, so it spares the driver call where it can.
-	roughRoom := s.Device.Total - s.Headroom - s.outside - s.Reserved
-	if s.Limit > 0 {
-		roughRoom = min(roughRoom, s.Limit-s.Reserved)
-	}
+	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.Reserved, s.underLimit(nil))
 	if idle+roughRoom >= s.Device.Total/8 {
 		return false
 	}
-	underLimit, onDevice, err := s.Room()
+	underLimit, onDevice, err := s.Room(nil)
 	room := min(underLimit, onDevice)
 	return err == nil && idle+room+s.Spare(nil) < (s.Reserved+room)/32
 }

@@ -1,6 +1,7 @@
 package pages
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"slices"
@@ -29,6 +30,9 @@ type Store struct {
 	Paged bool
 	// Limit is the most to reserve, or 0. Headroom is what to leave free.
 	Limit, Headroom int64
+	// DefaultLimit, unless 0, is the most to reserve beyond what the accounts in Apart hold. It does not bind those.
+	DefaultLimit int64
+	Apart        map[*Account]bool
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
 	// Traffic counts the driver's allocations, each of which is a page or a whole segment.
@@ -70,13 +74,28 @@ func (s *Store) count(delta int64) {
 	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 
-// Room returns how much more the limit allows, and how much the device has
-// left beyond the headroom.
-func (s *Store) Room() (underLimit, onDevice int64, err error) {
-	underLimit = math.MaxInt64
-	if s.Limit > 0 {
-		underLimit = s.Limit - s.Reserved
+// LimitFor returns the most that may be reserved for the sake of payer, which may be nil, or 0 if there is no limit.
+func (s *Store) LimitFor(payer *Account) int64 {
+	if s.DefaultLimit == 0 || s.Apart[payer] {
+		return s.Limit
 	}
+	var apart int64
+	for a := range s.Apart {
+		if !a.Suspended() {
+			apart += a.Bytes
+		}
+	}
+	return min(s.DefaultLimit, cmp.Or(s.Limit, math.MaxInt64)-apart) + apart
+}
+
+// underLimit returns how much more may be reserved for the sake of payer.
+func (s *Store) underLimit(payer *Account) int64 {
+	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.Reserved
+}
+
+// Room returns how much more the limits allow payer, which may be nil, and how much the device has
+// left beyond the headroom.
+func (s *Store) Room(payer *Account) (underLimit, onDevice int64, err error) {
 	var total int64
 	err = s.Device.Do(func() (err error) {
 		onDevice, total, err = cuda.FreeMemory(s.Device.Driver, s.Device.Integrated)
@@ -89,7 +108,7 @@ func (s *Store) Room() (underLimit, onDevice int64, err error) {
 		s.others = min(max(s.others, least), least+s.Managed)
 		onDevice = total - s.Reserved - s.others
 	}
-	return underLimit, onDevice - s.Headroom, err
+	return s.underLimit(payer), onDevice - s.Headroom, err
 }
 
 // Spare returns the spare bytes that are not set aside for accounts other than
@@ -114,10 +133,10 @@ func (s *Store) Admit(size int64, payer *Account) error {
 	if growth <= 0 {
 		return nil
 	}
-	if s.Limit > 0 && s.Reserved+growth > s.Limit {
+	if growth > s.underLimit(payer) {
 		return OverLimit
 	}
-	_, onDevice, err := s.Room()
+	_, onDevice, err := s.Room(nil)
 	if err != nil {
 		return err
 	}
@@ -238,7 +257,7 @@ func (s *Store) acquire(what string, size int64, call func() error) error {
 }
 
 func (s *Store) checkRoom(size int64) error {
-	_, onDevice, err := s.Room()
+	_, onDevice, err := s.Room(nil)
 	if err == nil && size > onDevice {
 		return DeviceFull
 	}

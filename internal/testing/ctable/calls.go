@@ -149,6 +149,11 @@ func (t Table) SetLimit(device int, bytes int64) error {
 	return t.err(C.call_set_limit(t.api, C.int32_t(device), C.int64_t(bytes)))
 }
 
+// SetDefaultLimit calls set_default_limit.
+func (t Table) SetDefaultLimit(device int, bytes int64) error {
+	return t.err(C.call_set_default_limit(t.api, C.int32_t(device), C.int64_t(bytes)))
+}
+
 // Available calls available.
 func (t Table) Available(device int) (int64, error) {
 	var result C.int64_t

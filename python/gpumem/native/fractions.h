@@ -1,4 +1,5 @@
-// PyTorch's memory fraction, which bounds gpumem and the original allocator together: each may have what the other has left.
+// PyTorch's memory fraction, which bounds its tensors in gpumem and in the original allocator together: each may have
+// what the other has left. CuPy's arrays do not count.
 #pragma once
 
 #include <algorithm>
@@ -28,7 +29,7 @@ class Fractions {
     cudaDeviceProp properties;
     C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
     devices_.at(device) = {fraction, static_cast<double>(properties.totalGlobalMem)};
-    check(api().set_limit(device, fraction == 1 ? 0 : left_for_gpumem(device)));
+    check(api().set_default_limit(device, fraction == 1 ? 0 : left_for_gpumem(device)));
   }
 
   // Call this before the original allocator may grow.
@@ -37,12 +38,12 @@ class Fractions {
     if (fraction == 1) return;
     gpumem_stats stats;
     check(api().stats(device, &stats));
-    original_->setMemoryFraction(std::max(0.0, fraction - stats.reserved / total), device);
+    original_->setMemoryFraction(std::clamp((taken(device) + stats.limit - stats.reserved) / total, 0.0, fraction), device);
   }
 
   // Call this after the original allocator may have grown or shrunk.
   void limit_gpumem(DeviceIndex device) {
-    if (get(device) < 1) warn(api().set_limit(device, left_for_gpumem(device)));
+    if (get(device) < 1) warn(api().set_default_limit(device, left_for_gpumem(device)));
   }
 
  private:
@@ -50,11 +51,10 @@ class Fractions {
     double fraction = 1, total = 0;
   };
 
+  int64_t taken(DeviceIndex device) { return original_.used() ? original_->getDeviceStats(device).reserved_bytes[0].current : 0; }
+
   // A limit of 0 would mean none.
-  int64_t left_for_gpumem(DeviceIndex device) {
-    int64_t taken = original_.used() ? original_->getDeviceStats(device).reserved_bytes[0].current : 0;
-    return std::max<int64_t>(1, devices_[device].fraction * devices_[device].total - taken);
-  }
+  int64_t left_for_gpumem(DeviceIndex device) { return std::max<int64_t>(1, devices_[device].fraction * devices_[device].total - taken(device)); }
 
   Original& original_;
   std::vector<Device> devices_;

@@ -2,6 +2,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "gpumem.h"
 #include "pytorch.h"
 
 TEST_FROM_IMPORT(install_starts_nothing) {
@@ -280,6 +281,30 @@ TEST(fraction_can_be_set_and_lifted) {
   EXPECT_OUT_OF_MEMORY(empty(1));
   backend().setMemoryFraction(1, 0);
   EXPECT(empty(900 * MiB).address());
+}
+
+TEST(fraction_leaves_out_cupys_pool_and_goes_with_gpumems_own_limit) {
+  set_limit(200 * MiB);
+  gpumem_pool cupy = 0;
+  void* array = nullptr;
+  auto& table = *gpumem_get_api(GPUMEM_VERSION);
+  EXPECT_EQ(table.pool_open(0, "cupy", GPUMEM_POOL_EAGER, &cupy), GPUMEM_OK);
+  EXPECT_EQ(table.alloc({0, 0, GPUMEM_STREAM_UNDECLARED_USES}, 400 * MiB, cupy, 0, &array), GPUMEM_OK);
+  {
+    Tensor ours = filled(100 * MiB);
+    MemPool pool(own_allocator);
+    Tensor theirs = pool.filled(80 * MiB);
+    EXPECT_OUT_OF_MEMORY(empty(40 * MiB));
+    EXPECT_OUT_OF_MEMORY(pool.filled(40 * MiB));
+  }
+  EXPECT_EQ(table.set_limit(0, 450 * MiB), GPUMEM_OK);
+  backend().emptyCache();
+  EXPECT_OUT_OF_MEMORY(empty(100 * MiB));
+  EXPECT_EQ(table.set_limit(0, 0), GPUMEM_OK);
+  EXPECT(empty(100 * MiB).address());
+  EXPECT_OUT_OF_MEMORY(empty(220 * MiB));
+  EXPECT_EQ(table.free(array, 0), GPUMEM_OK);
+  EXPECT_EQ(table.pool_close(cupy), GPUMEM_OK);
 }
 
 TEST_FROM_IMPORT(fraction_in_the_environment_makes_no_context) {

@@ -47,13 +47,21 @@ def new_stream():
     return cupy.cuda.Stream(non_blocking=True)
 
 
+def await_graphs_end(pool, reserved):
+    deadline = time.monotonic() + 5  # the driver reports a graph's end from a thread of its own
+    while gpumem.memory()["reserved"] > reserved:
+        assert time.monotonic() < deadline
+        pool.free_all_blocks()
+
+
 @pytest.fixture(params=["legacy", "new"])
 def main(request):
     """A stream of each kind: gpumem can ask the legacy stream about its work at any time, and a new one only as it allocates."""
     return cupy.cuda.Stream.null if request.param == "legacy" else new_stream()
 
 
-def test_one_cache_and_one_limit():
+def test_one_cache_and_one_limit(request):
+    request.addfinalizer(lambda: gpumem.set_limit(None))
     gpumem.set_limit(gpumem.memory()["reserved"] + 128 * MIB)
     x = filled(100, 1)
     assert torch.from_dlpack(x)[-1].item() == 1
@@ -65,6 +73,26 @@ def test_one_cache_and_one_limit():
         empty(100)
     del y
     assert cupy.empty(0).size == 0
+
+
+def test_pytorchs_fraction_leaves_out_cupys_arrays_and_a_graphs_dropped_input(pool, limit):
+    before = gpumem.memory()["reserved"]
+    limit(128 * MIB)
+    with new_stream() as stream:
+        kept, dropped = filled(256, 1), filled(256, 2)
+        cupy.add(dropped, dropped, out=kept)  # loads the kernel
+        kept.fill(0)
+        stream.begin_capture()
+        cupy.add(dropped, dropped, out=kept)
+        graph = stream.end_capture()
+        del dropped
+        tensor = torch.zeros(100 * MIB, dtype=torch.uint8, device="cuda")
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(100 * MIB, dtype=torch.uint8, device="cuda")
+        graph.launch()
+        assert int(kept[0]) == int(kept[-1]) == 4
+    del tensor, kept, graph
+    await_graphs_end(pool, before)
 
 
 def test_counts_are_of_cupys_arrays_alone(pool):
@@ -194,10 +222,7 @@ def test_destroyed_graphs_memory_goes_back(pool):
         graph.launch()
         stream.synchronize()
     del graph
-    deadline = time.monotonic() + 5  # the driver reports a graph's end from a thread of its own
-    while gpumem.memory()["reserved"] > before:
-        assert time.monotonic() < deadline
-        pool.free_all_blocks()
+    await_graphs_end(pool, before)
 
 
 def test_allocation_in_pytorchs_capture():
@@ -327,18 +352,23 @@ def test_free_all_blocks_waits_for_another_streams_read(pool, delay):
 
 
 def test_new_stream_with_a_destroyed_ones_handle(delay):
-    results, handles = [empty(8) for _ in range(10)], []
-    for n, result in enumerate(results):
+    result, others, reused = empty(8), [], 0
+    for n in range(1, 11):
         with new_stream() as stream:
-            handles.append(stream.ptr)
-            x = filled(8, n)
+            handle, x = stream.ptr, filled(8, n)
             delay()
             cupy.add(x, x, out=result)
         del x, stream
-    cupy.cuda.Device().synchronize()
-    assert all((result == 2 * n).all() for n, result in enumerate(results))
-    if len(set(handles)) == len(handles):
-        pytest.skip("the driver reused no handle")
+        # The handle is an address on the host's heap, so it comes back among the next streams, if not at once.
+        while len(others) < 256 and not (others and others[-1].ptr == handle):
+            others.append(new_stream())
+        reused += others[-1].ptr == handle
+        with others[-1]:
+            filled(8, 100)
+        cupy.cuda.Device().synchronize()
+        assert (result == 2 * n).all()
+        others.clear()
+    assert reused
 
 
 def test_streams_come_and_go_with_work_unfinished():
