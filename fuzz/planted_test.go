@@ -62,7 +62,7 @@ var plantedBugs = []plantedBug{
 	{"ordered-pool-forgets-its-launches", "internal/graph/footprint.go", "st.RemoveKeeper(f.pool, nil, last)", ""},
 	{"borrows-from-every-stream", "internal/heap/borrow.go", "chosen[key] && allUsable(work)", "chosen[key] || allUsable(work)"},
 	{"waits-for-every-stream", "internal/heap/await.go", "work.WaitAny(", "work.Wait("},
-	{"elastic-range-unmapped-under-work", "internal/elastic/backing.go", "slices.DeleteFunc(d.work, timeline.Fence.Finished)", "slices.Delete(d.work, 0, len(d.work))"},
+	{"elastic-range-unmapped-under-work", "internal/elastic/backing.go", "return f.Finished() }", "return true }"},
 	{"elastic-range-ignores-graphs", "internal/elastic/elastic.go", "work.Merge(st.LaunchesOver(e.whole))", "work.Merge(b.pool.Launches())"},
 	{"backing-again-skips-its-wait", "internal/elastic/elastic.go", "fence.OrderIfRunning(line)", "fence.Seal()"},
 	{"busy-mapping-evicted", "internal/mem/place/mappings.go", "return m.Idle(poller) })", "return m.Idle(poller) || true })"},

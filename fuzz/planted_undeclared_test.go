@@ -26,7 +26,7 @@ var undeclaredBugs = []plantedBug{
 	// Only the taker's stream follows the old work, and a hidden first writer does not.
 	{"undeclared-neighbour-taker", "internal/heap/neighbours.go", "past.Precedes(c.Line().ForMemory())", "past.Precedes(c.Line())"},
 	{"undeclared-borrow-taker", "internal/heap/borrow.go", "past.Order(c.Line().ForMemory())", "past.Order(c.Line())"},
-	{"undeclared-drain", "internal/mem/arena/pending.go", "f.Precedes(a.stamps) || join && f.Join(a.stamps)", "f.Precedes(a.line) || join && f.Join(a.line)"},
+	{"undeclared-drain", "internal/mem/arena/pending.go", "!f.Precedes(a.stamps) && (!join || !f.Join(a.stamps))", "!f.Precedes(a.line) && (!join || !f.Join(a.line))"},
 	{"undeclared-hasten", "internal/mem/arena/pending.go", "n.fences.Order(a.stamps)", "n.fences.Order(a.line)"},
 	{"undeclared-lane-taker", "internal/stream/timeline/lane.go", " || later.Undeclared", ""},
 

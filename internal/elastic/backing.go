@@ -1,8 +1,6 @@
 package elastic
 
 import (
-	"slices"
-
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -163,17 +161,15 @@ func (b *backing) unmapFinished() {
 		return
 	}
 	var finished pages.Units
-	for _, d := range b.departures.TakeReady(arena.PatienceFor(true), timeline.Fence.Finished) {
-		if d.work = slices.DeleteFunc(d.work, timeline.Fence.Finished); b.departures.Add(d, d.work) {
-			continue
-		}
+	workOf := func(d *departure) *timeline.Fences { return &d.work }
+	b.departures.Release(arena.PatienceFor(true), workOf, func(_ *departure, f timeline.Fence) bool { return f.Finished() }, func(d *departure) {
 		eachUnit(d.runs, func(unit int) {
 			if b.departureOf[unit] == d {
 				delete(b.departureOf, unit)
 				finished.Add(pages.Run{Start: unit, End: unit + 1})
 			}
 		})
-	}
+	})
 	if len(finished) > 0 {
 		b.unmap(finished)
 	}

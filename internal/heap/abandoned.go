@@ -11,11 +11,10 @@ import (
 // A fleeting stream that has been destroyed can leave memory behind that only a wait for the
 // whole device sets free. A server with a stream for each request would slowly fill the device.
 
-// abandoned is the memory that such streams have left.
+// abandoned is what such streams have left since the whole device last caught up with them.
 type abandoned struct {
-	sizes arena.Waitlist[int64] // the bytes of each stream, until the whole device's work has finished
-	bytes int64
-	last  timeline.Fence
+	streams, bytes int64
+	last           timeline.Fence
 }
 
 // noteAbandoned counts the memory of a fleeting stream's retired caches that waits for the whole
@@ -29,9 +28,11 @@ func (st *State) noteAbandoned(caches []*Cache) {
 			}
 		})
 	}
-	if a := &st.abandoned; bytes > 0 {
-		a.bytes, a.last = a.bytes+bytes, st.heap.Device.Whole().Now()
-		a.sizes.Add(bytes, timeline.Fences{a.last})
+	if st.abandoned.last.Passed() {
+		st.abandoned = abandoned{}
+	}
+	if a := st.abandoned; bytes > 0 {
+		st.abandoned = abandoned{a.streams + 1, a.bytes + bytes, st.heap.Device.Whole().Now()}
 	}
 }
 
@@ -39,11 +40,8 @@ func (st *State) noteAbandoned(caches []*Cache) {
 // memory or a few have left much. It drops the heap's lock meanwhile.
 func (st *State) reclaimAbandoned() error {
 	const many, few, parts = 64, 4, 256
-	a := &st.abandoned
-	for _, bytes := range a.sizes.TakeReady(1, timeline.Fence.Passed) {
-		a.bytes -= bytes
-	}
-	if count := a.sizes.Len(); count < many && (count < few || a.bytes < st.heap.Device.Total/parts) {
+	a := st.abandoned
+	if a.last.Passed() || a.streams < many && (a.streams < few || a.bytes < st.heap.Device.Total/parts) {
 		return nil
 	}
 	return st.Await(context.Background(), a.last)

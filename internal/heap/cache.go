@@ -32,7 +32,7 @@ type Cache struct {
 
 	// The heap's lock guards the rest.
 	asDonor   donorNotes
-	busyUntil timeline.Fences
+	busyUntil timeline.Fences // what it waits for in donors.retiring
 }
 
 // A Role is what a cache's memory is for.
@@ -106,6 +106,7 @@ func (st *State) EndCapture(c *Cache, line *timeline.Timeline) {
 // have its memory once some work has finished.
 func (st *State) Retire(c *Cache, after timeline.Fences) {
 	c.busyUntil.Merge(after)
+	st.retiring.Add(c, c.busyUntil)
 	c.Exclusive(func() {
 		c.phase = Retired
 		c.List()

@@ -29,6 +29,8 @@ type donors struct {
 	// grow with the number of pools.
 	listed   []*Cache
 	families map[family][]*Cache
+	// retiring are the listed caches that can give nothing until a closed graph's launches have finished.
+	retiring arena.Waitlist[*Cache]
 	claims   []*claim
 	poller   timeline.Poller // of the latest sweep
 

@@ -17,6 +17,8 @@ func (st *State) SweepAll() { st.sweep(nil, true) }
 // sweep passes over one cache, whose lock the caller may hold.
 func (st *State) sweep(except *Cache, all bool) {
 	clear(st.poller)
+	finished := func(_ *Cache, f timeline.Fence) bool { return !st.poller.Busy(f) }
+	st.retiring.Release(arena.PatienceFor(all), func(c *Cache) *timeline.Fences { return &c.busyUntil }, finished, func(c *Cache) { c.busyUntil = nil })
 	visit := func(c *Cache) (fruitful, stays bool) {
 		if c == except {
 			return false, true
@@ -72,7 +74,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 		return true
 	case c.Pool.SleepState().InTransition() && !c.Whole:
 		return false
-	case c.asDonor.spared || slices.ContainsFunc(c.busyUntil, st.poller.Busy) || !all && st.poller.Busy(c.asDonor.nextLook):
+	case c.asDonor.spared || len(c.busyUntil) > 0 || !all && st.poller.Busy(c.asDonor.nextLook):
 		return false
 	}
 	c.DrainUpTo(arena.PatienceFor(all), false)

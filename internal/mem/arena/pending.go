@@ -2,7 +2,6 @@ package arena
 
 import (
 	"math"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
@@ -24,31 +23,29 @@ func (a *Arena) DrainUpTo(patience int, join bool) {
 	if !a.HasPending() {
 		return
 	}
-	ready := func(f timeline.Fence) bool {
-		return f.Finished() || f.Line == a.line || f.Precedes(a.stamps) || join && f.Join(a.stamps)
+	ready := func(i blocks.Index, f timeline.Fence) bool {
+		if !f.Finished() && f.Line != a.line && !f.Precedes(a.stamps) && (!join || !f.Join(a.stamps)) {
+			return false
+		}
+		a.followed(i, f)
+		return true
 	}
-	a.advance(a.pending.TakeReady(patience, ready), ready)
+	a.pending.Release(patience, func(i blocks.Index) *timeline.Fences { return &a.note(i).fences }, ready, a.endWait)
 }
 
-// advance drops the ready fences of blocks that were taken off the waitlist, and releases each
-// or lists it again.
-func (a *Arena) advance(taken []blocks.Index, ready func(timeline.Fence) bool) {
-	for _, i := range taken {
-		n := a.note(i)
-		n.queued = false
-		n.fences = slices.DeleteFunc(n.fences, func(f timeline.Fence) bool {
-			if !ready(f) {
-				return false
-			}
-			if !f.Passed() {
-				// The arena's stream may have waited for the fence only after the free. So
-				// another stream that gets the block must follow this epoch, not that of the free.
-				a.set.At(i).Stamp = a.epoch.Load()
-			}
-			return true
-		})
-		a.settle(i, n)
+// followed notes that the arena's later work follows a fence of a pending block. Its stream may have waited for
+// that fence only after the free. So another stream that gets the block must follow this epoch, not that of the free.
+func (a *Arena) followed(i blocks.Index, f timeline.Fence) {
+	if !f.Passed() {
+		a.set.At(i).Stamp = a.epoch.Load()
 	}
+}
+
+// endWait releases a block that has left the waitlist, unless it is held.
+func (a *Arena) endWait(i blocks.Index) {
+	n := a.note(i)
+	n.queued, n.fences = false, n.fences[:0]
+	a.settle(i, n)
 }
 
 // EachPending calls f for the pending blocks that no graph holds, with the fences of the
@@ -79,6 +76,11 @@ func (a *Arena) Hasten(size int64, chosen func(timeline.Fences) bool) (released 
 		}
 		return err == nil
 	})
-	a.advance(taken, func(timeline.Fence) bool { return true })
+	for _, i := range taken {
+		for _, f := range a.note(i).fences {
+			a.followed(i, f)
+		}
+		a.endWait(i)
+	}
 	return released, err
 }

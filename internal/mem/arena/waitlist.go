@@ -61,22 +61,28 @@ func (w *Waitlist[T]) All(yield func(T) bool) {
 	}
 }
 
-// TakeReady removes the things whose first fence is ready. It gives up after finding so many
-// timelines busy, and the next call goes on from there. The caller drops the ready fences of
-// each thing, and adds it again. The result is good until the next call.
-func (w *Waitlist[T]) TakeReady(patience int, ready func(timeline.Fence) bool) []T {
+// Release drops the fences that are ready, and calls release for each thing that has none left. It gives
+// up after finding so many timelines busy, and the next call goes on from there.
+func (w *Waitlist[T]) Release(patience int, fencesOf func(T) *timeline.Fences, ready func(T, timeline.Fence) bool, release func(T)) {
 	w.taken = w.taken[:0]
 	w.queues = Rotate(w.queues, patience, func(q *queue[T]) (fruitful, stays bool) {
-		for ; len(q.waiters) > 0 && ready(timeline.Fence{Line: q.line, Epoch: q.waiters[0].epoch}); fruitful = true {
+		for ; len(q.waiters) > 0 && ready(q.waiters[0].thing, timeline.Fence{Line: q.line, Epoch: q.waiters[0].epoch}); fruitful = true {
 			w.taken, q.waiters = append(w.taken, q.waiters[0].thing), q.waiters[1:]
 		}
 		return fruitful, w.keeps(q)
 	})
 	w.length -= len(w.taken)
-	return w.taken
+	for _, thing := range w.taken {
+		fences := fencesOf(thing)
+		if *fences = slices.DeleteFunc(*fences, func(f timeline.Fence) bool { return ready(thing, f) }); !w.Add(thing, *fences) {
+			release(thing)
+		}
+	}
+	clear(w.taken)
 }
 
-// Take is TakeReady for the things that chosen accepts, oldest first within each timeline.
+// Take removes the things that chosen accepts, oldest first within each timeline. The result is good
+// until the next call.
 func (w *Waitlist[T]) Take(chosen func(T) bool) []T {
 	w.taken = w.taken[:0]
 	w.queues = slices.DeleteFunc(w.queues, func(q *queue[T]) bool {
