@@ -15,6 +15,7 @@ import (
 	"github.com/gpumem/gpumem/capi/internal/service"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
 	"github.com/gpumem/gpumem/snapshot/snapjson"
 	"github.com/gpumem/gpumem/snapshot/torch"
@@ -23,7 +24,7 @@ import (
 // These pairs of types are converted by pointer, so their sizes must be equal.
 var (
 	_ [C.sizeof_gpumem_stats]byte      = [unsafe.Sizeof(service.Stats{})]byte{}
-	_ [C.sizeof_gpumem_layout]byte     = [unsafe.Sizeof(service.Layout{})]byte{}
+	_ [C.sizeof_gpumem_layout]byte     = [unsafe.Sizeof(heap.Layout{})]byte{}
 	_ [C.sizeof_gpumem_pool_usage]byte = [unsafe.Sizeof(service.Usage{})]byte{}
 	_ [C.sizeof_gpumem_free_queue]byte = [unsafe.Sizeof(service.Queue{})]byte{}
 )
@@ -283,7 +284,7 @@ func gpumemStats(device C.int32_t, stats *C.gpumem_stats) C.gpumem_status {
 //export gpumemLayout
 func gpumemLayout(device C.int32_t, layout *C.gpumem_layout) C.gpumem_status {
 	return call(func(s *service.Service) (err error) {
-		*(*service.Layout)(unsafe.Pointer(layout)), err = s.Layout(cuda.Device(device))
+		*(*heap.Layout)(unsafe.Pointer(layout)), err = s.Layout(cuda.Device(device))
 		return err
 	})
 }

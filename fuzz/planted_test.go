@@ -55,7 +55,7 @@ var plantedBugs = []plantedBug{
 	{"kept-pool-ignores-launches", "internal/heap/keepers.go", "fences.Merge(g.Launches())", "_ = g"},
 	{"stale-transient-accepted", "internal/graph/launch/order.go", "return errStale", ""},
 	{"nested-launch-waits", "internal/graph/launch/turn.go", "return errCycle", "select {}"},
-	{"foreign-graph-followed-on-one-stream", "internal/graph/foreign.go", "h.Leases.Fences()", "timeline.Fences{f.capture.origin.Line.Now()}"},
+	{"foreign-graph-followed-on-one-stream", "internal/graph/foreign.go", "h.Device.Fences()", "timeline.Fences{f.capture.origin.Line.Now()}"},
 	{"weak-edge-taken-for-full", "internal/stream/timeline/lane.go", "finished || edge.Full()", "finished || true"},
 	{"fork-loses-its-priority", "cuda/graph.go", "flags |= InstantiateNodePriority", ""},
 	{"ordered-pool-lends-its-scratch", "internal/heap/cache.go", " || c.Role == CallerOrdered && !c.Pool.dead", ""},

@@ -24,7 +24,7 @@ func (a *Allocator) Close(ctx context.Context) (*snapshot.Snapshot, error) {
 	if ctx.Done() == nil {
 		return a.close()
 	}
-	for _, f := range append(a.heap.Device.Retired(), a.heap.Leases.Fences()...) {
+	for _, f := range a.heap.Device.Fences() {
 		if f.Wait(ctx) != nil && ctx.Err() != nil { // close deals with any other error
 			return nil, context.Cause(ctx)
 		}
@@ -46,31 +46,11 @@ func (a *Allocator) Close(ctx context.Context) (*snapshot.Snapshot, error) {
 
 func (a *Allocator) close() (leaks *snapshot.Snapshot, err error) {
 	a.heap.Inspect(func(st *heap.State) {
-		if err = a.shut(st); err == nil {
+		if err = st.Shut(fault.ErrClosed); err == nil {
 			leaks, err = a.dismantle(st)
 		}
 	})
 	return leaks, err
-}
-
-// shut makes every later call fail, unless a capture, a launch or a Do is in progress.
-func (a *Allocator) shut(st *heap.State) error {
-	if err := a.heap.Closed(); err != nil {
-		return err
-	}
-	err := a.graphs.BeginClose(st)
-	for _, f := range a.heap.Leases.Fences() {
-		if err == nil && errors.Is(f.Seal(), fault.ErrCapturing) {
-			err = fmt.Errorf("%w: other code is capturing stream %v", fault.ErrBusy, f.Line.ID)
-		}
-	}
-	if err == nil {
-		err = st.Shut(fault.ErrClosed)
-	}
-	if err != nil {
-		a.graphs.CancelClose(st)
-	}
-	return err
 }
 
 func (a *Allocator) dismantle(st *heap.State) (leaks *snapshot.Snapshot, err error) {

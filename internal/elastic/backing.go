@@ -77,21 +77,6 @@ func (b *backing) EachLeaving(f func(bytes int64, work timeline.Fences)) {
 	}
 }
 
-// gaps returns the parts of a run that are not in a set.
-func gaps(set pages.Units, within pages.Run) (runs []pages.Run) {
-	at := within.Start
-	for run := range set.RunsIn(within) {
-		if run.Start > at {
-			runs = append(runs, pages.Run{Start: at, End: run.Start})
-		}
-		at = run.End
-	}
-	if at < within.End {
-		runs = append(runs, pages.Run{Start: at, End: within.End})
-	}
-	return runs
-}
-
 // missing returns the bytes of a run that are bare.
 func (b *backing) missing(run pages.Run) int64 {
 	if run.Len() == 0 {
@@ -102,7 +87,7 @@ func (b *backing) missing(run pages.Run) int64 {
 
 // mapMissing gives a page to each bare unit of a run, or to none.
 func (b *backing) mapMissing(run pages.Run) error {
-	_, err := b.addresses.Back(gaps(b.addresses.Backed, run), pages.UnitSize, b.pool.Supply(true))
+	_, err := b.addresses.Back(b.addresses.Backed.Gaps(run), pages.UnitSize, b.pool.Supply(true))
 	return err
 }
 
@@ -137,7 +122,7 @@ func (b *backing) leave(runs []pages.Run, work timeline.Fences) {
 
 // workIn returns what the leaving units of a run wait for.
 func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
-	eachUnit(gaps(b.addresses.Owned, run), func(unit int) {
+	eachUnit(b.addresses.Owned.Gaps(run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
 			work.Merge(d.work)
 		}
@@ -147,7 +132,7 @@ func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
 
 // cancelLeaving keeps the pages of a run's leaving units.
 func (b *backing) cancelLeaving(run pages.Run) {
-	eachUnit(gaps(b.addresses.Owned, run), func(unit int) {
+	eachUnit(b.addresses.Owned.Gaps(run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
 			d.units--
 			delete(b.departureOf, unit)

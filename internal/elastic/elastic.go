@@ -184,7 +184,7 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	}
 	return e.whole.With(func(c *heap.Cache, i blocks.Index) error { // if it was freed just now, the new pages go with the rest
 		b.cancelLeaving(run)
-		for _, fresh := range gaps(b.addresses.Owned, run) {
+		for _, fresh := range b.addresses.Owned.Gaps(run) {
 			c.Occupy(i, fresh)
 			poison(st.Heap(), line, b.addresses, fresh)
 		}

@@ -96,7 +96,7 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 // the capture by raw calls, and no event can then be recorded on it. One that cannot be
 // sealed now is only slower to give up its memory.
 func (c *Capture) sealOthers() {
-	for _, fence := range c.set.heap.Leases.Fences() {
+	for _, fence := range c.set.heap.Device.Fences() {
 		if fence.Line != c.origin.Line || c.foreign() {
 			_ = fence.Seal()
 		}

@@ -41,7 +41,7 @@ func (f *Foreign) Launches() timeline.Fences {
 	if f.capture.origin.Line.Undeclared {
 		return timeline.Fences{h.Device.Whole().Now()}
 	}
-	return append(h.Leases.Fences(), h.Device.Retired()...)
+	return h.Device.Fences()
 }
 
 // Capture returns the capture, whose methods fail if it has ended or f is nil or zero.

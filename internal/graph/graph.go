@@ -77,7 +77,7 @@ func (g *Graph) Launch(ctx context.Context, s heap.Stream) error {
 }
 
 func (g *Graph) checkLaunchable() error {
-	if err := g.set.checkOpen(); err != nil {
+	if err := g.set.heap.Admit(); err != nil {
 		return err
 	}
 	if g.closed.Load() {

@@ -100,7 +100,7 @@ func (l *lender) run(s heap.Stream, work func(*Loan) error) (err error) {
 	// Close and Sleep change their state and then look at busy, so one of the two sees the other.
 	l.open.Store(true)
 	defer l.open.Store(false)
-	if err := l.set.checkOpen(); err != nil {
+	if err := l.set.heap.Admit(); err != nil {
 		return err
 	}
 	if !l.pool.Awake() {

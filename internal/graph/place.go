@@ -60,7 +60,7 @@ func (p *Pool) AllocAt(place Place) (b heap.Buffer, err error) {
 			}
 			return err
 		})
-		if err != nil || len(pending) == 0 {
+		if len(pending) == 0 {
 			return b, err
 		}
 		if slices.ContainsFunc(pending, inOpenCapture) {
@@ -77,10 +77,7 @@ func inOpenCapture(f timeline.Fence) bool { return f.Line.IsLane() && !f.Passed(
 func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 	ref, pending, err := p.cache.ServeAt(*p.at)
 	if err != nil {
-		return heap.Buffer{}, nil, fmt.Errorf("%w: another buffer is at the place", err)
-	}
-	if ref == 0 {
-		return heap.Buffer{}, pending, nil
+		return heap.Buffer{}, pending, err
 	}
 	b := p.cache.Buffer(ref.Index())
 	followLaunches(p.cache, ref.Index())
@@ -128,10 +125,7 @@ func (p *Pool) Restore(places []Place) (buffers []heap.Buffer, err error) {
 					followLaunches(place.cache, i)
 					return
 				}
-				b, pending, failure := place.take()
-				if len(pending) > 0 {
-					failure = fmt.Errorf("%w: the pool was used during the restore", fault.ErrBusy)
-				}
+				b, _, failure := place.take() // it fails only if the pool was used during the restore
 				if err = errors.Join(err, failure); failure == nil {
 					buffers = append(buffers, b)
 				}

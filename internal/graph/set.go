@@ -18,8 +18,6 @@ import (
 	"slices"
 	"sync"
 
-	"go.uber.org/atomic"
-
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/nodes"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -37,9 +35,6 @@ type Set struct {
 	host *pinned.Cache
 	// registration says whether NCCL may hold on to a captured buffer's pages.
 	registration nodes.Registration
-	// closing is set before the allocator's Close looks for launches, and cleared if it
-	// gives up.
-	closing atomic.Bool
 
 	// These are guarded by the heap's lock.
 	all    map[snapshot.GraphID]*footprint // until their memory is gone
@@ -168,10 +163,8 @@ func (s *Set) describe(footprints []*footprint) (all []heap.GraphInfo) {
 	return all
 }
 
-// BeginClose holds new launches back until the caller has shut the heap, or has called
-// CancelClose. It fails if a capture or a launch is in progress.
-func (s *Set) BeginClose(*heap.State) error {
-	s.closing.Store(true)
+// CheckIdle implements [heap.Captures].
+func (s *Set) CheckIdle(*heap.State) error {
 	for _, f := range s.all {
 		if f.stage != nil && f.stage.busy() {
 			return fmt.Errorf("%w: graph %q is being captured or launched", fault.ErrBusy, f.name.Load())
@@ -179,17 +172,6 @@ func (s *Set) BeginClose(*heap.State) error {
 	}
 	return nil
 }
-
-// checkOpen fails if the allocator has closed. The caller has made its stage busy already.
-func (s *Set) checkOpen() error {
-	if !s.closing.Load() {
-		return nil
-	}
-	return s.heap.Exclusive(func(*heap.State) error { return nil }) // Close decides under the lock
-}
-
-// CancelClose lets launches go on.
-func (s *Set) CancelClose(*heap.State) { s.closing.Store(false) }
 
 // Empty closes every window, and forgets every graph. All work must have finished. It
 // returns the calls that destroy the graphs in the driver.

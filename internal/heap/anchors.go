@@ -28,7 +28,7 @@ func keepsIdle(c *Cache) bool { return c.InGraph() || anchored(c) }
 func (st *State) unanchored(d Demand, some []*Pool, f func() error) error {
 	if slices.ContainsFunc(some, func(p *Pool) bool { return anchoredBytes(p) > 0 }) {
 		if d.Pool != nil {
-			st.deviceWaits++
+			st.external.retries.Change(1)
 		}
 		if err := st.Await(d.Context, st.heap.Device.Whole().Now()); err != nil {
 			return err

@@ -101,7 +101,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 		fences = narrow
 	} else {
 		fences = fences[:1]
-		st.deviceWaits++
+		st.external.retries.Change(1)
 		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
 	}
 	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })

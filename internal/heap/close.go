@@ -1,32 +1,52 @@
 package heap
 
 import (
+	"errors"
 	"fmt"
-	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Closing has three steps, between which the caller waits for the device and closes
 // the allocator's other parts.
 
-// Shut makes every later call fail with cause, unless a call of Do is in progress.
+// Shut makes every later call fail with cause, unless a capture, a launch or a call of Do is in progress.
 func (st *State) Shut(cause error) error {
 	h := st.heap
-	// Do counts itself and then looks at closing, so one of the two sees the other.
+	if err := h.Closed(); err != nil {
+		return err
+	}
+	// Such work shows itself and then looks at closing, in Admit, so one of the two sees the other.
 	h.closing.Store(true)
-	if h.inDo.Load() > 0 || slices.ContainsFunc(h.Leases.Fences(), func(f timeline.Fence) bool { return f.Line.InUse() }) {
+	if err := st.checkIdle(); err != nil {
 		h.closing.Store(false)
-		return fmt.Errorf("%w: a call of Do has not returned", fault.ErrBusy)
+		return err
 	}
 	h.shut(cause)
 	h.Device.Alert()
 	return nil
 }
 
-// admit returns an error unless a call of Do that has counted itself may go on.
-func (h *Heap) admit() error {
+func (st *State) checkIdle() error {
+	h := st.heap
+	if err := h.Captures.CheckIdle(st); err != nil {
+		return err
+	}
+	inDo := h.inDo.Load() > 0
+	for _, f := range h.Device.Fences() {
+		if errors.Is(f.Seal(), fault.ErrCapturing) {
+			return fmt.Errorf("%w: other code is capturing stream %v", fault.ErrBusy, f.Line.ID)
+		}
+		inDo = inDo || f.Line.InUse()
+	}
+	if inDo {
+		return fmt.Errorf("%w: a call of Do has not returned", fault.ErrBusy)
+	}
+	return nil
+}
+
+// Admit returns an error unless work that Shut can already see may go on.
+func (h *Heap) Admit() error {
 	if h.closing.Load() { // Shut decides under the lock
 		return h.Exclusive(func(*State) error { return nil })
 	}

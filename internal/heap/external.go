@@ -3,6 +3,7 @@ package heap
 import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // This file has the calls for external buffers, which package arena describes.
@@ -41,4 +42,51 @@ func (h *Heap) LiveBuffers(p *Pool) (buffers []Buffer) {
 		}
 	})
 	return buffers
+}
+
+// externalCounts are what only the users of external buffers ask for.
+type externalCounts struct {
+	// retries counts the demands that waited on the host for the whole device, and hostWaits all such waits.
+	retries, hostWaits   pages.Counter
+	freeBlocks, stranded pages.Counter // as of measuredAt
+	measuredAt           struct{ calls, reserved int64 }
+}
+
+// Layout is a gpumem_layout.
+type Layout struct {
+	Segments, Reserved, FreeBlocks, Stranded pages.Counter
+	DeviceWaits                              int64
+}
+
+// Layout returns how the reserved bytes are cut up.
+func (st *State) Layout() Layout {
+	e, buffers := &st.external, st.heap.externals.Tallies(nil)[0].Buffers
+	// PyTorch asks at every memory_allocated, so among many blocks the calls since must pay for a new look.
+	const few = 256
+	calls := buffers.Added + buffers.Removed
+	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls
+	if count <= few || since < 0 || since >= count/16 || st.store.Reserved != e.measuredAt.reserved {
+		var free int64
+		for _, p := range st.pools {
+			p.EachCache(func(c *Cache) { free += int64(c.FreeBlocks()) })
+		}
+		e.freeBlocks.Change(free - e.freeBlocks.Current)
+		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)
+		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved
+	}
+	e.hostWaits.Change(st.heap.Device.HostWaits() - e.hostWaits.Current)
+	return Layout{st.store.Allocations, st.store.Bytes, e.freeBlocks, e.stranded, e.hostWaits.Added}
+}
+
+// Retries returns how many times a demand has waited on the host for the whole device.
+func (st *State) Retries() int64 { return st.external.retries.Added }
+
+// ResetCounters calls reset on the counters of external buffers, and on those behind Layout and Retries.
+func (st *State) ResetCounters(reset func(*pages.Counter)) {
+	st.Layout() // so that they are up to date
+	e := &st.external
+	for _, c := range []*pages.Counter{&st.store.Allocations, &st.store.Bytes, &e.retries, &e.hostWaits, &e.freeBlocks, &e.stranded} {
+		reset(c)
+	}
+	st.heap.externals.Tallies(reset)
 }

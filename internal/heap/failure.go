@@ -30,7 +30,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 		f.Reason += fmt.Sprintf(", counting %dMiB that other pools have freed and a graph may still use (delete the graph, or empty those pools' caches)", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
-	f.Stranded = st.Stranded(f.Stats.Cached)
+	f.Stranded = st.stranded(f.Stats.Cached)
 	st.keepFailure(f, shortage)
 	st.inUserCode(func() { err = st.heap.Owner.Explain(f) })
 	return err

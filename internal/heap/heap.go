@@ -66,7 +66,7 @@ type Heap struct {
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	peersGraph  atomic.Bool
-	// inDo counts the calls of Do, and closing is set while Close looks at them.
+	// inDo counts the calls of Do, and closing is set before Close looks for work in progress.
 	inDo    atomic.Int32
 	closing atomic.Bool
 	open    context.Context // ends when the allocator begins to close
@@ -110,8 +110,7 @@ type State struct {
 	// past counts the calls of the pools that are gone.
 	past             arena.Counters
 	misses, failures int64
-	// deviceWaits counts the times that a demand waited on the host for the whole device.
-	deviceWaits int64
+	external         externalCounts
 	// peakRequest last raised store.Peak. failedRequest is the latest to fail, and
 	// latestFailure has the figures of that moment, or is nil.
 	peakRequest, failedRequest Request
@@ -170,7 +169,7 @@ func (h *Heap) Closed() error {
 func (h *Heap) Do(f func() error) error {
 	h.inDo.Inc()
 	defer h.inDo.Dec()
-	if err := cmp.Or(h.admit(), fault.Require("the function", f != nil)); err != nil {
+	if err := cmp.Or(h.Admit(), fault.Require("the function", f != nil)); err != nil {
 		return err
 	}
 	return h.Device.Do(f)
@@ -229,6 +228,3 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 // Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
 // large as if there were so many times the room, and no demand waits for another caller.
 func (st *State) Miniaturize(roomScale int64) { st.store.RoomScale, st.patience = roomScale, 0 }
-
-// DeviceWaits returns how many times a demand has waited on the host for the whole device.
-func (st *State) DeviceWaits() int64 { return st.deviceWaits }

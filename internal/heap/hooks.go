@@ -13,7 +13,7 @@ type Owner interface {
 	Explain(Failure) error
 }
 
-// Captures is all that the heap knows of graph captures. But for LaunchesOver, it is asked only
+// Captures is all that the heap knows of graph captures. But for the last two methods, it is asked only
 // while a capture may be open.
 type Captures interface {
 	// Route says where the work of a stream goes now: to a part of a capture, or,
@@ -28,6 +28,8 @@ type Captures interface {
 	MayLetGo() bool
 	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
 	LaunchesOver(*State, Block) timeline.Fences
+	// CheckIdle fails if a capture or a launch is in progress.
+	CheckIdle(*State) error
 }
 
 // Part is one stream's share of an open capture.

@@ -136,10 +136,7 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	if len(bindings) == 0 {
 		return
 	}
-	var leaving pages.Units
-	for _, b := range bindings {
-		leaving.Add(b.Run())
-	}
+	leaving := pages.Covered(bindings)
 	st.home.Forget(leaving)
 	for _, annex := range st.annexes {
 		annex.Forget(leaving)

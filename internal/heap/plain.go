@@ -90,7 +90,7 @@ func (st *State) idleWhole() int64 { return st.idlePlain.Bytes() + st.idleManage
 func (st *State) shedOutgrown() {
 	h := st.heap
 	busy := func(f timeline.Fence) bool { return !f.Finished() }
-	if h.plainToKeep.Load() == 0 || slices.ContainsFunc(append(h.Leases.Fences(), h.Device.Retired()...), busy) {
+	if h.plainToKeep.Load() == 0 || slices.ContainsFunc(h.Device.Fences(), busy) {
 		return
 	}
 	st.SweepAll()

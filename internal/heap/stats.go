@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
-	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -101,24 +100,5 @@ func (st *State) Stats() snapshot.Stats {
 	return s
 }
 
-// Layout is how the reserved bytes are cut up.
-type Layout struct {
-	pages.Traffic
-	Reserved, PeakReserved int64
-}
-
-// Stranded returns how much of the cached bytes of Stats is stranded, as in alloc.OutOfMemoryError. It looks at every hole.
-func (st *State) Stranded(cached int64) int64 { return max(0, cached-st.releasable(nil)) }
-
-// FreeBlocks counts those of all caches. It looks at every block.
-func (st *State) FreeBlocks() (count int64) {
-	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) { count += int64(c.FreeBlocks()) })
-	}
-	return count
-}
-
-// Layout returns the counts of the driver's allocations.
-func (st *State) Layout() Layout {
-	return Layout{Traffic: st.store.Traffic, Reserved: st.store.Reserved, PeakReserved: st.store.Peak}
-}
+// stranded returns how much of the cached bytes of Stats is stranded, as in alloc.OutOfMemoryError. It looks at every hole.
+func (st *State) stranded(cached int64) int64 { return max(0, cached-st.releasable(nil)) }

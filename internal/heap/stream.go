@@ -183,7 +183,7 @@ func (h *Heap) AllWork() timeline.Fences {
 	if whole := h.Device.UnseenWork(); whole.Line != nil {
 		return timeline.Fences{whole}
 	}
-	return append(append(h.Leases.Fences(), h.Device.Retired()...), h.peersWork()...)
+	return append(h.Device.Fences(), h.peersWork()...)
 }
 
 // NotePeersGraph says that a graph of another device uses the heap's memory.
@@ -266,7 +266,7 @@ func (s Stream) Do(f func(cuda.Stream) error) error {
 	defer s.state.Slow(-1)
 	line.Lend()
 	defer line.TakeBack()
-	if err := h.admit(); err != nil {
+	if err := h.Admit(); err != nil {
 		return err
 	}
 	defer s.state.readNodes()

@@ -15,7 +15,7 @@ const MaxHistory = 1 << 28
 func (h *Heap) ResetPeaks() {
 	h.Inspect(func(st *State) {
 		st.store.Peak, st.graphPools.Peak, st.past.PeakLive = st.store.Reserved, st.graphPools.Bytes, 0
-		st.store.Traffic.Peak, st.peakRequest = st.store.Traffic.Made-st.store.Traffic.Released, Request{}
+		st.store.Allocations.Peak, st.store.Bytes.Peak, st.peakRequest = st.store.Allocations.Current, st.store.Reserved, Request{}
 		for _, p := range st.pools {
 			p.account.Peak, p.past.PeakLive = p.account.Bytes, 0
 			p.EachCache((*Cache).ResetPeak)

@@ -93,12 +93,8 @@ func fill(st *heap.State, batches []layout, saved transfers) (err error) {
 		if err = l.r.Bind(l.bindings); err != nil {
 			break
 		}
-		var units pages.Units
-		for _, b := range l.bindings {
-			units.Add(b.Run())
-		}
 		var ready transfers
-		for run := range units.Runs() {
+		for run := range pages.Covered(l.bindings).Runs() {
 			ready = saved.appendWithin(ready, l.r.Span(run))
 		}
 		err = copies.queue(ready)

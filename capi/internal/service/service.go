@@ -21,7 +21,6 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
-	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
 // ErrLeaked is Close's report of buffers that were never freed.
@@ -84,10 +83,6 @@ type device struct {
 	unannounced map[uint64]*unannounced // by the driver's number for the capture
 	maybeOpen   map[*unannounced]struct{}
 	works       []work // those in progress
-
-	freeBlocks, stranded Counter
-	measuredAt           struct{ calls, reserved int64 }
-	atReset              totals
 }
 
 func newService(devices int, queue *Queue) *Service {
@@ -104,7 +99,7 @@ func newService(devices int, queue *Queue) *Service {
 
 func (d *device) attach(a *alloc.Allocator) {
 	d.Allocator, d.heap = a, (*core.Allocator)(a).Heap()
-	d.heap.Externals().Tallies(func(c *arena.Counter) { *c = arena.Counter{} }) // an earlier service may have counted
+	d.heap.Externals().Tallies(func(c *Counter) { *c = Counter{} }) // an earlier service may have counted
 	d.opened.Store(true)
 }
 

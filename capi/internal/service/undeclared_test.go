@@ -10,6 +10,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 // The flags of PyTorch's own streams, and of CuPy's.
@@ -41,7 +42,7 @@ func (r *rig) beginRaw(on Stream) (end func() cuda.GraphExec) {
 	}
 }
 
-func (r *rig) layout() Layout { return must(r.Layout(0)) }
+func (r *rig) layout() heap.Layout { return must(r.Layout(0)) }
 
 func TestMemoryChangesStreamsAfterTheProgramsOwnWait(t *testing.T) {
 	for _, flags := range []StreamFlags{torchLike, cupyLike} {
@@ -230,7 +231,7 @@ func TestLayoutCountsPagesAndStrandedBytes(t *testing.T) {
 	r.ok(r.SetLimit(0, 64*mib))
 	r.written(Stream{}, 512, 0)
 	r.ok(errors.Join(r.Free(r.written(Stream{}, 8*mib, 0), 0), r.Trim(0, nil, 0)))
-	want := Layout{
+	want := heap.Layout{
 		Segments: Counter{Current: 1, Peak: 5, Added: 5, Removed: 4}, Reserved: Counter{Current: 2 * mib, Peak: 10 * mib, Added: 10 * mib, Removed: 8 * mib},
 		FreeBlocks: Counter{Current: 1, Peak: 1, Added: 1, Removed: 0}, Stranded: Counter{Current: 2*mib - 512, Peak: 2*mib - 512, Added: 2*mib - 512, Removed: 0},
 	}

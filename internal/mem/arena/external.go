@@ -6,6 +6,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // An external buffer is one that the caller knows only by its address, as a C program does. Such
@@ -23,17 +24,8 @@ const (
 	multiStream // an external buffer that was given to another stream
 )
 
-// A Counter is an amount that rises and falls.
-type Counter struct{ Current, Peak, Added, Removed int64 }
-
-// Change moves the amount by n.
-func (c *Counter) Change(n int64) {
-	c.Current, c.Added, c.Removed = c.Current+n, c.Added+max(n, 0), c.Removed+max(-n, 0)
-	c.Peak = max(c.Peak, c.Current)
-}
-
 // A Tally counts some buffers, the bytes of their blocks and the bytes that were asked for.
-type Tally struct{ Buffers, Bytes, Requested Counter }
+type Tally struct{ Buffers, Bytes, Requested pages.Counter }
 
 func (t *Tally) change(sign int64, b *blocks.Block) {
 	t.Buffers.Change(sign)
@@ -52,7 +44,7 @@ type Externals struct {
 }
 
 // Tallies calls reset, if set, on each counter, and returns them all.
-func (e *Externals) Tallies(reset func(*Counter)) Tallies {
+func (e *Externals) Tallies(reset func(*pages.Counter)) Tallies {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for i := 0; i < len(e.tallies) && reset != nil; i++ {

@@ -22,6 +22,10 @@ type Position struct {
 	pieces  []segments.Span // the memory behind it
 }
 
+func (at Position) errBusy() error {
+	return fmt.Errorf("%w: some of the %d bytes at %#x are in use", fault.ErrBusy, at.request.N, at.addr)
+}
+
 // PositionOf returns the position of a live block.
 func (a *Arena) PositionOf(i blocks.Index) Position {
 	b := a.set.At(i)
@@ -33,19 +37,22 @@ func (a *Arena) PositionOf(i blocks.Index) Position {
 	return at
 }
 
-// ServeAt makes a buffer at a position again. Since then the arena must have given up
-// no memory and lost no alias. If freed buffers are in the way, it returns the zero Ref
-// and what they wait for. The caller holds the heap's lock too.
-func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error) {
+// ServeAt makes a buffer at a position. The arena must have all its memory, and its alias. It does not wait,
+// but gives with ErrBusy the work on the freed buffers that are in the way, if the end of that work may help.
+// The caller holds the heap's lock too.
+func (a *Arena) ServeAt(at Position) (_ Ref, work timeline.Fences, err error) {
 	a.Drain()
 	for i := range a.Occupants(at) {
-		if a.set.At(i).State == blocks.Live || a.Held(i) {
-			return 0, nil, fault.ErrBusy
+		switch {
+		case a.revive(i, at.request):
+			return a.begin(i, at.request), nil, nil
+		case a.set.At(i).State == blocks.Live || a.Held(i) && a.set.At(i).Addr != at.request.At:
+			return 0, nil, at.errBusy()
 		}
-		pending = append(pending, a.note(i).fences...)
+		work, err = append(work, a.note(i).fences...), at.errBusy()
 	}
-	if len(pending) > 0 {
-		return 0, pending, nil
+	if err != nil {
+		return 0, work, err
 	}
 	for _, piece := range at.pieces {
 		if i := a.freeBlockOver(piece); i == blocks.None || a.set.At(i).Class != at.class {
@@ -55,7 +62,7 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 	holes := make([]Hole, len(at.pieces))
 	for k, piece := range at.pieces {
 		if holes[k] = (Hole{Span: piece, block: a.freeBlockOver(piece)}); holes[k].block == blocks.None {
-			return 0, nil, fault.ErrBusy
+			return 0, nil, at.errBusy()
 		}
 	}
 	request := at.request
@@ -68,10 +75,9 @@ func (a *Arena) ServeAt(at Position) (_ Ref, pending timeline.Fences, err error)
 	return a.begin(i, request), nil, nil
 }
 
-// ServeAddress serves a request at its address, where alias is nil or the stitched mapping, and pieces
-// are the memory behind the buffer. It does not wait, but gives with ErrBusy the work on the freed
-// buffers that are in the way. The caller holds the heap's lock too.
-func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (_ Ref, work timeline.Fences, _ error) {
+// ServeAddress is ServeAt for a request's own address, where alias is nil or the stitched mapping, and pieces
+// are the memory behind the buffer.
+func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (Ref, timeline.Fences, error) {
 	at := Position{addr: r.At, request: r, class: r.Class(), alias: alias, pieces: pieces}
 	for _, piece := range pieces {
 		for p := piece.Addr; int64(p-piece.Addr) < piece.Size; { // its end may wrap around
@@ -85,21 +91,7 @@ func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (_
 			}
 		}
 	}
-	a.Drain()
-	for i := range a.Occupants(at) {
-		if a.revive(i, r) {
-			return a.begin(i, r), nil, nil
-		}
-		if a.set.At(i).State == blocks.Live {
-			work = nil // no wait would help
-			break
-		}
-		work.Merge(a.note(i).fences)
-	}
-	if ref, _, _ := a.ServeAt(at); ref != 0 {
-		return ref, nil, nil
-	}
-	return 0, work, fmt.Errorf("%w: some of the %d bytes at %#x are in use", fault.ErrBusy, r.N, r.At)
+	return a.ServeAt(at)
 }
 
 // revive makes a freed block live again if it is just what the request asks for, and only graphs keep it.

@@ -97,6 +97,14 @@ func Pages(bindings []Binding) []*Page {
 	return pages
 }
 
+// Covered returns the units of all bindings.
+func Covered(bindings []Binding) (units Units) {
+	for _, b := range bindings {
+		units.Add(b.Run())
+	}
+	return units
+}
+
 // Back covers runs that have no pages with pages from source, all of them or none,
 // and returns the new bindings. No page crosses from one run to another.
 func (r *Range) Back(runs []Run, largest int64, source Source) ([]Binding, error) {

@@ -35,8 +35,8 @@ type Store struct {
 	Apart        map[*Account]bool
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
-	// Traffic counts the driver's allocations, each of which is a page or a whole segment.
-	Traffic Traffic
+	// Allocations counts the driver's, each of which is a page or a whole segment, and Bytes their sizes.
+	Allocations, Bytes Counter
 	// Managed is the part of Reserved that is managed memory.
 	Managed int64
 	// RoomScale, if set, makes pages as large as if there were so many times the room. It
@@ -52,25 +52,25 @@ type Store struct {
 	floors     []*Account // the accounts that have reserved ahead
 }
 
-// Traffic is how many allocations the driver has made and released for a store.
-type Traffic struct {
-	Made, Released int64
-	// Peak is the most that there have been at once since it was last set.
-	Peak int64
-	// Bytes is the sum of the sizes of those that were made.
-	Bytes int64
+// A Counter is an amount that rises and falls.
+type Counter struct{ Current, Peak, Added, Removed int64 }
+
+// Change moves the amount by n.
+func (c *Counter) Change(n int64) {
+	c.Current, c.Added, c.Removed = c.Current+n, c.Added+max(n, 0), c.Removed+max(-n, 0)
+	c.Peak = max(c.Peak, c.Current)
 }
 
 // count notes that the driver has made or released one allocation.
 func (s *Store) count(delta int64) {
-	t, action := &s.Traffic, snapshot.Reserve
-	if delta > 0 {
-		t.Made, t.Bytes = t.Made+1, t.Bytes+delta
-	} else {
-		t.Released, action = t.Released+1, snapshot.Release
+	action := snapshot.Reserve
+	if delta < 0 {
+		action = snapshot.Release
 	}
+	s.Allocations.Change(int64(cmp.Compare(delta, 0)))
+	s.Bytes.Change(delta)
 	s.Reserved += delta
-	s.Peak, t.Peak = max(s.Peak, s.Reserved), max(t.Peak, t.Made-t.Released)
+	s.Peak = max(s.Peak, s.Reserved)
 	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 

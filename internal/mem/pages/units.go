@@ -181,3 +181,18 @@ func (u Units) startsOf(n, word int) uint64 {
 	}
 	return low
 }
+
+// Gaps returns the parts of a run that are not in the set.
+func (u Units) Gaps(within Run) (runs []Run) {
+	at := within.Start
+	for run := range u.RunsIn(within) {
+		if run.Start > at {
+			runs = append(runs, Run{at, run.Start})
+		}
+		at = run.End
+	}
+	if at < within.End {
+		runs = append(runs, Run{at, within.End})
+	}
+	return runs
+}

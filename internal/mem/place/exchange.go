@@ -54,10 +54,7 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 // exchange puts pages of one unit in the place of free ones. If that fails, the memory
 // is gone, from the arena too.
 func (r *Region) exchange(j *Job, large []pages.Binding) error {
-	var units pages.Units
-	for _, b := range large {
-		units.Add(b.Run())
-	}
+	units := pages.Covered(large)
 	j.Exchanger.Evict(large)
 	_, err := r.Range.Back(slices.Collect(units.Runs()), unit, j.Source)
 	if err == nil {

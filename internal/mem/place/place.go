@@ -171,12 +171,9 @@ func (r *Region) acquire(j *Job) (changed bool) {
 	}
 	gains, class := make([]gain, 0, 8), j.Class()
 	for _, piece := range r.pieces {
-		run := r.claim(j, piece)
-		at := run.Start
-		for owned := range r.Range.Owned.RunsIn(run) {
-			gains, at = append(gains, gain{run: pages.Run{Start: at, End: owned.Start}}), owned.End
+		for _, run := range r.Range.Owned.Gaps(r.claim(j, piece)) {
+			gains = append(gains, gain{run: run})
 		}
-		gains = append(gains, gain{run: pages.Run{Start: at, End: run.End}})
 	}
 	for i, h := range r.free.holes {
 		if h.Class == class {
@@ -191,11 +188,8 @@ func (r *Region) acquire(j *Job) (changed bool) {
 		}
 	}
 	for _, g := range gains {
-		if g.run.Len() > 0 {
-			r.Range.Owned.Add(g.run)
-			j.Arena.Adopt(r.Range.Span(g.run), class, g.stamp)
-			changed = true
-		}
+		r.Range.Owned.Add(g.run)
+		j.Arena.Adopt(r.Range.Span(g.run), class, g.stamp)
 	}
-	return changed
+	return len(gains) > 0
 }

@@ -168,21 +168,6 @@ func (t *Table) destroy(s *Stream) {
 	t.device.Undo(func() error { return t.device.Driver.StreamDestroy(s.Line.Raw) })
 }
 
-// Fences returns a fence after each stream's work so far, in order of stream. It leaves out
-// the fleeting streams, which cannot be followed.
-func (t *Table) Fences() timeline.Fences {
-	t.mu.Lock()
-	defer t.mu.Unlock()
-	fences := make(timeline.Fences, 0, len(t.all))
-	for s := range t.all {
-		if !s.Line.Fleeting {
-			fences = append(fences, s.Line.Now())
-		}
-	}
-	fences.Sort()
-	return fences
-}
-
 // Capturing asks the driver which held streams are in a capture, and returns their handles
 // in order. It includes those of which the driver will not say.
 func (t *Table) Capturing() (handles []cuda.Stream) {

@@ -207,26 +207,28 @@ func (d *Device) Retire(t *Timeline) {
 	d.nextCheck = 2 * len(d.retired)
 }
 
-// Retired returns the last fence of each retired timeline that may be unfinished, but for
-// the fleeting ones, which have no last fence.
-func (d *Device) Retired() (fences Fences) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	for _, t := range d.retired {
+// Fences returns a fence after each stream's work so far, in order of stream, also for the retired streams
+// that may be unfinished. It leaves out the fleeting ones, which cannot be followed.
+func (d *Device) Fences() (fences Fences) {
+	for _, t := range d.allLines() {
 		if !t.Fleeting {
 			fences = append(fences, t.Now())
 		}
 	}
+	fences.Sort()
 	return fences
+}
+
+func (d *Device) allLines() []*Timeline {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.AppendSeq(slices.Clone(d.retired), maps.Keys(d.lines))
 }
 
 // Close refuses further calls other than Undo, and destroys the events of every timeline.
 func (d *Device) Close() {
 	d.closed.Store(true)
-	d.mu.Lock()
-	lines := slices.AppendSeq(append(slices.Clone(d.retired), d.whole.Timeline), maps.Keys(d.lines))
-	d.mu.Unlock()
-	for _, t := range lines {
+	for _, t := range append(d.allLines(), d.whole.Timeline) {
 		t.Abandon(true)
 	}
 	d.mu.Lock()

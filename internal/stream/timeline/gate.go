@@ -1,7 +1,6 @@
 package timeline
 
 import (
-	"maps"
 	"reflect"
 	"slices"
 	"sync"
@@ -113,10 +112,7 @@ func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
 // anyStreamCapturing asks the driver about each stream that may be touched. One of which it
 // will not say counts as capturing.
 func (d *Device) anyStreamCapturing() bool {
-	d.mu.Lock()
-	lines := slices.Collect(maps.Keys(d.lines))
-	d.mu.Unlock()
-	return slices.ContainsFunc(lines, func(t *Timeline) bool {
+	return slices.ContainsFunc(d.allLines(), func(t *Timeline) bool {
 		t.mu.Lock() // keeps its lease, or its visit, from ending
 		defer t.mu.Unlock()
 		return !t.frozen && t.checkRunning() != nil

@@ -106,11 +106,11 @@ func TestRetiredTimelineIsRememberedUntilItsWorkEnds(t *testing.T) {
 	first := retire()
 	retire()
 	equal(r, "gone with work queued", first.Gone(), false)
-	equal(r, "retired timelines with work queued", len(r.Retired()), 2)
+	equal(r, "retired timelines with work queued", len(r.Fences()), 2)
 	r.sim.Finish()
 	retire()
 	equal(r, "gone", first.Gone(), true)
-	equal(r, "retired timelines once two have finished", len(r.Retired()), 1)
+	equal(r, "retired timelines once two have finished", len(r.Fences()), 1)
 }
 
 func TestWhatEndsTheDevicesUse(t *testing.T) {
