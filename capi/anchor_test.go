@@ -249,39 +249,3 @@ func TestUnannouncedGraphsStitchedInputKeepsItsMapping(t *testing.T) {
 		c.must(c.Free(p, 0))
 	}
 }
-
-func TestDefaultLimitLeavesOutWhatAnotherLibraryHolds(t *testing.T) {
-	c := newCaller(t)
-	cupy, on := c.pool("cupy", service.EagerPool), c.undeclared(0)
-	c.must(c.SetDefaultLimit(0, inputSize))
-	array, input := c.allocIn(on, 2*inputSize, cupy), c.allocIn(on, inputSize, cupy)
-	var temporary cuda.DevicePtr
-	launch, destroy := c.captureUnannounced(input, func(capturing service.Stream) { temporary = c.allocIn(capturing, inputSize, cupy) })
-	defer destroy()
-	c.must(errors.Join(c.Free(input, 0), c.Free(temporary, 0)))
-
-	tensor := c.allocIn(on, inputSize, 0)
-	for _, pool := range []service.ID{0, c.graphPool("graphs")} {
-		if _, err := c.Alloc(on, 2*miB, pool, 0); !errors.Is(err, alloc.ErrOutOfMemory) || strings.Contains(err.Error(), "delete the graph") {
-			t.Errorf("a request past the default limit gave %v", err)
-		}
-	}
-	launch()
-	c.must(c.SetLimit(0, 5*inputSize))
-	if _, err := c.Alloc(on, 2*inputSize, cupy, 0); !errors.Is(err, alloc.ErrOutOfMemory) {
-		t.Errorf("the other library's request past the device's limit gave %v", err)
-	}
-	c.must(errors.Join(c.Free(tensor, 0), c.Free(array, 0)))
-}
-
-func TestDefaultLimitGainsNothingFromASleepingPoolAndLetsItWake(t *testing.T) {
-	c := newCaller(t)
-	pool, on := c.pool("weights", service.SleepablePool), c.stream(0)
-	weights := c.allocIn(on, inputSize, pool)
-	c.must(errors.Join(c.SetDefaultLimit(0, inputSize), c.Sleep(pool, alloc.Contents(false))))
-	tensor := c.allocIn(on, inputSize, 0)
-	if _, err := c.Alloc(on, 2*miB, 0, 0); !errors.Is(err, alloc.ErrOutOfMemory) {
-		t.Errorf("a request past the default limit gave %v", err)
-	}
-	c.must(errors.Join(c.Wake(pool), c.Free(tensor, 0), c.Free(weights, 0)))
-}

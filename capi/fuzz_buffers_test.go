@@ -170,6 +170,9 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 		return
 	}
 	m.admit(slot, b)
+	if !b.pool.apart() {
+		m.checkDefaultLimit(s.Device)
+	}
 	if b.counted() {
 		m.tag(b, "alloc", tag)
 	}

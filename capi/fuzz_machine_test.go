@@ -94,6 +94,7 @@ type device struct {
 	tagged  []ctable.Event // what the history must have
 
 	limit, defaultLimit int64
+	reservedAtLimit     int64 // the most that was reserved when either was set
 }
 
 // An outcome is what became of a script.

@@ -158,6 +158,7 @@ var idioms = []string{
 	"pool P S sleepable; alloc-in B S _ P; check B; sleep P; alloc; wake P; check B",
 	"pool P S; limit-pool P; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P",
 	"pool P S eager; alloc-in B S _ P; limit-default; alloc C S; alloc-in B S _ P; free C; alloc C S",
+	"limit-default; pool P S eager; alloc-in B S Z P; free B; synchronize; alloc B S Z; alloc-in C S Z P; free C; synchronize; alloc C S Z",
 	"pool P S graph; alloc-in B S _ P; alloc-in C S _ P; free B; alloc-in B S _ P; revive B; revive C",
 	"peer d0; peer d1; alloc B S Z filled; check B; free B; alloc B S Z filled",
 	"peer d0; peer d1; pool P S graph; alloc B T Z filled; capture G S P announced; check B S hidden; free B; alloc B T Z filled; end G well; launch G",

@@ -88,13 +88,10 @@ func (m *machine) verifyBooks() {
 		if !slices.ContainsFunc(m.allPools, func(p *pool) bool { return p.device == i && p.apart() }) && !m.has(overGo) {
 			most = least
 		}
-		if limit := boundOf(got.Limit); limit < least || limit > most {
-			failf("the limit is %d, and not between %d and %d", got.Limit, least, most)
-		}
 		if got.Reserved > max(most, want.Reserved) {
 			failf("reserved bytes grew to %d, past the limit of %d", got.Reserved, most)
 		}
-		want.Reserved, want.Limit = got.Reserved, got.Limit
+		want.Reserved, want.Limit = got.Reserved, least%math.MaxInt64
 		if got != *want {
 			failf("the stats of device %d are wrong:\ngot  %v\nwant %v", i, got, *want)
 		}
@@ -119,6 +116,19 @@ func (m *machine) verifyBooks() {
 			p.reserved = usage.Reserved
 			same("a pool's limit on live bytes", usage.LiveLimit, p.liveLimit)
 		}
+	}
+}
+
+// checkDefaultLimit holds the default pool's live buffers to that limit, or to what was reserved when it was set.
+func (m *machine) checkDefaultLimit(ordinal int) {
+	var live int64
+	for b := range each(m.buffers[:]) {
+		if b.home.Device == ordinal && b.pool == nil && b.graph == nil && !b.elastic {
+			live += b.size
+		}
+	}
+	if d := &m.devices[ordinal]; live > max(boundOf(d.defaultLimit), d.reservedAtLimit) {
+		failf("the default pool has %d live bytes, past its limit of %d", live, d.defaultLimit)
 	}
 }
 
@@ -232,7 +242,7 @@ func (m *machine) setLimit(ordinal int, set func(int, int64) error, inModel *int
 	bytes := bytesOf(m.step.word(1))
 	m.verifyBooks() // which notes what is reserved
 	m.last(func() error { return set(ordinal, bytes) })
-	*inModel = bytes
+	*inModel, m.devices[ordinal].reservedAtLimit = bytes, max(m.devices[ordinal].stats.Reserved, m.devices[ordinal].reservedAtLimit)
 	return true
 }
 

@@ -158,6 +158,8 @@ typedef struct gpumem_layout {
   gpumem_counter free_blocks, stranded;
   /* The times that gpumem has made the host wait for the whole device. */
   int64_t device_waits;
+  /* The bytes that count towards the limit of set_default_limit. */
+  int64_t default_bytes;
 } gpumem_layout;
 
 typedef struct gpumem_pool_usage {
@@ -377,9 +379,9 @@ typedef struct gpumem_api {
    * differ only while a graph lives whose capture nobody announced. Freed memory that it may use
    * then goes back from this pool alone, where trim gives back that of pool 0 or the named pools. */
   gpumem_status (*trim_for)(gpumem_pool pool, gpumem_tag tag);
-  /* set_limit for a library that uses pool 0 and pools for graphs, as PyTorch does. What the other
-   * pools hold does not count towards this limit, and they may grow past it. The limit of set_limit
-   * applies as well. The limit in stats is the bytes that may be reserved for the sake of pool 0 now. */
+  /* A second limit, for a library that uses pool 0 and pools for graphs, as PyTorch does. It bounds the
+   * bytes that those pools hold and, while the other pools hold nothing, the reserved bytes too. The other
+   * pools may grow past it. The limit in stats is the smaller of the two. */
   gpumem_status (*set_default_limit)(int32_t device, int64_t bytes);
 } gpumem_api;
 

@@ -55,7 +55,7 @@ type externalCounts struct {
 // Layout is a gpumem_layout.
 type Layout struct {
 	Segments, Reserved, FreeBlocks, Stranded pages.Counter
-	DeviceWaits                              int64
+	DeviceWaits, DefaultBytes                int64
 }
 
 // Layout returns how the reserved bytes are cut up.
@@ -75,7 +75,7 @@ func (st *State) Layout() Layout {
 		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved
 	}
 	e.hostWaits.Change(st.heap.Device.HostWaits() - e.hostWaits.Current)
-	return Layout{st.store.Allocations, st.store.Bytes, e.freeBlocks, e.stranded, e.hostWaits.Added}
+	return Layout{st.store.Allocations, st.store.Bytes, e.freeBlocks, e.stranded, e.hostWaits.Added, st.store.DefaultBytes()}
 }
 
 // Retries returns how many times a demand has waited on the host for the whole device.

@@ -139,7 +139,7 @@ func New(config Config) *Heap {
 	st.donors = newDonors()
 	st.store = pages.Store{
 		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
-		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events, Apart: map[*pages.Account]bool{},
+		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events,
 	}
 	st.index = h.NewIndex()
 	// One reservation has room for the home range, an open capture, and the

@@ -87,13 +87,13 @@ func (h *Heap) SetLimit(bytes int64) error { return h.setLimit(&h.state.store.Li
 // SetDefaultLimit is SetLimit for a second limit, which leaves out the named eager pools. PyTorch's memory
 // fraction is one: CuPy's arrays do not count towards it.
 func (h *Heap) SetDefaultLimit(bytes int64) error {
-	return h.setLimit(&h.state.store.DefaultLimit, bytes)
+	return h.setLimit(&h.state.store.Default.Limit, bytes)
 }
 
 func (h *Heap) setLimit(limit *int64, bytes int64) error {
 	return withAmount(h, "the limit", bytes, func(st *State) (err error) {
 		*limit = bytes
-		if keep := st.store.LimitFor(nil); bytes > 0 && st.store.Reserved > keep {
+		if keep := st.store.LimitFor(nil); bytes > 0 && keep > 0 && st.store.Reserved > keep {
 			_, err = trimAndWait(st, keep, false)
 		}
 		return err
@@ -167,10 +167,7 @@ func available(st *State, p *Pool) (int64, error) {
 	bytes, err := unowned(st, &p.account)
 	own := anchoredBytes(p) // which its own requests can have
 	bytes += own + st.store.SetAside(&p.account) - st.keptForWork()
-	if p.account.Limit > 0 {
-		bytes = min(bytes, p.account.Limit-p.account.Bytes+own)
-	}
-	return max(0, bytes) &^ (pages.UnitSize - 1), err
+	return max(0, min(bytes-own, p.account.Room())+own) &^ (pages.UnitSize - 1), err
 }
 
 // unowned returns the memory that no pool holds and that payer, which may be nil, can have, in whole units.

@@ -123,8 +123,8 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 	if kind == snapshot.GraphPool {
 		p.account.Group = &st.graphPools
 	}
-	if first != nil && st.library(p) != st.defaultPool {
-		st.store.Apart[&p.account] = true
+	if p.account.Side = &st.store.Default; first != nil && st.library(p) != st.defaultPool {
+		p.account.Side = &st.store.Apart
 	}
 	st.pools[p.account.Pool] = p
 	return p
@@ -191,7 +191,6 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 func (st *State) forgetIfEmpty(p *Pool) {
 	if p.dead && len(p.caches) == 0 && st.pools[p.account.Pool] == p {
 		delete(st.pools, p.account.Pool)
-		delete(st.store.Apart, &p.account)
 		st.past.Add(p.past)
 	}
 }

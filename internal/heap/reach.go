@@ -1,6 +1,8 @@
 package heap
 
 import (
+	"cmp"
+	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -20,14 +22,19 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 		onDevice = st.Heap().Device.Total
 	}
 	all = st.store.Reserved + min(underLimit, onDevice)
+	side := d.Pool.account.Side
+	onSide := cmp.Or(side.Limit, math.MaxInt64)
 	for _, p := range st.pools {
 		kept, poolBusy := beyondReach(st, d, p)
+		if p.account.Side == side {
+			onSide -= kept
+		}
 		if p != d.Pool {
 			kept += p.account.Owed()
 		}
 		all, busy = all-kept, busy+poolBusy
 	}
-	if d.Elastic {
+	if all = min(all, onSide); d.Elastic {
 		all -= st.keptForWork()
 	}
 	if limit := d.Pool.account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {

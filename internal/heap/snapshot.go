@@ -54,7 +54,7 @@ func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snap
 
 func (st *State) emptySnapshot() *snapshot.Snapshot {
 	d := st.Heap().Device
-	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.store.LimitFor(nil)}}
+	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.store.LeastLimit()}}
 	if st.sparsestStacks > 1 {
 		s.StackRate = st.sparsestStacks
 	}

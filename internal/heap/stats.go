@@ -77,7 +77,7 @@ func (st *State) sortedPools() []*Pool {
 // Stats returns the allocator's counters, but for those of pinned memory.
 func (st *State) Stats() snapshot.Stats {
 	s := snapshot.Stats{
-		Tally: tallyOf(st.past), Limit: st.store.LimitFor(nil), Misses: st.misses, OutOfMemory: st.failures,
+		Tally: tallyOf(st.past), Limit: st.store.LeastLimit(), Misses: st.misses, OutOfMemory: st.failures,
 		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak,
 	}
 	s.Reserved, s.PeakReserved = st.store.Reserved, st.store.Peak

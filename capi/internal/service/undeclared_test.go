@@ -234,6 +234,7 @@ func TestLayoutCountsPagesAndStrandedBytes(t *testing.T) {
 	want := heap.Layout{
 		Segments: Counter{Current: 1, Peak: 5, Added: 5, Removed: 4}, Reserved: Counter{Current: 2 * mib, Peak: 10 * mib, Added: 10 * mib, Removed: 8 * mib},
 		FreeBlocks: Counter{Current: 1, Peak: 1, Added: 1, Removed: 0}, Stranded: Counter{Current: 2*mib - 512, Peak: 2*mib - 512, Added: 2*mib - 512, Removed: 0},
+		DefaultBytes: 2 * mib,
 	}
 	if got := r.layout(); got != want {
 		t.Errorf("got  %+v\nwant %+v", got, want)

@@ -1,6 +1,7 @@
 package pages
 
 import (
+	"math"
 	"slices"
 
 	"go.uber.org/atomic"
@@ -35,6 +36,8 @@ type Account struct {
 	Bytes, Peak int64
 	// Group, if set, counts this pool's bytes together with others'.
 	Group *Account
+	// Side, if set, counts them with those of the pools that it shares a second limit with, unless it sleeps.
+	Side *Account
 	// Meter, which may be nil, follows Bytes.
 	Meter *Meter
 
@@ -62,7 +65,11 @@ const (
 func (a *Account) SleepState() SleepState { return SleepState(a.sleep.Load()) }
 
 // SetSleepState changes the pool's state.
-func (a *Account) SetSleepState(state SleepState) { a.sleep.Store(int32(state)) }
+func (a *Account) SetSleepState(state SleepState) {
+	a.addToSide(-a.Bytes)
+	a.sleep.Store(int32(state))
+	a.addToSide(a.Bytes)
+}
 
 // Awake reports whether the pool's memory may be allocated and used.
 func (a *Account) Awake() bool { return a.SleepState() == Awake }
@@ -81,7 +88,21 @@ func (a *Account) Admit(size int64) error {
 	if a.Limit > 0 && a.Bytes+size > a.Limit {
 		return OverPoolLimit
 	}
+	if size > a.Room() {
+		return OverLimit
+	}
 	return nil
+}
+
+// Room returns how many more bytes the pool's limit and its side's allow it.
+func (a *Account) Room() int64 {
+	if a == nil {
+		return math.MaxInt64
+	}
+	if a.Limit == 0 {
+		return a.Side.Room()
+	}
+	return min(a.Limit-a.Bytes, a.Side.Room())
 }
 
 // Add changes what the pool holds.
@@ -97,6 +118,13 @@ func (a *Account) AddAlone(delta int64) {
 	a.Bytes += delta
 	a.Peak = max(a.Peak, a.Bytes)
 	a.Meter.Add(delta, 0)
+	a.addToSide(delta)
+}
+
+func (a *Account) addToSide(delta int64) {
+	if a.Side != nil && !a.Suspended() {
+		a.Side.Bytes += delta
+	}
 }
 
 // Owed returns the bytes that the pool reserved ahead and is not using.

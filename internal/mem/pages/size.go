@@ -37,7 +37,7 @@ func (s *Store) largestAfter(taken int64) int64 { return s.largest(taken, s.outs
 func (s *Store) largest(taken, outside int64) int64 {
 	scale := max(s.RoomScale, 1)
 	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
-	if limit := s.LimitFor(nil); limit > 0 { // any page may come to serve the default pool
+	if limit := s.LeastLimit(); limit > 0 {
 		size = min(size, largestIn(scale*(limit-taken), partsUnderLimit))
 	}
 	return size

@@ -30,9 +30,8 @@ type Store struct {
 	Paged bool
 	// Limit is the most to reserve, or 0. Headroom is what to leave free.
 	Limit, Headroom int64
-	// DefaultLimit, unless 0, is the most to reserve beyond what the accounts in Apart hold. It does not bind those.
-	DefaultLimit int64
-	Apart        map[*Account]bool
+	// Default and Apart are the two sides that pools are on: see [Account.Side]. Only Default has a limit.
+	Default, Apart Account
 	// Reserved is the bytes held now, and Peak the most since it was last set.
 	Reserved, Peak int64
 	// Allocations counts the driver's, each of which is a page or a whole segment, and Bytes their sizes.
@@ -74,18 +73,26 @@ func (s *Store) count(delta int64) {
 	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 
+// LeastLimit returns the smaller of the store's limit and Default's, or 0 if there is neither.
+func (s *Store) LeastLimit() int64 {
+	return min(cmp.Or(s.Limit, s.Default.Limit), cmp.Or(s.Default.Limit, s.Limit))
+}
+
+// DefaultBytes returns what counts towards Default's limit. While the other side holds nothing, that is all reserved
+// bytes. Otherwise it is only what Default's pools own, since the rest may be idle or stranded through no fault of theirs.
+func (s *Store) DefaultBytes() int64 {
+	if s.Apart.Bytes > 0 {
+		return s.Default.Bytes
+	}
+	return s.Reserved
+}
+
 // LimitFor returns the most that may be reserved for the sake of payer, which may be nil, or 0 if there is no limit.
 func (s *Store) LimitFor(payer *Account) int64 {
-	if s.DefaultLimit == 0 || s.Apart[payer] {
+	if s.Apart.Bytes > 0 || payer != nil && payer.Side == &s.Apart {
 		return s.Limit
 	}
-	var apart int64
-	for a := range s.Apart {
-		if !a.Suspended() {
-			apart += a.Bytes
-		}
-	}
-	return min(s.DefaultLimit, cmp.Or(s.Limit, math.MaxInt64)-apart) + apart
+	return s.LeastLimit()
 }
 
 // underLimit returns how much more may be reserved for the sake of payer.

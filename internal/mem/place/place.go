@@ -7,6 +7,7 @@ package place
 
 import (
 	"errors"
+	"math"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -148,7 +149,7 @@ func (r *Region) claim(j *Job, piece stretch) pages.Run {
 
 // admit checks that the job's pool may own the pieces.
 func (r *Region) admit(j *Job) error {
-	if j.Arena.Account.Limit == 0 || j.Arena.SharesPages {
+	if j.Arena.Account.Room() == math.MaxInt64 || j.Arena.SharesPages {
 		return nil
 	}
 	units := 0

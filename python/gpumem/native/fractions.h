@@ -36,9 +36,9 @@ class Fractions {
   void limit_original(DeviceIndex device) {
     auto [fraction, total] = devices_.at(device);
     if (fraction == 1) return;
-    gpumem_stats stats;
-    check(api().stats(device, &stats));
-    original_->setMemoryFraction(std::clamp((taken(device) + stats.limit - stats.reserved) / total, 0.0, fraction), device);
+    gpumem_layout layout;
+    check(api().layout(device, &layout));
+    original_->setMemoryFraction(std::max(0.0, fraction - layout.default_bytes / total), device);
   }
 
   // Call this after the original allocator may have grown or shrunk.
@@ -51,10 +51,11 @@ class Fractions {
     double fraction = 1, total = 0;
   };
 
-  int64_t taken(DeviceIndex device) { return original_.used() ? original_->getDeviceStats(device).reserved_bytes[0].current : 0; }
-
   // A limit of 0 would mean none.
-  int64_t left_for_gpumem(DeviceIndex device) { return std::max<int64_t>(1, devices_[device].fraction * devices_[device].total - taken(device)); }
+  int64_t left_for_gpumem(DeviceIndex device) {
+    int64_t taken = original_.used() ? original_->getDeviceStats(device).reserved_bytes[0].current : 0;
+    return std::max<int64_t>(1, devices_[device].fraction * devices_[device].total - taken);
+  }
 
   Original& original_;
   std::vector<Device> devices_;
