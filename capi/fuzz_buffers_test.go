@@ -161,9 +161,10 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 		return
 	}
 	allowed := m.ifShort(s.Device, b.pool, size)
-	if way == "at" {
+	switch way {
+	case "at":
 		allowed = []error{ctable.Invalid, ctable.Busy}
-	} else if way == "again" {
+	case "again":
 		allowed = nil
 	}
 	if !m.ok(request, allowed...) || b.addr == 0 && way == "cached" {

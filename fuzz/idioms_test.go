@@ -67,6 +67,7 @@ var idioms = []string{
 	// An elastic buffer's memory is given back under streams, graphs and a sleep, and then wanted.
 	"alloc-elastic A S X; ?sync S; fill A T; ?done A T; give-back A ?; ?trim 0; ?alloc B ? Y; back A ? all; check A ?",
 	"graph-pool P; alloc-elastic A S X; capture G S P ?; fill A S ?; end G; launch G T; ?destroy G; give-back A ?; ?trim 0; back A S all; launch G ?",
+	"graph-pool P ?; alloc-elastic A T X; capture G S P foreign; fill A S ?; end G; ?launch G S ?; give-back A ?; back A ? all",
 	"pool Q sleepable; alloc-elastic-in A S 4M Q; fill A T; ?give-back A last; sleep Q ?; ?give-back A last; ?trim 0; wake Q; back A T all; check A S",
 	// A stream goes away with work queued.
 	"alloc A S X; check A T; release T; ?adopt T ?; lease T ?; free A; alloc A T X",

@@ -18,6 +18,7 @@ var undeclaredBugs = []plantedBug{
 			})
 		}`},
 	{"undeclared-sleep", "internal/heap/keepers.go", "c.AllWork(&fences)", "fences.Add(c.Line().Now()); c.OtherWork(&fences, nil)"},
+	{"undeclared-event-to-back-again", "internal/elastic/elastic.go", "if fence.NeedsWholeDevice() {", "if false {"},
 	{"undeclared-give-back", "internal/elastic/elastic.go", "c.AllWork(&work)", "work.Add(c.Line().Now()); c.OtherWork(&work, nil)"},
 	{"undeclared-foreign-graph", "internal/graph/foreign.go", "f.capture.origin.Line.Undeclared", "false"},
 	{"undeclared-lane-donor", "internal/stream/timeline/lane.go", "f.Line.Undeclared || ", ""},

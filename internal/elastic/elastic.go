@@ -9,6 +9,7 @@ package elastic
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 
@@ -173,6 +174,12 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 		}
 		if fence.Precedes(line) {
 			continue
+		}
+		if fence.NeedsWholeDevice() { // a context event could break a capture, and an old driver has none
+			if err := st.Await(context.Background(), fence); err != nil {
+				return err
+			}
+			return e.tryBack(st, line, run, tight)
 		}
 		if err := fence.OrderIfRunning(line); err != nil {
 			return err
