@@ -97,7 +97,7 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"table-anchored-memory-borrowed":              {"capi", "TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary"},
 	"table-anchored-mapping-dropped":              {"capi", "TestUnannouncedGraphsStitchedInputKeepsItsMapping"},
 	"table-anchored-memory-leaves-under-a-launch": {"capi", "TestUnannouncedGraphsInputLeavesOnlyAfterItsLaunches"},
-	// Few scripts hold enough in another pool to get past the slack in their bound on memory.
+	// The fuzzer does not find it within the default time limit.
 	"table-default-limit-counts-every-pool": {"capi", "TestDefaultLimitLeavesOutWhatAnotherLibraryHolds"},
 	// Few scripts end lent work with a free still in the queue.
 	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
