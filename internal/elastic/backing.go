@@ -63,9 +63,9 @@ func (b *backing) Release(_ *heap.State, _ *heap.Cache, spans []segments.Span) {
 
 // Close implements [heap.Sparse].
 func (b *backing) Close() {
-	b.unmap(b.addresses.Backed)
+	b.unmap(b.addresses.Backed())
 	b.addresses.Close()
-	b.addresses.Owned, b.departures, b.departureOf = nil, arena.Waitlist[*departure]{}, nil
+	b.departures, b.departureOf = arena.Waitlist[*departure]{}, nil
 }
 
 // EachLeaving implements [heap.Sparse].
@@ -82,12 +82,12 @@ func (b *backing) missing(run pages.Run) int64 {
 	if run.Len() == 0 {
 		return 0
 	}
-	return int64(run.Len()-b.addresses.Backed.Count(run)) * pages.UnitSize
+	return int64(run.Len()-b.addresses.Backed().Count(run)) * pages.UnitSize
 }
 
 // mapMissing gives a page to each bare unit of a run, or to none.
 func (b *backing) mapMissing(run pages.Run) error {
-	_, err := b.addresses.Back(b.addresses.Backed.Gaps(run), pages.UnitSize, b.pool.Supply(true))
+	_, err := b.addresses.Back(b.addresses.Backed().Gaps(run), pages.UnitSize, b.pool.Supply(true))
 	return err
 }
 
@@ -122,7 +122,7 @@ func (b *backing) leave(runs []pages.Run, work timeline.Fences) {
 
 // workIn returns what the leaving units of a run wait for.
 func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
-	eachUnit(b.addresses.Owned.Gaps(run), func(unit int) {
+	eachUnit(b.addresses.Owned().Gaps(run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
 			work.Merge(d.work)
 		}
@@ -132,7 +132,7 @@ func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
 
 // cancelLeaving keeps the pages of a run's leaving units.
 func (b *backing) cancelLeaving(run pages.Run) {
-	eachUnit(b.addresses.Owned.Gaps(run), func(unit int) {
+	eachUnit(b.addresses.Owned().Gaps(run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
 			d.units--
 			delete(b.departureOf, unit)

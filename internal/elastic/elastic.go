@@ -191,7 +191,7 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	}
 	return e.whole.With(func(c *heap.Cache, i blocks.Index) error { // if it was freed just now, the new pages go with the rest
 		b.cancelLeaving(run)
-		for _, fresh := range b.addresses.Owned.Gaps(run) {
+		for _, fresh := range b.addresses.Owned().Gaps(run) {
 			c.Occupy(i, fresh)
 			poison(st.Heap(), line, b.addresses, fresh)
 		}
@@ -218,7 +218,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 		var work timeline.Fences
 		var leaving []pages.Run
 		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
-			for owned := range b.addresses.Owned.RunsIn(run) {
+			for owned := range b.addresses.Owned().RunsIn(run) {
 				leaving = append(leaving, owned)
 			}
 			for _, owned := range leaving {

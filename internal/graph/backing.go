@@ -38,7 +38,7 @@ func (b windowBacking) Release(_ *heap.State, _ *heap.Cache, spans []segments.Sp
 func (b windowBacking) disown(spans []segments.Span) {
 	r := b.window.Range
 	for _, span := range spans {
-		r.Owned.Remove(r.Run(span))
+		r.Disown(r.Run(span))
 	}
 }
 

@@ -21,17 +21,17 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 		return 0, err
 	}
 	err = h.Exclusive(func(st *State) error {
-		if st.eagerPools.Meter != nil {
+		if st.eagerPools.Meter() != nil {
 			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
 		}
-		st.setMeters(new(pages.Meter), nil) // keeps other calls out while settle drops the lock
-		defer st.setMeters(nil, nil)
+		st.eagerPools.StartMeter() // keeps other calls out while settle drops the lock
+		defer st.stopMeters()
 		err := settle(ctx, st)
 		if err != nil {
 			return err
 		}
-		eager, graphs := pages.NewMeter(st.eagerPools.Bytes), pages.NewMeter(st.graphPools.Bytes)
-		st.setMeters(eager, graphs)
+		eager, graphs := st.eagerPools.StartMeter(), st.graphPools.StartMeter()
+		st.rewire()
 		st.inUserCode(func() { err = warmUp() })
 		if err != nil {
 			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
@@ -41,14 +41,15 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 		}
 		// Lent work allocates in the graphs' memory, so all of that counts as transient.
 		need := eager.Need() + graphs.Need()
-		bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes))
+		bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes()))
 		return err
 	})
 	return bytes, err
 }
 
-func (st *State) setMeters(eager, graphs *pages.Meter) {
-	st.eagerPools.Meter, st.graphPools.Meter = eager, graphs
+func (st *State) stopMeters() {
+	st.eagerPools.StopMeter()
+	st.graphPools.StopMeter()
 	st.rewire()
 }
 
@@ -77,15 +78,15 @@ func settle(ctx context.Context, st *State) (err error) {
 // setAside changes the working set, and reserves it.
 func setAside(st *State, workingSet int64) (left int64, err error) {
 	// A warm-up has room to spare, and so gets large pages, which would strand memory later.
-	promised := min(st.promised, st.store.Reserved)
-	st.Evict(st.store.Reserved)
+	promised := min(st.promised, st.store.Reserved())
+	st.Evict(st.store.Reserved())
 	st.store.Trim(0)
 	free, err := unowned(st, nil)
 	if err != nil {
 		return 0, err
 	}
 	kept := min(max(0, workingSet-st.workBytes()), free)
-	if size := max(kept, promised-st.store.Reserved); size > 0 && st.store.Paged {
+	if size := max(kept, promised-st.store.Reserved()); size > 0 && st.store.Paged {
 		if err := st.growHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
 			return 0, shortageAsError(err)
 		}

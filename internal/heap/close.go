@@ -75,7 +75,7 @@ func (st *State) Empty() (releases []func() error) {
 		annex.Close()
 	}
 	st.home.Close()
-	st.releaseHome(st.home.Range.Bindings(st.home.Range.Backed))
+	st.releaseHome(st.home.Range.Bindings(st.home.Range.Backed()))
 	st.home.Range.Close()
 	for s := range st.index.shared.Index.All() {
 		if s.Owner.Arena.Whole {

@@ -60,9 +60,9 @@ func (st *State) Satisfy(d Demand, job Job) error {
 
 // try tries a demand once, and releases the pages of a growth that failed halfway.
 func (st *State) try(d Demand, job Job, tight bool) error {
-	reserved, peak := st.store.Reserved, st.store.Peak
+	reserved, peak := st.store.Reserved(), st.store.Peak()
 	err := job(tight)
-	if st.store.Peak > peak {
+	if st.store.Peak() > peak {
 		st.peakRequest.record(d)
 	}
 	if err != nil {

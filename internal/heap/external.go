@@ -65,17 +65,18 @@ func (st *State) Layout() Layout {
 	const few = 256
 	calls := buffers.Added + buffers.Removed
 	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls
-	if count <= few || since < 0 || since >= count/16 || st.store.Reserved != e.measuredAt.reserved {
+	if count <= few || since < 0 || since >= count/16 || st.store.Reserved() != e.measuredAt.reserved {
 		var free int64
 		for _, p := range st.pools {
 			p.EachCache(func(c *Cache) { free += int64(c.FreeBlocks()) })
 		}
 		e.freeBlocks.Change(free - e.freeBlocks.Current)
 		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)
-		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved
+		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved()
 	}
 	e.hostWaits.Change(st.heap.Device.HostWaits() - e.hostWaits.Current)
-	return Layout{st.store.Allocations, st.store.Bytes, e.freeBlocks, e.stranded, e.hostWaits.Added, st.store.DefaultBytes()}
+	allocations, bytes := st.store.Counters()
+	return Layout{allocations, bytes, e.freeBlocks, e.stranded, e.hostWaits.Added, st.store.DefaultBytes()}
 }
 
 // Retries returns how many times a demand has waited on the host for the whole device.
@@ -85,7 +86,8 @@ func (st *State) Retries() int64 { return st.external.retries.Added }
 func (st *State) ResetCounters(reset func(*pages.Counter)) {
 	st.Layout() // so that they are up to date
 	e := &st.external
-	for _, c := range []*pages.Counter{&st.store.Allocations, &st.store.Bytes, &e.retries, &e.hostWaits, &e.freeBlocks, &e.stranded} {
+	st.store.ResetCounters(reset)
+	for _, c := range []*pages.Counter{&e.retries, &e.hostWaits, &e.freeBlocks, &e.stranded} {
 		reset(c)
 	}
 	st.heap.externals.Tallies(reset)

@@ -24,10 +24,8 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	if kept := st.keptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
-	if d.Pool.account.Side == &st.store.Apart {
-		f.Stats.Limit = st.store.Limit
-	}
-	countsAllPools := shortage == pages.DeviceFull || shortage == pages.OverLimit && f.Stats.Limit == st.store.Limit
+	f.Stats.Limit = st.store.LimitOn(&d.Pool.account)
+	countsAllPools := shortage == pages.DeviceFull || shortage == pages.OverLimit && f.Stats.Limit == st.store.Limit()
 	if kept := st.anchoredFrom(d.Pool); kept > 0 && countsAllPools {
 		f.Reason += fmt.Sprintf(", counting %dMiB that other pools have freed and a graph may still use (delete the graph, or empty those pools' caches)", kept>>20)
 	}
@@ -78,5 +76,5 @@ func (st *State) describeRequests(s *snapshot.Snapshot) {
 		s.Failure = new(*st.latestFailure)
 		s.Failure.Request = st.failedRequest.Describe()
 	}
-	s.Peak = snapshot.Peak{Request: st.peakRequest.Describe(), Reserved: st.store.Peak, Live: st.Stats().PeakLive}
+	s.Peak = snapshot.Peak{Request: st.peakRequest.Describe(), Reserved: st.store.Peak(), Live: st.Stats().PeakLive}
 }

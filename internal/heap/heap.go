@@ -111,7 +111,7 @@ type State struct {
 	past             arena.Counters
 	misses, failures int64
 	external         externalCounts
-	// peakRequest last raised store.Peak. failedRequest is the latest to fail, and
+	// peakRequest last raised the store's peak. failedRequest is the latest to fail, and
 	// latestFailure has the figures of that moment, or is nil.
 	peakRequest, failedRequest Request
 	latestFailure              *snapshot.Failure
@@ -137,10 +137,8 @@ func New(config Config) *Heap {
 	st := &h.state
 	st.heap, st.pools, st.patience, st.progressed = h, map[pools.ID]*Pool{}, time.Second, make(chan struct{})
 	st.donors = newDonors()
-	st.store = pages.Store{
-		Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0,
-		Limit: config.Limit, Headroom: config.Headroom, Events: &h.Events,
-	}
+	st.store = pages.Store{Device: d, Paged: d.Granularity > 0 && pages.UnitSize%d.Granularity == 0, Headroom: config.Headroom, Events: &h.Events}
+	st.store.SetLimit(config.Limit)
 	st.index = h.NewIndex()
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
@@ -222,9 +220,12 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 		return -1, -1, err
 	}
 	free = max(0, onDevice+st.store.Headroom) // managed memory can be owed more than is free
-	return free, max(0, st.heap.Device.Total-free-st.store.Reserved), nil
+	return free, max(0, st.heap.Device.Total-free-st.store.Reserved()), nil
 }
 
 // Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
 // large as if there were so many times the room, and no demand waits for another caller.
-func (st *State) Miniaturize(roomScale int64) { st.store.RoomScale, st.patience = roomScale, 0 }
+func (st *State) Miniaturize(roomScale int64) {
+	st.store.ScaleRoom(roomScale)
+	st.patience = 0
+}

@@ -75,7 +75,7 @@ func (st *State) workOnIdle() (all timeline.Fences) {
 
 // isLeaving reports whether the cache has memory that was given back and is still mapped.
 func isLeaving(c *Cache) bool {
-	return c.Role == Elastic && c.Sparse.Backed.Len() > c.Sparse.Owned.Len()
+	return c.Role == Elastic && c.Sparse.IdleBytes() > 0
 }
 
 // sparseReport reports the memory that is leaving a sparse cache. It returns how to report
@@ -83,6 +83,6 @@ func isLeaving(c *Cache) bool {
 func sparseReport(c *Cache, sparse Sparse, report func(int64, timeline.Fences, timeline.Fence)) func(int64, timeline.Fences, timeline.Fence) {
 	sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
 	return func(_ int64, others timeline.Fences, own timeline.Fence) {
-		report(int64(c.Sparse.Owned.Len())*pages.UnitSize, others, own)
+		report(int64(c.Sparse.Owned().Len())*pages.UnitSize, others, own)
 	}
 }

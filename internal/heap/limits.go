@@ -53,14 +53,14 @@ func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (
 func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
 	h := st.Heap()
 	released = trim(st, keep)
-	if st.store.Reserved <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
+	if st.store.Reserved() <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
 	for range 2 { // a pending block that the first wait releases may take a new stamp
 		work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
 			return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
 		})
-		if len(work) == 0 || st.store.Reserved <= keep {
+		if len(work) == 0 || st.store.Reserved() <= keep {
 			break
 		}
 		if err = st.Await(context.Background(), work...); err != nil {
@@ -72,28 +72,28 @@ func trimAndWait(st *State, keep int64, patient bool) (released int64, err error
 }
 
 func trim(st *State, keep int64) (released int64) {
-	before := st.store.Reserved
+	before := st.store.Reserved()
 	st.promised = min(st.promised, keep)
 	st.SweepAll()
 	st.Evict(before - keep - st.store.Spare(nil))
 	st.store.Trim(keep)
-	released = before - st.store.Reserved // others may change it while plain segments are freed
+	released = before - st.store.Reserved() // others may change it while plain segments are freed
 	return max(0, released+st.freeIdlePlain(keep, 0))
 }
 
 // SetLimit changes the limit, and trims towards it.
-func (h *Heap) SetLimit(bytes int64) error { return h.setLimit(&h.state.store.Limit, bytes) }
+func (h *Heap) SetLimit(bytes int64) error { return h.setLimit((*pages.Store).SetLimit, bytes) }
 
 // SetDefaultLimit is SetLimit for a second limit, which leaves out the named eager pools. PyTorch's memory
 // fraction is one: CuPy's arrays do not count towards it.
 func (h *Heap) SetDefaultLimit(bytes int64) error {
-	return h.setLimit(&h.state.store.Default.Limit, bytes)
+	return h.setLimit((*pages.Store).SetDefaultLimit, bytes)
 }
 
-func (h *Heap) setLimit(limit *int64, bytes int64) error {
+func (h *Heap) setLimit(set func(*pages.Store, int64), bytes int64) error {
 	return withAmount(h, "the limit", bytes, func(st *State) (err error) {
-		*limit = bytes
-		if keep := st.store.LimitFor(nil); bytes > 0 && keep > 0 && st.store.Reserved > keep {
+		set(&st.store, bytes)
+		if keep := st.store.LimitFor(nil); bytes > 0 && keep > 0 && st.store.Reserved() > keep {
 			_, err = trimAndWait(st, keep, false)
 		}
 		return err
@@ -108,16 +108,16 @@ func (h *Heap) Reserve(total int64) error {
 			total = min(total, limit&^(pages.UnitSize-1))
 		}
 		st.promised = max(st.promised, total)
-		if total <= store.Reserved {
+		if total <= store.Reserved() {
 			return nil
 		}
-		return st.Satisfy(Demand{Size: total - store.Reserved, Pool: st.defaultPool, Stream: snapshot.NoStream}, func(bool) error {
+		return st.Satisfy(Demand{Size: total - store.Reserved(), Pool: st.defaultPool, Stream: snapshot.NoStream}, func(bool) error {
 			if total > h.Device.Total {
 				return pages.DeviceFull
 			}
 			// Spare pages are counted already, and will be used first.
-			for total > store.Reserved {
-				if err := growIdle(st, pages.RoundUp(total-store.Reserved+max(0, store.Spare(nil)), pages.UnitSize)); err != nil {
+			for total > store.Reserved() {
+				if err := growIdle(st, pages.RoundUp(total-store.Reserved()+max(0, store.Spare(nil)), pages.UnitSize)); err != nil {
 					return err
 				}
 				store.KeepFloors()
@@ -195,7 +195,7 @@ func (p *Handle) SetLimit(bytes int64) error {
 		return err
 	}
 	return p.Exclusive(func(_ *State, pool *Pool) error {
-		pool.account.Limit = bytes
+		pool.account.SetLimit(bytes)
 		return nil
 	})
 }
@@ -207,7 +207,7 @@ func (p *Handle) Reserve(total int64) error {
 	}
 	return p.Exclusive(func(st *State, pool *Pool) error {
 		account := &pool.account
-		return st.Satisfy(Demand{Size: max(0, total-account.Bytes), Pool: pool, Stream: snapshot.NoStream}, func(bool) error {
+		return st.Satisfy(Demand{Size: max(0, total-account.Bytes()), Pool: pool, Stream: snapshot.NoStream}, func(bool) error {
 			switch _, err := p.PoolIn(st.Heap()); {
 			case err != nil: // it was closed while the lock was dropped
 				return err
@@ -217,7 +217,7 @@ func (p *Handle) Reserve(total int64) error {
 				return pages.DeviceFull
 			}
 			st.Sweep()
-			st.Evict(total - account.Bytes - st.store.Spare(account))
+			st.Evict(total - account.Bytes() - st.store.Spare(account))
 			return st.store.SetFloor(account, total)
 		})
 	})

@@ -47,7 +47,7 @@ func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Reque
 func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
 	r := st.home.Range
 	for _, span := range spans {
-		r.Owned.Remove(r.Run(span))
+		r.Disown(r.Run(span))
 		if c.Account.Suspended() { // these pages have no memory to offer
 			var units pages.Units
 			units.Add(r.Run(span))

@@ -78,7 +78,7 @@ func (st *State) noteOutgrown(c *Cache, size int64) {
 		return bytes
 	}
 	// Once there is a bound, there may be too many to count at every miss.
-	if keep := max(size, 2*place.PlainPiece, st.store.Reserved/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
+	if keep := max(size, 2*place.PlainPiece, st.store.Reserved()/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
 		st.heap.plainToKeep.Store(keep)
 	}
 }
@@ -94,25 +94,26 @@ func (st *State) shedOutgrown() {
 		return
 	}
 	st.SweepAll()
-	st.freeIdlePlain(st.store.Reserved-st.idleWhole()+h.plainToKeep.Swap(0), st.promised)
+	st.freeIdlePlain(st.store.Reserved()-st.idleWhole()+h.plainToKeep.Swap(0), st.promised)
 }
 
 // freeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
 func (st *State) freeIdlePlain(keep, floor int64) (released int64) {
 	for _, idle := range [...]*place.IdlePlain{&st.idleManaged, &st.idlePlain} {
-		for len(*idle) > 0 && st.store.Reserved > keep {
-			span, ok := idle.TakeSmallest(st.store.Reserved - floor)
+		for len(*idle) > 0 && st.store.Reserved() > keep {
+			span, ok := idle.TakeSmallest(st.store.Reserved() - floor)
 			if !ok {
 				break
 			}
 			st.leavingPlain++
-			st.store.FreePlain(span, st.Unlocked)
+			if idle == &st.idleManaged {
+				st.store.FreeManaged(span, st.Unlocked)
+			} else {
+				st.store.FreePlain(span, st.Unlocked)
+			}
 			st.leavingPlain--
 			st.progress()
-			if idle == &st.idleManaged {
-				st.store.Managed -= span.Size
-			}
 			released += span.Size
 		}
 	}

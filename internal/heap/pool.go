@@ -110,7 +110,7 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		ReadOnly: options.ReadOnly, externalBytes: options.ExternalBytes, standsFor: options.StandsFor,
 		heap: st.heap, first: first, caches: map[*Cache]struct{}{},
 	}
-	p.account.Limit, p.account.Group = options.Limit, &st.eagerPools
+	p.account.SetLimit(options.Limit)
 	if options.Managed != nil {
 		p.Plain, p.special = true, *options.Managed
 	}
@@ -120,12 +120,11 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 	if first != nil {
 		p.account.Pool = first.ID()
 	}
+	group := &st.eagerPools
 	if kind == snapshot.GraphPool {
-		p.account.Group = &st.graphPools
+		group = &st.graphPools
 	}
-	if p.account.Side = &st.store.Default; first != nil && st.library(p) != st.defaultPool {
-		p.account.Side = &st.store.Apart
-	}
+	st.store.Open(&p.account, group, first != nil && st.library(p) != st.defaultPool)
 	st.pools[p.account.Pool] = p
 	return p
 }
@@ -274,7 +273,7 @@ func (st *State) CloseHandle(p *Handle) { st.Release(p.pool, p.use) }
 func (st *State) HeldUnderName(name string) (bytes int64, ids []pools.ID) {
 	for id, p := range st.pools {
 		if p.Name == name && p != st.defaultPool {
-			bytes, ids = bytes+p.account.Bytes, append(ids, id)
+			bytes, ids = bytes+p.account.Bytes(), append(ids, id)
 		}
 	}
 	return bytes, ids

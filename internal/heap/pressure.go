@@ -87,7 +87,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 		return reshaped, nil
 	}
 	// This comes last, since cuMemFree waits for every stream.
-	if st.freeIdlePlain(st.store.Reserved-max(d.Size, 1), 0) > 0 {
+	if st.freeIdlePlain(st.store.Reserved()-max(d.Size, 1), 0) > 0 {
 		return true, nil
 	}
 	if st.leavingPlain == 0 {
@@ -135,7 +135,7 @@ func committed(st *State) (measure int64) {
 			continue
 		}
 		if p.Kind == snapshot.GraphPool {
-			measure += p.account.Bytes + p.account.Owed()
+			measure += p.account.Bytes() + p.account.Owed()
 		}
 		p.EachCache(func(c *Cache) {
 			_, held := c.Parked()
@@ -149,20 +149,20 @@ func committed(st *State) (measure int64) {
 // backed slots, and the requester's own holes.
 func reshapeIdle(st *State, only *Pool) bool {
 	if only != nil {
-		before := only.account.Bytes
+		before := only.account.Bytes()
 		st.SweepAll()
-		return only.account.Bytes < before
+		return only.account.Bytes() < before
 	}
-	before := st.store.Reserved + ownedBytes(st)
+	before := st.store.Reserved() + ownedBytes(st)
 	st.SweepAll()
-	st.Evict(st.store.Reserved)
+	st.Evict(st.store.Reserved())
 	st.store.Trim(0)
-	return st.store.Reserved+ownedBytes(st) < before
+	return st.store.Reserved()+ownedBytes(st) < before
 }
 
 func ownedBytes(st *State) (bytes int64) {
 	for _, p := range st.pools {
-		bytes += p.account.Bytes
+		bytes += p.account.Bytes()
 	}
 	return bytes
 }

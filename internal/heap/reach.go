@@ -1,8 +1,6 @@
 package heap
 
 import (
-	"cmp"
-	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -15,18 +13,17 @@ import (
 func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	if only != nil {
 		kept, busy := beyondReach(st, d, only)
-		return only.account.Limit - kept, busy
+		return only.account.Limit() - kept, busy
 	}
 	underLimit, onDevice, err := st.store.Room(&d.Pool.account)
 	if err != nil {
 		onDevice = st.Heap().Device.Total
 	}
-	all = st.store.Reserved + min(underLimit, onDevice)
-	side := d.Pool.account.Side
-	onSide := cmp.Or(side.Limit, math.MaxInt64)
+	all = st.store.Reserved() + min(underLimit, onDevice)
+	onSide := d.Pool.account.SharedLimit()
 	for _, p := range st.pools {
 		kept, poolBusy := beyondReach(st, d, p)
-		if p.account.Side == side {
+		if p.account.SharesLimit(&d.Pool.account) {
 			onSide -= kept
 		}
 		if p != d.Pool {
@@ -37,7 +34,7 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	if all = min(all, onSide); d.Elastic {
 		all -= st.keptForWork()
 	}
-	if limit := d.Pool.account.Limit; limit > 0 && (d.Cache != nil || d.Elastic) {
+	if limit := d.Pool.account.Limit(); limit > 0 && (d.Cache != nil || d.Elastic) {
 		kept, _ := beyondReach(st, d, d.Pool)
 		all = min(all, limit-kept)
 	}
@@ -51,7 +48,7 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 		return 0, 0
 	}
 	// Graphs' windows share pages, so their caches' sizes do not add up.
-	windows, closing := p.account.Bytes, false
+	windows, closing := p.account.Bytes(), false
 	var outputs, hungriest int64
 	p.EachCache(func(c *Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Role.HasTenant() && c.Graph == d.Cache.Graph

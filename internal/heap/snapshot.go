@@ -79,7 +79,7 @@ func (st *State) describeGraphs(s *snapshot.Snapshot, graphs []GraphInfo) map[sn
 		}
 		share := windowShare{GraphInfo: g}
 		if !st.pools[g.Pool].account.Suspended() {
-			for _, b := range g.Range.Bindings(g.Range.Backed) {
+			for _, b := range g.Range.Bindings(g.Range.Backed()) {
 				if !seen[b.Page] {
 					seen[b.Page] = true
 					share.counted.Add(b.Run())
@@ -144,7 +144,7 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 		return &all[len(all)-1]
 	}
 	for _, w := range windows {
-		for run := range w.counted.Without(w.Range.Owned, nil).Runs() {
+		for run := range w.counted.Without(w.Range.Owned(), nil).Runs() {
 			add(w.Range.Span(run), snapshot.Window, w.Pool).Graph = w.ID
 		}
 	}

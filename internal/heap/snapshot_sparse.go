@@ -20,7 +20,7 @@ func splitSparse(all []snapshot.Segment, ranges map[uint64]*pages.Range) []snaps
 			continue
 		}
 		r := ranges[seg.Addr]
-		for run := range r.Backed.Runs() {
+		for run := range r.Backed().Runs() {
 			split = append(split, describeRun(seg, r, run))
 		}
 	}
@@ -39,7 +39,7 @@ func describeRun(whole snapshot.Segment, r *pages.Range, run pages.Run) snapshot
 	for i := range seg.Blocks {
 		b := whole.Blocks[0]
 		b.Addr, b.Size, b.Requested = seg.Addr+uint64(i)*pages.UnitSize, pages.UnitSize, pages.UnitSize
-		if !r.Owned.Has(run.Start + i) {
+		if !r.Owned().Has(run.Start + i) {
 			b.State = snapshot.Pending
 		}
 		seg.Blocks[i] = b

@@ -33,4 +33,4 @@ func (c *Cache) Source() Backing { return c.backing }
 // keptForWork returns how much more memory ordinary buffers and graphs are expected to take.
 func (st *State) keptForWork() int64 { return max(0, st.workingSet-st.workBytes()) }
 
-func (st *State) workBytes() int64 { return st.eagerPools.Bytes + st.graphPools.Bytes }
+func (st *State) workBytes() int64 { return st.eagerPools.Bytes() + st.graphPools.Bytes() }

@@ -41,11 +41,11 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 	})
 	if !suspended {
 		aside := st.store.SetAside(&p.account)
-		t.Reserved, t.Cached = p.account.Bytes+aside, t.Cached+aside
+		t.Reserved, t.Cached = p.account.Bytes()+aside, t.Cached+aside
 		t.Scratch = max(0, t.Reserved-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
 	}
 	t.Saved = p.saved
-	t.PeakReserved = max(p.account.Peak, t.Reserved)
+	t.PeakReserved = max(p.account.Peak(), t.Reserved)
 	t.PeakLive = max(t.Live, min(t.PeakLive, t.PeakReserved))
 	return t
 }
@@ -53,7 +53,7 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 func describePool(p *Pool) snapshot.Pool {
 	counts := p.Counts()
 	return snapshot.Pool{
-		ID: p.account.Pool, Name: p.Name, Kind: p.Kind, Limit: p.account.Limit, Asleep: p.account.Suspended(),
+		ID: p.account.Pool, Name: p.Name, Kind: p.Kind, Limit: p.account.Limit(), Asleep: p.account.Suspended(),
 		Handles: counts[pools.Handle], Captures: counts[pools.Capture], Graphs: counts[pools.Graph],
 	}
 }
@@ -61,7 +61,7 @@ func describePool(p *Pool) snapshot.Pool {
 // PoolStats returns a pool's counters, even if the pool is gone.
 func (st *State) PoolStats(p *Pool) snapshot.PoolStats {
 	if st.pools[p.account.Pool] == nil {
-		return snapshot.PoolStats{Pool: describePool(p), Tally: snapshot.Tally{PeakReserved: p.account.Peak}}
+		return snapshot.PoolStats{Pool: describePool(p), Tally: snapshot.Tally{PeakReserved: p.account.Peak()}}
 	}
 	return snapshot.PoolStats{Pool: describePool(p), Tally: st.tally(p)}
 }
@@ -78,9 +78,9 @@ func (st *State) sortedPools() []*Pool {
 func (st *State) Stats() snapshot.Stats {
 	s := snapshot.Stats{
 		Tally: tallyOf(st.past), Limit: st.store.LeastLimit(), Misses: st.misses, OutOfMemory: st.failures,
-		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak,
+		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak(),
 	}
-	s.Reserved, s.PeakReserved = st.store.Reserved, st.store.Peak
+	s.Reserved, s.PeakReserved = st.store.Reserved(), st.store.Peak()
 	unowned := s.Reserved
 	for _, p := range st.sortedPools() {
 		pool := st.PoolStats(p)

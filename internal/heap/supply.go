@@ -42,7 +42,7 @@ func (s Supply) charge(total int64, take func(*pages.Store) ([]*pages.Page, erro
 	}
 	short := total - st.store.Spare(account)
 	if s.elastic && short > 0 { // idle pages that a budget keeps for other work stay mapped
-		short = min(short, int64(st.home.Range.Backed.Len()-st.home.Range.Owned.Len())*pages.UnitSize-st.keptForWork())
+		short = min(short, st.home.Range.IdleBytes()-st.keptForWork())
 	}
 	st.Evict(short)
 	batch, err := take(&st.store)
@@ -115,7 +115,7 @@ func (st *State) SetSleepState(p *Pool, state pages.SleepState) {
 	p.account.SetSleepState(state)
 	p.EachCache((*Cache).List) // sweeps treat each state differently
 	if state == pages.Asleep {
-		st.store.Trim(st.store.Reserved - setAside)
+		st.store.Trim(st.store.Reserved() - setAside)
 	}
 	st.store.KeepFloors()
 }

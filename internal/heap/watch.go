@@ -14,10 +14,12 @@ const MaxHistory = 1 << 28
 // ResetPeaks makes each peak the current value.
 func (h *Heap) ResetPeaks() {
 	h.Inspect(func(st *State) {
-		st.store.Peak, st.graphPools.Peak, st.past.PeakLive = st.store.Reserved, st.graphPools.Bytes, 0
-		st.store.Allocations.Peak, st.store.Bytes.Peak, st.peakRequest = st.store.Allocations.Current, st.store.Reserved, Request{}
+		st.store.ResetPeaks()
+		st.graphPools.ResetPeak()
+		st.past.PeakLive, st.peakRequest = 0, Request{}
 		for _, p := range st.pools {
-			p.account.Peak, p.past.PeakLive = p.account.Bytes, 0
+			p.account.ResetPeak()
+			p.past.PeakLive = 0
 			p.EachCache((*Cache).ResetPeak)
 		}
 	})
@@ -62,7 +64,7 @@ func (st *State) rewire() {
 
 func (st *State) watch(c *Cache) {
 	if c.Pool.Kind == snapshot.EagerPool && c.Role != Elastic { // a graph pool needs its free memory too
-		c.SetMeter(st.eagerPools.Meter)
+		c.SetMeter(st.eagerPools.Meter())
 	}
 	c.Watch(st.log, st.stackEvery)
 }

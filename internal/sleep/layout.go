@@ -32,7 +32,7 @@ func (s *Sleeper) layouts(st *heap.State, p *heap.Pool) []layout {
 	}
 	layouts := []layout{{home, home.Bindings(units)}}
 	for _, r := range others {
-		layouts = append(layouts, layout{r, r.Bindings(r.Backed)})
+		layouts = append(layouts, layout{r, r.Bindings(r.Backed())})
 	}
 	return layouts
 }

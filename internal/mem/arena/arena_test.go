@@ -81,7 +81,7 @@ func TestMemoryJoinsAndLeaves(t *testing.T) {
 	r.must(r.Free(ref))
 	r.wantHoles("after a cut and a free", r.span(0, 2), r.span(3, 4))
 	equal(r, "segments", r.shared.Index.Len(), 2)
-	equal(r, "the arena's and the pool's bytes", [2]int64{r.Size(), r.Account.Bytes}, [2]int64{3 * unit, 3 * unit})
+	equal(r, "the arena's and the pool's bytes", [2]int64{r.Size(), r.Account.Bytes()}, [2]int64{3 * unit, 3 * unit})
 }
 
 func TestPlainSegmentsLeaveOnlyWhole(t *testing.T) {

@@ -15,7 +15,7 @@ import (
 // Occupy makes units of a sparse arena's live block owned. The caller holds the heap's
 // lock too.
 func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
-	a.Sparse.Owned.Add(run)
+	a.Sparse.Own(run)
 	a.counts.Live += run.Size()
 	a.counts.PeakLive = max(a.counts.PeakLive, a.counts.Live)
 	a.logUnits(snapshot.Alloc, a.set.At(i), run, 0)
@@ -23,7 +23,7 @@ func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 
 // Vacate undoes Occupy.
 func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
-	a.Sparse.Owned.Remove(run)
+	a.Sparse.Disown(run)
 	a.counts.Live -= run.Size()
 	a.logUnits(snapshot.Free, a.set.At(i), run, 0)
 }
@@ -43,7 +43,7 @@ func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block, tag uint64) {
 		a.counts.PeakLive = 0
 		return
 	}
-	for run := range a.Sparse.Owned.Runs() {
+	for run := range a.Sparse.Owned().Runs() {
 		a.logUnits(action, b, run, tag)
 	}
 }
@@ -54,11 +54,11 @@ func (a *Arena) Memory() int64 {
 	if a.Sparse == nil {
 		return a.size
 	}
-	return int64(a.Sparse.Backed.Len()) * pages.UnitSize
+	return int64(a.Sparse.Backed().Len()) * pages.UnitSize
 }
 
 func (a *Arena) sparseParked() (pending, held int64) {
-	owned := int64(a.Sparse.Owned.Len()) * pages.UnitSize
+	owned := int64(a.Sparse.Owned().Len()) * pages.UnitSize
 	return a.Memory() - owned + min(a.pendingBytes, owned), min(a.heldBytes, owned)
 }
 
@@ -68,7 +68,7 @@ func (a *Arena) appendContent(contents []Content, i blocks.Index) []Content {
 	if a.Sparse == nil {
 		return append(contents, Content{segments.Span{Addr: a.set.At(i).Addr, Size: a.set.At(i).Size}, a.LifeOf(i)})
 	}
-	for run := range a.Sparse.Owned.Runs() {
+	for run := range a.Sparse.Owned().Runs() {
 		for unit := run.Start; unit < run.End; unit++ {
 			contents = append(contents, Content{a.Sparse.Span(pages.Run{Start: unit, End: unit + 1}), a.LifeOf(i)})
 		}

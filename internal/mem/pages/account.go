@@ -1,6 +1,7 @@
 package pages
 
 import (
+	"cmp"
 	"math"
 	"slices"
 
@@ -30,20 +31,57 @@ func (s Shortage) Error() string {
 // Account is the memory that one pool holds.
 type Account struct {
 	Pool pools.ID
-	// Limit is the most that the pool may hold, or 0.
-	Limit int64
-	// Bytes is what it holds now, and Peak the most since it was last set.
-	Bytes, Peak int64
-	// Group, if set, counts this pool's bytes together with others'.
-	Group *Account
-	// Side, if set, counts them with those of the pools that it shares a second limit with, unless it sleeps.
-	Side *Account
-	// Meter, which may be nil, follows Bytes.
-	Meter *Meter
 
-	floor int64 // what was reserved ahead
-	sleep atomic.Int32
+	limit       int64    // the most that the pool may hold, or 0
+	bytes, peak int64    // what it holds now, and the most since ResetPeak
+	floor       int64    // what was reserved ahead
+	group       *Account // if set, counts these bytes together with other pools'
+	side        *Account // if set, counts them towards the second limit, unless the pool sleeps
+	meter       *Meter   // if set, follows bytes
+	sleep       atomic.Int32
 }
+
+// Open makes a pool's account count towards a group. Unless it is apart, it also counts towards
+// the limit of [Store.SetDefaultLimit].
+func (s *Store) Open(a, group *Account, apart bool) {
+	a.group, a.side = group, &s.main
+	if apart {
+		a.side = &s.apart
+	}
+}
+
+// Bytes returns what the pool holds.
+func (a *Account) Bytes() int64 { return a.bytes }
+
+// Peak returns the most that the pool has held since [Account.ResetPeak].
+func (a *Account) Peak() int64 { return a.peak }
+
+// ResetPeak makes the peak the current value.
+func (a *Account) ResetPeak() { a.peak = a.bytes }
+
+// Limit returns the most that the pool may hold, or 0.
+func (a *Account) Limit() int64 { return a.limit }
+
+// SetLimit changes the most that the pool may hold from now on.
+func (a *Account) SetLimit(bytes int64) { a.limit = bytes }
+
+// SharedLimit returns the most that the pools on this one's side may hold together.
+func (a *Account) SharedLimit() int64 { return cmp.Or(a.side.limit, math.MaxInt64) }
+
+// SharesLimit reports whether another pool counts towards [Account.SharedLimit].
+func (a *Account) SharesLimit(other *Account) bool { return a.side == other.side }
+
+// StartMeter has a new meter follow the account, until [Account.StopMeter].
+func (a *Account) StartMeter() *Meter {
+	a.meter = &Meter{held: a.bytes, peak: a.bytes, spread: a.bytes}
+	return a.meter
+}
+
+// StopMeter undoes StartMeter.
+func (a *Account) StopMeter() { a.meter = nil }
+
+// Meter returns the meter that follows the account, or nil.
+func (a *Account) Meter() *Meter { return a.meter }
 
 // SleepState is how far a pool is in going to sleep or in waking:
 //
@@ -66,15 +104,15 @@ func (a *Account) SleepState() SleepState { return SleepState(a.sleep.Load()) }
 
 // SetSleepState changes the pool's state.
 func (a *Account) SetSleepState(state SleepState) {
-	a.addToSide(-a.Bytes)
+	a.addToSide(-a.bytes)
 	a.sleep.Store(int32(state))
-	a.addToSide(a.Bytes)
+	a.addToSide(a.bytes)
 }
 
 // Awake reports whether the pool's memory may be allocated and used.
 func (a *Account) Awake() bool { return a.SleepState() == Awake }
 
-// Suspended reports whether Bytes have no physical memory behind them.
+// Suspended reports whether the pool's bytes have no physical memory behind them.
 func (a *Account) Suspended() bool { return a.SleepState().Suspended() }
 
 // Suspended reports whether a pool in this state has no physical memory.
@@ -85,7 +123,7 @@ func (s SleepState) InTransition() bool { return s == FallingAsleep || s == Waki
 
 // Admit checks that the pool may hold size more bytes.
 func (a *Account) Admit(size int64) error {
-	if a.Limit > 0 && a.Bytes+size > a.Limit {
+	if a.limit > 0 && a.bytes+size > a.limit {
 		return OverPoolLimit
 	}
 	if size > a.Room() {
@@ -99,31 +137,31 @@ func (a *Account) Room() int64 {
 	if a == nil {
 		return math.MaxInt64
 	}
-	if a.Limit == 0 {
-		return a.Side.Room()
+	if a.limit == 0 {
+		return a.side.Room()
 	}
-	return min(a.Limit-a.Bytes, a.Side.Room())
+	return min(a.limit-a.bytes, a.side.Room())
 }
 
 // Add changes what the pool holds.
 func (a *Account) Add(delta int64) {
 	a.AddAlone(delta)
-	if a.Group != nil {
-		a.Group.Add(delta)
+	if a.group != nil {
+		a.group.Add(delta)
 	}
 }
 
 // AddAlone is Add for bytes that the pool's group does not count.
 func (a *Account) AddAlone(delta int64) {
-	a.Bytes += delta
-	a.Peak = max(a.Peak, a.Bytes)
-	a.Meter.Add(delta, 0)
+	a.bytes += delta
+	a.peak = max(a.peak, a.bytes)
+	a.meter.Add(delta, 0)
 	a.addToSide(delta)
 }
 
 func (a *Account) addToSide(delta int64) {
-	if a.Side != nil && !a.Suspended() {
-		a.Side.Bytes += delta
+	if a.side != nil && !a.Suspended() {
+		a.side.bytes += delta
 	}
 }
 
@@ -132,7 +170,7 @@ func (a *Account) Owed() int64 {
 	if a.Suspended() {
 		return 0
 	}
-	return max(0, a.floor-a.Bytes)
+	return max(0, a.floor-a.bytes)
 }
 
 // SetAside returns the spare bytes that are there for the account.
@@ -153,11 +191,11 @@ func (s *Store) SetAside(a *Account) int64 {
 // the limit.
 func (s *Store) SetFloor(a *Account, floor int64) error {
 	floor = RoundUp(floor, UnitSize)
-	if floor > max(a.floor, a.Bytes) {
-		if err := a.Admit(floor - a.Bytes); err != nil {
+	if floor > max(a.floor, a.bytes) {
+		if err := a.Admit(floor - a.bytes); err != nil {
 			return err
 		}
-		if err := s.Admit(floor-a.Bytes, a); err != nil {
+		if err := s.Admit(floor-a.bytes, a); err != nil {
 			return err
 		}
 	}
@@ -183,11 +221,11 @@ func (s *Store) KeepFloors() { _ = s.fillFloors() }
 
 func (s *Store) fillFloors() error {
 	for gap := -s.Spare(nil); s.Paged && gap > 0; {
-		size := min(s.largestAfter(s.Reserved), UsualPageSize)
+		size := min(s.largestAfter(s.reserved), UsualPageSize)
 		if gap < size {
 			size = UnitSize
 		}
-		if s.Limit > 0 && s.Reserved+size > s.Limit {
+		if s.limit > 0 && s.reserved+size > s.limit {
 			return OverLimit
 		}
 		page, err := s.create(size)

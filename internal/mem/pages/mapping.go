@@ -59,10 +59,10 @@ func (r *Range) Inner(run Run) Run {
 
 // Outer widens a run to the ends of the pages that it touches.
 func (r *Range) Outer(run Run) Run {
-	if r.Backed.Has(run.Start) {
+	if r.backed.Has(run.Start) {
 		run.Start = r.PageAt(run.Start).Start
 	}
-	if r.Backed.Has(run.End - 1) {
+	if r.backed.Has(run.End - 1) {
 		run.End = r.PageAt(run.End - 1).End
 	}
 	return run
@@ -143,7 +143,7 @@ func (r *Range) Bind(bindings []Binding) error {
 		for unit := run.Start; unit < run.End; unit++ {
 			r.slots[unit].Binding = b
 		}
-		r.Backed.Add(run)
+		r.backed.Add(run)
 		r.vacant.Remove(run)
 	}
 	return nil
@@ -158,7 +158,7 @@ func (r *Range) Unbind(bindings []Binding) {
 		for unit := run.Start; unit < run.End; unit++ {
 			r.slots[unit].Binding = Binding{}
 		}
-		r.Backed.Remove(run)
+		r.backed.Remove(run)
 		r.vacant.Add(run)
 	}
 }

@@ -12,9 +12,6 @@ type Meter struct {
 	spread     int64      // the most that peak has been above used, at a free
 }
 
-// NewMeter returns a meter for pools that hold so many bytes.
-func NewMeter(held int64) *Meter { return &Meter{held: held, peak: held, spread: held} }
-
 // Add counts a change in what the pools hold, or in the bytes of their buffers.
 func (m *Meter) Add(held, used int64) {
 	if m == nil {

@@ -12,14 +12,13 @@ import (
 // addresses cannot be had in one piece it is several extents, with one unused unit
 // at the end of each so that no run crosses from one to the next.
 type Range struct {
-	// Backed are the units that have a page, and Owned those in a segment.
-	Backed, Owned Units
-
 	device    *timeline.Device
 	access    []cuda.Device
 	addresses Addresses
 	usual     int64 // the size of extent to ask for
 	extents   []extent
+	backed    Units  // the units that have a page
+	owned     Units  // the units in a segment
 	vacant    Units  // the units of the extents that have no page
 	slots     []slot // one for each unit, as far as any has been used
 }
@@ -97,8 +96,23 @@ func (r *Range) Run(span segments.Span) Run {
 	return Run{int(at / UnitSize), UnitsFor(at + span.Size)}
 }
 
+// Backed returns the units that have a page. The caller must not change them.
+func (r *Range) Backed() Units { return r.backed }
+
+// Owned returns the units that are in a segment. The caller must not change them.
+func (r *Range) Owned() Units { return r.owned }
+
+// Own records that a run has become part of a segment.
+func (r *Range) Own(run Run) { r.owned.Add(run) }
+
+// Disown undoes Own.
+func (r *Range) Disown(run Run) { r.owned.Remove(run) }
+
+// IdleBytes returns the size of the units that have a page and no owner.
+func (r *Range) IdleBytes() int64 { return int64(r.backed.Len()-r.owned.Len()) * UnitSize }
+
 // Idle appends to dst[:0] the units that have a page and no owner.
-func (r *Range) Idle(dst Units) Units { return r.Backed.Without(r.Owned, dst) }
+func (r *Range) Idle(dst Units) Units { return r.backed.Without(r.owned, dst) }
 
 // VacantFrom returns how many units in a row have no page, from one on.
 func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
@@ -155,5 +169,5 @@ func (r *Range) Close() {
 	for _, e := range r.extents {
 		r.addresses.Give(e.Span)
 	}
-	r.extents, r.vacant, r.slots = nil, nil, nil
+	r.extents, r.owned, r.vacant, r.slots = nil, nil, nil, nil
 }

@@ -21,7 +21,7 @@ func (b *bench) newRange(units int64) (*pages.Range, cuda.DevicePtr) {
 	r := pages.NewRange(b.store.Device, space, (units+1)*unit)
 	b.must(r.Extend(1))
 	b.Cleanup(func() {
-		bindings := r.Bindings(r.Backed)
+		bindings := r.Bindings(r.Backed())
 		r.Unbind(bindings)
 		b.Put(pages.Pages(bindings)...)
 		r.Close()
@@ -73,7 +73,7 @@ func TestPagesEndWhereTheirRunEnds(t *testing.T) {
 	if r.Inner(run(5, 8)).Len() > 0 || r.InnerSpan(r.Span(run(5, 10))).Size != 0 || r.InnerSpan(r.Span(run(2, 10))) != r.Span(run(4, 9)) {
 		t.Error("part of a page counts as whole")
 	}
-	r.Owned.Add(run(3, 10))
+	r.Own(run(3, 10))
 	if idle := r.Bindings(r.Idle(nil)); len(idle) != 1 || idle[0].Unit != 14 {
 		t.Errorf("the wholly idle pages are %v, want the one at 14", idle)
 	}
@@ -87,13 +87,13 @@ func TestAliasFollowsItsUnits(t *testing.T) {
 	b.sameMemory(r.Base().Add(16*unit), alias)
 	b.sameMemory(alias.Add(page), r.Base())
 
-	first := r.Bindings(r.Backed)[:1]
+	first := r.Bindings(r.Backed())[:1]
 	r.Unbind(first)
 	b.Put(pages.Pages(first)...)
 	wantRuns(t, "the pages in its place", b.back(r, unit, run(0, 2)), run(0, 1), run(1, 2))
 	b.sameMemory(r.Base().Add(unit), alias.Add(page+unit))
 
-	bindings := r.Bindings(r.Backed)
+	bindings := r.Bindings(r.Backed())
 	r.Unmap(bindings)
 	for _, p := range pages.Pages(bindings) {
 		b.store.Suspend(p)
@@ -121,8 +121,8 @@ func TestFailedMappingRollsBack(t *testing.T) {
 		wantError(t, "backing", err, cuda.ErrUnknown)
 		b.device.Sim.Fail(failure)
 		wantError(t, "aliasing", r.Alias(alias, []pages.Run{run(72, 80), run(64, 72)}), cuda.ErrUnknown)
-		if mappings := b.device.Sim.Usage().Mappings; mappings != 2 || r.Backed.Len() != 16 || r.VacantFrom(0) != 64 {
-			t.Errorf("after %+v there are %d mappings and %d backed units", failure, mappings, r.Backed.Len())
+		if mappings := b.device.Sim.Usage().Mappings; mappings != 2 || r.Backed().Len() != 16 || r.VacantFrom(0) != 64 {
+			t.Errorf("after %+v there are %d mappings and %d backed units", failure, mappings, r.Backed().Len())
 		}
 		b.want(4*page, 2*page)
 	}

@@ -15,7 +15,7 @@ func (p *Page) Handle() cuda.MemHandle { return p.handle }
 func (r *Range) Under(span segments.Span) iter.Seq[Binding] {
 	return func(yield func(Binding) bool) {
 		run := r.Run(span)
-		for unit := run.Start; unit < run.End && r.Backed.Has(unit); unit = r.PageAt(unit).End {
+		for unit := run.Start; unit < run.End && r.backed.Has(unit); unit = r.PageAt(unit).End {
 			if !yield(r.slots[unit].Binding) {
 				return
 			}
@@ -29,7 +29,7 @@ func (r *Range) Grant(peer cuda.Device) error {
 	if slices.Contains(r.access, peer) {
 		return nil
 	}
-	for _, span := range spans(r.everywhere(r.Bindings(r.Backed))) {
+	for _, span := range spans(r.everywhere(r.Bindings(r.backed))) {
 		if err := r.device.Driver.MemSetAccess(span.Addr, span.Size, []cuda.Device{peer}); err != nil {
 			return err
 		}

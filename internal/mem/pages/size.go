@@ -22,11 +22,15 @@ const (
 // LargestFor returns the size of the largest page to make for a pool whose own limit
 // pays for whole pages, when it holds so many bytes.
 func LargestFor(a *Account, taken int64) int64 {
-	if a.Limit == 0 {
+	if a.limit == 0 {
 		return MaxPageSize
 	}
-	return largestIn(a.Limit-taken, partsUnderLimit)
+	return largestIn(a.limit-taken, partsUnderLimit)
 }
+
+// ScaleRoom makes pages as large as if there were so many times the room. It lets the fuzzer
+// meet pages of every size on a tiny device.
+func (s *Store) ScaleRoom(times int64) { s.roomScale = times }
 
 // LargestAtStart returns the size of the largest page to make when nobody holds any memory.
 func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
@@ -35,7 +39,7 @@ func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
 func (s *Store) largestAfter(taken int64) int64 { return s.largest(taken, s.outside) }
 
 func (s *Store) largest(taken, outside int64) int64 {
-	scale := max(s.RoomScale, 1)
+	scale := max(s.roomScale, 1)
 	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
 	if limit := s.LeastLimit(); limit > 0 {
 		size = min(size, largestIn(scale*(limit-taken), partsUnderLimit))
@@ -54,20 +58,20 @@ func largestIn(room, parts int64) int64 {
 // so many bytes of it are idle.
 func (s *Store) NearlyFull(idle int64) bool {
 	// It is asked for each new mapping, so it spares the driver call where it can.
-	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.Reserved, s.underLimit(nil))
+	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.reserved, s.underLimit(nil))
 	if idle+roughRoom >= s.Device.Total/8 {
 		return false
 	}
 	underLimit, onDevice, err := s.Room(nil)
 	room := min(underLimit, onDevice)
-	return err == nil && idle+room+s.Spare(nil) < (s.Reserved+room)/32
+	return err == nil && idle+room+s.Spare(nil) < (s.reserved+room)/32
 }
 
 // noteOutside records how much of the device others hold. It keeps only a rough figure,
 // so that the same calls make the same pages on devices that differ by a little.
 func (s *Store) noteOutside(deviceFree int64) {
 	step := max(s.Device.Total/16, 1)
-	s.outside = max(0, s.Device.Total-deviceFree-s.Reserved) / step * step
+	s.outside = max(0, s.Device.Total-deviceFree-s.reserved) / step * step
 }
 
 // cut returns the sizes of pages that add up to each length in turn. It picks the sizes
@@ -75,7 +79,7 @@ func (s *Store) noteOutside(deviceFree int64) {
 func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int64) {
 	var picked [len(s.spare)]int
 	spareLeft := s.Spare(payer)
-	taken := s.Reserved - spareLeft
+	taken := s.reserved - spareLeft
 	for _, left := range lengths {
 		for left > 0 {
 			most := s.largestAfter(taken)

@@ -37,7 +37,7 @@ func TestPagesShrinkWithTheRoomThatIsLeft(t *testing.T) {
 		"others hold most of it":   {device: 80 * gib, outside: 71 * gib, length: gib, first: 4, last: 4},
 	} {
 		b := newBench(t, sim.Config{Memory: c.device})
-		b.store.Limit = c.limit
+		b.store.SetLimit(c.limit)
 		if c.outside > 0 {
 			p, err := b.device.Driver.MemAlloc(c.outside)
 			b.must(err)
@@ -64,7 +64,7 @@ func TestLengthsAreCutToSparePages(t *testing.T) {
 
 func TestNearlyFullCountsIdleMemoryAsRoom(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	b.store.Limit = 64 * page
+	b.store.SetLimit(64 * page)
 	b.sizes(63*page, page)
 	if !b.store.NearlyFull(page-unit) || b.store.NearlyFull(page) {
 		t.Error("the store is not nearly full exactly when less than a 32nd is left")

@@ -28,21 +28,19 @@ type Store struct {
 	Device *timeline.Device
 	// Paged is false on a device with no virtual memory.
 	Paged bool
-	// Limit is the most to reserve, or 0. Headroom is what to leave free.
-	Limit, Headroom int64
-	// Default and Apart are the two sides that pools are on: see [Account.Side]. Only Default has a limit.
-	Default, Apart Account
-	// Reserved is the bytes held now, and Peak the most since it was last set.
-	Reserved, Peak int64
-	// Allocations counts the driver's, each of which is a page or a whole segment, and Bytes their sizes.
-	Allocations, Bytes Counter
-	// Managed is the part of Reserved that is managed memory.
-	Managed int64
-	// RoomScale, if set, makes pages as large as if there were so many times the room. It
-	// lets the fuzzer meet pages of every size on a tiny device.
-	RoomScale int64
-	// Events takes each change to Reserved.
+	// Headroom is what to leave free on the device.
+	Headroom int64
+	// Events takes each change to the reserved bytes.
 	Events *history.Common
+
+	limit int64 // the most to reserve, or 0
+	// main and apart are the two sides that pools are on: see [Store.Open]. Only main has a limit.
+	main, apart    Account
+	reserved, peak int64
+	// allocations counts the driver's, each of which is a page or a whole segment, and bytes their sizes.
+	allocations, bytes Counter
+	managed            int64 // the part of reserved that is managed memory
+	roomScale          int64 // see ScaleRoom
 
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
@@ -66,38 +64,75 @@ func (s *Store) count(delta int64) {
 	if delta < 0 {
 		action = snapshot.Release
 	}
-	s.Allocations.Change(int64(cmp.Compare(delta, 0)))
-	s.Bytes.Change(delta)
-	s.Reserved += delta
-	s.Peak = max(s.Peak, s.Reserved)
+	s.allocations.Change(int64(cmp.Compare(delta, 0)))
+	s.bytes.Change(delta)
+	s.reserved += delta
+	s.peak = max(s.peak, s.reserved)
 	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 
-// LeastLimit returns the smaller of the store's limit and Default's, or 0 if there is neither.
-func (s *Store) LeastLimit() int64 {
-	return min(cmp.Or(s.Limit, s.Default.Limit), cmp.Or(s.Default.Limit, s.Limit))
+// Reserved returns the bytes that are held from the driver.
+func (s *Store) Reserved() int64 { return s.reserved }
+
+// Peak returns the most that has been reserved since [Store.ResetPeaks].
+func (s *Store) Peak() int64 { return s.peak }
+
+// ResetPeaks makes each peak the current value.
+func (s *Store) ResetPeaks() {
+	s.peak, s.allocations.Peak, s.bytes.Peak = s.reserved, s.allocations.Current, s.reserved
 }
 
-// DefaultBytes returns what counts towards Default's limit. While the other side holds nothing, that is all reserved
-// bytes. Otherwise it is only what Default's pools own, since the rest may be idle or stranded through no fault of theirs.
-func (s *Store) DefaultBytes() int64 {
-	if s.Apart.Bytes > 0 {
-		return s.Default.Bytes
+// Counters returns the count of the driver's allocations, which are pages and whole segments, and of their bytes.
+func (s *Store) Counters() (allocations, bytes Counter) { return s.allocations, s.bytes }
+
+// ResetCounters calls reset on each of [Store.Counters].
+func (s *Store) ResetCounters(reset func(*Counter)) {
+	reset(&s.allocations)
+	reset(&s.bytes)
+}
+
+// SetLimit changes the most to reserve. 0 means no limit.
+func (s *Store) SetLimit(bytes int64) { s.limit = bytes }
+
+// SetDefaultLimit changes the second limit, which leaves out the pools that were opened apart.
+func (s *Store) SetDefaultLimit(bytes int64) { s.main.limit = bytes }
+
+// Limit returns the limit that all pools share, or 0.
+func (s *Store) Limit() int64 { return s.limit }
+
+// LimitOn returns the least limit that binds an account, other than its own, or 0.
+func (s *Store) LimitOn(a *Account) int64 {
+	if a.side == &s.apart {
+		return s.limit
 	}
-	return s.Reserved
+	return s.LeastLimit()
+}
+
+// LeastLimit returns the smaller of the store's two limits, or 0 if there is neither.
+func (s *Store) LeastLimit() int64 {
+	return min(cmp.Or(s.limit, s.main.limit), cmp.Or(s.main.limit, s.limit))
+}
+
+// DefaultBytes returns what counts towards the second limit. While the other side holds nothing, that is all reserved
+// bytes. Otherwise it is only what the pools under that limit own, since the rest may be idle or stranded through no fault of theirs.
+func (s *Store) DefaultBytes() int64 {
+	if s.apart.bytes > 0 {
+		return s.main.bytes
+	}
+	return s.reserved
 }
 
 // LimitFor returns the most that may be reserved for the sake of payer, which may be nil, or 0 if there is no limit.
 func (s *Store) LimitFor(payer *Account) int64 {
-	if s.Apart.Bytes > 0 || payer != nil && payer.Side == &s.Apart {
-		return s.Limit
+	if s.apart.bytes > 0 || payer != nil && payer.side == &s.apart {
+		return s.limit
 	}
 	return s.LeastLimit()
 }
 
 // underLimit returns how much more may be reserved for the sake of payer.
 func (s *Store) underLimit(payer *Account) int64 {
-	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.Reserved
+	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.reserved
 }
 
 // Room returns how much more the limits allow payer, which may be nil, and how much the device has
@@ -111,9 +146,9 @@ func (s *Store) Room(payer *Account) (underLimit, onDevice int64, err error) {
 	if err == nil {
 		// The driver calls managed memory free until it has moved to the device, and does not
 		// say how much has. So others are taken to hold what they did, as far as that can be.
-		least := total - onDevice - s.Reserved
-		s.others = min(max(s.others, least), least+s.Managed)
-		onDevice = total - s.Reserved - s.others
+		least := total - onDevice - s.reserved
+		s.others = min(max(s.others, least), least+s.managed)
+		onDevice = total - s.reserved - s.others
 	}
 	return s.underLimit(payer), onDevice - s.Headroom, err
 }
@@ -229,7 +264,7 @@ func (s *Store) dropSpare(bytes int64) {
 // Trim releases spare pages that are not set aside, until at most keep bytes
 // are reserved.
 func (s *Store) Trim(keep int64) {
-	if excess := min(s.Reserved-keep, s.Spare(nil)); excess > 0 {
+	if excess := min(s.reserved-keep, s.Spare(nil)); excess > 0 {
 		s.dropSpare(excess)
 		s.KeepFloors() // a large page may have gone where a part of it was set aside
 	}
@@ -238,7 +273,7 @@ func (s *Store) Trim(keep int64) {
 // Close releases the spare pages and forgets the rest, which the caller frees.
 func (s *Store) Close() {
 	s.dropSpare(s.spareBytes)
-	s.Reserved, s.Managed, s.floors = 0, 0, nil
+	s.reserved, s.managed, s.floors = 0, 0, nil
 }
 
 func (s *Store) create(size int64) (*Page, error) {
@@ -251,7 +286,7 @@ func (s *Store) create(size int64) (*Page, error) {
 }
 
 func (s *Store) acquire(what string, size int64, call func() error) error {
-	if s.Managed > 0 { // the driver would give away the room of pages that are on the host
+	if s.managed > 0 { // the driver would give away the room of pages that are on the host
 		if err := s.checkRoom(size); err != nil {
 			return err
 		}
@@ -319,7 +354,7 @@ func (s *Store) AllocPlain(size int64, payer *Account) (segments.Span, error) {
 }
 
 // AllocManaged is AllocPlain for managed memory. The driver would grant more than the device
-// has, which can hang it, so this never does. The caller lowers Managed when it frees the memory.
+// has, which can hang it, so this never does.
 func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) {
 	if err := s.Admit(size, payer); err != nil {
 		return segments.Span{}, err
@@ -334,7 +369,7 @@ func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) 
 		return err
 	})
 	if err == nil {
-		s.Managed += size
+		s.managed += size
 	}
 	return span, err
 }
@@ -344,4 +379,10 @@ func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) 
 func (s *Store) FreePlain(span segments.Span, unlocked func(func())) {
 	unlocked(func() { s.Device.Undo(func() error { return s.Device.Driver.MemFree(span.Addr) }) })
 	s.count(-span.Size)
+}
+
+// FreeManaged is FreePlain for managed memory.
+func (s *Store) FreeManaged(span segments.Span, unlocked func(func())) {
+	s.FreePlain(span, unlocked)
+	s.managed -= span.Size
 }

@@ -84,7 +84,7 @@ func (b *bench) want(reserved, spare int64) {
 	for _, e := range b.log.View().Events() {
 		told += map[snapshot.Action]int64{snapshot.Reserve: 1, snapshot.Release: -1}[e.Action] * e.Size
 	}
-	got := [...]int64{b.store.Reserved, told, b.device.Sim.Usage().PhysicalBytes, b.store.SpareBytes()}
+	got := [...]int64{b.store.Reserved(), told, b.device.Sim.Usage().PhysicalBytes, b.store.SpareBytes()}
 	if want := [...]int64{reserved, reserved, reserved, spare}; got != want {
 		b.Errorf("reserved, reported, on the device and spare: got %v, want %v", got, want)
 	}
@@ -105,14 +105,14 @@ func TestStoreUsesSparePagesFirst(t *testing.T) {
 	b.want(2*page, 2*page)
 	b.store.Trim(0)
 	b.want(0, 0)
-	if b.store.Peak != 2*page+unit {
-		t.Errorf("the peak is %d", b.store.Peak)
+	if b.store.Peak() != 2*page+unit {
+		t.Errorf("the peak is %d", b.store.Peak())
 	}
 }
 
 func TestStoreTradesSparePagesAtItsLimit(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	b.store.Limit = page
+	b.store.SetLimit(page)
 	b.Put(b.take(nil, page)...)
 	b.Put(b.take(nil, slices.Repeat([]int64{unit}, page/unit)...)...)
 	b.Put(b.take(nil, page)...)
@@ -130,7 +130,8 @@ func TestStoreRefusesBeforeItMakesAnything(t *testing.T) {
 		"the device is full":            {headroom: 2 * page, want: pages.DeviceFull},
 	} {
 		b := newBench(t, sim.Config{Memory: 4 * page})
-		b.store.Limit, b.store.Headroom = c.limit, c.headroom
+		b.store.Headroom = c.headroom
+		b.store.SetLimit(c.limit)
 		b.refuse(nil, c.want, page, page, unit)
 		_, err := b.store.AllocPlain(2*page+unit, nil)
 		if !errors.Is(err, c.want) || err.Error() != name {
@@ -152,7 +153,7 @@ func TestStoreKeepsWhatAFailedTakeMade(t *testing.T) {
 
 func TestPlainSegmentsDisplaceSparePages(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	b.store.Limit = 2 * page
+	b.store.SetLimit(2 * page)
 	b.Put(b.take(nil, page, page)...)
 	span, err := b.store.AllocPlain(page, nil)
 	b.must(err)
@@ -166,8 +167,9 @@ func TestPlainSegmentsDisplaceSparePages(t *testing.T) {
 
 func TestFloorsKeepPagesForTheirAccount(t *testing.T) {
 	b := newBench(t, sim.Config{})
-	b.store.Limit = 4 * page
-	first, second := &pages.Account{}, &pages.Account{Limit: page}
+	b.store.SetLimit(4 * page)
+	first, second := &pages.Account{}, &pages.Account{}
+	second.SetLimit(page)
 	b.must(errors.Join(b.store.SetFloor(first, 2*page+1), b.store.SetFloor(second, page)))
 	b.store.Trim(0)
 	b.want(3*page+unit, 3*page+unit)
@@ -209,7 +211,7 @@ func TestFailedFloorSetsNothingAside(t *testing.T) {
 
 func TestFloorWithNoVirtualMemoryKeepsRoom(t *testing.T) {
 	b, account := newBench(t, sim.Config{NoVirtualMemory: true}), &pages.Account{}
-	b.store.Limit = 2 * page
+	b.store.SetLimit(2 * page)
 	b.must(b.store.SetFloor(account, 2*page))
 	b.want(0, 0)
 	_, err := b.store.AllocPlain(unit, nil)

@@ -60,9 +60,9 @@ func (u *Units) Add(r Run) {
 }
 
 // Remove removes a run.
-func (u Units) Remove(r Run) {
-	for w := r.Start / 64; w*64 < r.End && w < len(u); w++ {
-		u[w] &^= r.mask(w)
+func (u *Units) Remove(r Run) {
+	for w := r.Start / 64; w*64 < r.End && w < len(*u); w++ {
+		(*u)[w] &^= r.mask(w)
 	}
 }
 

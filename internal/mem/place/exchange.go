@@ -64,7 +64,7 @@ func (r *Region) exchange(j *Job, large []pages.Binding) error {
 		for gone := range units.RunsIn(r.free.places[i].inner()) {
 			hole.Span = r.Range.Span(gone)
 			j.Arena.Cut(hole)
-			r.Range.Owned.Remove(gone)
+			r.Range.Disown(gone)
 		}
 	}
 	return err

@@ -30,7 +30,7 @@ func (r *Region) extension(j *Job) (best extension) {
 		start := j.aligned(position(at) - r.free.below(at))
 		fit := stretch{start, start + j.Size()}
 		n := j.unitsToAdd(fit.end - position(at))
-		if next := at + vacant; n > vacant && r.Range.Backed.Has(next) && fit.end <= position(next)+r.free.above(next) {
+		if next := at + vacant; n > vacant && r.Range.Backed().Has(next) && fit.end <= position(next)+r.free.above(next) {
 			n = vacant
 		}
 		if least := best.growth.Len(); n <= vacant && (n < least || n == least && best.fit.size() == 0) {

@@ -155,7 +155,7 @@ func (r *Region) admit(j *Job) error {
 	units := 0
 	for _, piece := range r.pieces {
 		run := r.claim(j, piece)
-		units += run.Len() - r.Range.Owned.Count(run)
+		units += run.Len() - r.Range.Owned().Count(run)
 	}
 	if units == 0 {
 		return nil
@@ -172,7 +172,7 @@ func (r *Region) acquire(j *Job) (changed bool) {
 	}
 	gains, class := make([]gain, 0, 8), j.Class()
 	for _, piece := range r.pieces {
-		for _, run := range r.Range.Owned.Gaps(r.claim(j, piece)) {
+		for _, run := range r.Range.Owned().Gaps(r.claim(j, piece)) {
 			gains = append(gains, gain{run: run})
 		}
 	}
@@ -189,7 +189,7 @@ func (r *Region) acquire(j *Job) (changed bool) {
 		}
 	}
 	for _, g := range gains {
-		r.Range.Owned.Add(g.run)
+		r.Range.Own(g.run)
 		j.Arena.Adopt(r.Range.Span(g.run), class, g.stamp)
 	}
 	return len(gains) > 0

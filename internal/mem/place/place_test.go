@@ -55,7 +55,7 @@ func TestBuffersThatCreepUpNeedFewMappings(t *testing.T) {
 			r.release(old)
 		}
 	}
-	if waste := r.store.Peak - r.arena.Counts().PeakLive; r.Made > caches*rounds/5 || waste > r.arena.Counts().PeakLive/5 {
+	if waste := r.store.Peak() - r.arena.Counts().PeakLive; r.Made > caches*rounds/5 || waste > r.arena.Counts().PeakLive/5 {
 		t.Errorf("%d buffers took %d mappings, and wasted %d MiB", caches*rounds, r.Made, waste/mib)
 	}
 }
@@ -78,9 +78,9 @@ func TestStitchUsesBothEndsOfPagesToTheByte(t *testing.T) {
 	//                    page 0       | 1     | 2     | 3
 	refs := r.alloc(3*mib+kib, 13*mib-kib, 16*mib, 16*mib, 7*mib-512, 9*mib+512)
 	r.release(refs[1], refs[4])
-	before := r.store.Reserved
+	before := r.store.Reserved()
 	stitched := r.alloc(20*mib - kib - 512)[0]
-	equal(r, "growth", r.store.Reserved-before, 0)
+	equal(r, "growth", r.store.Reserved()-before, 0)
 	equal(r, "mappings", r.Len(), 1)
 	r.checkBacking(stitched)
 }
@@ -158,10 +158,10 @@ func TestArenaThatOwnsPagesTakesThemWhole(t *testing.T) {
 	r := newRig(t)
 	r.release(r.alloc(16*mib, 16*mib)...)
 	r.disown()
-	r.Range.Owned.Add(pages.Run{Start: 0, End: 1}) // by another pool
+	r.Range.Own(pages.Run{Start: 0, End: 1}) // by another pool
 	r.arena.OwnsPagesOf = r.Range
 	r.alloc(3 * mib)
-	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned.Runs())), "[{0 1} {8 16}]")
+	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned().Runs())), "[{0 1} {8 16}]")
 	equal(r, "holes that could leave", len(r.arena.Holes(nil, unit)), 0)
 }
 
@@ -175,7 +175,7 @@ func TestExchangeTakesOnlyPagesWhoseWorkHasFinished(t *testing.T) {
 	r.full = true
 	stitched := r.alloc(16 * mib)[0]
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[2 2 2 2 2 8 2]")
-	equal(r, "peak reserved", r.store.Peak, 20*mib)
+	equal(r, "peak reserved", r.store.Peak(), 20*mib)
 	r.must(r.arena.Line().Now().Wait(t.Context()))
 	r.checkBacking(stitched)
 }
@@ -197,7 +197,7 @@ func TestFailedExchangeLeavesNoBlockWithoutPages(t *testing.T) {
 	if _, err := r.Place(r.job(16 * mib)); !errors.Is(err, cuda.ErrUnknown) {
 		t.Fatalf("got %v", err)
 	}
-	equal(r, "owned units with no page", r.Range.Owned.Without(r.Range.Backed, nil).Len(), 0)
+	equal(r, "owned units with no page", r.Range.Owned().Without(r.Range.Backed(), nil).Len(), 0)
 	equal(r, "the arena's size", r.arena.Size(), 2*unit)
 	r.checkBacking(r.alloc(8 * mib)[0])
 }
@@ -207,13 +207,13 @@ func TestMissLooksAtFewOfThousandsOfHoles(t *testing.T) {
 		r := newRig(t)
 		r.gaps(slices.Repeat([]int64{4 * mib}, 3000)...)
 		prepare(r)
-		before := r.store.Reserved
+		before := r.store.Reserved()
 		r.alloc(40 * mib)
 		if seen := len(r.free.places) + len(r.free.runs); seen > 2*enough {
 			t.Errorf("%s: it looked at %d", name, seen)
 		}
 		r.alloc(4 * gib) // which needs a thousand of them
-		equal(r, name+": growth", r.store.Reserved-before, 0)
+		equal(r, name+": growth", r.store.Reserved()-before, 0)
 	}
 }
 
@@ -236,7 +236,7 @@ func TestRandomBuffersGetTheirOwnMemory(t *testing.T) {
 				live = append(live, r.serve(job))
 				equal(r, "misalignment", int64(r.addr(live[len(live)-1]))%job.Align, 0)
 			}
-			equal(r, "owned bytes", int64(r.Range.Owned.Len())*unit, r.arena.Size())
+			equal(r, "owned bytes", int64(r.Range.Owned().Len())*unit, r.arena.Size())
 		}
 		if r.Made < 10 {
 			t.Errorf("seed %d: only %d buffers were stitched anew", seed, r.Made)

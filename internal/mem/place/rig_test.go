@@ -44,7 +44,7 @@ func newRig(t *testing.T) *rig {
 	t.Cleanup(func() {
 		r.device.Sim.Finish()
 		r.Close()
-		r.Evict(r.Range.Bindings(r.Range.Backed))
+		r.Evict(r.Range.Bindings(r.Range.Backed()))
 		r.Range.Close()
 		r.store.Close()
 		d.Close()
@@ -128,7 +128,7 @@ func (r *rig) gaps(sizes ...int64) {
 func (r *rig) disown() {
 	for _, hole := range r.arena.Holes(nil, unit) {
 		r.arena.Cut(hole)
-		r.Range.Owned.Remove(r.Range.Run(hole.Span))
+		r.Range.Disown(r.Range.Run(hole.Span))
 	}
 }
 
@@ -136,7 +136,7 @@ func (r *rig) addr(ref arena.Ref) cuda.DevicePtr { return r.arena.At(ref.Index()
 
 // pageSizes returns the MiB in each page, from a unit on.
 func (r *rig) pageSizes(from int) (sizes []int64) {
-	for _, b := range r.Range.Bindings(r.Range.Backed) {
+	for _, b := range r.Range.Bindings(r.Range.Backed()) {
 		if b.Unit >= from {
 			sizes = append(sizes, b.Page.Size/mib)
 		}

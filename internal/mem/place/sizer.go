@@ -41,7 +41,7 @@ func (s *pageSizer) step(j *Job) int64 {
 	switch a := j.Arena; {
 	case j.Tight:
 		return unit
-	case a.SharesPages || a.OwnsPagesOf != nil && a.Account.Limit > 0: // the pool would pay for the surplus
+	case a.SharesPages || a.OwnsPagesOf != nil && a.Account.Limit() > 0: // the pool would pay for the surplus
 		return max(j.Step, unit)
 	}
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
@@ -68,7 +68,7 @@ func (s *pageSizer) grow(j *Job) int64 {
 	}
 	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
-		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes))
+		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes()))
 	}
 	return largest
 }

@@ -70,10 +70,10 @@ func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 	r := w.Range
 	var kept, leaving []pages.Binding
 	var shared, private []pages.Run
-	for _, b := range r.Bindings(r.Backed) {
+	for _, b := range r.Bindings(r.Backed()) {
 		run := b.Run()
 		// A page that is at most half used is cheaper as small ones.
-		switch used, out := r.Owned.Count(run), outputs.Count(run); {
+		switch used, out := r.Owned().Count(run), outputs.Count(run); {
 		case b.Page.Size == w.claims.full && out == 0 && used > run.Len()/2:
 			kept = append(kept, b)
 			continue
@@ -84,7 +84,7 @@ func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 				one := pages.Run{Start: unit, End: unit + 1}
 				if outputs.Has(unit) {
 					private = append(private, one)
-				} else if r.Owned.Has(unit) {
+				} else if r.Owned().Has(unit) {
 					shared = append(shared, one)
 				}
 			}
@@ -151,7 +151,7 @@ func (w *Window) DropUnshared() {
 // Close gives up all pages and addresses. All work must have finished.
 func (w *Window) Close() {
 	w.Mappings.Close()
-	w.drop(w.Range.Bindings(w.Range.Backed))
+	w.drop(w.Range.Bindings(w.Range.Backed()))
 	w.giveUnused()
 	w.Range.Close()
 	w.claims.windows--
@@ -159,7 +159,7 @@ func (w *Window) Close() {
 
 // Bytes returns how much shared and private memory the window maps.
 func (w *Window) Bytes() (shared, private int64) {
-	for _, b := range w.Range.Bindings(w.Range.Backed) {
+	for _, b := range w.Range.Bindings(w.Range.Backed()) {
 		if w.claims.shares[b.Page] != nil {
 			shared += b.Page.Size
 		} else {

@@ -101,7 +101,7 @@ func (p *pool) grow(w *window.Window, units int) segments.Span {
 	p.must(err)
 	_, err = w.Range.Back([]pages.Run{run}, page, w.Source())
 	p.must(err)
-	w.Range.Owned.Add(pages.Run{Start: run.Start, End: run.Start + units})
+	w.Range.Own(pages.Run{Start: run.Start, End: run.Start + units})
 	return w.Range.Span(run)
 }
 
@@ -120,8 +120,8 @@ func (p *pool) close(w *window.Window) {
 
 func (p *pool) wantHeld(when string, bytes int64) {
 	p.Helper()
-	if p.account.Bytes != bytes {
-		p.Errorf("%s the pool holds %d MiB, want %d", when, p.account.Bytes>>20, bytes>>20)
+	if p.account.Bytes() != bytes {
+		p.Errorf("%s the pool holds %d MiB, want %d", when, p.account.Bytes()>>20, bytes>>20)
 	}
 }
 
@@ -154,8 +154,8 @@ func TestOutputsGetPagesThatNoOtherWindowMaps(t *testing.T) {
 		}
 	}
 
-	w.Range.Owned = nil
-	w.Range.Owned.Add(pages.Run{Start: 6, End: 7})
+	w.Range.Disown(pages.Run{End: w.Range.Used()})
+	w.Range.Own(pages.Run{Start: 6, End: 7})
 	w.DropIdle()
 	p.wantBytes(w, 0, unit)
 }
@@ -164,11 +164,11 @@ func TestFailedFillCanBeTriedAgain(t *testing.T) {
 	p := newPool(t)
 	w := p.capture(12)
 	fill := w.Settle(pages.Units{0b11})
-	p.account.Limit = 11 * unit
+	p.account.SetLimit(11 * unit)
 	if err := fill(); !errors.Is(err, pages.OverPoolLimit) {
 		t.Fatalf("got %v", err)
 	}
-	p.account.Limit = 12 * unit
+	p.account.SetLimit(12 * unit)
 	p.must(fill())
 	p.wantBytes(w, 10*unit, 2*unit)
 }
@@ -176,7 +176,7 @@ func TestFailedFillCanBeTriedAgain(t *testing.T) {
 func TestFullPagesShrinkUnderALimitOnceNoWindowUsesThem(t *testing.T) {
 	p := newPool(t)
 	first := p.capture(8)
-	p.store.Limit = 1 << 30
+	p.store.SetLimit(1 << 30)
 	second := p.capture(8)
 	if second.PageSize() != page {
 		t.Errorf("a window cannot share pages of %d bytes with one that has pages of %d", second.PageSize(), first.PageSize())

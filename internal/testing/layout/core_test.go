@@ -13,8 +13,8 @@ import (
 	"testing"
 )
 
-// fixedFields are the exported fields of the structs that have a lock. Each is set before the struct
-// is shared and never again, or has a lock of its own.
+// fixedFields are the exported fields of the structs that have a lock, or that the heap's lock guards. Each is
+// set before the struct is shared and never again, or has a lock of its own.
 var fixedFields = map[string][]string{
 	"arena.Arena":       {"Account", "Serial"},
 	"arena.Shared":      {"Index", "Sites", "Externals"},
@@ -23,6 +23,10 @@ var fixedFields = map[string][]string{
 	"heap.Cache":        {"Pool", "Role", "Graph"},
 	"heap.State":        {},
 	"lease.Stream":      {"Line"},
+	"pages.Store":       {"Device", "Paged", "Headroom", "Events"},
+	"pages.Account":     {"Pool"},
+	"pages.Range":       {},
+	"pages.Space":       {},
 	"timeline.Device":   {"Driver", "Context", "Ordinal", "Log", "Failed"},
 	"timeline.Timeline": {"ID", "Raw"},
 }
