@@ -35,7 +35,7 @@ bench:
 	$(MAKE) bench-models
 
 bench-models: python
-	PYTHONPATH=python $(PYTHON) bench/models/compare.py
+	PYTHONPATH=python $(PYTHON) bench/models/compare.py $(ARGS)
 
 fuzz:
 	fuzz/run.sh $(FUZZTIME)

@@ -1,6 +1,7 @@
-"""Runs real models on gpumem and on PyTorch's three modes, and prints Markdown tables.
+"""Runs real models and single calls on gpumem and on PyTorch's three modes, and prints Markdown tables.
 
-Each allocator has a process, and they take turns to be timed. It needs an 80 GB GPU, transformers, torchvision and CuPy.
+Each allocator has a process, and they take turns to be timed. Whole steps differ by a few percent between processes,
+so one more process runs them on two allocators in turns. It needs an 80 GB GPU, transformers, torchvision and CuPy.
 """
 
 import argparse
@@ -8,16 +9,65 @@ import contextlib
 import json
 import math
 import os
+import re
+import select
+import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MIB = 1 << 20
-MODELS = ("gpt2-train", "llama-finetune", "llama-generate", "resnet-multiscale", "bert-streams", "graphs")
-SECTIONS = (*MODELS, "calls", "pool", "batch")
 MODES = {"gpumem": "", "default": "", "expandable": "expandable_segments:True", "cudaMallocAsync": "backend:cudaMallocAsync"}
+PAIRED = "paired"  # the process that has both gpumem and PyTorch's default mode
+START_SECONDS, CALL_SECONDS = 240, 90  # after which a process is taken to hang
+
+# The processes that each section needs. Steps come before sharing, since gpumem's requests do more once a tensor has been sent.
+SECTIONS = {
+    "steps": [PAIRED],
+    "calls": [*MODES],
+    "emptying": ["gpumem", "default", "expandable"],
+    "captures": ["gpumem", "default", "expandable"],
+    "sharing": [PAIRED, "gpumem", "default"],
+    "others": ["gpumem", "default"],
+    "crowded": ["gpumem", "default"],
+    "models": [*MODES],
+    "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
+    "batch": [*MODES],
+}
+
+# A model, how many pairs of its passes are timed, and gpumem's limit as a multiple of live.
+STEPS = [
+    ("tiny-operations", 40, None),
+    ("qwen-generate", 40, None),
+    ("t5-small-batches", 40, None),
+    ("llama-train", 11, None),
+    ("llama-train", 11, 1.1),
+    ("llama-finetune", 3, None),
+    ("llama-finetune", 3, 1.1),
+]
+
+
+class Timing(NamedTuple):
+    """How to run and print one of the tables of calls.py."""
+
+    title: str
+    per_second: float
+    digits: int
+    rounds: int
+    live_tensors: int = 0
+
+
+TIMINGS = {
+    "calls": Timing("Nanoseconds to allocate and free", 1e9, 0, 5),
+    "emptying": Timing("Milliseconds a step", 1e3, 1, 2),
+    "captures": Timing("Milliseconds to capture eight graphs", 1e3, 1, 3),
+    "others": Timing("Microseconds a call", 1e6, 2, 3),
+    "crowded": Timing("Microseconds a call, among 10,000 tensors", 1e6, 2, 2, 10_000),
+}
 
 Figures = dict[str, Any]
 
@@ -25,22 +75,40 @@ Figures = dict[str, Any]
 class Side:
     """A process that runs worker.py on one allocator."""
 
-    def __init__(self, mode: str) -> None:
-        launcher = ["-m", "gpumem"] if mode == "gpumem" else []
-        settings = {"PYTORCH_ALLOC_CONF": MODES[mode], "PYTORCH_CUDA_ALLOC_CONF": MODES[mode], "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        command = [sys.executable, *launcher, str(Path(__file__).with_name("worker.py"))]
-        self.process = subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    def __init__(self, mode: str, folder: str, with_helper: bool) -> None:
+        self.mode, self.folder, self.with_helper = mode, folder, with_helper
         self.failed = False
+        self.start()
+
+    def start(self) -> None:
+        """Starts the process. Its first answer describes the machine."""
+        launcher = ["-m", "gpumem"] if self.mode == "gpumem" else []
+        settings = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), MODES.get(self.mode, ""))
+        if self.mode != PAIRED:
+            settings["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # for deterministic results
+        command = [sys.executable, *launcher, str(Path(__file__).with_name("worker.py")), self.folder]
+        self.process = subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.send("start", self.mode == PAIRED, self.with_helper)
 
     def send(self, *call: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # receive reports it
             print(json.dumps(call), file=self.process.stdin, flush=True)
 
-    def receive(self) -> Figures:
+    def receive(self, seconds: int = CALL_SECONDS) -> Figures:
         assert self.process.stdout
-        figures: Figures = json.loads(self.process.stdout.readline() or '{"failed": "ended"}')
-        self.failed |= "failed" in figures
+        if not select.select([self.process.stdout], [], [], seconds)[0]:
+            self.stop()
+            figures: Figures = {"failed": f"no answer in {seconds} s"}
+        else:
+            figures = json.loads(self.process.stdout.readline() or '{"failed": "the process has ended"}')
+        if "failed" in figures:
+            self.failed = True
+            print(f"{self.mode} failed: {figures['failed']}", file=sys.stderr)
         return figures
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.wait()
 
 
 def together(sides: Sequence[Side], *call: object) -> list[Figures]:
@@ -49,13 +117,24 @@ def together(sides: Sequence[Side], *call: object) -> list[Figures]:
     return [side.receive() for side in sides]
 
 
-def in_rounds(sides: Sequence[Side], rounds: int, method: str) -> list[list[Figures]]:
-    """Returns each side's results. Each round starts with another side."""
+def reset(sides: Sequence[Side]) -> None:
+    """Empties each side's cache. A process that the last row has left broken is replaced."""
+    for side, figures in zip(sides, together(sides, "reset"), strict=True):
+        if "failed" in figures:
+            side.stop()
+            side.start()
+            side.receive(START_SECONDS)
+            together([side], "reset")
+
+
+def in_rounds(sides: Sequence[Side], rounds: int, *call: object) -> list[list[Figures]]:
+    """Returns each side's results. Each round starts with another side, and a side that fails is not asked again."""
     results: list[list[Figures]] = [[] for _ in sides]
     for first in range(rounds):
         for turn in range(len(sides)):
             index = (first + turn) % len(sides)
-            results[index] += together([sides[index]], method)
+            if not any("failed" in figures for figures in results[index]):
+                results[index] += together([sides[index]], *call)
     return results
 
 
@@ -71,76 +150,140 @@ def row(label: str, values: Iterable[float], digits: int = 0) -> list[str]:
     return [label, *("failed" if math.isnan(value) else f"{value:,.{digits}f}" for value in values)]
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print("", *(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows]), sep="\n", flush=True)
+def line(cells: Iterable[str]) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def models(sides: Sequence[Side], names: Sequence[str], rounds: int) -> None:
-    memory, times, sums = [], [], [0.0, 0.0]
-    for name in names:
-        together(sides, "reset")
-        together(sides, "build", name)
-        results = in_rounds(sides, rounds, "measure")
-        last = [each[-1] for each in results]
-        live = get(last[1], "live")  # one yardstick for all: what was asked of PyTorch's default mode
-        waste = [(get(figures, "reserved") - live) / MIB for figures in last]
-        differing = [mode for mode, figures in zip(MODES, last, strict=True) if figures.get("digest", mode) != last[1].get("digest")]
-        memory.append([*row(name, [live / MIB, *waste]), ", ".join(differing) or "none"])
-        sums = [sums[0] + waste[0], sums[1] + least(waste[1:])]
-        fastest = [least(get(figures, "ms") for figures in each) for each in results]
-        times.append([*row(name, fastest, 2), f"{fastest[0] / least(fastest[1:]) - 1:+.1%}"])
-        print(*memory[-1], *times[-1][1:], sep=" | ", file=sys.stderr)
-    table(["MiB of waste", "Live", *MODES, "Results that differ from the default's"], memory)
-    print(f"\nIn all, gpumem wastes {sums[0]:,.0f} MiB, and the best of the others on each model {sums[1]:,.0f}.")
-    table(["Milliseconds a step", *MODES, "Against the best"], times)
+def heading(*cells: str) -> None:
+    print()
+    line(cells)
+    line(["---"] * len(cells))
 
 
-def calls(sides: Sequence[Side], rounds: int) -> None:
-    together(sides, "reset")
-    together(sides, "build_pairs")
-    results = in_rounds(sides, rounds, "calls")
-    fastest = {name: [least(get(figures, name) for figures in each) for each in results] for name in results[0][0]}
-    rows = [[*row(name, each), f"{least(each[1:]) / each[0]:.2f}x"] for name, each in fastest.items()]
-    table(["Nanoseconds to allocate and free", *MODES, "Best / gpumem"], rows)
+class Run:
+    """The sections. Each prints a row as soon as it has it, so that a run that is cut short loses little."""
 
+    def __init__(self, rows: str, rounds: int | None) -> None:
+        self.wanted = re.compile(rows, re.IGNORECASE).search
+        self.rounds = rounds
 
-def pool(sides: Sequence[Side]) -> None:
-    rows = []
-    for order in ("rising", "falling", "shuffled"):
-        together(sides, "reset")
-        results = together(sides[:3], "graph_pool", order)  # cudaMallocAsync has no pools
-        live, reserved = get(results[1], "live") / MIB, [get(figures, "reserved") / MIB for figures in results]
-        rows.append([*row(order, [live, *reserved]), f"{reserved[0] / live:.3f}x"])
-    table(["MiB in a pool of 23 graphs", "Live", *list(MODES)[:3], "gpumem / live"], rows)
+    def labels(self, sides: Sequence[Side], table: str) -> list[str]:
+        reset(sides)
+        return list(filter(self.wanted, together(sides[:1], "labels", table)[0].get("labels", [])))
 
+    def steps(self, sides: Sequence[Side]) -> None:
+        heading("Milliseconds a step, in one process", "gpumem", "default", "Median of paired ratios", "Their quartiles")
+        for name, pairs, headroom in STEPS:
+            label = f"{name}, gpumem under {headroom} times live" if headroom else name
+            if not self.wanted(label):
+                continue
+            reset(sides)
+            (times,) = together(sides, "paired_steps", name, max(2, self.rounds or pairs), headroom)
+            ours, theirs = (times.get(mode, [math.nan] * 2) for mode in ("gpumem", "default"))
+            low, median, high = statistics.quantiles([a / b - 1 for a, b in zip(ours, theirs, strict=True)], method="inclusive")
+            line([*row(label, map(statistics.median, (ours, theirs)), 2), f"{median:+.1%}", f"{low:+.1%} to {high:+.1%}"])
 
-def batch(sides: Sequence[Side]) -> None:
-    results = []
-    for pair in (sides[:2], sides[2:]):  # all four would not fit
-        together(sides, "reset")
-        results += together(pair, "largest_batch", 24 << 30)
-    table(["Under 24 GiB", *MODES], [row("The largest batch", [get(figures, "batch") for figures in results])])
+    def timings(self, sides: Sequence[Side], table: str) -> None:
+        timing = TIMINGS[table]
+        heading(timing.title, *(side.mode for side in sides), *(f"{side.mode} / gpumem" for side in sides[1:3]))
+        for label in self.labels(sides, table):
+            reset(sides)
+            together(sides, "crowd", timing.live_tensors)
+            results = in_rounds(sides, self.rounds or timing.rounds, "time_row", table, label)
+            fastest = [timing.per_second * least(get(figures, "seconds") for figures in each) for each in results]
+            line([*row(label, fastest, timing.digits), *(f"{peer / fastest[0]:.2f}x" for peer in fastest[1:3])])
+
+    def sharing(self, sides: Sequence[Side]) -> None:
+        """The process that has both allocators sends to each of the others."""
+        labels = {"Sending": "sending", "Opening": "opening", "Opening, copying and closing": "receiving"}
+        if not any(map(self.wanted, labels)):
+            return
+        reset(sides)
+        sender, *receivers = sides
+        results: list[list[Figures]] = [[] for _ in receivers]
+        for _ in range(self.rounds or 3):
+            for receiver, each in zip(receivers, results, strict=True):
+                (sent,) = together([sender], "send", receiver.mode)
+                if "failed" not in sent:
+                    each.append(sent | together([receiver], "receive", sent["shares"])[0])
+        heading("Milliseconds for each of 170 shared tensors", "gpumem", "default", "default / gpumem")
+        for label, name in labels.items():
+            ours, theirs = (1000 * least(get(figures, name) for figures in each) for each in results)
+            line([*row(label, [ours, theirs], 3), f"{theirs / ours:.2f}x"])
+
+    def models(self, sides: Sequence[Side]) -> None:
+        times, sums = [], [0.0, 0.0]
+        heading("MiB of waste", "Live", *MODES, "Results that differ from the default's")
+        for name in self.labels(sides, "models"):
+            reset(sides)
+            together(sides, "build", name)
+            results = in_rounds(sides, self.rounds or 8, "measure")
+            last = [each[-1] for each in results]
+            live = get(last[1], "live")  # one yardstick for all: what was asked of PyTorch's default mode
+            waste = [(get(figures, "reserved") - live) / MIB for figures in last]
+            differing = [mode for mode, figures in zip(MODES, last, strict=True) if figures.get("digest", mode) != last[1].get("digest")]
+            line([*row(name, [live / MIB, *waste]), ", ".join(differing) or "none"])
+            sums = [sums[0] + waste[0], sums[1] + least(waste[1:])]
+            fastest = [least(get(figures, "ms") for figures in each) for each in results]
+            against = (fastest[1], least(fastest[1:]))
+            times.append([*row(name, fastest, 2), *(f"{fastest[0] / peer - 1:+.1%}" for peer in against)])
+        print(f"\nIn all, gpumem wastes {sums[0]:,.0f} MiB, and the best of the others on each model {sums[1]:,.0f}.")
+        heading("Milliseconds a step, in separate processes", *MODES, "Against the default", "Against the best")
+        for cells in times:
+            line(cells)
+
+    def pool(self, sides: Sequence[Side]) -> None:
+        heading("MiB in a pool of 23 graphs", "Live", *(side.mode for side in sides), "gpumem / live")
+        for order in filter(self.wanted, ("rising", "falling", "shuffled")):
+            reset(sides)
+            results = together(sides, "graph_pool", order)
+            live, reserved = get(results[1], "live") / MIB, [get(figures, "reserved") / MIB for figures in results]
+            line([*row(order, [live, *reserved]), f"{reserved[0] / live:.3f}x"])
+
+    def batch(self, sides: Sequence[Side]) -> None:
+        if not self.wanted(label := "The largest batch"):
+            return
+        results = []
+        for pair in (sides[:2], sides[2:]):  # all four would not fit
+            reset(sides)
+            results += together(pair, "largest_batch", 24 << 30)
+        heading("Under 24 GiB", *MODES)
+        line(row(label, [get(figures, "batch") for figures in results]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=SECTIONS)
-    parser.add_argument("--rounds", type=int, choices=range(1, 101), default=8, metavar="N", help="each time is the fastest of so many")
+    parser.add_argument("--rows", default="", metavar="PATTERN", help="only the rows in whose label this regular expression is found")
+    parser.add_argument(
+        "--rounds", type=int, choices=range(1, 1001), metavar="N", help="how often to time each row; tables differ by default"
+    )
     arguments = parser.parse_args()
-    sides = [Side(mode) for mode in MODES]
-    machine = together(sides, "reset")[0]
-    if "failed" in machine:
-        sys.exit("gpumem's side did not start")
-    print(f"{machine['device']}, PyTorch {machine['PyTorch']}. Each time is the fastest of {arguments.rounds} rounds.")
-    if "calls" in arguments.sections:
-        calls(sides, arguments.rounds)
-    models(sides, [name for name in MODELS if name in arguments.sections], arguments.rounds)
-    for name, section in {"pool": pool, "batch": batch}.items():
-        if name in arguments.sections:
-            section(sides)
-    for side in sides:
-        side.process.communicate()
-    if any(side.failed for side in sides):
+    run = Run(arguments.rows, arguments.rounds)
+    sections = [name for name in SECTIONS if name in arguments.sections]
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.monotonic()
+        sides = {mode: Side(mode, folder, "calls" in sections) for mode in {mode for name in sections for mode in SECTIONS[name]}}
+        machines = {mode: side.receive(START_SECONDS) for mode, side in sides.items()}
+        started = {mode for mode, machine in machines.items() if "failed" not in machine}
+        for machine in [machines[mode] for mode in started][:1]:
+            print(
+                f"{machine['device']}, PyTorch {machine['PyTorch']}. Steps in one process are medians, and other times the fastest round."
+            )
+        for name in sections:
+            print(f"{name}, at {time.monotonic() - start:.0f} s", file=sys.stderr)
+            if not started.issuperset(SECTIONS[name]):
+                print(f"{name} is left out, since a process that it needs did not start", file=sys.stderr)
+                continue
+            needed = [sides[mode] for mode in SECTIONS[name]]
+            if name in TIMINGS:
+                run.timings(needed, name)
+            else:
+                getattr(run, name)(needed)
+            together(needed, "reset")  # so that their memory is not in the next section's way
+        for side in sides.values():
+            side.process.communicate()
+    if any(side.failed for side in sides.values()):
         sys.exit("some measurements failed")
 
 

@@ -1,43 +1,76 @@
 """One allocator's side of the benchmark. It reads a call of a Worker's method from each line, and writes the result."""
 
-import ctypes
+import contextlib
 import gc
 import hashlib
 import json
+import os
+import pickle
 import random
-import subprocess
 import sys
-import tempfile
 import time
-import timeit
 import traceback
-from pathlib import Path
+from collections.abc import Iterator
+from typing import Any
 
+import calls
 import cupy
+import gpumem
+import helper
 import torch
 import workloads
-from gpumem import _build
+from torch.multiprocessing.reductions import reduce_tensor
 
-Figures = dict[str, float | str]
+Figures = dict[str, Any]
+
+WARM_PAIRS = 2
+SHARED_LENGTHS = [2048 if i % 5 == 0 else 3 << 18 for i in range(170)]  # a norm of 8 KiB, then four matrices of 3 MiB
 
 
 class Worker:
     def __init__(self) -> None:
-        torch.use_deterministic_algorithms(True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
         self.run_pass: workloads.Pass = list
         self.digest = hashlib.sha256()
-        self.pairs: ctypes.CDLL | None = None
+        self.held: list[object] = []
+        self.allocators: dict[str, int] = {}  # their addresses, in the process that has two
+
+    def start(self, paired: bool, with_helper: bool) -> Figures:
+        if paired:
+            pytorchs = helper.load().current_allocator()
+            gpumem.install()
+            self.allocators = {"gpumem": helper.load().current_allocator(), "default": pytorchs}
+        else:
+            torch.use_deterministic_algorithms(True)
+            torch.utils.deterministic.fill_uninitialized_memory = False
+            if with_helper:
+                with contextlib.suppress(Exception):  # the rows that need it will report the failure
+                    helper.load()
+        torch.cuda.init()
+        gc.freeze()  # so that the collection in each reset skips the imported modules
+        return {"PyTorch": torch.__version__, "device": torch.cuda.get_device_name()}
+
+    @contextlib.contextmanager
+    def using(self, mode: str) -> Iterator[None]:
+        helper.load().use_allocator(self.allocators[mode])
+        try:
+            yield
+        finally:
+            helper.load().use_allocator(self.allocators["gpumem"])
 
     def reset(self) -> Figures:
-        self.run_pass, self.digest = list, hashlib.sha256()
+        self.run_pass, self.digest, self.held = list, hashlib.sha256(), []
         gc.collect()
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.synchronize()
+        cupy.get_default_memory_pool().free_all_blocks()
         torch.cuda.empty_cache()
+        if self.allocators:
+            gpumem.set_limit(None)
+            with self.using("default"):
+                torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         torch.manual_seed(0)
-        return {"PyTorch": torch.__version__, "device": torch.cuda.get_device_name()}
+        return {}
 
     def build(self, name: str) -> Figures:
         self.run_pass = workloads.ALL[name]()
@@ -60,23 +93,66 @@ class Worker:
             "reserved": stats["reserved_bytes.all.peak"],
         }
 
-    def build_pairs(self) -> Figures:
-        with tempfile.TemporaryDirectory() as folder:
-            command = _build.command(Path(__file__).with_name("pairs.cpp"), torch)
-            subprocess.run([*command, "-o", f"{folder}/pairs.so"], check=True)
-            self.pairs = ctypes.CDLL(f"{folder}/pairs.so")
-        self.pairs.pair_nanoseconds.restype = ctypes.c_double
+    def labels(self, table: str) -> Figures:
+        return {"labels": list(workloads.ALL if table == "models" else calls.TABLES[table])}
+
+    def crowd(self, count: int) -> Figures:
+        self.held = calls.crowd(count)
         return {}
 
-    def calls(self) -> Figures:
-        assert self.pairs
-        device, count = torch.device("cuda", 0), 20_000
-        return {
-            "From C++, 1 live block": self.pairs.pair_nanoseconds(1),
-            "From C++, 1,000 live blocks": self.pairs.pair_nanoseconds(1000),
-            "`torch.empty`": timeit.timeit(lambda: torch.empty(1024, device=device), number=count) * 1e9 / count,
-            "`cupy.empty`, against CuPy's pool": timeit.timeit(lambda: cupy.empty(1024), number=count) * 1e9 / count,
-        }
+    def time_row(self, table: str, label: str) -> Figures:
+        return {"seconds": calls.TABLES[table][label]()}
+
+    def paired_steps(self, name: str, pairs: int, headroom: float | None) -> Figures:
+        """Runs one model's passes on the two allocators in turns. With a headroom, gpumem alone is limited to that multiple of live."""
+        if headroom:
+            live = self.build(name)["live"]
+            live = max(live, self.measure()["live"])  # the first pass has no optimizer's state yet
+            self.reset()
+            gpumem.set_limit(int(headroom * live))
+        self.build(name)
+        order, stream = random.Random(0), torch.cuda.current_stream()
+        times: dict[str, list[float]] = {mode: [] for mode in self.allocators}
+        for _ in range(WARM_PAIRS + pairs):
+            for mode in order.sample(list(times), len(times)):
+                with self.using(mode):
+                    start = time.perf_counter()
+                    steps = len(self.run_pass())
+                    stream.synchronize()  # a wait for the device would call gpumem in PyTorch's turn too
+                    times[mode].append(1000 * (time.perf_counter() - start) / steps)
+        with self.using("default"):
+            if not torch.cuda.memory_reserved():
+                raise RuntimeError("PyTorch's allocator served nothing in its turns")
+        return {mode: each[WARM_PAIRS:] for mode, each in times.items()}
+
+    def send(self, mode: str) -> Figures:
+        """Shares a model's weights, one tensor at a time, as a trainer does with an inference engine."""
+        with self.using(mode):
+            self.held = []
+            torch.cuda.ipc_collect()
+            weights = [torch.full((length,), float(i), device="cuda") for i, length in enumerate(SHARED_LENGTHS)]
+            self.held = [weights]
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            shares = [reduce_tensor(weight) for weight in weights]
+            seconds = time.perf_counter() - start
+        return {"shares": pickle.dumps(shares).hex(), "sending": seconds / len(shares)}
+
+    def receive(self, pickled: str) -> Figures:
+        shares = pickle.loads(bytes.fromhex(pickled))
+        own = [torch.full((length,), -1.0, device="cuda") for length in SHARED_LENGTHS]
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        opened = [rebuild(*arguments) for rebuild, arguments in shares]
+        middle = time.perf_counter()
+        for i, tensor in enumerate(own):
+            tensor.copy_(opened[i])
+        opened.clear()
+        torch.cuda.synchronize()
+        end = time.perf_counter()
+        if wrong := [i for i, tensor in enumerate(own) if not (tensor == i).all()]:
+            raise RuntimeError(f"tensors {wrong} arrived with wrong values")
+        return {"opening": (middle - start) / len(own), "receiving": (end - start) / len(own)}
 
     def graph_pool(self, order: str) -> Figures:
         counts = sorted(workloads.GRAPH_TOKENS, reverse=order == "falling")
@@ -116,14 +192,15 @@ class Worker:
 
 
 def main() -> None:
-    worker, answers, sys.stdout = Worker(), sys.stdout, sys.stderr
+    worker, answers = Worker(), os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what a library prints must not be taken for an answer
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         try:
             figures = getattr(worker, method)(*arguments)
         except Exception:  # one failure should cost no other figure
             traceback.print_exc()
-            figures = {"failed": method}
+            figures = {"failed": line[:100].strip()}
         print(json.dumps(figures), file=answers, flush=True)
 
 

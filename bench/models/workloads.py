@@ -19,16 +19,16 @@ def tokens(batch: int, length: int, below: int = VOCABULARY) -> Tensor:
     return torch.randint(below, (batch, length), device="cuda")
 
 
-def trainer(model: torch.nn.Module, loss_of: Callable[[int], Tensor]) -> Callable[[int], Tensor]:
+def trainer(model: torch.nn.Module, loss_of: Callable[[int], Tensor], autocast: bool = True) -> Callable[[int], Tensor]:
     """Returns a function that trains for one step on inputs of a size."""
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5)
 
     def step(size: int) -> Tensor:
-        optimizer.zero_grad()
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
             loss = loss_of(size)
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
         return loss.detach()
 
     return step
@@ -49,6 +49,48 @@ def llama() -> torch.nn.Module:
 
 def varied(count: int, low: int, high: int) -> list[int]:
     return random.Random(high).sample(range(low, high + 1), count)
+
+
+def tiny_operations() -> Pass:
+    x = torch.ones(256, device="cuda")
+
+    def run() -> list[Tensor]:
+        y = x
+        for _ in range(3000):
+            y = y * 0.5 + x
+        return [y]
+
+    return run
+
+
+def qwen_generate() -> Pass:
+    config = transformers.Qwen2Config(
+        hidden_size=1536,
+        intermediate_size=8960,
+        num_hidden_layers=14,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
+    with torch.device("cuda"):
+        model = transformers.Qwen2ForCausalLM(config).bfloat16().eval()
+    prompt = tokens(4, 64)
+    return lambda: [model.generate(prompt, attention_mask=torch.ones_like(prompt), min_new_tokens=8, max_new_tokens=8, pad_token_id=0)]
+
+
+def t5_small_batches() -> Pass:
+    config = transformers.T5Config(d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0)
+    with torch.device("cuda"):
+        model = transformers.T5ForConditionalGeneration(config).bfloat16()
+    text, labels = tokens(4, 128, config.vocab_size), tokens(4, 32, config.vocab_size)
+    step = trainer(model, lambda _: model(input_ids=text, labels=labels).loss, autocast=False)
+    return lambda: [step(0)]
+
+
+def llama_train() -> Pass:
+    model = llama()
+    step = trainer(model, lambda length: language_loss(model, tokens(8, length)))
+    return lambda: [step(1024)]
 
 
 def gpt2_train() -> Pass:
@@ -143,5 +185,8 @@ def graphs() -> Pass:
 
 ALL: dict[str, Callable[[], Pass]] = {
     build.__name__.replace("_", "-"): build
-    for build in (gpt2_train, llama_finetune, llama_generate, resnet_multiscale, bert_streams, graphs)
+    for build in (
+        *(tiny_operations, qwen_generate, t5_small_batches),  # bound by the host
+        *(llama_train, gpt2_train, llama_finetune, llama_generate, resnet_multiscale, bert_streams, graphs),
+    )
 }
