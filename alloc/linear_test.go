@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"runtime"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -75,6 +76,28 @@ func TestCallsStayLinear(t *testing.T) {
 			atMost(t, "driver calls a round", callsEach(1000), few*3/2)
 		})
 	}
+}
+
+// Each call takes an idle page from the home range, and maps it near the end of the buffer's.
+func TestBackingAPageMakesNoMoreGarbageInALargerRange(t *testing.T) {
+	const calls = 256
+	bytesEach := func(size int64) int64 {
+		f := openSim(t, sim.Config{}, alloc.Config{Limit: size})
+		s := f.Lease()
+		buffer, err := s.AllocElastic(size)
+		f.Must(err)
+		f.Must(f.Reserve(size))
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		for at := size - calls*2*MiB; at < size; at += 2 * MiB {
+			f.Must(buffer.Back(s, at, 2*MiB))
+		}
+		runtime.ReadMemStats(&after)
+		f.Must(buffer.Free())
+		return int64(after.TotalAlloc-before.TotalAlloc) / calls
+	}
+	small, large := bytesEach(GiB), bytesEach(30*GiB)
+	atMost(t, "bytes allocated for each call", large, 2*small)
 }
 
 func TestBorrowingFromPendingFreesStaysLinear(t *testing.T) {

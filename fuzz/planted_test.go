@@ -28,7 +28,7 @@ var plantedBugs = []plantedBug{
 	{"generation-not-advanced", "internal/mem/arena/arena.go", "b.Gen++", ""},
 	{"sweep-takes-unfinished-memory", "internal/heap/sweep.go", "c.Account.Suspended() || c.After(hole).Passed()", "true"},
 	{"borrowing-skips-its-wait", "internal/heap/borrow.go", "past.Order(c.Line().ForMemory())", "past.Seal()"},
-	{"stitched-mapping-keeps-old-pages", "internal/mem/pages/mapping.go", "r.slots[unit].aliases = append(r.slots[unit].aliases, alias)", "_, _ = unit, alias"},
+	{"stitched-mapping-keeps-old-pages", "internal/mem/pages/mapping.go", "r.slot(unit).aliases = append(r.slot(unit).aliases, alias)", "_, _ = unit, alias"},
 	{"window-unmapped-under-a-launch", "internal/graph/footprint.go", "st.Retire(c, last)", "st.Retire(c, nil)"},
 	{"graph-keeps-its-pool-count", "internal/graph/footprint.go", "st.Release(f.pool, f.use)", ""},
 	{"launches-not-ordered", "internal/graph/launch/order.go", "latest.Order(line)", "latest.Seal()"},

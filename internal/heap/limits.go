@@ -183,8 +183,8 @@ func unowned(st *State, payer *pages.Account) (int64, error) {
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.
 func idleBytes(st *State) (bytes int64) {
-	for _, run := range st.idleRuns() {
-		bytes += run.Size()
+	for run := range st.home.Range.Idle().Runs() {
+		bytes += max(0, st.home.Range.Inner(run).Size())
 	}
 	return bytes + st.idlePlain.Bytes() + st.idleManaged.Bytes()
 }

@@ -49,9 +49,7 @@ func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
 	for _, span := range spans {
 		r.Disown(r.Run(span))
 		if c.Account.Suspended() { // these pages have no memory to offer
-			var units pages.Units
-			units.Add(r.Run(span))
-			st.releaseHome(r.Bindings(units))
+			st.releaseHome(r.AppendBindings(nil, r.Run(span)))
 		}
 	}
 }
@@ -73,24 +71,13 @@ func (s homeSource) Put(batch ...*pages.Page)       { s.st.store.Put(batch...) }
 func (s homeSource) NearlyFull(idle int64) bool     { return s.st.store.NearlyFull(idle) }
 func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
 
-// idleRuns returns the pages of the home range of which no cache owns any part. It lists runs
-// and not single pages, since a reservation can have tens of thousands.
-func (st *State) idleRuns() (runs []pages.Run) {
-	for run := range st.home.Range.Idle(nil).Runs() {
-		if run = st.home.Range.Inner(run); run.Len() > 0 {
-			runs = append(runs, run)
-		}
-	}
-	return runs
-}
-
 // releasable returns the cached bytes that fill whole pages or whole plain segments, in one
 // pool or, for nil, anywhere. The rest are stranded.
 func (st *State) releasable(only *Pool) (bytes int64) {
 	home := st.home.Range
 	var free pages.Units
 	if only == nil {
-		free, bytes = home.Idle(nil), st.store.SpareBytes()+st.idlePlain.Bytes()
+		free, bytes = slices.Clone(home.Idle()), st.store.SpareBytes()+st.idlePlain.Bytes()
 	}
 	for _, p := range st.pools {
 		if only != nil && p != only || p.account.Suspended() {
@@ -116,30 +103,15 @@ func (st *State) releasable(only *Pool) (bytes int64) {
 
 // Evict unmaps at least so many bytes of the home range's idle pages, or all of
 // them, from the top down. They become the store's spare pages.
-func (st *State) Evict(bytes int64) {
-	if bytes <= 0 {
-		return
-	}
-	var leaving pages.Units
-	for _, run := range slices.Backward(st.idleRuns()) {
-		run.Start = max(run.Start, run.End-pages.UnitsFor(bytes))
-		run = st.home.Range.Outer(run)
-		leaving.Add(run)
-		if bytes -= run.Size(); bytes <= 0 {
-			break
-		}
-	}
-	st.releaseHome(st.home.Range.Bindings(leaving))
-}
+func (st *State) Evict(bytes int64) { st.releaseHome(st.home.Range.LastIdle(bytes)) }
 
 func (st *State) releaseHome(bindings []pages.Binding) {
 	if len(bindings) == 0 {
 		return
 	}
-	leaving := pages.Covered(bindings)
-	st.home.Forget(leaving)
+	st.home.Forget(bindings)
 	for _, annex := range st.annexes {
-		annex.Forget(leaving)
+		annex.Forget(bindings)
 	}
 	st.home.Range.Unbind(bindings)
 	st.store.Put(pages.Pages(bindings)...)

@@ -154,7 +154,7 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 		}
 	}
 	if slices.Contains(of, st.defaultPool) { // it counts what is nobody's
-		for run := range st.home.Range.Idle(nil).Runs() {
+		for run := range st.home.Range.Idle().Runs() {
 			add(st.home.Range.Span(run), snapshot.Mapped, pools.Default)
 		}
 		for _, span := range st.idlePlain {

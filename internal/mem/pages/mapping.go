@@ -16,6 +16,21 @@ type slot struct {
 	aliases []cuda.DevicePtr
 }
 
+// slotsPerChunk is how many slots are made at a time, so that a page at a far offset costs no more than another.
+const slotsPerChunk = 64
+
+// slot returns the slot of a unit that has had a page.
+func (r *Range) slot(unit int) *slot { return &r.slots[unit/slotsPerChunk][unit%slotsPerChunk] }
+
+func (r *Range) makeSlots(run Run) {
+	for chunk := run.Start / slotsPerChunk; chunk*slotsPerChunk < run.End; chunk++ {
+		r.slots = append(r.slots, make([]*[slotsPerChunk]slot, max(0, chunk+1-len(r.slots)))...)
+		if r.slots[chunk] == nil {
+			r.slots[chunk] = new([slotsPerChunk]slot)
+		}
+	}
+}
+
 // Binding is a page and the unit at which it starts.
 type Binding struct {
 	Unit int
@@ -40,7 +55,7 @@ type mapping struct {
 }
 
 // PageAt returns the units of the page that covers a backed unit.
-func (r *Range) PageAt(unit int) Run { return r.slots[unit].Run() }
+func (r *Range) PageAt(unit int) Run { return r.slot(unit).Run() }
 
 // Inner returns the whole pages within a run of backed units, with a length of 0 or
 // less if there are none.
@@ -78,13 +93,36 @@ func (r *Range) InnerSpan(span segments.Span) segments.Span {
 
 // Bindings returns the pages that lie wholly within a set of units, in order.
 func (r *Range) Bindings(within Units) (bindings []Binding) {
-	for run := range within.RunsIn(Run{0, len(r.slots)}) {
-		for unit := run.Start; unit < run.End; unit++ {
-			if b := r.slots[unit].Binding; b.Page != nil && b.Unit == unit && b.Run().End <= run.End {
-				bindings = append(bindings, b)
-			}
+	for run := range within.RunsIn(Run{0, r.used}) {
+		bindings = r.AppendBindings(bindings, run)
+	}
+	return bindings
+}
+
+// AppendBindings appends the pages that lie wholly within a run, in order.
+func (r *Range) AppendBindings(bindings []Binding, within Run) []Binding {
+	for unit := within.Start; unit < within.End; unit++ {
+		if !r.backed.Has(unit) {
+			continue
+		}
+		if b := r.slot(unit).Binding; b.Unit == unit && b.Run().End <= within.End {
+			bindings = append(bindings, b)
 		}
 	}
+	return bindings
+}
+
+// LastIdle returns the highest pages of which no unit is owned, in order: enough of them to have
+// so many bytes, or all.
+func (r *Range) LastIdle(bytes int64) (bindings []Binding) {
+	for unit := r.idle.Before(r.used); bytes > 0 && unit >= 0; {
+		b := r.slot(unit).Binding
+		if run := b.Run(); r.owned.Count(run) == 0 {
+			bindings, bytes = append(bindings, b), bytes-b.Page.Size
+		}
+		unit = r.idle.Before(b.Unit)
+	}
+	slices.Reverse(bindings)
 	return bindings
 }
 
@@ -134,17 +172,21 @@ func (r *Range) Back(runs []Run, largest int64, source Source) ([]Binding, error
 
 // Bind maps all of bindings, at every address of their units, or none.
 func (r *Range) Bind(bindings []Binding) error {
+	for _, b := range bindings {
+		r.makeSlots(b.Run())
+	}
 	if err := r.mapAll(r.everywhere(bindings)); err != nil {
 		return err
 	}
 	for _, b := range bindings {
 		run := b.Run()
-		r.slots = append(r.slots, make([]slot, max(0, run.End-len(r.slots)))...)
 		for unit := run.Start; unit < run.End; unit++ {
-			r.slots[unit].Binding = b
+			r.slot(unit).Binding = b
 		}
 		r.backed.Add(run)
 		r.vacant.Remove(run)
+		r.used = max(r.used, run.End)
+		r.noteIdle(run)
 	}
 	return nil
 }
@@ -156,10 +198,11 @@ func (r *Range) Unbind(bindings []Binding) {
 	for _, b := range bindings {
 		run := b.Run()
 		for unit := run.Start; unit < run.End; unit++ {
-			r.slots[unit].Binding = Binding{}
+			r.slot(unit).Binding = Binding{}
 		}
 		r.backed.Remove(run)
 		r.vacant.Add(run)
+		r.noteIdle(run)
 	}
 }
 
@@ -174,10 +217,8 @@ func (r *Range) everywhere(bindings []Binding) []mapping {
 			continue
 		}
 		mappings = append(mappings, mapping{r.Span(b.Run()).Addr, b.Page})
-		if b.Unit < len(r.slots) {
-			for _, alias := range r.slots[b.Unit].aliases {
-				mappings = append(mappings, mapping{alias, b.Page})
-			}
+		for _, alias := range r.slot(b.Unit).aliases {
+			mappings = append(mappings, mapping{alias, b.Page})
 		}
 	}
 	slices.SortFunc(mappings, func(a, b mapping) int { return cmp.Compare(a.addr, b.addr) })
@@ -191,7 +232,7 @@ func (r *Range) Alias(addr cuda.DevicePtr, runs []Run) error {
 		return err
 	}
 	for unit, alias := range aliasesOf(addr, runs) {
-		r.slots[unit].aliases = append(r.slots[unit].aliases, alias)
+		r.slot(unit).aliases = append(r.slot(unit).aliases, alias)
 	}
 	return nil
 }
@@ -201,7 +242,7 @@ func (r *Range) Alias(addr cuda.DevicePtr, runs []Run) error {
 func (r *Range) Unalias(addr cuda.DevicePtr, runs []Run) {
 	r.unmapAll(r.sideBySide(addr, runs))
 	for unit, alias := range aliasesOf(addr, runs) {
-		r.slots[unit].aliases = slices.DeleteFunc(r.slots[unit].aliases, func(a cuda.DevicePtr) bool { return a == alias })
+		r.slot(unit).aliases = slices.DeleteFunc(r.slot(unit).aliases, func(a cuda.DevicePtr) bool { return a == alias })
 	}
 }
 
@@ -222,7 +263,7 @@ func aliasesOf(addr cuda.DevicePtr, runs []Run) iter.Seq2[int, cuda.DevicePtr] {
 
 func (r *Range) sideBySide(addr cuda.DevicePtr, runs []Run) (mappings []mapping) {
 	for unit, alias := range aliasesOf(addr, runs) {
-		if b := r.slots[unit].Binding; b.Page != nil && b.Unit == unit && !b.Page.suspended() {
+		if b := r.slot(unit).Binding; b.Page != nil && b.Unit == unit && !b.Page.suspended() {
 			mappings = append(mappings, mapping{alias, b.Page})
 		}
 	}

@@ -1,6 +1,7 @@
 package pages
 
 import (
+	"math/bits"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -17,10 +18,13 @@ type Range struct {
 	addresses Addresses
 	usual     int64 // the size of extent to ask for
 	extents   []extent
-	backed    Units  // the units that have a page
-	owned     Units  // the units in a segment
-	vacant    Units  // the units of the extents that have no page
-	slots     []slot // one for each unit, as far as any has been used
+	backed    Units                  // the units that have a page
+	owned     Units                  // the units in a segment
+	idle      Units                  // the units that have a page and no owner, with no empty word at the end
+	idleUnits int                    // how many those are
+	vacant    Units                  // the units of the extents that have no page
+	slots     []*[slotsPerChunk]slot // nil where no unit has had a page
+	used      int
 }
 
 type extent struct {
@@ -103,16 +107,36 @@ func (r *Range) Backed() Units { return r.backed }
 func (r *Range) Owned() Units { return r.owned }
 
 // Own records that a run has become part of a segment.
-func (r *Range) Own(run Run) { r.owned.Add(run) }
+func (r *Range) Own(run Run) {
+	r.owned.Add(run)
+	r.noteIdle(run)
+}
 
 // Disown undoes Own.
-func (r *Range) Disown(run Run) { r.owned.Remove(run) }
+func (r *Range) Disown(run Run) {
+	r.owned.Remove(run)
+	r.noteIdle(run)
+}
 
-// IdleBytes returns the size of the units that have a page and no owner.
-func (r *Range) IdleBytes() int64 { return int64(r.backed.Len()-r.owned.Len()) * UnitSize }
+// noteIdle brings idle up to date after a change to a run.
+func (r *Range) noteIdle(run Run) {
+	for w := run.Start / 64; w*64 < run.End; w++ {
+		word := r.backed.word(w) &^ r.owned.word(w)
+		if old := r.idle.word(w); word != old {
+			r.idle.extend(w + 1)
+			r.idle[w], r.idleUnits = word, r.idleUnits+bits.OnesCount64(word)-bits.OnesCount64(old)
+		}
+	}
+	for len(r.idle) > 0 && r.idle[len(r.idle)-1] == 0 {
+		r.idle = r.idle[:len(r.idle)-1]
+	}
+}
 
-// Idle appends to dst[:0] the units that have a page and no owner.
-func (r *Range) Idle(dst Units) Units { return r.backed.Without(r.owned, dst) }
+// Idle returns the units that have a page and no owner. The caller must not change them.
+func (r *Range) Idle() Units { return r.idle }
+
+// IdleBytes returns the size of [Range.Idle].
+func (r *Range) IdleBytes() int64 { return int64(r.idleUnits) * UnitSize }
 
 // VacantFrom returns how many units in a row have no page, from one on.
 func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
@@ -148,7 +172,7 @@ func (r *Range) Vacancies(n int) (runs []Run, err error) {
 }
 
 // Used returns the number of units up to the last one that has had a page.
-func (r *Range) Used() int { return len(r.slots) }
+func (r *Range) Used() int { return r.used }
 
 // Shorten cuts the last extent short, so that it ends at a unit that is not before
 // [Range.Used], and returns the addresses that this frees.
@@ -169,5 +193,5 @@ func (r *Range) Close() {
 	for _, e := range r.extents {
 		r.addresses.Give(e.Span)
 	}
-	r.extents, r.owned, r.vacant, r.slots = nil, nil, nil, nil
+	r.extents, r.owned, r.vacant, r.slots, r.used = nil, nil, nil, nil, 0
 }

@@ -74,8 +74,12 @@ func TestPagesEndWhereTheirRunEnds(t *testing.T) {
 		t.Error("part of a page counts as whole")
 	}
 	r.Own(run(3, 10))
-	if idle := r.Bindings(r.Idle(nil)); len(idle) != 1 || idle[0].Unit != 14 {
+	if idle := r.Bindings(r.Idle()); len(idle) != 1 || idle[0].Unit != 14 {
 		t.Errorf("the wholly idle pages are %v, want the one at 14", idle)
+	}
+	r.Disown(run(3, 4))
+	if last, all := r.LastIdle(1), r.LastIdle(80*unit); len(last) != 1 || last[0].Unit != 14 || len(all) != 2 || all[0].Unit != 1 || r.IdleBytes() != 8*unit {
+		t.Errorf("the last idle page is %v, all are %v, and the idle units have %d bytes", last, all, r.IdleBytes())
 	}
 }
 

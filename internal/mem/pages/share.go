@@ -16,7 +16,7 @@ func (r *Range) Under(span segments.Span) iter.Seq[Binding] {
 	return func(yield func(Binding) bool) {
 		run := r.Run(span)
 		for unit := run.Start; unit < run.End && r.backed.Has(unit); unit = r.PageAt(unit).End {
-			if !yield(r.slots[unit].Binding) {
+			if !yield(r.slot(unit).Binding) {
 				return
 			}
 		}

@@ -46,14 +46,27 @@ func (r Run) mask(word int) uint64 {
 	return ^uint64(0) >> (64 - r.Len()) << (r.Start % 64)
 }
 
+// word returns the bits of 64 units.
+func (u Units) word(w int) uint64 {
+	if w < len(u) {
+		return u[w]
+	}
+	return 0
+}
+
+// extend makes the set at least so many words long.
+func (u *Units) extend(words int) {
+	if words > len(*u) {
+		*u = append(*u, make(Units, words-len(*u))...)
+	}
+}
+
 // Add adds a run.
 func (u *Units) Add(r Run) {
 	if r.Len() <= 0 {
 		return
 	}
-	if words := (r.End + 63) / 64; words > len(*u) {
-		*u = append(*u, make(Units, words-len(*u))...)
-	}
+	u.extend((r.End + 63) / 64)
 	for w := r.Start / 64; w*64 < r.End; w++ {
 		(*u)[w] |= r.mask(w)
 	}
@@ -128,6 +141,16 @@ func (u Units) RunStart(end int) int {
 		}
 	}
 	return end
+}
+
+// Before returns the set's last unit below end, or -1.
+func (u Units) Before(end int) int {
+	for w := min((end+63)/64, len(u)) - 1; w >= 0; w-- {
+		if word := u[w] & (Run{0, end}).mask(w); word != 0 {
+			return w*64 + bits.Len64(word) - 1
+		}
+	}
+	return -1
 }
 
 // Runs yields the set's maximal runs in order.

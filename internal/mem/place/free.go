@@ -81,7 +81,7 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 		f.edges[inner.Start], f.edges[inner.End] = edge{}, edge{}
 	}
 	f.edges = append(f.edges, make([]edge, max(0, r.Used()+1-len(f.edges)))...)
-	f.holes, f.places, f.units = f.holes[:0], f.places[:0], r.Idle(f.units)
+	f.holes, f.places, f.units = f.holes[:0], f.places[:0], append(f.units[:0], r.Idle()...)
 	switch {
 	case j.OwnOnly:
 		clear(f.units)

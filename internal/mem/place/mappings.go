@@ -36,6 +36,7 @@ type Mappings struct {
 	mappings []*mapping // oldest first
 	units    int        // in all mappings
 	clock    uint64
+	leaving  pages.Units // empty between calls of Forget, which reuses it
 }
 
 // The bounds on kept mappings. Each mapped page costs host memory in the driver and
@@ -159,7 +160,14 @@ func sizeOf(runs []pages.Run) (size int64) {
 // Forget takes out of the mappings some whole pages whose work has finished, along with
 // all that lies beyond them as seen from the seam. That needs no fence of its own:
 // whatever used a page beyond them used them too.
-func (s *Mappings) Forget(leaving pages.Units) {
+func (s *Mappings) Forget(bindings []pages.Binding) {
+	if len(s.mappings) == 0 {
+		return
+	}
+	for _, b := range bindings {
+		s.leaving.Add(b.Run())
+	}
+	leaving := s.leaving
 	for _, m := range s.mappings {
 		first, second := m.runs[0], m.runs[1]
 		if leaving.Has(first.End-1) || leaving.Has(second.Start) {
@@ -168,6 +176,9 @@ func (s *Mappings) Forget(leaving pages.Units) {
 		}
 		s.trimEnd(m, leaving)
 		s.trimStart(m, leaving)
+	}
+	for _, b := range bindings {
+		s.leaving.Remove(b.Run())
 	}
 	s.compact()
 }

@@ -26,7 +26,7 @@ func TestGrowthJoinsTwoHoles(t *testing.T) {
 	start := r.addr(refs[0])
 	r.release(refs[:3]...)
 	r.disown()
-	r.Evict(r.Range.Bindings(r.Range.Idle(nil))[1:2])
+	r.Evict(r.Range.Bindings(r.Range.Idle())[1:2])
 	equal(r, "the buffer's address", r.addr(r.alloc(8 * mib)[0]), start)
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[4 2 2 2]")
 }
@@ -125,7 +125,7 @@ func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 
 	r.release(blockers[0], blockers[3])
 	r.disown()
-	r.Evict(r.Range.Bindings(r.Range.Idle(nil)))
+	r.Evict(r.Range.Bindings(r.Range.Idle()))
 	equal(r, "the driver's mappings, with two at the alias", r.device.Sim.Usage().Mappings, len(r.pageSizes(0))+2)
 	equal(r, "addresses left in the mapping", r.mappings[0].Size, 32*mib)
 	equal(r, "the index finds the buffer", r.arena.Locate(r.Index.Find(r.addr(middle)), r.addr(middle)), middle.Index())
@@ -133,7 +133,7 @@ func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 
 	r.release(middle)
 	r.disown()
-	r.Evict(r.Range.Bindings(r.Range.Idle(nil))[:1])
+	r.Evict(r.Range.Bindings(r.Range.Idle())[:1])
 	equal(r, "mappings once a page at the seam has left", r.Len(), 0)
 }
 
@@ -229,7 +229,7 @@ func TestRandomBuffersGetTheirOwnMemory(t *testing.T) {
 				live = slices.Delete(live, i, i+1)
 			case random.IntN(10) == 0:
 				r.disown()
-				r.Evict(slices.DeleteFunc(r.Range.Bindings(r.Range.Idle(nil)), func(pages.Binding) bool { return random.IntN(3) > 0 }))
+				r.Evict(slices.DeleteFunc(r.Range.Bindings(r.Range.Idle()), func(pages.Binding) bool { return random.IntN(3) > 0 }))
 			default:
 				job := r.job(1 + random.Int64N(64*kib<<random.IntN(12)))
 				job.Align, job.Tight, r.full = 1<<random.IntN(22), random.IntN(2) == 0, random.IntN(8) == 0

@@ -61,11 +61,7 @@ func (r *rig) Put(batch ...*pages.Page) { r.store.Put(batch...) }
 func (r *rig) NearlyFull(int64) bool    { return r.full }
 
 func (r *rig) Evict(bindings []pages.Binding) {
-	var leaving pages.Units
-	for _, b := range bindings {
-		leaving.Add(b.Run())
-	}
-	r.Forget(leaving)
+	r.Forget(bindings)
 	r.Range.Unbind(bindings)
 	r.Put(pages.Pages(bindings)...)
 }

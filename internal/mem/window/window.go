@@ -7,6 +7,8 @@
 package window
 
 import (
+	"slices"
+
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/place"
@@ -124,7 +126,7 @@ func (w *Window) giveUnused() {
 
 // DropIdle gives up the pages with no owned unit. The graph must be gone and its
 // launches finished.
-func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle(nil))) }
+func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle())) }
 
 // Loosen suits a new window to eager work, which needs no address to last. The window is
 // never settled.
@@ -136,16 +138,9 @@ func (w *Window) Loosen() {
 // DropUnshared gives up the pages with no owned unit, and whose work has thus finished,
 // that no other window maps. To unmap the others would free nothing.
 func (w *Window) DropUnshared() {
-	var leaving pages.Units
-	for _, b := range w.Range.Bindings(w.Range.Idle(nil)) {
-		if w.claims.shares[b.Page].windows == 1 {
-			leaving.Add(b.Run())
-		}
-	}
-	if leaving.Len() > 0 {
-		w.Forget(leaving)
-		w.drop(w.Range.Bindings(leaving))
-	}
+	leaving := slices.DeleteFunc(w.Range.Bindings(w.Range.Idle()), func(b pages.Binding) bool { return w.claims.shares[b.Page].windows > 1 })
+	w.Forget(leaving)
+	w.drop(leaving)
 }
 
 // Close gives up all pages and addresses. All work must have finished.
