@@ -8,6 +8,7 @@ GOARCH   ?= $(shell go env GOARCH)
 DIST     ?= dist
 LIB      ?= dist/lib
 PYTHON   ?= python3
+PACKAGE  ?= python/gpumem
 RELEASE  := gpumem-$(GOOS)-$(GOARCH)
 
 .PHONY: bench-models test-python test-python-gpu lib python wheel run test test-race test-gpu lint bench fuzz dist
@@ -54,7 +55,8 @@ lib:
 
 # Makes python/ usable in place, with PYTHONPATH=python.
 python:
-	$(MAKE) lib LIB=python/gpumem/lib
+	$(MAKE) lib LIB=$(PACKAGE)/lib
+	$(CC) -O2 -fPIC -fno-plt -fno-semantic-interposition -shared -s -Icapi -o $(PACKAGE)/lib/cupy_native.so python/gpumem/_cupy_native.c
 
 wheel:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(DIST) .

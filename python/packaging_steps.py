@@ -8,16 +8,16 @@ from setuptools.command.build_py import build_py
 
 
 class BuildWithLibrary(build_py):  # type: ignore[misc]
-    """Adds libgpumem.so, which takes Go, make and a C compiler."""
+    """Adds libgpumem.so and cupy_native.so, which take Go, make and a C compiler."""
 
     def run(self) -> None:
         super().run()
         packages = Path("python" if self.editable_mode else self.build_lib)
-        subprocess.run(["make", "lib", f"LIB={packages / 'gpumem' / 'lib'}"], check=True)
+        subprocess.run(["make", "python", f"PACKAGE={packages / 'gpumem'}"], check=True)
 
 
 class PlatformWheel(bdist_wheel):  # type: ignore[misc]
-    """Marks the wheel as for this platform and any Python, since ctypes loads the library."""
+    """Marks the wheel as for this platform and any Python, since ctypes loads both libraries."""
 
     def finalize_options(self) -> None:
         super().finalize_options()

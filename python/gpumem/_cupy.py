@@ -6,7 +6,7 @@ import warnings
 
 import cupy
 
-from . import _cupy_patch, _cupy_peers, _cupy_pool, _library
+from . import _cupy_native, _cupy_patch, _cupy_peers, _cupy_pool, _library
 
 _runtime = cupy.cuda.runtime
 
@@ -42,7 +42,9 @@ def _report_captures(pool: _cupy_pool.Pool) -> None:
     begin, end = streams.begin_capture, streams.end_capture
 
     def describe(stream: cupy.cuda.Stream) -> _library.Stream:
-        return _cupy_pool.describe(stream, stream.device_id if stream.device_id >= 0 else _runtime.getDevice())
+        device = stream.device_id if stream.device_id >= 0 else _runtime.getDevice()
+        described: _library.Stream = _cupy_native.describe(stream.ptr, device)
+        return described
 
     @functools.wraps(begin)
     def begin_capture(self: cupy.cuda.Stream, mode: int | None = None) -> None:

@@ -1,11 +1,13 @@
 """The objects that CuPy gets from an allocation: the memory under an array, or an error."""
 
 import ctypes
-from collections.abc import Callable, Iterable
+import struct
+from collections.abc import Iterable
 
 import cupy
 
-_hide_from_collector = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
+from . import _library
+from ._errors import Error
 
 
 class OutOfMemoryError(cupy.cuda.memory.OutOfMemoryError):  # type: ignore[misc]
@@ -27,34 +29,27 @@ def call_hooks(hooks: Iterable[object], method: str, **arguments: int) -> None:
 
 
 class Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
-    """A buffer that is freed when the last array over it goes. CuPy's PooledMemory allows no subclass."""
+    """A buffer that is freed when the last array over it goes. CuPy's PooledMemory allows no subclass.
+
+    _cupy_native.c makes these objects, and supplies the method `free`.
+    """
 
     identity = "Memory"  # CuPy's word for device memory that is not managed
 
-    # Arrays can outlive this module's names as Python exits.
-    _get_hooks = staticmethod(cupy.cuda.memory_hook.get_memory_hooks)
-
-    def __init__(self, address: int, size: int, device: int, free: Callable[[int], object]) -> None:
-        self._free = free
-        self.ptr, self.size, self.device_id = address, size, device
-        # The collector finalizes the objects of a reference cycle in any order. It could free
-        # this buffer and then run another object's __del__, which still reads the array.
-        _hide_from_collector(self)
-
-    def free(self) -> None:
-        """Gives the buffer back now. A second call does nothing."""
-        address, self.ptr = self.ptr, 0
-        if not address:
-            return
-        hooks = self._get_hooks()
-        if not hooks:
-            self._free(address)
-            return
+    def _free_with_hooks(self, address: int) -> None:
+        hooks = cupy.cuda.memory_hook.get_memory_hooks().values()
         arguments = {"device_id": self.device_id, "mem_size": self.size, "mem_ptr": address, "pmem_id": id(self)}
         try:
-            call_hooks(hooks.values(), "free_preprocess", **arguments)
+            call_hooks(hooks, "free_preprocess", **arguments)
         finally:
-            self._free(address)
-        call_hooks(hooks.values(), "free_postprocess", **arguments)
+            _library.load().functions["free_quickly"](address)
+        call_hooks(hooks, "free_postprocess", **arguments)
 
-    __del__ = free
+
+def fields_offset() -> int:
+    """Returns where a BaseMemory's fields begin, having checked that they are laid out as _cupy_native.c expects."""
+    sample = cupy.cuda.BaseMemory()
+    sample.ptr, sample.size, sample.device_id = 1, 2, 3
+    if not ctypes.string_at(id(sample), type(sample).__basicsize__).startswith(struct.pack("PNi", 1, 2, 3), object.__basicsize__):
+        raise Error("gpumem: this CuPy's BaseMemory has fields that gpumem does not know; use CuPy 13 or 14")
+    return object.__basicsize__

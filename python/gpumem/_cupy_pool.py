@@ -12,32 +12,20 @@ from collections.abc import Iterable
 
 import cupy
 
-from . import _cupy_peers, _library
-from ._cupy_memory import Memory, OutOfMemoryError, call_hooks
+from . import _cupy_native, _cupy_peers, _library
+from ._cupy_memory import Memory, OutOfMemoryError, call_hooks, fields_offset
 from ._errors import Error
 
 _NAME = b"cupy"
 _SIZE_STEP = 512  # both CuPy and gpumem round sizes up to this
 _HUGE = 1 << 62  # more than any device has, yet within the C interface's integers
-_LEGACY_STREAM = 1
 
 _get_device = cupy.cuda.runtime.getDevice
 _get_hooks = cupy.cuda.memory_hook.get_memory_hooks
-# CUPY_CUDA_PER_THREAD_DEFAULT_STREAM decides where CuPy queues the work of stream 0.
-_default_stream: int = sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr()
 
 # The id of gpumem's pool on each device where CuPy has allocated. Opening one makes a context.
 ids: dict[int, int] = {}
 _lock = threading.RLock()  # keeps a new limit from being missed by a pool that is being opened
-
-
-def describe(stream: cupy.cuda.Stream, device: int) -> _library.Stream:
-    """Returns a stream as gpumem takes it."""
-    handle = stream.ptr or _default_stream
-    if handle == _LEGACY_STREAM:
-        return _library.Stream(handle, device, _library.STREAM_UNDECLARED_USES)
-    # CuPy destroys a stream as soon as nothing refers to it.
-    return _library.Stream(handle, device, _library.STREAM_UNDECLARED_USES | _library.STREAM_FLEETING)
 
 
 def _usage() -> _library.PoolUsage:
@@ -51,60 +39,56 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     """The class that CuPy's default pool is changed into. Each method concerns the current device.
 
     The base class still checks and keeps the limit, reads CUPY_GPU_MEMORY_LIMIT, and holds the
-    arrays that were made before gpumem was installed.
+    arrays that were made before gpumem was installed. _cupy_native.c supplies the method `malloc`.
     """
 
     __slots__ = ()
 
-    def _open(self) -> int:
-        """Returns the id of gpumem's pool, which it opens if need be."""
+    def _open(self) -> None:
+        """Opens gpumem's pool, unless it is open."""
         device = _get_device()
         with _lock:
             if device not in ids:
                 # CuPy copies between devices with cudaMemcpy, which needs peer access if the memory is mapped pages.
                 kind = _library.POOL_EAGER if _cupy_peers.all_can_reach(device) else _library.POOL_PLAIN
-                pool = ctypes.c_uint64()
-                _library.load().call("pool_open", device, _NAME, kind, pool)
+                library, pool = _library.load(), ctypes.c_uint64()
+                library.call("pool_open", device, _NAME, kind, pool)
+                _cupy_native.connect(library.functions["alloc"], library.functions["free_quickly"])
                 self._pass_limit_to(pool.value)
                 _cupy_peers.connect(device)
                 ids[device] = pool.value
-            return ids[device]
 
     def _pass_limit_to(self, pool: int) -> None:
         _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
 
-    def malloc(self, size: int) -> cupy.cuda.MemoryPointer:
-        """Allocates for the current stream."""
+    def _malloc_slowly(self, size: int) -> cupy.cuda.MemoryPointer:
+        """Serves the calls of `malloc` that have hooks to call, or an unusual argument."""
         size = operator.index(size)
         if not 0 < size < _HUGE:
             return super().malloc(size)  # a null pointer, or CuPy's own error
-        rounded = (size + _SIZE_STEP - 1) & -_SIZE_STEP
         hooks = _get_hooks()
-        memory = self._allocate_with_hooks(size, rounded, hooks.values()) if hooks else self._allocate(rounded)
+        memory = self._allocate_with_hooks(size, hooks.values()) if hooks else _cupy_native.allocate(self, size)
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    def _allocate(self, size: int) -> Memory:
-        device = _get_device()
-        pool = ids.get(device) or self._open()
-        library, stream, address = _library.load(), describe(cupy.cuda.get_current_stream(device), device), ctypes.c_void_p()
-        status = library.functions["alloc"](stream, size, pool, 0, address)
+    def _recover(self, memory: Memory, status: int) -> None:
+        """Fills a Memory whose allocation has just failed with that status, or raises the error."""
         if status == _library.ERROR_OUT_OF_MEMORY:
             gc.collect()  # as CuPy's own pool does
             super().free_all_blocks()
-            status = library.functions["alloc"](stream, size, pool, 0, address)
-        if not address.value:
-            message = library.last_error()
+            status = _cupy_native.fill(self, memory)
+        if status:
+            message = _library.load().last_error()
             if status == _library.ERROR_OUT_OF_MEMORY:
-                raise OutOfMemoryError(size, self.total_bytes(), self.get_limit(), message)
+                raise OutOfMemoryError(memory.size, self.total_bytes(), self.get_limit(), message)
             raise Error(message)
-        return Memory(address.value, size, device, library.functions["free_quickly"])
 
-    def _allocate_with_hooks(self, size: int, rounded: int, hooks: Iterable[object]) -> Memory:
+    def _allocate_with_hooks(self, size: int, hooks: Iterable[object]) -> Memory:
+        rounded = (size + _SIZE_STEP - 1) & -_SIZE_STEP
         device, address, memory_id = _get_device(), 0, 0
         call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=rounded)
         try:
             before = _usage().reserved
-            memory = self._allocate(rounded)
+            memory: Memory = _cupy_native.allocate(self, size)
             # These two tell of memory that the pool acquires, which is known only afterwards.
             if (growth := _usage().reserved - before) > 0:
                 call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
@@ -145,3 +129,22 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def total_bytes(self) -> int:
         """Returns the bytes that the pool holds."""
         return int(super().total_bytes() + _usage().reserved)
+
+
+Pool.malloc, Memory.free = _cupy_native.bind(
+    {
+        "pool_class": Pool,
+        "memory_class": Memory,
+        "pointer_class": cupy.cuda.MemoryPointer,
+        "get_device": _get_device,
+        "get_stream": cupy.cuda.get_current_stream,
+        "get_hooks": _get_hooks,
+        "pool_ids": ids,
+        "fields_offset": fields_offset(),
+        "size_step": _SIZE_STEP,
+        "huge": _HUGE,
+        # CUPY_CUDA_PER_THREAD_DEFAULT_STREAM decides where CuPy queues the work of stream 0.
+        "default_stream": sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr(),
+    }
+)
+Memory.__del__ = Memory.free

@@ -14,8 +14,6 @@ FOLDER = Path(__file__).parent / "lib"
 VERSION = 2
 ERROR_OUT_OF_MEMORY = 1
 ERROR_CAPTURE = 5
-STREAM_FLEETING = 2
-STREAM_UNDECLARED_USES = 4
 POOL_EAGER = 0
 POOL_PLAIN = 1
 STATE_LIVE = 1
@@ -95,9 +93,9 @@ _PROTOTYPES = {
 }
 
 
-def path() -> Path:
-    """Returns where libgpumem.so is."""
-    library = FOLDER / "libgpumem.so"
+def path(name: str = "libgpumem.so") -> Path:
+    """Returns where one of the package's compiled files is."""
+    library = FOLDER / name
     if not library.exists():
         raise Error(f"gpumem: {library} is missing; {_REINSTALL}")
     return library

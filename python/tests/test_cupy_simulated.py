@@ -4,6 +4,8 @@ import ctypes
 import gc
 import os
 import pickle
+import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 from gpumem import _library
 
 MIB = 1 << 20
+FLEETING, UNDECLARED_USES = 2, 4  # a stream's flags in gpumem.h
 FOLDERS = [Path(__file__).parent / "stand_ins", Path(__file__).parent]
 
 
@@ -40,7 +43,10 @@ def run(body):
 
 
 def watch(cupy, *names):
-    """Returns a list that gains CuPy's calls from now on, and the calls of gpumem that are named."""
+    """Returns a list that gains CuPy's calls from now on, and the calls of gpumem that are named.
+
+    To see the allocations and frees that C makes, call it before the first allocation.
+    """
     calls, functions = cupy.machine.calls, _library.load().functions
 
     def logged(name, function):
@@ -48,7 +54,7 @@ def watch(cupy, *names):
             calls.append((name, (first.handle, first.device, first.flags)) if isinstance(first, _library.Stream) else (name, first, *rest))
             return function(first, *rest)
 
-        return call
+        return type(function)(call)
 
     functions.update({name: logged(name, functions[name]) for name in names})
     calls.clear()
@@ -58,16 +64,18 @@ def watch(cupy, *names):
 def tensor(size, device=0):
     """Allocates as PyTorch does, and returns the address."""
     address = ctypes.c_void_p()
-    _library.load().call("alloc", _library.Stream(0, device, _library.STREAM_UNDECLARED_USES), size, 0, 0, address)
+    _library.load().call("alloc", _library.Stream(0, device, UNDECLARED_USES), size, 0, 0, address)
     return address.value
 
 
 def test_import_starts_nothing(python):
-    code = (
-        "import cupy, gpumem; gpumem.install(); print(cupy.cuda.get_allocator().__module__, 'libgpumem' in open('/proc/self/maps').read())"
-    )
+    code = """
+import cupy, gpumem
+gpumem.install()
+print(cupy.cuda.get_allocator().__qualname__, "libgpumem" in open("/proc/self/maps").read())
+"""
     result = python("-m", "gpumem", "-c", code, path=FOLDERS)
-    assert (result.stdout, result.stderr) == ("gpumem._cupy_pool False\n", "")
+    assert (result.stdout, result.stderr) == ("Pool.malloc False\n", "")
 
 
 def test_an_earlier_allocator_stays_with_a_warning(python):
@@ -75,6 +83,78 @@ def test_an_earlier_allocator_stays_with_a_warning(python):
     result = python("-c", code, path=FOLDERS)
     assert result.stdout == "1\n"
     assert "CuPy keeps the allocator" in result.stderr
+
+
+def test_cupy_with_other_fields_is_refused(python):
+    code = """
+import cupy, gpumem
+cupy.cuda.BaseMemory = cupy.compiled_class(b"cupy.BaseMemory", (b"size", "n"), (b"ptr", "n"), (b"device_id", "i"))
+gpumem.install()
+"""
+    assert "fields that gpumem does not know" in python("-c", code, path=FOLDERS).stderr
+
+
+def test_arrays_that_are_left_at_exit(python):
+    code = """
+import cupy, simulated_machine, sys
+simulated_machine.start(cupy.machine.devices)
+early, cycle, sys.late = cupy.cuda.alloc(1), [cupy.cuda.alloc(1)], cupy.cuda.alloc(1)
+cycle.append(cycle)
+"""
+    result = python("-m", "gpumem", "-c", code, path=FOLDERS)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+@simulated()
+def test_usual_calls_run_none_of_gpumems_python(cupy, pool):
+    assert cupy.cuda.get_allocator() == pool.malloc
+    cupy.cuda.alloc(1)
+    modules = set()
+    sys.setprofile(lambda frame, event, argument: modules.add(frame.f_globals["__name__"]))
+    for stream in (0, 2):
+        cupy.Stream(stream).use()
+        cupy.cuda.alloc(1000)
+    sys.setprofile(None)
+    assert modules == {"cupy", __name__}
+
+
+@simulated()
+def test_calls_leak_no_objects(cupy, pool):
+    stream, hooks = cupy.Stream(2), cupy.cuda.memory_hook.get_memory_hooks()
+    stream.use()
+    pool.set_limit(size=MIB)
+
+    def counts_after(rounds):
+        for _ in range(rounds):
+            pool.malloc(1000), pool.malloc(size=1000)
+            with pytest.raises(cupy.OutOfMemoryError):
+                pool.malloc(2 * MIB)
+        gc.collect()
+        return [sys.getrefcount(item) for item in (pool, stream, hooks, type(pool.malloc(1).mem))]
+
+    assert counts_after(1) == counts_after(3)
+
+
+@simulated()
+def test_other_threads_run_while_gpumem_waits(cupy, pool):
+    """sem_wait takes the place of alloc and free_quickly, so a stream's handle and a buffer's address name the semaphore."""
+    libc, semaphore = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.sem_init(semaphore, 0, 0)
+    _library.load().functions.update(alloc=libc.sem_wait, free_quickly=libc.sem_wait)
+    pool._open()
+    cupy.Stream(ctypes.addressof(semaphore)).use()
+    sys.setswitchinterval(1000)  # another thread now runs only if this one gives up Python's lock
+    signal.alarm(60)
+
+    def while_waiting(call):
+        begun = threading.Event()
+        threading.Thread(target=lambda: (begun.wait(), libc.sem_post(semaphore))).start()
+        begun.set()
+        return call()
+
+    memory = while_waiting(lambda: cupy.cuda.alloc(1).mem)
+    memory.ptr = ctypes.addressof(semaphore)
+    while_waiting(memory.free)
 
 
 @simulated()
@@ -188,14 +268,41 @@ def test_free_all_blocks_says_whose_trim_it_is(cupy, pool):
 def test_requests_that_are_empty_or_wrong(cupy, pool):
     calls = watch(cupy, "alloc")
     assert (cupy.cuda.alloc(0).ptr, calls) == (0, [])
+    for arguments in [(1.5,), (), (1, 1)]:
+        with pytest.raises(TypeError):
+            pool.malloc(*arguments)
     with pytest.raises(TypeError):
-        cupy.cuda.alloc(1.5)
+        pool.malloc(1, size=1)
+    assert [cupy.cuda.alloc(size).mem.size for size in (-1, 2**62, 2**64)] == [-1, 2**62, 2**64]  # from CuPy's own pool
+    assert calls == []
     with pytest.raises(ValueError, match="a limit of 0 bytes"):
         gpumem.set_limit(0)
     cupy.Stream(0xDEAD0).use()
     with pytest.raises(gpumem.Error, match="CUDA_ERROR_INVALID_HANDLE"):
         cupy.cuda.alloc(1)
     assert pool.used_bytes() == 0
+
+
+@simulated()
+def test_size_may_be_a_keyword_or_any_integer_type(cupy, pool):
+    class Size:
+        def __index__(self):
+            return 513
+
+    assert (pool.malloc(size=513).mem.size, pool.malloc(Size()).mem.size) == (1024, 1024)
+
+
+@simulated()
+def test_cupys_errors_pass_through(cupy, pool):
+    cupy.cuda.runtime.getDeviceCount = lambda: 1 // 0
+    with pytest.raises(ZeroDivisionError):
+        cupy.cuda.alloc(1)
+    cupy.cuda.runtime.getDeviceCount = lambda: 1
+    for stream, error in [(object(), AttributeError), (cupy.Stream(None), TypeError)]:
+        cupy.Stream.use(stream)
+        with pytest.raises(error):
+            cupy.cuda.alloc(1)
+    assert gpumem.memory()["peak_live"] == 0
 
 
 @simulated()
@@ -206,6 +313,7 @@ def test_garbage_is_collected_before_failing(cupy, pool):
     cycle.append(cycle)
     del cycle
     assert cupy.cuda.alloc(8 * MIB).ptr
+    assert _library.load().stats(0).failures == 1
 
 
 @simulated()
@@ -255,10 +363,25 @@ def test_hooks(cupy, pool):
 
 
 @simulated()
+def test_hooks_hear_of_an_earlier_arrays_free_and_cannot_prevent_it(cupy, pool):
+    class Hook:
+        def free_preprocess(self, **arguments):
+            raise LookupError(arguments)
+
+    memory = cupy.cuda.alloc(1000).mem
+    buffer = {"device_id": 0, "mem_size": 1024, "mem_ptr": memory.ptr, "pmem_id": id(memory)}
+    cupy.cuda.memory_hook.get_memory_hooks()["hook"] = Hook()
+    with pytest.raises(LookupError) as caught:
+        memory.free()
+    memory.free()
+    assert (caught.value.args, pool.used_bytes()) == ((buffer,), 0)
+
+
+@simulated()
 def test_legacy_stream_reuses_at_once(cupy, pool):
     calls = watch(cupy, "alloc")
     assert cupy.cuda.alloc(8 * MIB).ptr == cupy.cuda.alloc(8 * MIB).ptr
-    assert calls == [("alloc", (1, 0, _library.STREAM_UNDECLARED_USES))] * 2
+    assert calls == [("alloc", (1, 0, UNDECLARED_USES))] * 2
 
 
 @simulated()
@@ -281,7 +404,7 @@ def test_stream_0_can_mean_the_per_thread_stream(cupy, pool):
     thread.start()
     thread.join()
     assert addresses[0] == addresses[1] != addresses[2]
-    assert calls == [("alloc", (2, 0, _library.STREAM_UNDECLARED_USES | _library.STREAM_FLEETING))] * 3
+    assert calls == [("alloc", (2, 0, UNDECLARED_USES | FLEETING))] * 3
 
 
 @simulated()
@@ -297,7 +420,7 @@ def test_device_waits_are_reported(cupy, pool):
 @simulated()
 def test_captures_are_reported(cupy, pool):
     calls = watch(cupy, "alloc", "stream_retire")
-    stream, named = cupy.Stream(2), (2, 0, _library.STREAM_UNDECLARED_USES | _library.STREAM_FLEETING)
+    stream, named = cupy.Stream(2), (2, 0, UNDECLARED_USES | FLEETING)
     for _ in range(2):
         stream.begin_capture(mode=1)
         assert stream.end_capture() == "graph"

@@ -193,6 +193,16 @@ def test_hooks(pool):
     assert report.getvalue().startswith(f"_root (16.00MB, {pool.total_bytes() / MIB:.2f}MB)")
 
 
+def test_hooks_hear_of_an_earlier_arrays_free(pool):
+    assert cupy.cuda.get_allocator() == pool.malloc
+    x, log = empty(1), io.StringIO()
+    address = x.data.ptr
+    with cupy.cuda.memory_hooks.DebugPrintHook(log):
+        del x
+    event = json.loads(log.getvalue())
+    assert (event["hook"], event["mem_ptr"], event["mem_size"], pool.used_bytes()) == ("free", address, MIB, 0)
+
+
 @pytest.mark.parametrize("stream", [new_stream, lambda: cupy.cuda.Stream.ptds], ids=["new", "per-thread"])
 @pytest.mark.parametrize("mode", ["Relaxed", "Global"])
 def test_graph_keeps_its_temporaries(pool, stream, mode):

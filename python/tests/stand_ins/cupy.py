@@ -1,6 +1,8 @@
 """The few parts of CuPy that gpumem touches, for tests on the simulated device. It has memory but no arrays or kernels."""
 
+import ctypes
 import os
+import struct
 import sys
 import threading
 import warnings
@@ -57,8 +59,25 @@ class Stream:
         return "graph"
 
 
-class BaseMemory:
-    __slots__ = ("device_id", "ptr", "size")
+def compiled_class(name, *fields):
+    """Returns a class whose objects hold C integers, each given as its name and its format in the module struct."""
+    kinds = {"i": 1, "n": 19}  # Python's T_INT and T_PYSSIZET
+
+    def lasting(data):
+        buffer = ctypes.create_string_buffer(data)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))
+        return ctypes.addressof(buffer)
+
+    members, offset = b"", object.__basicsize__
+    for field, form in fields:
+        members += struct.pack("PiniP", lasting(field), kinds[form], offset, 0, 0)  # a PyMemberDef
+        offset += 8
+    slots = struct.pack("iPiP", 72, lasting(members + bytes(40)), 0, 0)  # Py_tp_members, and the end
+    spec = struct.pack("PiiIP", lasting(name), offset, 0, 1 << 10, lasting(slots))  # Py_TPFLAGS_BASETYPE
+    return ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p)(("PyType_FromSpec", ctypes.pythonapi))(spec)
+
+
+BaseMemory = compiled_class(b"cupy.BaseMemory", (b"ptr", "n"), (b"size", "n"), (b"device_id", "i"))
 
 
 class MemoryPointer:

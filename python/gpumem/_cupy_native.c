@@ -1,0 +1,159 @@
+// The usual allocation and free of a CuPy array, which in Python would take several times as long as on CuPy's
+// own pool. Whatever is unusual goes to a method of Pool (_cupy_pool.py) or of Memory (_cupy_memory.py).
+//
+// Python's lock is released around each call of gpumem. The call may wait for the device, or for a thread that is
+// waiting for the device, while the device waits for a stream's callback that needs Python's lock.
+#include <sys/types.h>
+
+#include "gpumem.h"
+
+// These are from Python's stable ABI. Python.h would add macros that depend on the layout of an object, which
+// differs in free-threaded builds. Without it one binary serves every Python, and needs no headers to build.
+// .ci/python checks the declarations against Python.h.
+#ifndef Py_PYTHON_H
+typedef struct PyObject PyObject;
+typedef struct PyTypeObject PyTypeObject;
+typedef struct PyThreadState PyThreadState;
+typedef PyObject *(*PyCFunction)(PyObject *, PyObject *);
+typedef struct PyMethodDef {
+  const char *name;
+  PyCFunction function;
+  int flags;
+  const char *doc;
+} PyMethodDef;
+enum { METH_VARARGS = 1, METH_KEYWORDS = 2, METH_NOARGS = 4 };
+#endif
+void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyObject_GC_UnTrack(void *);
+PyObject *PyErr_Occurred(void), *Py_BuildValue(const char *, ...), *PyUnicode_InternFromString(const char *);
+PyObject *PyObject_Call(PyObject *, PyObject *, PyObject *), *PyObject_CallNoArgs(PyObject *);
+PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyObject_CallMethod(PyObject *, const char *, const char *, ...);
+PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyObject_GetAttrString(PyObject *, const char *);
+PyObject *PyDict_GetItem(PyObject *, PyObject *), *PyDict_GetItemString(PyObject *, const char *);
+PyObject *PyTuple_GetItem(PyObject *, ssize_t), *PyDescr_NewMethod(PyTypeObject *, PyMethodDef *);
+ssize_t PyTuple_Size(PyObject *), PyLong_AsSsize_t(PyObject *);
+int PyObject_IsTrue(PyObject *);
+PyThreadState *PyEval_SaveThread(void);
+void PyEval_RestoreThread(PyThreadState *);
+
+// These are set before the first allocation. The objects are never released, since arrays can outlive modules.
+static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, *pointer_class, *zero, *ptr_name;
+static ssize_t fields_offset, size_step, huge, default_stream;
+static __typeof__(((gpumem_api *)0)->alloc) alloc;
+static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
+
+// The fields of CuPy's BaseMemory. Setting them as attributes would add a quarter to the time.
+typedef struct {
+  void *ptr;
+  size_t size;
+  int device_id;
+} memory_fields;
+
+static memory_fields *fields_of(PyObject *memory) { return (memory_fields *)((char *)memory + fields_offset); }
+
+// Reports whether a call succeeded, and drops its result.
+static int succeeded(PyObject *result) {
+  Py_DecRef(result);
+  return result != NULL;
+}
+
+// Returns 1 if this thread has entered a memory hook, 0 if not, and -1 with an exception.
+static int has_hooks(void) {
+  PyObject *hooks = PyObject_CallNoArgs(get_hooks);
+  int any = hooks ? PyObject_IsTrue(hooks) : -1;
+  Py_DecRef(hooks);
+  return any;
+}
+
+// Returns one of CuPy's streams as gpumem takes it.
+gpumem_stream gpumem_cupy_describe(uintptr_t ptr, int32_t device) {
+  enum { legacy_stream = 1 };
+  uintptr_t handle = ptr ? ptr : (uintptr_t)default_stream;
+  // CuPy destroys a stream as soon as nothing refers to it.
+  return (gpumem_stream){handle, device, GPUMEM_STREAM_UNDECLARED_USES | (handle == legacy_stream ? 0 : GPUMEM_STREAM_FLEETING)};
+}
+
+// Tries once to give an empty Memory a buffer of its size, for the current stream. Returns a status, or -1 with an exception.
+int gpumem_cupy_fill(PyObject *pool, PyObject *memory) {
+  int status = -1;
+  PyObject *device = PyObject_CallNoArgs(get_device), *id = NULL, *stream = NULL, *ptr = NULL;
+  if (device && !(id = PyDict_GetItem(pool_ids, device)) && succeeded(PyObject_CallMethod(pool, "_open", NULL)))
+    id = PyDict_GetItem(pool_ids, device);
+  if (id && (stream = PyObject_CallFunctionObjArgs(get_stream, device, NULL)) && (ptr = PyObject_GetAttr(stream, ptr_name))) {
+    memory_fields *fields = fields_of(memory);
+    fields->device_id = PyLong_AsSsize_t(device);
+    gpumem_pool from = PyLong_AsSsize_t(id);
+    gpumem_stream on = gpumem_cupy_describe(PyLong_AsSsize_t(ptr), fields->device_id);
+    if (!PyErr_Occurred()) {
+      PyThreadState *thread = PyEval_SaveThread();
+      status = alloc(on, fields->size, from, 0, &fields->ptr);
+      PyEval_RestoreThread(thread);
+    }
+  }
+  Py_DecRef(ptr), Py_DecRef(stream), Py_DecRef(device);
+  return status;
+}
+
+// Returns a Memory with a buffer, and calls no hook.
+PyObject *gpumem_cupy_allocate(PyObject *pool, ssize_t size) {
+  PyObject *memory = PyObject_CallNoArgs(memory_class);
+  if (!memory) return NULL;
+  // The collector finalizes the objects of a reference cycle in any order. It could free
+  // this buffer and then run another object's __del__, which still reads the array.
+  PyObject_GC_UnTrack(memory);
+  fields_of(memory)->size = (size + size_step - 1) & -size_step;
+  int status = gpumem_cupy_fill(pool, memory);
+  if (status == GPUMEM_OK || (status > 0 && succeeded(PyObject_CallMethod(pool, "_recover", "Oi", memory, status)))) return memory;
+  Py_DecRef(memory);
+  return NULL;
+}
+
+static PyObject *pool_malloc(PyObject *pool, PyObject *arguments, PyObject *keywords) {
+  ssize_t size = !keywords && PyTuple_Size(arguments) == 1 ? PyLong_AsSsize_t(PyTuple_GetItem(arguments, 0)) : 0;
+  PyObject *result;
+  if (0 < size && size < huge && has_hooks() == 0) {
+    PyObject *memory = gpumem_cupy_allocate(pool, size);
+    result = memory ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
+    Py_DecRef(memory);
+  } else {
+    PyErr_Clear(); // the method meets the same error, and raises it
+    PyObject *method = PyObject_GetAttrString(pool, "_malloc_slowly");
+    result = method ? PyObject_Call(method, arguments, keywords) : NULL;
+    Py_DecRef(method);
+  }
+  return result;
+}
+
+static PyObject *memory_free(PyObject *memory, PyObject *unused) {
+  void *address = fields_of(memory)->ptr;
+  if (address) {
+    fields_of(memory)->ptr = NULL;
+    int hooks = has_hooks();
+    if (hooks) return hooks < 0 ? NULL : PyObject_CallMethod(memory, "_free_with_hooks", "n", (ssize_t)address);
+    PyThreadState *thread = PyEval_SaveThread();
+    free_quickly(address);
+    PyEval_RestoreThread(thread);
+  }
+  return Py_BuildValue(""); // None
+}
+
+// Takes what this file needs from a dictionary, and returns the methods Pool.malloc and Memory.free.
+PyObject *gpumem_cupy_bind(PyObject *names) {
+  static PyMethodDef malloc_method = {"malloc", (PyCFunction)pool_malloc, METH_VARARGS | METH_KEYWORDS,
+                                      "malloc($self, size)\n--\n\nAllocates for the current stream."};
+  static PyMethodDef free_method = {"free", memory_free, METH_NOARGS, "Gives the buffer back now. A second call does nothing."};
+  Py_IncRef(names);
+#define OBJECT(name) name = PyDict_GetItemString(names, #name)
+#define NUMBER(name) name = PyLong_AsSsize_t(PyDict_GetItemString(names, #name))
+  PyObject *OBJECT(pool_class);
+  OBJECT(get_device), OBJECT(get_stream), OBJECT(get_hooks), OBJECT(pool_ids), OBJECT(memory_class), OBJECT(pointer_class);
+  NUMBER(fields_offset), NUMBER(size_step), NUMBER(huge), NUMBER(default_stream);
+  zero = Py_BuildValue("i", 0);
+  ptr_name = PyUnicode_InternFromString("ptr");
+  return Py_BuildValue("NN", PyDescr_NewMethod((PyTypeObject *)pool_class, &malloc_method),
+                       PyDescr_NewMethod((PyTypeObject *)memory_class, &free_method));
+}
+
+// Takes two functions of gpumem's table, once the library has started.
+void gpumem_cupy_connect(__typeof__(alloc) table_alloc, __typeof__(free_quickly) table_free_quickly) {
+  alloc = table_alloc, free_quickly = table_free_quickly;
+}
