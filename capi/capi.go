@@ -21,6 +21,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
@@ -34,7 +35,7 @@ var (
 	opensMu sync.Mutex // guards opens, and changes of current
 	opens   int
 
-	queue = (*service.Queue)(unsafe.Pointer(&C.gpumem_queue))
+	room = (*shelf.Room)(unsafe.Pointer(&C.gpumem_shelves))
 )
 
 func init() { service.Listening = (*atomic.Int32)(unsafe.Pointer(&C.gpumem_listening)) }
@@ -53,7 +54,7 @@ func Open(allocators ...*alloc.Allocator) (*Interface, error) {
 	if opens > 0 {
 		return nil, fmt.Errorf("%w: the C interface is open already", alloc.ErrBusy)
 	}
-	s, err := service.Over(allocators, queue)
+	s, err := service.Over(allocators)
 	if err != nil {
 		return nil, err
 	}
@@ -94,14 +95,24 @@ func addOpen(simulated sim.Config) error {
 		if err != nil {
 			return err
 		}
-		s, err := service.Open(driver, queue)
+		s, err := service.Open(driver, room)
 		if err != nil {
 			return err
 		}
+		showDriver(driver)
 		current.Store(s)
 	}
 	opens++
 	return nil
+}
+
+// showDriver lets C ask the real driver about a stream. It must go through Go to ask any other.
+func showDriver(driver cuda.Driver) {
+	var isCapturing, getID uintptr
+	if inC, ok := driver.(interface{ StreamQuestions() (uintptr, uintptr) }); ok {
+		isCapturing, getID = inC.StreamQuestions()
+	}
+	C.gpumem_set_stream_questions(C.uintptr_t(isCapturing), C.uintptr_t(getID))
 }
 
 func driverFor(simulated sim.Config) (cuda.Driver, error) {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -26,7 +27,7 @@ var (
 	_ [C.sizeof_gpumem_stats]byte      = [unsafe.Sizeof(service.Stats{})]byte{}
 	_ [C.sizeof_gpumem_layout]byte     = [unsafe.Sizeof(heap.Layout{})]byte{}
 	_ [C.sizeof_gpumem_pool_usage]byte = [unsafe.Sizeof(service.Usage{})]byte{}
-	_ [C.sizeof_gpumem_free_queue]byte = [unsafe.Sizeof(service.Queue{})]byte{}
+	_ [C.sizeof_shelf_room]byte        = [unsafe.Sizeof(shelf.Room{})]byte{}
 )
 
 func streamOf(s C.gpumem_stream) service.Stream {
@@ -76,6 +77,15 @@ func gpumemAllocCached(stream C.gpumem_stream, size C.size_t, tag C.gpumem_tag, 
 	return callFor(address, func(s *service.Service) (cuda.DevicePtr, error) {
 		return s.AllocCached(streamOf(stream), uint64(size), uint64(tag)), nil
 	})
+}
+
+//export gpumemIdentify
+func gpumemIdentify(stream C.gpumem_stream, id *C.uint64_t) (running C.bool) {
+	if s := current.Load(); s != nil {
+		found, ok := s.Identify(streamOf(stream))
+		*id, running = C.uint64_t(found), C.bool(ok)
+	}
+	return running
 }
 
 //export gpumemAllocAt

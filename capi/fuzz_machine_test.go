@@ -16,6 +16,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
+	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/testing/ctable"
@@ -29,7 +30,7 @@ var table = ctable.At((*Interface)(nil).Table())
 func openOn(driver cuda.Driver) error {
 	opensMu.Lock()
 	defer opensMu.Unlock()
-	s, err := service.Open(driver, queue)
+	s, err := service.Open(driver, room)
 	if err == nil {
 		opens = 1
 		current.Store(s)
@@ -44,8 +45,9 @@ func abandon() {
 	}
 	defer opensMu.Unlock()
 	opens = 0
-	current.Store(nil)
-	queue.State.Store(0)
+	if current.Swap(nil) != nil {
+		*room = shelf.Room{}
+	}
 }
 
 // A machine runs a script as a correct C program would, and keeps a model of what it has done.

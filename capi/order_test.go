@@ -24,7 +24,7 @@ const callerSize = 4 << 20
 func newCaller(t *testing.T) caller {
 	c := caller{t: t, sim: testdevice.Sim(t, sim.Config{Devices: 2, Lazy: true}).Sim}
 	var err error
-	c.Service, err = service.Open(c.sim, &service.Queue{})
+	c.Service, err = service.Open(c.sim, nil)
 	c.must(err)
 	t.Cleanup(func() {
 		_, err := c.Close()

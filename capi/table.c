@@ -9,7 +9,7 @@
 
 #include "_cgo_export.h"
 
-gpumem_free_queue gpumem_queue;
+shelf_room gpumem_shelves;
 int32_t gpumem_listening = -1;
 
 // Each thread's message. Go puts a library's thread-local variables in static TLS, of
@@ -58,25 +58,42 @@ static gpumem_status open_interface(const gpumem_config *config) {
 }
 static gpumem_status close_interface(void) { return GO(gpumemClose()); }
 
+// The real driver's cuStreamIsCapturing and cuStreamGetId, or NULL.
+static int (*stream_is_capturing)(uintptr_t, int *), (*stream_get_id)(uintptr_t, uint64_t *);
+
+void gpumem_set_stream_questions(uintptr_t is_capturing, uintptr_t get_id) {
+  stream_is_capturing = (int (*)(uintptr_t, int *))is_capturing, stream_get_id = (int (*)(uintptr_t, uint64_t *))get_id;
+}
+
+// Gets a fleeting stream's id, unless it is capturing: the question would break that capture.
+static bool identify(shelf_key *key) {
+  enum { LEGACY = 1, PER_THREAD = 2 };
+  uintptr_t handle = key->stream.handle;
+  if (handle != PER_THREAD && (handle <= LEGACY || !(key->stream.flags & GPUMEM_STREAM_FLEETING))) return true;
+  if (!stream_get_id) return gpumemIdentify(key->stream, &key->stream_id);
+  int capturing;
+  return !stream_is_capturing(handle, &capturing) && !capturing && !stream_get_id(handle, &key->stream_id);
+}
+
+static bool from_shelf(gpumem_stream stream, size_t size, gpumem_pool pool, void **address) {
+  if (forked || !address || size - 1 >= SHELF_LARGEST || (uint32_t)stream.device >= SHELF_DEVICES) return false;
+  shelf_table *table = &gpumem_shelves.tables[stream.device];
+  shelf_key key = {stream, 0, pool};
+  return __atomic_load_n(&table->bytes, __ATOMIC_RELAXED) && identify(&key) && (*address = shelf_pop(table, &key, size));
+}
+
 static gpumem_status alloc(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address) {
+  if (from_shelf(stream, size, pool, address)) return GPUMEM_OK;
   return GO_FOR(address, true, gpumemAlloc(stream, size, pool, tag, (uintptr_t *)address));
 }
 
-static gpumem_status free_now(void *address, gpumem_tag tag) {
-  return forked || !address ? GPUMEM_OK : gpumemFree((uintptr_t)address, tag);
-}
+// Reports whether a free needs nothing more.
+static bool to_shelf(void *address) { return forked || !address || shelf_push(&gpumem_shelves, (uintptr_t)address); }
+
+static gpumem_status free_now(void *address, gpumem_tag tag) { return to_shelf(address) ? GPUMEM_OK : gpumemFree((uintptr_t)address, tag); }
 
 static void free_quickly(void *address) {
-  if (forked || !address) return;
-  uint64_t state = __atomic_load_n(&gpumem_queue.state, __ATOMIC_RELAXED);
-  uint64_t count = state / GPUMEM_QUEUE_ONE;
-  if (state % GPUMEM_QUEUE_ONE == GPUMEM_QUEUE_OPEN && count < GPUMEM_QUEUE_LENGTH &&
-      __atomic_compare_exchange_n(&gpumem_queue.state, &state, state | GPUMEM_QUEUE_LOCKED, false, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED)) {
-    gpumem_queue.addresses[count] = (uintptr_t)address;
-    __atomic_store_n(&gpumem_queue.state, state + GPUMEM_QUEUE_ONE, __ATOMIC_RELEASE);
-  } else {
-    gpumemFreeOrLog((uintptr_t)address);
-  }
+  if (!to_shelf(address)) gpumemFreeOrLog((uintptr_t)address);
 }
 
 static gpumem_status use(const void *address, gpumem_stream stream) { return GO(gpumemUse((uintptr_t)address, stream)); }
@@ -167,6 +184,7 @@ static gpumem_status transient(const void *address) { return GO(gpumemTransient(
 
 static gpumem_status synchronize(int32_t device) { return GO(gpumemSynchronize(device)); }
 static gpumem_status alloc_cached(gpumem_stream stream, size_t size, gpumem_tag tag, void **address) {
+  if (from_shelf(stream, size, 0, address)) return GPUMEM_OK;
   return GO_FOR(address, true, gpumemAllocCached(stream, size, tag, (uintptr_t *)address));
 }
 static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_WITH(result, gpumemLayout(device, result)); }

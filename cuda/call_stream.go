@@ -47,3 +47,9 @@ func (d *driver) StreamWaitValue32(s Stream, p DevicePtr, value uint32) error {
 func (d *driver) StreamGetID(s Stream) (uint64, error) {
 	return ask[uint64](d.cu.StreamGetId, uintptr(s))
 }
+
+// StreamQuestions returns the addresses of cuStreamIsCapturing and cuStreamGetId, for C code that
+// cannot afford to enter Go. Either is 0 if the driver lacks it.
+func (d *driver) StreamQuestions() (isCapturing, getID uintptr) {
+	return uintptr(d.cu.StreamIsCapturing), uintptr(d.cu.StreamGetId)
+}

@@ -150,6 +150,9 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 	if b.cache != nil {
 		return b, nil
 	}
+	if request.Means == arena.HitOnly {
+		return b, ErrBeyondMeans
+	}
 	request.Missed = true
 	return s.miss(c, request, part)
 }
@@ -214,7 +217,12 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		} else { // a capturing stream cannot be made to wait for work outside its capture
 			d.Context = part.Context()
 		}
-		err := st.Satisfy(d, job)
+		var err error
+		if request.Means == arena.AnyMeans {
+			err = st.Satisfy(d, job)
+		} else if err = st.try(d, job, false); errors.As(err, new(pages.Shortage)) {
+			return ErrBeyondMeans
+		}
 		if err == nil && c.Whole && part == nil {
 			st.shedOutgrown()
 		}

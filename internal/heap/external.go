@@ -1,6 +1,8 @@
 package heap
 
 import (
+	"errors"
+
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -9,7 +11,16 @@ import (
 // This file has the calls for external buffers, which package arena describes.
 
 // Externals returns the books of the heap's external buffers.
-func (h *Heap) Externals() *arena.Externals { return &h.externals }
+func (h *Heap) Externals() *arena.Externals { return h.state.index.shared.Externals }
+
+// KeepExternalsIn moves those books, before the heap has its first external buffer.
+func (h *Heap) KeepExternalsIn(books *arena.Externals) { h.state.index.shared.Externals = books }
+
+// ErrBeyondMeans is the failure of a request that needs more than its [arena.Means].
+var ErrBeyondMeans = errors.New("gpumem: the request needs more than it was allowed")
+
+// Ordinary reports whether the buffer, which is not empty, is neither a graph's nor lent work's.
+func (b Buffer) Ordinary() bool { return b.cache.direct != nil }
 
 // TryExternal returns an external buffer from the default pool, if a cached block serves it
 // and nothing calls for a slow path. Otherwise it returns the zero Buffer.
@@ -60,7 +71,7 @@ type Layout struct {
 
 // Layout returns how the reserved bytes are cut up.
 func (st *State) Layout() Layout {
-	e, buffers := &st.external, st.heap.externals.Tallies(nil)[0].Buffers
+	e, buffers := &st.external, st.heap.Externals().Tallies(nil)[0].Buffers
 	// PyTorch asks at every memory_allocated, so among many blocks the calls since must pay for a new look.
 	const few = 256
 	calls := buffers.Added + buffers.Removed
@@ -90,5 +101,5 @@ func (st *State) ResetCounters(reset func(*pages.Counter)) {
 	for _, c := range []*pages.Counter{&e.retries, &e.hostWaits, &e.freeBlocks, &e.stranded} {
 		reset(c)
 	}
-	st.heap.externals.Tallies(reset)
+	st.heap.Externals().Tallies(reset)
 }

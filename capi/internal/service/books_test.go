@@ -130,7 +130,7 @@ func TestIDsOutlastAService(t *testing.T) {
 func TestGoAndCShareMemoryButNotBuffers(t *testing.T) {
 	r := &rig{t: t, sim: sim.New(sim.Config{Memory: 1 << 30, Lazy: true})}
 	a := must(alloc.Open(alloc.Config{Driver: r.sim}))
-	r.Service = must(Over([]*alloc.Allocator{a}, &Queue{}))
+	r.Service = must(Over([]*alloc.Allocator{a}))
 	gone := r.stream(0, Fleeting)
 	r.ok(r.Free(r.written(gone, 800*mib, 0), 0))
 	r.destroy(gone)

@@ -31,27 +31,26 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 
 // AllocAt is Alloc with no fast path, and at an address unless that is 0.
 func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
-	d, err := s.open(on.Device)
+	d, err := s.opening(s.stocked(on.Device))
 	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
-	b, err := d.alloc(on, size, from, tag, at)
+	p, err := d.alloc(on, size, from, tag, at)
 	if errors.Is(err, alloc.ErrOutOfMemory) {
 		d.failures.Inc()
 	}
-	if err != nil || size == 0 {
-		return 0, err
-	}
-	return s.handOut(b)
+	return p, err
 }
 
 // AllocCached serves the usual request with no lock of the service's: from the default pool, on the
 // device's latest stream, with a cached block. Otherwise it returns 0.
 func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr) {
-	if d, err := s.device(on.Device); err == nil {
+	if d, err := s.stocked(on.Device); err == nil {
+		ticket := d.shelves.Ticket()
 		if st := d.recent.Load(); st.is(on) {
 			if b := st.lease.TryExternal(int64(size), tag); b.Size() > 0 {
 				p, _ = s.handOut(b) // the next call says that the service has closed
+				d.stock(ticket, b, on, st, nil)
 			}
 		}
 	}
@@ -68,14 +67,15 @@ func (s *Service) handOut(b heap.Buffer) (cuda.DevicePtr, error) {
 	return b.Addr(), nil
 }
 
-func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (b heap.Buffer, err error) {
+func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (p cuda.DevicePtr, err error) {
+	ticket := d.shelves.Ticket()
 	if size > blocks.MaxSize {
-		return b, fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
+		return 0, fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
 	}
 	var named *pool
 	if from != 0 {
 		if named, err = d.pool(from); err != nil {
-			return b, err
+			return 0, err
 		}
 	}
 	request := arena.Request{N: int64(size), At: at, External: true, Tag: tag}
@@ -86,14 +86,29 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 				return err
 			}
 		}
-		return named.withinLimit(request, func() error {
+		var b heap.Buffer
+		err = named.withinLimit(request, func() error {
 			return d.withRetry(func() (err error) {
+				if request.Means = d.meansFor(request, named); request.Means != arena.AnyMeans {
+					if b, err = serve(st.lease, request, named, source); !errors.Is(err, heap.ErrBeyondMeans) {
+						return err
+					}
+					request.Means = arena.AnyMeans
+				}
+				d.shelves.TakeBack()
 				b, err = serve(st.lease, request, named, source)
 				return err
 			})
 		})
+		if err != nil || size == 0 {
+			return err
+		}
+		if p, err = d.service.handOut(b); u == nil {
+			d.stock(ticket, b, on, st, named)
+		}
+		return err
 	})
-	return b, err
+	return p, err
 }
 
 func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Pool) (b heap.Buffer, err error) {
@@ -124,20 +139,26 @@ func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Poo
 
 func (s *Service) deviceOf(c *heap.Cache) *device { return s.devices[c.Pool.Heap().Device.Ordinal] }
 
-// catchUpAt does what callers have left for later on the device of an address.
-func (s *Service) catchUpAt(p cuda.DevicePtr) {
+// withdraw lets the core alone decide what becomes of the buffer at p. It fails if C has freed that.
+func (s *Service) withdraw(p cuda.DevicePtr) error {
 	if c := s.finder.Near(p); c != nil {
-		s.deviceOf(c).catchUp()
+		d := s.deviceOf(c)
+		if d.keepUp(); !d.shelves.Withdraw(p) {
+			return errNoBuffer(p)
+		}
 	}
+	return nil
 }
 
 func errNoBuffer(p cuda.DevicePtr) error {
 	return fmt.Errorf("%w: %#x was never allocated, or has been freed", alloc.ErrUnknownAddress, p)
 }
 
-// find returns the buffer of C's that starts at p, and its device.
+// find returns the buffer of C's that starts at p, and its device. The buffer will not be shelved.
 func (s *Service) find(p cuda.DevicePtr) (heap.Buffer, *device, error) {
-	s.catchUpAt(p)
+	if err := s.withdraw(p); err != nil {
+		return heap.Buffer{}, nil, err
+	}
 	b, err := s.locate(p)
 	if err != nil {
 		return b, nil, err
@@ -165,20 +186,27 @@ func (s *Service) Free(p cuda.DevicePtr, tag Tag) error {
 	if p == 0 {
 		return nil
 	}
-	s.catchUpAt(p) // a second free must not overtake the first
-	defer s.reopenQueue()
-	return s.free(p, tag)
+	if err := s.withdraw(p); err != nil {
+		return err
+	}
+	return s.free(p, arena.Freeing{OnlyExternal: true, Tag: tag})
 }
 
-func (s *Service) free(p cuda.DevicePtr, tag Tag) error {
-	if s.finder.FreeFast(p, arena.Freeing{OnlyExternal: true, Tag: tag}) {
+func (s *Service) free(p cuda.DevicePtr, how arena.Freeing) error {
+	if s.finder.FreeFast(p, how) {
 		return nil
 	}
 	b, err := s.locate(p)
+	if err == nil && how.Counted {
+		err = b.With(func(c *heap.Cache, i blocks.Index) error {
+			c.MarkFreeCounted(i)
+			return nil
+		})
+	}
 	if err != nil {
 		return err
 	}
-	return b.FreeTagged(tag)
+	return b.FreeTagged(how.Tag)
 }
 
 // FreeOrLog is Free for a caller that takes no error.
@@ -195,7 +223,7 @@ func (s *Service) Lookup(p cuda.DevicePtr) (size int64, ordinal cuda.Device, err
 
 // Use notes that a stream uses the buffer that starts at p.
 func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
-	d, err := s.open(on.Device)
+	d, err := s.opening(s.stocked(on.Device))
 	if err != nil {
 		return err
 	}
@@ -207,21 +235,10 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 		return err
 	}
 	pool := b.Pool()
-	err = d.onStream(on, b.Undeclared(), func(st *stream, _ *unannounced) error {
+	return d.onStream(on, b.Undeclared(), func(st *stream, _ *unannounced) error {
 		if pool.Kind == snapshot.GraphPool && pool.Role != heap.CallerOrdered && b.External() && (st.fleeting || pool.Heap() != d.heap) {
 			return errUnseenByLaunches // the next launch could not wait for it
 		}
 		return b.Use(st.lease)
 	})
-	if err != nil {
-		return err
-	}
-	err = b.With(func(c *heap.Cache, i blocks.Index) error {
-		c.MarkMultiStream(i)
-		return nil
-	})
-	if s.queue.open() { // otherwise this call needs no lock that all devices share
-		s.updateQueue()
-	}
-	return err
 }

@@ -25,11 +25,6 @@ type graph struct {
 	finished bool
 }
 
-func (s *Service) countCapture(delta int32) {
-	s.captures.Add(delta)
-	s.updateQueue()
-}
-
 // BeginCapture announces a capture.
 func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 	d, err := s.open(on.Device)
@@ -37,7 +32,7 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		return 0, err
 	}
 	defer d.heap.Device.ExpectCapture()()
-	s.countCapture(1) // before the capture, so that no free is left for later
+	s.countCapture(on.Device)
 	err = s.onDevice(on.Device, func(d *device) error {
 		p, err := d.pool(into)
 		if err == nil {
@@ -57,11 +52,12 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		}
 		g := &graph{object: d.newObject(), Foreign: foreign, pool: p, open: open}
 		id, p.captured = g.id, true
+		p.unshelved.Store(true)
 		p.adopt(id, g)
 		return nil
 	})
 	if err != nil {
-		s.countCapture(-1)
+		s.captures.Dec()
 	}
 	return id, err
 }
@@ -89,7 +85,7 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	defer g.device.mu.Unlock()
 	open := g.open
 	g.open = nil
-	s.countCapture(-1)
+	s.captures.Dec()
 	switch {
 	case g.Open(): // the driver would not say whether its capture has ended
 		err = errors.Join(err, g.closeAfter(nil))

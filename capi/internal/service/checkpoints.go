@@ -22,6 +22,8 @@ func (s *Service) SaveCheckpoint(of ID) (id ID, err error) {
 		if err := p.require(GraphPool); err != nil {
 			return err
 		}
+		p.unshelved.Store(true) // a restore frees and revives buffers in the core alone
+		p.withdrawAll()
 		c := &checkpoint{object: p.device.newObject(), pool: p}
 		for _, b := range p.buffers() {
 			place, err := p.graphs.PlaceOf(b)
@@ -59,7 +61,6 @@ func (s *Service) RestoreCheckpoint(id ID) error {
 	if err != nil {
 		return err
 	}
-	defer s.reopenQueue()
 	revived, err := c.pool.graphs.Restore(c.places)
 	for _, b := range revived {
 		s.finder.Remember(b)

@@ -6,19 +6,8 @@ import (
 	"sync"
 	"testing"
 
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
-
-// freeQuickly does what table.c does while the queue is open.
-func (r *rig) freeQuickly(p cuda.DevicePtr) {
-	state := r.queue.State.Load()
-	if state&queueOpen == 0 {
-		r.t.Fatal("the queue is closed")
-	}
-	r.queue.Addresses[state/queueOne] = p
-	r.queue.State.Store(state + queueOne)
-}
 
 // Device 0 is stuck in a driver call. A call on device 1 that waited for it would hang the test.
 func TestOneDeviceNeverBlocksAnother(t *testing.T) {
@@ -34,7 +23,7 @@ func TestOneDeviceNeverBlocksAnother(t *testing.T) {
 			r := newRig(t)
 			s, side, far := r.stream(0, Announced), r.stream(0, Announced), r.stream(1, Announced)
 			pool := must(r.OpenPool(0, "graphs", GraphPool))
-			output, queued := r.written(s, mib, pool), r.written(s, 512, 0)
+			output := r.written(s, mib, pool)
 			saved := must(r.SaveCheckpoint(pool))
 			r.ok(r.Use(output, side))
 			r.follow(side, s)
@@ -57,7 +46,6 @@ func TestOneDeviceNeverBlocksAnother(t *testing.T) {
 			calls.Go(func() { c.stuck(r, s, saved) })
 			<-entered
 			calls.Go(func() { must(r.Stats(0)) })
-			r.freeQuickly(queued)
 
 			r.ok(r.Free(r.written(far, 4*mib, 0), 0))
 			r.capture(far, must(r.OpenPool(1, "graphs", GraphPool)), func() { r.written(far, mib, 0) })
@@ -67,8 +55,8 @@ func TestOneDeviceNeverBlocksAnother(t *testing.T) {
 			}
 			close(resume)
 			calls.Wait()
-			if got := r.stats().Small.Buffers.Removed; got != 2 {
-				t.Errorf("device 0 has freed %d small buffers, with the queued one", got)
+			if got := r.stats().Small.Buffers.Removed; got != 1 {
+				t.Errorf("device 0 has freed %d small buffers", got)
 			}
 		})
 	}

@@ -61,6 +61,8 @@ type pool struct {
 	// captured is set from its first capture on. Graphs are launched, and their
 	// outputs read, on streams that we never hear of.
 	captured bool
+	// unshelved is set if C must not free its buffers by itself, and stocked if it may have been let.
+	unshelved, stocked atomic.Bool
 
 	// live is counted by the core. admitting is held while a buffer is allocated under liveLimit.
 	live, liveLimit atomic.Int64
@@ -93,6 +95,7 @@ func (d *device) newPool(name string, kind PoolKind) (*pool, error) {
 		return nil, fmt.Errorf("%w: there is no kind of pool %d", alloc.ErrInvalid, kind)
 	}
 	p := &pool{object: d.newObject(), name: name, kind: kind, members: map[ID]member{}}
+	p.unshelved.Store(kind != EagerPool && kind != GraphPool)
 	options := append(slices.Clip(described.options), p.countIn)
 	if kind == GraphPool || kind == ScratchPool {
 		made, err := capture.NewPool(d.Allocator, name, options...)
@@ -186,6 +189,8 @@ func (p *pool) retire() (err error) {
 	p.opens = 0
 	p.device.service.objects.Delete(p.id)
 	delete(p.device.pools, p.name)
+	p.unshelved.Store(true)
+	p.withdrawAll()
 	if p.captured {
 		err = p.graphs.FollowWholeDevice()
 	}
@@ -214,6 +219,7 @@ func (p *pool) setLimits(growth, live int64) error {
 	err := p.handle.SetLimit(growth)
 	if err == nil {
 		p.liveLimit.Store(live)
+		p.withdrawAll()
 	}
 	return err
 }
@@ -235,6 +241,10 @@ func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
 	p.admitting.Lock()
 	defer p.admitting.Unlock()
 	live, limit := p.live.Load(), p.liveLimit.Load()
+	if limit > 0 && live+request.Size() > limit { // another thread may be taking back what this one has freed
+		p.device.shelves.TakeBack()
+		live = p.live.Load()
+	}
 	if limit > 0 && live+request.Size() > limit {
 		return fmt.Errorf("%w: requested %d bytes, but pool %q has %d live and a limit of %d", alloc.ErrOutOfMemory, request.Size(), p.name, live, limit)
 	}

@@ -26,7 +26,7 @@ func newRig(t *testing.T) *rig {
 
 func newRigOn(t *testing.T, machine sim.Config) *rig {
 	r := &rig{t: t, sim: sim.New(machine)}
-	r.Service = must(Open(r.sim, &Queue{}))
+	r.Service = must(Open(r.sim, nil))
 	t.Cleanup(func() {
 		if _, err := r.Close(); err != nil && !errors.Is(err, ErrLeaked) {
 			t.Error(err)

@@ -18,6 +18,7 @@ import (
 	"go.uber.org/atomic"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -39,12 +40,6 @@ type Service struct {
 	// captures counts those that are open.
 	captures atomic.Int32
 	sharing  sharing
-
-	queue *Queue
-	// draining guards Go's side of the queue. All devices share it, so its holder waits for no arena.
-	draining sync.Mutex
-	// leftQueue is set by Close. The next service has the same queue, and calls of ours may still be running then.
-	leftQueue bool
 }
 
 // ID names a pool, a graph or a checkpoint.
@@ -56,6 +51,8 @@ var lastID atomic.Uint64
 type device struct {
 	service *Service
 	ordinal cuda.Device
+	// shelves is nil if the allocator is a Go program's, whose own calls would never take them back.
+	shelves *shelf.Shelves
 	// These are set once, under mu and before opened.
 	*alloc.Allocator
 	heap   *heap.Heap
@@ -85,38 +82,41 @@ type device struct {
 	works       []work // those in progress
 }
 
-func newService(devices int, queue *Queue) *Service {
-	s := &Service{queue: queue, sharing: sharing{imports: map[cuda.DevicePtr]imported{}}}
+func newService(devices int, room *shelf.Room) *Service {
+	s := &Service{sharing: sharing{imports: map[cuda.DevicePtr]imported{}}}
 	for ordinal := range cuda.Device(devices) {
 		s.devices = append(s.devices, &device{
 			service: s, ordinal: ordinal,
 			streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{},
 			pools: map[string]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
 		})
+		s.devices[ordinal].shelves = shelf.New(room, ordinal, shelved{s})
 	}
 	return s
 }
 
 func (d *device) attach(a *alloc.Allocator) {
 	d.Allocator, d.heap = a, (*core.Allocator)(a).Heap()
+	if d.shelves != nil {
+		d.heap.KeepExternalsIn(d.shelves.Counts())
+	}
 	d.heap.Externals().Tallies(func(c *Counter) { *c = Counter{} }) // an earlier service may have counted
 	d.opened.Store(true)
 }
 
-// Open returns a service with allocators of its own.
-func Open(driver cuda.Driver, queue *Queue) (*Service, error) {
+// Open returns a service with allocators of its own. room may be nil.
+func Open(driver cuda.Driver, room *shelf.Room) (*Service, error) {
 	count, err := driver.DeviceGetCount()
 	if err != nil {
 		return nil, err
 	}
-	s := newService(count, queue)
+	s := newService(count, room)
 	s.driver = driver
-	s.updateQueue()
 	return s, nil
 }
 
 // Over returns a service over a Go program's allocators.
-func Over(allocators []*alloc.Allocator, queue *Queue) (*Service, error) {
+func Over(allocators []*alloc.Allocator) (*Service, error) {
 	byOrdinal, count := map[cuda.Device]*alloc.Allocator{}, 0
 	for _, a := range allocators {
 		h := core.OrRefusing((*core.Allocator)(a)).Heap()
@@ -128,7 +128,7 @@ func Over(allocators []*alloc.Allocator, queue *Queue) (*Service, error) {
 		}
 		byOrdinal[h.Device.Ordinal], count = a, max(count, int(h.Device.Ordinal)+1)
 	}
-	s := newService(count, queue)
+	s := newService(count, nil)
 	for ordinal, a := range byOrdinal {
 		s.devices[ordinal].attach(a)
 	}
@@ -137,19 +137,30 @@ func Over(allocators []*alloc.Allocator, queue *Queue) (*Service, error) {
 
 // device returns a device that may not be open yet, having done what callers have left for later there.
 func (s *Service) device(ordinal cuda.Device) (*device, error) {
+	d, err := s.stocked(ordinal)
+	if err == nil {
+		d.shelves.TakeBack()
+	}
+	return d, err
+}
+
+// stocked is device for the frequent calls, which leave small buffers on their shelves.
+func (s *Service) stocked(ordinal cuda.Device) (*device, error) {
 	if uint(ordinal) >= uint(len(s.devices)) || s.driver == nil && !s.devices[ordinal].opened.Load() {
 		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
 	}
 	if s.closed.Load() {
 		return nil, alloc.ErrClosed
 	}
-	s.devices[ordinal].catchUp()
+	s.devices[ordinal].keepUp()
 	return s.devices[ordinal], nil
 }
 
 // open is device that also opens it.
-func (s *Service) open(ordinal cuda.Device) (*device, error) {
-	d, err := s.device(ordinal)
+func (s *Service) open(ordinal cuda.Device) (*device, error) { return s.opening(s.device(ordinal)) }
+
+// opening opens the device that [Service.device] or [Service.stocked] has returned.
+func (s *Service) opening(d *device, err error) (*device, error) {
 	if err != nil || d.opened.Load() {
 		return d, err
 	}
@@ -157,7 +168,7 @@ func (s *Service) open(ordinal cuda.Device) (*device, error) {
 		if d.opened.Load() {
 			return nil
 		}
-		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: ordinal, History: int(s.history.Load()), Limit: d.limit})
+		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: d.ordinal, History: int(s.history.Load()), Limit: d.limit})
 		if err == nil {
 			err = (*core.Allocator)(a).Heap().SetDefaultLimit(d.defaultLimit)
 			d.attach(a)
@@ -251,6 +262,9 @@ func (s *Service) Close() (closed bool, err error) {
 	if err := s.shut(); err != nil {
 		return false, err
 	}
+	for _, d := range s.devices {
+		d.shelves.Close()
+	}
 	errs := []error{s.sharing.close()}
 	for d := range s.inUse {
 		d.catchUp()
@@ -280,7 +294,6 @@ func (s *Service) shut() error {
 	case s.closed.Swap(true):
 		return alloc.ErrClosed
 	}
-	s.leaveQueue()
 	return nil
 }
 

@@ -13,7 +13,7 @@ import (
 // A second service on the same simulated machine stands in for the other process.
 func TestImporterSeesTheSameBytes(t *testing.T) {
 	r := newRig(t)
-	other := must(Open(r.sim, &Queue{}))
+	other := must(Open(r.sim, nil))
 	const size = 70 * mib
 	r.written(Stream{}, mib, 0)
 	p := r.written(Stream{}, size, 0)

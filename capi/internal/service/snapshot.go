@@ -16,8 +16,8 @@ import (
 // SetHistory starts an empty history on each device, or ends it.
 func (s *Service) SetHistory(events uint64) (err error) {
 	s.history.Store(int64(min(events, heap.MaxHistory))) // PyTorch asks for an endless one by default
-	s.updateQueue()
 	for _, d := range s.devices {
+		d.shelves.Reset()
 		d.catchUp()
 		err = errors.Join(err, d.locked(func() error {
 			if !d.opened.Load() {
@@ -74,7 +74,7 @@ func (s *Service) View(ordinal cuda.Device, pool *string) (view View, err error)
 // Allocators returns the allocator of each device in use.
 func (s *Service) Allocators() (all []*alloc.Allocator) {
 	for d := range s.inUse {
-		d.catchUp()
+		d.keepUp()
 		all = append(all, d.Allocator)
 	}
 	return all
@@ -82,8 +82,9 @@ func (s *Service) Allocators() (all []*alloc.Allocator) {
 
 // Snapshots returns a snapshot of each device in use.
 func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
-	for _, a := range s.Allocators() {
-		snaps = append(snaps, a.Snapshot())
+	for d := range s.inUse {
+		d.catchUp()
+		snaps = append(snaps, d.Snapshot())
 	}
 	return snaps
 }

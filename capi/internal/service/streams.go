@@ -228,6 +228,7 @@ func (s *Service) RetireStream(on Stream) error {
 }
 
 func (d *device) retire(st *stream) error {
+	d.shelves.Reset() // its handle may come to mean another stream
 	if !st.lent {
 		if err := st.lease.Release(); err != nil {
 			return err

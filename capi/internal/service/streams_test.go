@@ -51,27 +51,6 @@ func TestUnannouncedCaptureIsRefused(t *testing.T) {
 	}
 }
 
-func TestQueueIsClosedWhileTheTimeOfAFreeMatters(t *testing.T) {
-	r := newRig(t)
-	expect := func(when string, open bool) {
-		t.Helper()
-		if got := r.queue.State.Load()&queueOpen != 0; got != open {
-			t.Errorf("%s, the queue is open: %v", when, got)
-		}
-	}
-	on := r.stream(0, Announced)
-	p := r.written(Stream{}, 1, 0)
-	expect("at first", true)
-	r.ok(r.Use(p, on))
-	expect("with a buffer on two streams", false)
-	r.ok(r.Free(p, 0))
-	expect("after its free", true)
-	r.capture(on, must(r.OpenPool(0, "pool", GraphPool)), func() { expect("in a capture", false) })
-	expect("after it", true)
-	r.ok(r.SetHistory(1))
-	expect("with a history", false)
-}
-
 // Streams of every kind come and go under a tight limit, which makes memory move
 // between them while their work is unfinished.
 func TestRandomStreams(t *testing.T) {

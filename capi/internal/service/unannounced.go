@@ -69,6 +69,7 @@ func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced,
 	}
 	d.unannounced[info.ID], d.maybeOpen[u] = u, struct{}{}
 	d.heap.Device.NoteCapture(1)
+	d.shelves.Reset() // we learn of its end only from a call that enters Go
 	u.anchored = slices.Collect(d.service.inUse)
 	for _, other := range u.anchored {
 		other.heap.Anchor(1)

@@ -32,7 +32,6 @@ func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) erro
 		if err := p.require(ScratchPool); err != nil {
 			return err
 		}
-		defer s.reopenQueue() // the core frees what does not outlive the work
 		return p.device.scratchCall(on, func(lease alloc.Stream) error { return f(p, lease) })
 	})
 }
@@ -56,7 +55,6 @@ func (d *device) run(w work, function func() error) error {
 	d.works = append(d.works, w)
 	d.mu.Unlock()
 	defer func() {
-		d.catchUp() // a free that is still queued would name a buffer that the core has freed
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		d.works = slices.DeleteFunc(d.works, func(other work) bool { return other == w })
@@ -67,14 +65,16 @@ func (d *device) run(w work, function func() error) error {
 // LendPool runs C's function on a pool's scratch.
 func (s *Service) LendPool(on Stream, id ID, function func() error) error {
 	return s.withScratch(on, id, func(p *pool, lease alloc.Stream) error {
+		p.device.shelves.Pause(1) // the stream's requests must get scratch
+		defer p.device.shelves.Pause(-1)
 		return (*capture.Pool)(p.graphs).Lend(lease, func(l *capture.Lent) error { return p.device.run(l, function) })
 	})
 }
 
 // Record captures what C's function queues.
 func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err error) {
-	s.countCapture(1)
-	defer s.countCapture(-1)
+	s.countCapture(on.Device)
+	defer s.captures.Dec()
 	err = s.withScratch(on, into, func(p *pool, lease alloc.Stream) error {
 		d := p.device
 		d.mu.Lock()

@@ -252,7 +252,19 @@ type Request struct {
 	Tag      uint64
 	// At, if set, is the address that the buffer must have. Only [Arena.ServeAddress] heeds it.
 	At cuda.DevicePtr
+	// Means is how far the heap may go for it.
+	Means Means
 }
+
+// Means bounds what is done for a request whose caller could free some memory instead.
+type Means uint8
+
+// The means, from the most to the least.
+const (
+	AnyMeans   Means = iota
+	NoPressure       // it fails where memory is short
+	HitOnly          // it fails where the cache has no block
+)
 
 // Size returns the size of the block.
 func (r Request) Size() int64 {
@@ -304,10 +316,8 @@ func (a *Arena) Serve(r Request) Ref {
 
 func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	b := a.set.At(i)
-	b.Site, b.Slack = 0, uint32(b.Size-r.N)
-	if b.Note != 0 && a.note(i).alias != nil { // a snapshot shows the pieces
-		a.set.At(a.note(i).pieces[len(a.note(i).pieces)-1]).Slack = b.Slack
-	}
+	b.Site = 0
+	a.setSlack(i, uint32(b.Size-r.N))
 	a.count(r.N)
 	if a.watched {
 		a.sawAlloc(i, b, r)
@@ -316,6 +326,13 @@ func (a *Arena) begin(i blocks.Index, r Request) Ref {
 		a.MarkExternal(i)
 	}
 	return makeRef(i, b.Gen)
+}
+
+func (a *Arena) setSlack(i blocks.Index, slack uint32) {
+	b := a.set.At(i)
+	if b.Slack = slack; b.Note != 0 && a.note(i).alias != nil { // a snapshot shows the pieces
+		a.set.At(a.note(i).pieces[len(a.note(i).pieces)-1]).Slack = slack
+	}
 }
 
 // live returns the record of a live buffer, or nil.

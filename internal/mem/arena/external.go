@@ -1,9 +1,8 @@
 package arena
 
 import (
-	"sync"
-
-	"go.uber.org/atomic"
+	"runtime"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -21,7 +20,7 @@ const (
 // The bits of Block.Marks, which is 0 unless the block is live.
 const (
 	external    = 1 << iota
-	multiStream // an external buffer that was given to another stream
+	freeCounted // an external buffer whose free its caller has counted
 )
 
 // A Tally counts some buffers, the bytes of their blocks and the bytes that were asked for.
@@ -36,17 +35,32 @@ func (t *Tally) change(sign int64, b *blocks.Block) {
 // Tallies count all of a heap's external buffers, then the small ones and then the large ones.
 type Tallies [3]Tally
 
-// Externals are the books of a heap's external buffers.
+// Externals are the books of a heap's external buffers. They may lie in C's memory, where C counts too.
 type Externals struct {
-	mu          sync.Mutex // a leaf
-	tallies     Tallies
-	multiStream atomic.Int64
+	locked  atomic.Uint64 // a leaf, and a lock that C can take
+	tallies Tallies
+}
+
+func (e *Externals) lock() {
+	const spins = 1000
+	for tries := 0; e.locked.Load() != 0 || !e.locked.CompareAndSwap(0, 1); tries++ {
+		if tries > spins {
+			runtime.Gosched()
+		}
+	}
+}
+
+// Exclusive runs f, which must not wait, under the lock of the books.
+func (e *Externals) Exclusive(f func()) {
+	e.lock()
+	defer e.locked.Store(0)
+	f()
 }
 
 // Tallies calls reset, if set, on each counter, and returns them all.
 func (e *Externals) Tallies(reset func(*pages.Counter)) Tallies {
-	e.mu.Lock()
-	defer e.mu.Unlock()
+	e.lock()
+	defer e.locked.Store(0)
 	for i := 0; i < len(e.tallies) && reset != nil; i++ {
 		reset(&e.tallies[i].Buffers)
 		reset(&e.tallies[i].Bytes)
@@ -54,9 +68,6 @@ func (e *Externals) Tallies(reset func(*pages.Counter)) Tallies {
 	}
 	return e.tallies
 }
-
-// AnyMultiStream reports whether a live buffer has been given to MarkMultiStream.
-func (e *Externals) AnyMultiStream() bool { return e.multiStream.Load() > 0 }
 
 // MarkExternal makes a live block external. The size of an elastic one says nothing of its memory,
 // so that is not counted.
@@ -71,20 +82,23 @@ func (a *Arena) MarkExternal(i blocks.Index) {
 // External reports whether a block is live and external.
 func (a *Arena) External(i blocks.Index) bool { return a.set.At(i).Marks != 0 }
 
-// MarkMultiStream notes that another stream may use a block, if it is external.
-func (a *Arena) MarkMultiStream(i blocks.Index) {
-	if b := a.set.At(i); b.Marks == external {
-		b.Marks |= multiStream
-		a.shared.Externals.multiStream.Inc()
-	}
+// MarkFreeCounted says that the caller has counted the coming free of an external buffer.
+func (a *Arena) MarkFreeCounted(i blocks.Index) { a.set.At(i).Marks |= freeCounted }
+
+// Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n
+// bytes of the same step, and counted both. The work of that earlier life may be any that is queued so far.
+func (a *Arena) Reissue(i blocks.Index, n int64) {
+	b := a.set.At(i)
+	a.counts.Frees++
+	a.counts.Live -= b.Size - int64(b.Slack)
+	a.count(n)
+	a.setSlack(i, uint32(b.Size-n))
+	b.Stamp = a.epoch.Load()
 }
 
 func (a *Arena) unmark(b *blocks.Block) {
-	if b.Marks&multiStream != 0 {
-		a.shared.Externals.multiStream.Dec()
-	}
-	b.Marks = 0
 	a.tally(-1, b)
+	b.Marks = 0
 }
 
 func (a *Arena) tally(sign int64, b *blocks.Block) {
@@ -94,9 +108,12 @@ func (a *Arena) tally(sign int64, b *blocks.Block) {
 	if a.ExternalBytes != nil {
 		a.ExternalBytes.Add(sign * b.Size)
 	}
+	if b.Marks&freeCounted != 0 {
+		return
+	}
 	e := a.shared.Externals
-	e.mu.Lock()
+	e.lock()
 	e.tallies[0].change(sign, b)
 	e.tallies[1+uint64(smallExternal-b.Size)>>63].change(sign, b) // mixed sizes would mispredict a branch
-	e.mu.Unlock()
+	e.locked.Store(0)
 }

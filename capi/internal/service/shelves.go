@@ -1,0 +1,99 @@
+//go:build linux
+
+package service
+
+import (
+	"github.com/gpumem/gpumem/capi/internal/shelf"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+)
+
+// This file decides which buffers C may free and reuse by itself. Package shelf has the means.
+
+// stock lets C free a new buffer, unless the time of its free matters, as it does to a capture or a history.
+// Whoever changes what it looks at shuts the shelves afterwards, which voids the ticket.
+func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream, named *pool) {
+	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || !b.Ordinary() {
+		return
+	}
+	key := &shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}
+	// C asks the driver only about a stream that the call says is fleeting. If that has declared uses,
+	// others get its memory only after a call has entered Go.
+	if st.lease.Entry().Line.Exposed || st.fleeting && !(on.fleeting() && on.undeclared()) {
+		key = nil
+	}
+	if named != nil {
+		if !named.stocked.Load() {
+			named.stocked.Store(true)
+		}
+		if named.unshelved.Load() {
+			return
+		} else if named.liveLimit.Load() > 0 {
+			key = nil
+		} else if key != nil {
+			key.Pool = uint64(named.id)
+		}
+	}
+	d.shelves.Add(ticket, b.Addr(), b.Size(), key)
+}
+
+// withdrawAll follows a change to the pool that its racks do not allow for.
+func (p *pool) withdrawAll() {
+	if p.stocked.Swap(false) {
+		p.device.shelves.Reset()
+	}
+}
+
+// meansFor says what to try before the shelves are taken back. A large request that misses must see all
+// the holes, or it would be placed worse. A small one may take more memory, or the shelves could never fill.
+func (d *device) meansFor(request arena.Request, named *pool) arena.Means {
+	switch {
+	case d.shelves.Bytes() == 0 || request.At != 0 || named != nil && named.kind == ScratchPool:
+		return arena.AnyMeans
+	case request.N > shelf.Largest:
+		return arena.HitOnly
+	}
+	return arena.NoPressure
+}
+
+// countCapture counts a capture that is about to begin on a device. A capture must hear of each free,
+// and may hold any buffer that it can reach.
+func (s *Service) countCapture(ordinal cuda.Device) {
+	s.captures.Inc()
+	for _, d := range s.devices {
+		d.shelves.Shut()
+	}
+	for user := range s.inUse {
+		for owner := range s.inUse { // a device that it cannot reach must not keep it waiting
+			if user.ordinal == ordinal && (owner == user || user.heap.Device.Reaches(owner.heap.Device)) {
+				owner.shelves.TakeBack()
+			}
+		}
+	}
+}
+
+// Identify returns the driver's id of a stream that is not capturing.
+func (s *Service) Identify(on Stream) (id uint64, ok bool) {
+	d, err := s.stocked(on.Device)
+	if err != nil || !d.opened.Load() {
+		return 0, false
+	}
+	id, capturing, err := d.heap.Device.Identify(on.raw())
+	return id, err == nil && !capturing
+}
+
+// shelved implements [shelf.Core].
+type shelved struct{ *Service }
+
+func (s shelved) Release(p cuda.DevicePtr) {
+	report(s.free(p, arena.Freeing{OnlyExternal: true, Counted: true}))
+}
+
+func (s shelved) Reissue(p cuda.DevicePtr, requested int64) {
+	report(s.finder.Find(p).With(func(c *heap.Cache, i blocks.Index) error {
+		c.Reissue(i, requested)
+		return nil
+	}))
+}

@@ -1,0 +1,314 @@
+// Package shelf lets C allocate and free small buffers without entering Go, which costs more
+// than either call.
+//
+// Go adds each new buffer to a table in C's memory. When the program frees one that is there,
+// C counts it and pushes it on a shelf, from which the next request of that size pops it. A rack
+// is the shelves of one stream in one pool. A freed buffer that has no rack, such as a large one,
+// joins the returns, which Go frees at its next call.
+//
+// The core takes all these buffers for live ones until it is told otherwise, through [Core].
+// The table may forget a live buffer at any time. Its free then enters Go.
+package shelf
+
+import (
+	"math"
+	"slices"
+	"sync"
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+)
+
+const (
+	// mostBytes is how much a device's shelves may hold when Go allocates. Other requests cannot use that memory.
+	mostBytes = 16 << 20
+	// Past that, the buffers above cheap go first, since they save the fewest calls for their bytes.
+	cheap = 64 << 10
+)
+
+// Core is told what C has done. The shelves' lock is held meanwhile.
+type Core interface {
+	// Release frees a buffer whose free C has counted.
+	Release(cuda.DevicePtr)
+	// Reissue says that a live buffer has been freed and handed out again, for so many bytes.
+	Reissue(p cuda.DevicePtr, requested int64)
+}
+
+// Shelves is Go's side of one device's table. A nil one shelves nothing.
+type Shelves struct {
+	room   *Room
+	table  *table
+	device uint8
+	core   Core
+
+	// These change under the table's lock.
+	shuts  atomic.Uint64
+	shut   atomic.Bool // Shut has left the table for the next call to empty
+	racks  uint32
+	pauses int
+
+	// mu guards the rest. It is held until the core has heard of all that was taken from the table.
+	mu     sync.Mutex
+	known  int    // the slots that have a buffer
+	taken  []slot // what the core has yet to hear of
+	closed bool
+}
+
+// New takes over a device's table, or returns nil if room is nil or has none for it.
+func New(room *Room, device cuda.Device, core Core) *Shelves {
+	if room == nil || device >= devices {
+		return nil
+	}
+	return &Shelves{room: room, table: &room.tables[device], device: uint8(device), core: core}
+}
+
+// Counts returns where the core must count the device's buffers, since C counts there too.
+func (s *Shelves) Counts() *arena.Externals { return &s.table.counts }
+
+// Bytes returns how much is on the shelves.
+func (s *Shelves) Bytes() int64 {
+	if s == nil {
+		return 0
+	}
+	return s.table.bytes.Load()
+}
+
+// change runs f under both locks, and then tells the core of what f has taken. It reports whether a buffer was freed.
+func (s *Shelves) change(f func(*table)) (released bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return false
+	}
+	s.table.counts.Exclusive(func() {
+		if s.shut.Load() {
+			s.forgetAll()
+		}
+		f(s.table)
+	})
+	taken := s.taken
+	s.taken = s.taken[:0]
+	for _, b := range taken {
+		if b.flags&freed != 0 {
+			s.core.Release(b.address)
+			released = true
+		} else {
+			s.core.Reissue(b.address, int64(b.requested))
+		}
+	}
+	return released
+}
+
+// A Ticket lets Add tell whether Shut has been called since. Take it before deciding to add a buffer.
+type Ticket uint64
+
+// Ticket returns a new ticket.
+func (s *Shelves) Ticket() Ticket {
+	if s == nil {
+		return 0
+	}
+	return Ticket(s.shuts.Load())
+}
+
+// Add lets C free a new buffer. If key is not nil, C may also give the buffer to such requests.
+func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key) {
+	if s == nil || requested > math.MaxUint32 {
+		return
+	}
+	s.change(func(t *table) {
+		if ticket != s.Ticket() {
+			return
+		}
+		rack := uint8(noRack)
+		if key != nil && requested <= Largest {
+			rack = s.rackOf(*key)
+		}
+		if place := s.vacate(t.bucket(p)); place != nil {
+			*place = slot{address: p, requested: uint32(requested), rack: rack, flags: place.flags}
+			s.known++
+		}
+		if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
+			*zone = s.device
+		}
+		if t.open.Load() == 0 {
+			t.open.Store(1)
+		}
+		s.showRacks()
+	})
+}
+
+// rackOf finds or makes a rack. We never hear of a fleeting stream's end, so when no rack is left, it starts afresh.
+func (s *Shelves) rackOf(key Key) uint8 {
+	t := s.table
+	if t.lastRack < s.racks && t.keys[t.lastRack] == key {
+		return uint8(t.lastRack)
+	}
+	if i := slices.Index(t.keys[:s.racks], key); i >= 0 {
+		return uint8(i)
+	}
+	if s.racks == racks {
+		s.forgetAll()
+	}
+	t.keys[s.racks] = key
+	s.racks++
+	return uint8(s.racks - 1)
+}
+
+func (s *Shelves) showRacks() {
+	if s.table.openRacks = s.racks; s.pauses > 0 || s.shut.Load() {
+		s.table.openRacks = 0
+	}
+}
+
+// vacate returns an empty slot of a bucket, or nil if all have freed buffers. A buffer that is never
+// freed gains nothing from its slot, so a live one makes room if need be.
+func (s *Shelves) vacate(bucket []slot) *slot {
+	var live *slot
+	for i := range bucket {
+		if b := &bucket[i]; b.address == 0 {
+			return b
+		} else if b.flags&freed == 0 {
+			live = b
+		}
+	}
+	if live != nil {
+		s.remove(live)
+	}
+	return live
+}
+
+// remove empties a slot. If its buffer is freed, the caller removes its whole list.
+func (s *Shelves) remove(b *slot) {
+	if b.flags&(freed|reused) != 0 {
+		s.taken = append(s.taken, *b)
+	}
+	*b = slot{flags: b.flags & listed}
+	s.known--
+}
+
+// Withdraw takes a live buffer out of the table, so that the core alone decides what becomes of it.
+// It reports false if C has freed the buffer.
+func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
+	live = true
+	if s != nil {
+		s.change(func(t *table) {
+			bucket := t.bucket(p)
+			for i := range bucket {
+				if b := &bucket[i]; b.address == p && p != 0 {
+					if live = b.flags&freed == 0; live {
+						s.remove(b)
+					}
+				}
+			}
+		})
+	}
+	return live
+}
+
+// Tidy frees the returns, and brings the shelves within their bound.
+func (s *Shelves) Tidy() {
+	if s == nil || s.table.returns.Load() == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
+		return
+	}
+	s.change(func(*table) {
+		if s.takeReturns(); s.Bytes() > mostBytes {
+			if s.takeAbove(cheap); s.Bytes() > mostBytes/2 {
+				s.takeAbove(0)
+			}
+		}
+	})
+}
+
+// TakeBack brings the core up to date, and reports whether that freed a buffer.
+func (s *Shelves) TakeBack() bool {
+	return s != nil && s.change(func(*table) {
+		s.takeReturns()
+		s.takeAbove(0)
+	})
+}
+
+// takeReturns takes them in the order of their frees.
+func (s *Shelves) takeReturns() {
+	t, before := s.table, len(s.taken)
+	for next := t.returns.Swap(0); next != 0; {
+		b := &t.slots[next-1]
+		next = uint32(b.next)
+		s.remove(b)
+	}
+	slices.Reverse(s.taken[before:])
+}
+
+// takeAbove empties the shelves of more than so many bytes, and takes note of such buffers that were reused.
+func (s *Shelves) takeAbove(size uint32) {
+	t, bytes := s.table, s.Bytes()
+	kept := t.touched[:0]
+	for _, i := range t.touched[:t.touchedCount] {
+		b := &t.slots[i]
+		switch {
+		case b.address == 0 || b.rack == noRack:
+		case b.requested <= size:
+			kept = append(kept, i)
+			continue
+		case b.flags&freed != 0:
+			t.tops[b.rack][b.shelf()] = 0
+			bytes -= int64(b.shelf()+1) * step
+			s.remove(b)
+		case b.flags&reused != 0:
+			s.taken = append(s.taken, *b)
+		}
+		b.flags &^= listed | reused
+	}
+	t.touchedCount = int64(len(kept))
+	t.bytes.Store(bytes)
+}
+
+// Shut sends all of C's calls to Go, until a buffer is added with a later ticket. It waits for no
+// arena: the next other call makes the table forget every buffer.
+func (s *Shelves) Shut() {
+	if s != nil {
+		s.table.counts.Exclusive(func() {
+			s.shuts.Add(1)
+			s.shut.Store(true)
+			s.table.open.Store(0)
+			s.showRacks()
+		})
+	}
+}
+
+// Reset is Shut that also empties the table.
+func (s *Shelves) Reset() {
+	s.Shut()
+	s.Tidy()
+}
+
+func (s *Shelves) forgetAll() {
+	s.takeReturns()
+	s.takeAbove(0)
+	for i := 0; s.known > 0; i++ {
+		if b := &s.table.slots[i]; b.address != 0 {
+			s.remove(b)
+		}
+	}
+	s.racks = 0
+	s.shut.Store(false)
+	s.showRacks()
+}
+
+// Pause adds delta to the reasons why C must not allocate. It may still free.
+func (s *Shelves) Pause(delta int) {
+	if s != nil {
+		s.table.counts.Exclusive(func() {
+			s.pauses += delta
+			s.showRacks()
+		})
+	}
+}
+
+// Close empties the table, and leaves it to the next service.
+func (s *Shelves) Close() {
+	if s != nil {
+		s.Shut()
+		s.change(func(*table) { s.closed = true })
+	}
+}

@@ -1,0 +1,84 @@
+package shelf
+
+import (
+	"sync/atomic"
+
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+)
+
+// This file has the memory that Go shares with C. capi/shelves.h declares the same structs.
+
+const (
+	step = arena.ExternalStep
+	// Largest is the largest buffer that a shelf takes. Larger ones would keep holes from merging.
+	Largest = 1 << 20
+
+	racks, devices   = 64, 32
+	ways, bucketBits = 4, 13
+	slots            = ways << bucketBits
+	zones, zoneBits  = 1 << 16, 30
+
+	noRack = 255
+)
+
+// The bits of a slot's flags.
+const (
+	freed  = 1 << iota // the buffer is on a shelf, or among the returns
+	reused             // C has handed it out again, and the core has not been told
+	listed             // the slot is in touched; this stays when the slot gets another buffer
+)
+
+// A slot has a buffer that C may free by itself, or none if its address is 0.
+type slot struct {
+	address     cuda.DevicePtr
+	requested   uint32
+	next        uint16 // a link of a list: a slot's index plus 1, or 0
+	rack, flags uint8
+}
+
+// shelf returns the slot's shelf in its rack.
+func (s *slot) shelf() uint32 { return (s.requested - 1) / step }
+
+// A Key is the arguments of the requests that one rack serves.
+type Key struct {
+	Handle cuda.Stream
+	Device cuda.Device
+	Flags  uint32
+	// StreamID is the driver's id of a fleeting stream, whose handle a later stream may get, or else 0.
+	StreamID uint64
+	Pool     uint64
+}
+
+// A table is one device's part of a Room. The lock of counts guards all of it.
+type table struct {
+	open      atomic.Uint32 // C may free
+	openRacks uint32        // C may allocate from so many racks
+	lastRack  uint32
+	returns   atomic.Uint32 // the list of freed buffers that have no rack
+	bytes     atomic.Int64  // on all shelves
+	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
+	touchedCount int64
+	counts       arena.Externals
+	_            [7]uint64 // each bucket gets one cache line
+
+	slots   [slots]slot
+	keys    [racks]Key
+	tops    [racks][Largest / step]uint16 // each shelf is a list
+	touched [slots]uint16
+}
+
+// bucket returns the few slots that an address may have.
+func (t *table) bucket(p cuda.DevicePtr) []slot {
+	const goldenRatio = 0x9e3779b97f4a7c15
+	first := uint64(p) * goldenRatio >> (64 - bucketBits) * ways
+	return t.slots[first : first+ways]
+}
+
+// Room is the tables of the first devices. It lies in C's memory and outlasts each service, since
+// C may be reading it at any time. Its pages cost nothing until they are used.
+type Room struct {
+	tables [devices]table
+	// deviceOf says in which table to look for the buffers of each GiB of addresses. If it is wrong, a free enters Go.
+	deviceOf [zones]uint8
+}

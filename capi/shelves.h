@@ -1,0 +1,126 @@
+/* Shelves keep freed small buffers for the next request of their size, so that neither call
+ * enters Go. Package internal/shelf has the same structs, explains them and makes every
+ * decision. This side only pushes, pops and counts. It is no part of the interface. */
+#pragma once
+#include <stdbool.h>
+
+#include "gpumem.h"
+
+enum {
+  SHELF_STEP = 512, SHELF_LARGEST = 1 << 20, SHELF_RACKS = 64, SHELF_DEVICES = 32,
+  SHELF_WAYS = 4, SHELF_BUCKET_BITS = 13, SHELF_SLOTS = SHELF_WAYS << SHELF_BUCKET_BITS,
+  SHELF_ZONES = 1 << 16, SHELF_ZONE_BITS = 30,
+  SHELF_NO_RACK = 255,
+  SLOT_FREED = 1, SLOT_REUSED = 2, SLOT_LISTED = 4
+};
+
+typedef struct {
+  uint64_t address;
+  uint32_t requested;
+  uint16_t next; /* a slot's index plus 1, or 0 */
+  uint8_t rack, flags;
+} shelf_slot;
+
+typedef struct {
+  gpumem_stream stream;
+  uint64_t stream_id;
+  gpumem_pool pool;
+} shelf_key;
+
+typedef struct {
+  uint32_t open, open_racks, last_rack, returns;
+  int64_t bytes, touched_count;
+  uint64_t lock;
+  gpumem_tally all, by_size[2];
+  uint64_t padding[7];
+  shelf_slot slots[SHELF_SLOTS];
+  shelf_key keys[SHELF_RACKS];
+  uint16_t tops[SHELF_RACKS][SHELF_LARGEST / SHELF_STEP];
+  uint16_t touched[SHELF_SLOTS];
+} shelf_table;
+
+typedef struct {
+  shelf_table tables[SHELF_DEVICES];
+  uint8_t device_of[SHELF_ZONES];
+} __attribute__((aligned(64))) shelf_room;
+
+/* It gives up if the lock stays taken, since its holder may not be running. Go can wait properly. */
+static inline bool shelf_lock(shelf_table *t) {
+  for (int tries = 0; tries < 1000; tries++)
+    if (!__atomic_load_n(&t->lock, __ATOMIC_RELAXED) && !__atomic_exchange_n(&t->lock, 1, __ATOMIC_ACQUIRE)) return true;
+  return false;
+}
+
+static inline void shelf_unlock(shelf_table *t) { __atomic_store_n(&t->lock, 0, __ATOMIC_RELEASE); }
+
+static inline void shelf_change(gpumem_counter *c, int sign, int64_t amount) {
+  c->current += sign * amount;
+  *(sign > 0 ? &c->added : &c->removed) += amount;
+  if (sign > 0) c->peak = c->current > c->peak ? c->current : c->peak;
+}
+
+static inline int64_t shelf_rounded(int64_t requested) { return (requested + SHELF_STEP - 1) & -SHELF_STEP; }
+
+static inline void shelf_count(gpumem_tally *tally, int sign, int64_t requested) {
+  shelf_change(&tally->buffers, sign, 1);
+  shelf_change(&tally->bytes, sign, shelf_rounded(requested));
+  shelf_change(&tally->requested_bytes, sign, requested);
+}
+
+static inline bool shelf_same(const shelf_key *a, const shelf_key *b) {
+  return a->stream.handle == b->stream.handle && a->stream.flags == b->stream.flags && a->pool == b->pool && a->stream_id == b->stream_id;
+}
+
+/* Returns the top of a shelf, or NULL if the key has no rack. */
+static inline uint16_t *shelf_top(shelf_table *t, const shelf_key *key, size_t size) {
+  uint32_t rack = t->last_rack;
+  if (rack >= t->open_racks || !shelf_same(&t->keys[rack], key)) {
+    for (rack = 0; rack < t->open_racks && !shelf_same(&t->keys[rack], key);) rack++;
+    if (rack == t->open_racks) return NULL;
+    t->last_rack = rack;
+  }
+  return &t->tops[rack][(size - 1) / SHELF_STEP];
+}
+
+/* Returns a shelved buffer for 1 to SHELF_LARGEST bytes, or NULL. */
+static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size) {
+  if (!shelf_lock(t)) return NULL;
+  void *address = NULL;
+  uint16_t *top = shelf_top(t, key, size);
+  if (top && *top) {
+    shelf_slot *slot = &t->slots[*top - 1];
+    *top = slot->next, address = (void *)slot->address;
+    slot->requested = size, slot->flags = SLOT_REUSED | SLOT_LISTED;
+    __atomic_store_n(&t->bytes, t->bytes - shelf_rounded(size), __ATOMIC_RELAXED);
+    shelf_count(&t->all, 1, size);
+    shelf_count(&t->by_size[0], 1, size);
+  }
+  shelf_unlock(t);
+  return address;
+}
+
+/* Frees a buffer that the table has as live, and reports whether it did. */
+static inline bool shelf_push(shelf_room *room, uintptr_t address) {
+  shelf_table *t = &room->tables[room->device_of[(address >> SHELF_ZONE_BITS) % SHELF_ZONES]];
+  if (!__atomic_load_n(&t->open, __ATOMIC_RELAXED) || !shelf_lock(t)) return false;
+  uint32_t i = (address * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SHELF_BUCKET_BITS)) * SHELF_WAYS, last = i + SHELF_WAYS - 1;
+  while (t->open && i < last && t->slots[i].address != address) i++;
+  shelf_slot *slot = &t->slots[i];
+  bool live = t->open && slot->address == address && !(slot->flags & SLOT_FREED);
+  if (live) {
+    slot->flags |= SLOT_FREED;
+    shelf_count(&t->all, -1, slot->requested);
+    shelf_count(&t->by_size[slot->requested > SHELF_LARGEST], -1, slot->requested);
+    if (slot->rack == SHELF_NO_RACK) {
+      slot->next = t->returns;
+      __atomic_store_n(&t->returns, i + 1, __ATOMIC_RELAXED);
+    } else {
+      uint16_t *top = &t->tops[slot->rack][(slot->requested - 1) / SHELF_STEP];
+      slot->next = *top, *top = i + 1;
+      __atomic_store_n(&t->bytes, t->bytes + shelf_rounded(slot->requested), __ATOMIC_RELAXED);
+      if (!(slot->flags & SLOT_LISTED)) t->touched[t->touched_count++] = i, slot->flags |= SLOT_LISTED;
+    }
+  }
+  shelf_unlock(t);
+  return live;
+}
