@@ -102,9 +102,9 @@ static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size)
 /* Frees a buffer that the table has as live, and reports whether it did. */
 static inline bool shelf_push(shelf_room *room, uintptr_t address) {
   shelf_table *t = &room->tables[room->device_of[(address >> SHELF_ZONE_BITS) % SHELF_ZONES]];
-  if (!__atomic_load_n(&t->open, __ATOMIC_RELAXED) || !shelf_lock(t)) return false;
+  if (!shelf_lock(t)) return false;
   uint32_t i = (address * UINT64_C(0x9e3779b97f4a7c15) >> (64 - SHELF_BUCKET_BITS)) * SHELF_WAYS, last = i + SHELF_WAYS - 1;
-  while (t->open && i < last && t->slots[i].address != address) i++;
+  while (i < last && t->slots[i].address != address) i++;
   shelf_slot *slot = &t->slots[i];
   bool live = t->open && slot->address == address && !(slot->flags & SLOT_FREED);
   if (live) {

@@ -46,11 +46,11 @@ type Shelves struct {
 	shuts  atomic.Uint64
 	shut   atomic.Bool // Shut has left the table for the next call to empty
 	racks  uint32
+	known  int // the slots that have a buffer
 	pauses int
 
 	// mu guards the rest. It is held until the core has heard of all that was taken from the table.
 	mu     sync.Mutex
-	known  int    // the slots that have a buffer
 	taken  []slot // what the core has yet to hear of
 	closed bool
 }
@@ -116,66 +116,80 @@ func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key
 	if s == nil || requested > math.MaxUint32 {
 		return
 	}
+	if requested > Largest {
+		key = nil
+	}
+	var done bool
+	if s.table.counts.Exclusive(func() { done = s.tryAdd(ticket, p, uint32(requested), key) }); done {
+		return
+	}
 	s.change(func(t *table) {
-		if ticket != s.Ticket() {
-			return
+		// We never hear of a fleeting stream's end, so its rack goes only when none is left.
+		if _, ok := s.rackOf(key); !ok {
+			s.forgetAll()
 		}
-		rack := uint8(noRack)
-		if key != nil && requested <= Largest {
-			rack = s.rackOf(*key)
+		// A buffer that is never freed gains nothing from its slot, so a live one makes room.
+		if bucket := t.bucket(p); !slices.ContainsFunc(bucket, slot.empty) {
+			if i := slices.IndexFunc(bucket, slot.live); i >= 0 {
+				s.remove(&bucket[i])
+			}
 		}
-		if place := s.vacate(t.bucket(p)); place != nil {
-			*place = slot{address: p, requested: uint32(requested), rack: rack, flags: place.flags}
-			s.known++
-		}
-		if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
-			*zone = s.device
-		}
-		if t.open.Load() == 0 {
-			t.open.Store(1)
-		}
-		s.showRacks()
+		s.tryAdd(ticket, p, uint32(requested), key)
 	})
 }
 
-// rackOf finds or makes a rack. We never hear of a fleeting stream's end, so when no rack is left, it starts afresh.
-func (s *Shelves) rackOf(key Key) uint8 {
+// tryAdd is Add, unless it must make room first. The caller holds the table's lock.
+func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key *Key) (done bool) {
+	if ticket != s.Ticket() {
+		return true
+	}
 	t := s.table
-	if t.lastRack < s.racks && t.keys[t.lastRack] == key {
-		return uint8(t.lastRack)
+	bucket := t.bucket(p)
+	i := slices.IndexFunc(bucket, slot.empty)
+	if i < 0 || s.shut.Load() {
+		return false
 	}
-	if i := slices.Index(t.keys[:s.racks], key); i >= 0 {
-		return uint8(i)
+	rack, ok := s.rackOf(key)
+	if !ok {
+		return false
 	}
-	if s.racks == racks {
-		s.forgetAll()
+	bucket[i] = slot{address: p, requested: requested, rack: rack, flags: bucket[i].flags}
+	s.known++
+	if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
+		*zone = s.device
 	}
-	t.keys[s.racks] = key
+	s.publish()
+	return true
+}
+
+// rackOf finds or makes a rack, unless none is left.
+func (s *Shelves) rackOf(key *Key) (rack uint8, ok bool) {
+	t := s.table
+	switch {
+	case key == nil:
+		return noRack, true
+	case t.lastRack < s.racks && t.keys[t.lastRack] == *key:
+		return uint8(t.lastRack), true
+	}
+	if i := slices.Index(t.keys[:s.racks], *key); i >= 0 {
+		return uint8(i), true
+	} else if s.racks == racks {
+		return 0, false
+	}
+	t.keys[s.racks] = *key
 	s.racks++
-	return uint8(s.racks - 1)
+	return uint8(s.racks - 1), true
 }
 
-func (s *Shelves) showRacks() {
-	if s.table.openRacks = s.racks; s.pauses > 0 || s.shut.Load() {
-		s.table.openRacks = 0
-	}
-}
-
-// vacate returns an empty slot of a bucket, or nil if all have freed buffers. A buffer that is never
-// freed gains nothing from its slot, so a live one makes room if need be.
-func (s *Shelves) vacate(bucket []slot) *slot {
-	var live *slot
-	for i := range bucket {
-		if b := &bucket[i]; b.address == 0 {
-			return b
-		} else if b.flags&freed == 0 {
-			live = b
+// publish tells C what it may do.
+func (s *Shelves) publish() {
+	t := s.table
+	t.open, t.openRacks = 0, 0
+	if !s.shut.Load() {
+		if t.open = 1; s.pauses == 0 {
+			t.openRacks = s.racks
 		}
 	}
-	if live != nil {
-		s.remove(live)
-	}
-	return live
 }
 
 // remove empties a slot. If its buffer is freed, the caller removes its whole list.
@@ -196,7 +210,7 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 			bucket := t.bucket(p)
 			for i := range bucket {
 				if b := &bucket[i]; b.address == p && p != 0 {
-					if live = b.flags&freed == 0; live {
+					if live = b.live(); live {
 						s.remove(b)
 					}
 				}
@@ -208,7 +222,7 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 
 // Tidy frees the returns, and brings the shelves within their bound.
 func (s *Shelves) Tidy() {
-	if s == nil || s.table.returns.Load() == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
+	if s == nil || atomic.LoadUint32(&s.table.returns) == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
 		return
 	}
 	s.change(func(*table) {
@@ -231,9 +245,9 @@ func (s *Shelves) TakeBack() bool {
 // takeReturns takes them in the order of their frees.
 func (s *Shelves) takeReturns() {
 	t, before := s.table, len(s.taken)
-	for next := t.returns.Swap(0); next != 0; {
-		b := &t.slots[next-1]
-		next = uint32(b.next)
+	for t.returns != 0 {
+		b := &t.slots[t.returns-1]
+		t.returns = uint32(b.next)
 		s.remove(b)
 	}
 	slices.Reverse(s.taken[before:])
@@ -270,8 +284,7 @@ func (s *Shelves) Shut() {
 		s.table.counts.Exclusive(func() {
 			s.shuts.Add(1)
 			s.shut.Store(true)
-			s.table.open.Store(0)
-			s.showRacks()
+			s.publish()
 		})
 	}
 }
@@ -292,7 +305,7 @@ func (s *Shelves) forgetAll() {
 	}
 	s.racks = 0
 	s.shut.Store(false)
-	s.showRacks()
+	s.publish()
 }
 
 // Pause adds delta to the reasons why C must not allocate. It may still free.
@@ -300,7 +313,7 @@ func (s *Shelves) Pause(delta int) {
 	if s != nil {
 		s.table.counts.Exclusive(func() {
 			s.pauses += delta
-			s.showRacks()
+			s.publish()
 		})
 	}
 }
@@ -309,6 +322,10 @@ func (s *Shelves) Pause(delta int) {
 func (s *Shelves) Close() {
 	if s != nil {
 		s.Shut()
-		s.change(func(*table) { s.closed = true })
+		s.change(func(*table) {
+			s.closed = true
+			s.shut.Store(true) // for good
+			s.publish()
+		})
 	}
 }

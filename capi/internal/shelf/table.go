@@ -37,6 +37,9 @@ type slot struct {
 	rack, flags uint8
 }
 
+func (s slot) empty() bool { return s.address == 0 }
+func (s slot) live() bool  { return s.flags&freed == 0 }
+
 // shelf returns the slot's shelf in its rack.
 func (s *slot) shelf() uint32 { return (s.requested - 1) / step }
 
@@ -52,11 +55,11 @@ type Key struct {
 
 // A table is one device's part of a Room. The lock of counts guards all of it.
 type table struct {
-	open      atomic.Uint32 // C may free
-	openRacks uint32        // C may allocate from so many racks
+	open      uint32 // C may free
+	openRacks uint32 // C may allocate from so many racks
 	lastRack  uint32
-	returns   atomic.Uint32 // the list of freed buffers that have no rack
-	bytes     atomic.Int64  // on all shelves
+	returns   uint32       // the list of freed buffers that have no rack
+	bytes     atomic.Int64 // on all shelves
 	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
 	touchedCount int64
 	counts       arena.Externals
