@@ -3,6 +3,7 @@
 //	segment.go   plain segments, by CUDA IPC handle
 //	pages.go     the pages under any other buffer, by file descriptor
 //	imports.go   the memory of other processes that is open in this one
+//	window.go    where imported pages are mapped, and which imports share them
 //	peer.go      access for another device of this process
 //
 // Nothing here keeps an exported buffer alive, since we never hear from its importers.
@@ -11,32 +12,42 @@ package share
 import (
 	"cmp"
 	"context"
+	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Imports are the open imports of one allocator.
 type Imports struct {
 	heap *heap.Heap
-	open map[*Import]struct{} // guarded by the heap's lock
+
+	// The heap's lock guards these.
+	open      map[*Import]struct{}
+	pages     map[pageID]*page
+	windows   map[string][]*window // by exporter
+	anonymous int                  // counts the imports whose exporter has no name
+	// ballast is a few bytes of cuMemAlloc's, or 0. See [Imports.cheapenWaits].
+	ballast cuda.DevicePtr
 }
 
 // NewImports returns an empty set.
-func NewImports(h *heap.Heap) *Imports { return &Imports{h, map[*Import]struct{}{}} }
+func NewImports(h *heap.Heap) *Imports {
+	return &Imports{heap: h, open: map[*Import]struct{}{}, pages: map[pageID]*page{}, windows: map[string][]*window{}}
+}
 
 // Import is another process's memory, open in this one until it or the allocator is closed.
 type Import struct {
 	// Base is the address of the segment or of the first page.
 	Base cuda.DevicePtr
 
-	set    *Imports
-	mapped int64          // the bytes of its pages, or 0 for a segment
-	undo   []func() error // the driver calls that close it, in order
+	set      *Imports
+	mappings []*mapping // of its pages, in order, or none for a segment
 }
 
-// Close waits for every stream, since any may use the memory, and unmaps it.
+// Close waits for every stream, since any may use the memory, and unmaps what no other import needs.
 func (m *Import) Close() error {
 	h := m.set.heap
 	isOpen := func() bool {
@@ -47,21 +58,58 @@ func (m *Import) Close() error {
 		if !isOpen() {
 			return fault.ErrClosed
 		}
-		if err := st.Await(context.Background(), h.AllWork()...); err != nil || !isOpen() {
+		work := h.AllWork()
+		m.set.cheapenWaits(work)
+		if err := st.Await(context.Background(), work...); err != nil || !isOpen() {
 			return cmp.Or(err, fault.ErrClosed)
 		}
-		delete(m.set.open, m)
-		st.Unlocked(func() { h.Device.UndoAll(m.undo) })
+		var undo []func() error // the calls that may wait for the device, and so run without the lock
+		if m.mappings == nil {
+			undo = m.release()
+		} else {
+			h.Device.UndoAll(m.release()) // before another import can take the addresses
+		}
+		undo = append(undo, m.set.dropBallast()...)
+		st.Unlocked(func() { h.Device.UndoAll(undo) })
 		return h.Device.Failure()
 	})
+}
+
+// cheapenWaits prepares for many calls of Close. Each waits for the whole device by allocating and freeing a few
+// bytes. That takes 70 µs if the driver must make a page for them, and 2 µs if the ballast keeps such a page.
+func (s *Imports) cheapenWaits(work timeline.Fences) {
+	if device := s.heap.Device; s.ballast == 0 && len(s.open) > 2 && slices.ContainsFunc(work, timeline.Fence.NeedsWholeDevice) {
+		_ = device.Do(func() (err error) { // the waits work without it
+			s.ballast, err = device.Driver.MemAlloc(256)
+			return err
+		})
+	}
+}
+
+// dropBallast returns the call that frees the ballast, once no import is left.
+func (s *Imports) dropBallast() []func() error {
+	ballast := s.ballast
+	if ballast == 0 || len(s.open) > 0 {
+		return nil
+	}
+	s.ballast = 0
+	return []func() error{func() error { return s.heap.Device.Driver.MemFree(ballast) }}
+}
+
+// release forgets an import, and returns the calls that close it in the driver.
+func (m *Import) release() []func() error {
+	delete(m.set.open, m)
+	if m.mappings == nil {
+		return []func() error{func() error { return m.set.heap.Device.Driver.IpcCloseMemHandle(m.Base) }}
+	}
+	return m.set.letGo(m.mappings)
 }
 
 // Empty forgets every import, and returns the calls that close them in the driver. All
 // work must have finished.
 func (s *Imports) Empty(*heap.State) (undo []func() error) {
 	for m := range s.open {
-		undo = append(undo, m.undo...)
+		undo = append(undo, m.release()...)
 	}
-	clear(s.open)
-	return undo
+	return append(undo, s.dropBallast()...)
 }

@@ -1,6 +1,7 @@
 package share
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -31,22 +32,46 @@ func (p Pages) Close() (err error) {
 	return err
 }
 
+// A Layout says which pages are under a buffer. An importer that has some of them open needs files only for the others.
+type Layout struct {
+	Start        cuda.DevicePtr // where the first page starts, if the buffer is at the exporter's address
+	Serials      []uint64       // each names one page among all that the exporter's process ever has
+	Sizes        []int64
+	Offset, Size int64
+}
+
 // ExportPages returns a file for each page under a buffer or a view.
 func ExportPages(b heap.Buffer) (Pages, error) {
-	exported := Pages{Size: b.Size()}
-	err := withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
+	l, files, err := Export(b, func(int) bool { return true })
+	return Pages{files, l.Sizes, l.Offset, l.Size}, err
+}
+
+// Export returns the layout of a buffer or a view, and a file for each page whose index is wanted.
+func Export(b heap.Buffer, wanted func(index int) bool) (l Layout, files []*os.File, err error) {
+	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
 		device := b.Heap().Device
 		if err := checkExportable(device, c); err != nil {
 			return err
 		}
-		var under []*pages.Page
-		under, exported.Offset = pagesUnder(st.HomeRange(), c, i, b)
-		return device.Do(func() error { return exported.add(device, under) })
+		under, offset := pagesUnder(st.HomeRange(), c, i, b)
+		l = Layout{Start: b.Addr().Add(-offset), Offset: offset, Size: b.Size()}
+		for index, page := range under {
+			l.Serials, l.Sizes = append(l.Serials, page.Serial()), append(l.Sizes, page.Size)
+			if !wanted(index) {
+				continue
+			}
+			file, err := fileOf(device, page)
+			if err != nil {
+				return fmt.Errorf("gpumem: export page %d of %d, each of which takes a file descriptor: %w", index+1, len(under), err)
+			}
+			files = append(files, file)
+		}
+		return nil
 	})
 	if err != nil {
-		return Pages{}, errors.Join(err, exported.Close())
+		return Layout{}, nil, errors.Join(err, Pages{Files: files}.Close())
 	}
-	return exported, nil
+	return l, files, nil
 }
 
 // checkExportable refuses memory whose pages can change under a live buffer, since the
@@ -95,95 +120,107 @@ func pagesUnder(home *pages.Range, c *heap.Cache, i blocks.Index, view heap.Buff
 	return under, offset
 }
 
-// add exports pages. The caller is inside the device's Do.
-func (p *Pages) add(device *timeline.Device, all []*pages.Page) error {
-	for _, page := range all {
+func fileOf(device *timeline.Device, page *pages.Page) (file *os.File, err error) {
+	err = device.Do(func() error {
 		fd, err := device.Driver.MemExportToShareableHandle(page.Handle())
-		if err != nil {
-			return fmt.Errorf("gpumem: export page %d of %d, each of which takes a file descriptor: %w", len(p.Files)+1, len(all), err)
+		if err == nil {
+			callWith(syscall.CloseOnExec, fd) // or an unrelated child would keep the memory
+			file = os.NewFile(uintptr(fd), "gpumem page")
 		}
-		callWith(syscall.CloseOnExec, fd) // or an unrelated child would keep the memory
-		p.Files, p.Sizes = append(p.Files, os.NewFile(uintptr(fd), "gpumem page")), append(p.Sizes, page.Size)
+		return err
+	})
+	if err != nil && file != nil {
+		return nil, errors.Join(err, file.Close())
 	}
-	return nil
+	return file, err
 }
 
 // callWith hides that a descriptor has another type on Windows.
 func callWith[Descriptor ~int | ~uintptr](f func(Descriptor), fd int) { f(Descriptor(fd)) }
 
 // total checks what another process sent, and returns the bytes of all its pages.
-func (p Pages) total(granularity int64) (total int64, err error) {
-	if len(p.Files) == 0 || len(p.Files) != len(p.Sizes) || slices.Contains(p.Files, nil) {
-		return 0, fmt.Errorf("%w: there must be one file for each of at least one page, not %d files (nil or not) for %d sizes",
-			fault.ErrInvalid, len(p.Files), len(p.Sizes))
+func (l Layout) total(granularity int64) (total int64, err error) {
+	if len(l.Sizes) == 0 || len(l.Serials) != len(l.Sizes) || uint64(l.Start)%uint64(granularity) != 0 {
+		return 0, fmt.Errorf("%w: %d pages with %d sizes, starting at %#x", fault.ErrInvalid, len(l.Serials), len(l.Sizes), l.Start)
 	}
-	for _, size := range p.Sizes {
+	for _, size := range l.Sizes {
 		if size <= 0 || size%granularity != 0 || size > blocks.MaxSize-total {
 			return 0, fmt.Errorf("%w: a page of %d bytes, after %d bytes of others", fault.ErrInvalid, size, total)
 		}
 		total += size
 	}
-	if p.Offset < 0 || p.Size <= 0 || p.Size > total-p.Offset {
-		return 0, fmt.Errorf("%w: %d bytes at offset %d of pages that hold %d", fault.ErrInvalid, p.Size, p.Offset, total)
+	if l.Offset < 0 || l.Size <= 0 || l.Size > total-l.Offset {
+		return 0, fmt.Errorf("%w: %d bytes at offset %d of pages that hold %d", fault.ErrInvalid, l.Size, l.Offset, total)
 	}
 	return total, nil
 }
 
-// OpenPages maps pages that another process exported, side by side at addresses of their own.
+// OpenPages maps pages that another process exported. Files do not say which page they are, so it shares none with other imports.
 func (s *Imports) OpenPages(p Pages) (*Import, error) {
-	m, device := &Import{set: s}, s.heap.Device
+	if len(p.Files) != len(p.Sizes) || slices.Contains(p.Files, nil) {
+		return nil, fmt.Errorf("%w: there must be one file for each page, not %d files (nil or not) for %d sizes",
+			fault.ErrInvalid, len(p.Files), len(p.Sizes))
+	}
+	l := Layout{Sizes: p.Sizes, Offset: p.Offset, Size: p.Size}
+	for i := range p.Sizes {
+		l.Serials = append(l.Serials, uint64(i))
+	}
+	m := &Import{set: s}
 	return m, s.heap.Exclusive(func(*heap.State) error {
-		if !device.PageOptions.Exportable {
-			return fmt.Errorf("%w: this device cannot share pages by file descriptor", fault.ErrUnsupported)
-		}
-		total, err := p.total(device.Granularity)
+		total, err := s.check(l)
 		if err != nil {
 			return err
 		}
-		if err := device.Do(func() error { return m.mapPages(device, p, total) }); err != nil {
-			device.UndoAll(m.undo)
-			return fmt.Errorf("gpumem: import pages: %w", err)
-		}
-		s.open[m] = struct{}{}
-		return nil
+		s.anonymous++
+		return m.open(fmt.Sprint("#", s.anonymous), l, total, s.heap.Device.Granularity, p.Files)
 	})
 }
 
-// mapPages leaves in m.undo what takes back its work, even if it fails.
-func (m *Import) mapPages(device *timeline.Device, p Pages, total int64) (err error) {
-	driver := device.Driver
-	if m.Base, err = driver.MemAddressReserve(total, 0); err != nil {
+// Open maps a buffer of the exporter of that name. It shares pages and mappings with that exporter's other imports.
+// fetch gets a flag for each page, and returns a file for each page that is flagged. Open closes them.
+func (s *Imports) Open(exporter string, l Layout, fetch func(wanted []bool) ([]*os.File, error)) (*Import, error) {
+	m, files := &Import{set: s}, make([]*os.File, len(l.Serials))
+	defer func() { _ = Pages{Files: files}.Close() }() // those that are nil fail, and the others were never written to
+	return m, s.heap.Exclusive(func(st *heap.State) error {
+		total, err := s.check(l)
+		for err == nil { // another import may close a page while we fetch the others
+			wanted := make([]bool, len(files))
+			for i, serial := range l.Serials {
+				wanted[i] = files[i] == nil && s.pages[pageID{exporter, serial}] == nil
+			}
+			if !slices.Contains(wanted, true) {
+				return m.open(exporter, l, total, windowReach, files)
+			}
+			var fetched []*os.File
+			st.Unlocked(func() { fetched, err = fetch(wanted) })
+			for i := range files {
+				if wanted[i] && len(fetched) > 0 {
+					files[i], fetched = fetched[0], fetched[1:]
+				}
+			}
+			err = cmp.Or(err, s.heap.Err())
+		}
 		return err
-	}
-	unmap := func() error {
-		if m.mapped == 0 {
-			return nil
-		}
-		return driver.MemUnmap(m.Base, m.mapped)
-	}
-	m.undo = []func() error{unmap, func() error { return driver.MemAddressFree(m.Base, total) }}
-	for i, file := range p.Files {
-		if err := m.mapNext(device, file, p.Sizes[i]); err != nil {
-			return fmt.Errorf("page %d of %d, of %d bytes: %w", i+1, len(p.Files), p.Sizes[i], err)
-		}
-	}
-	return driver.MemSetAccess(m.Base, total, device.Access())
+	})
 }
 
-func (m *Import) mapNext(device *timeline.Device, file *os.File, size int64) error {
-	raw, err := file.SyscallConn()
+func (s *Imports) check(l Layout) (total int64, err error) {
+	if !s.heap.Device.PageOptions.Exportable {
+		return 0, fmt.Errorf("%w: this device cannot share pages by file descriptor", fault.ErrUnsupported)
+	}
+	return l.total(s.heap.Device.Granularity)
+}
+
+func (m *Import) open(exporter string, l Layout, total, reach int64, files []*os.File) error {
+	device := m.set.heap.Device
+	err := device.Do(func() (err error) {
+		m.Base, err = m.place(exporter, l, total, reach, files)
+		return err
+	})
 	if err != nil {
-		return err
+		device.UndoAll(m.set.letGo(m.mappings))
+		return fmt.Errorf("gpumem: import pages: %w", err)
 	}
-	var handle cuda.MemHandle
-	closed := raw.Control(func(fd uintptr) { handle, err = device.Driver.MemImportFromShareableHandle(int(fd)) })
-	if err := errors.Join(closed, err); err != nil {
-		return err
-	}
-	defer device.Undo(func() error { return device.Driver.MemRelease(handle) }) // the mapping keeps the memory
-	if err := device.Driver.MemMap(m.Base.Add(m.mapped), size, handle); err != nil {
-		return err
-	}
-	m.mapped += size
+	m.set.open[m] = struct{}{}
 	return nil
 }

@@ -45,8 +45,10 @@ func grant(st *heap.State, peer cuda.Device, graphs *graph.Set, imports *Imports
 			}
 		}
 		for m := range imports.open {
-			if err == nil && m.mapped > 0 {
-				err = device.Driver.MemSetAccess(m.Base, m.mapped, []cuda.Device{peer})
+			for addr, size := range runs(m.mappings) {
+				if err == nil {
+					err = device.Driver.MemSetAccess(addr, size, []cuda.Device{peer})
+				}
 			}
 		}
 		if err == nil {

@@ -45,7 +45,6 @@ func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err erro
 // OpenSegment opens a segment that another process exported.
 func (s *Imports) OpenSegment(handle cuda.IPCHandle) (*Import, error) {
 	m, device := &Import{set: s}, s.heap.Device
-	m.undo = []func() error{func() error { return device.Driver.IpcCloseMemHandle(m.Base) }}
 	return m, s.heap.Exclusive(func(st *heap.State) (err error) {
 		st.Unlocked(func() {
 			err = device.Do(func() (err error) {

@@ -83,7 +83,7 @@ type device struct {
 }
 
 func newService(devices int, room *shelf.Room) *Service {
-	s := &Service{sharing: sharing{imports: map[cuda.DevicePtr]imported{}}}
+	s := &Service{sharing: sharing{imports: map[cuda.DevicePtr][]imported{}}}
 	for ordinal := range cuda.Device(devices) {
 		s.devices = append(s.devices, &device{
 			service: s, ordinal: ordinal,

@@ -3,45 +3,33 @@
 package service
 
 import (
+	"cmp"
 	"crypto/hmac"
 	"crypto/rand"
 	"crypto/sha256"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net"
-	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/share"
 )
 
-// Pages pass between processes as file descriptors, over an abstract Unix socket.
-// A share is the socket's name and a secret token, with a space between them. The
-// importer sends the token, and gets a byte that carries a descriptor for each page,
-// and then an offer.
+// A share is the name of the exporter's socket and a secret token, with a space between them.
+// share_socket.go has what the two processes say to each other.
 const (
-	socketPrefix = "@gpumem-"
-	pageByte     = 'p'
-	// sharePatience bounds an exchange, since the other process may be stopped.
-	sharePatience = time.Minute
+	socketPrefix = "@gpumem2-" // the number changes with what they say
+	tokenLength  = 16 + 1 + 32
 )
-
-// An offer is alloc.Pages without the files, or why there are none.
-type offer struct {
-	Sizes        []int64
-	Offset, Size int64
-	Refusal      string
-}
 
 // sharing is the exporter's socket and the imports.
 type sharing struct {
@@ -49,7 +37,9 @@ type sharing struct {
 	closed   bool
 	listener *net.UnixListener
 	secret   string // set with listener
-	imports  map[cuda.DevicePtr]imported
+	// imports has several at one address if a share was opened again, or the exporter reused
+	// the address too early. The shortest comes first.
+	imports map[cuda.DevicePtr][]imported
 }
 
 func (sh *sharing) locked(f func() error) error {
@@ -68,8 +58,10 @@ func (sh *sharing) close() (err error) {
 	if sh.listener != nil {
 		err = closeListener(sh.listener)
 	}
-	for _, m := range sh.imports {
-		err = errors.Join(err, m.close())
+	for _, here := range sh.imports {
+		for _, m := range here {
+			err = errors.Join(err, m.close())
+		}
 	}
 	return err
 }
@@ -79,7 +71,7 @@ func (sh *sharing) token(b heap.Buffer) (token string, err error) {
 	err = b.With(func(c *heap.Cache, i blocks.Index) error {
 		signature := hmac.New(sha256.New, []byte(sh.secret))
 		_, err := fmt.Fprint(signature, b.Heap().Device.Ordinal, c.LifeOf(i), b.Addr())
-		token = fmt.Sprintf("%x.%x", uint64(b.Addr()), signature.Sum(nil)[:16])
+		token = fmt.Sprintf("%016x.%x", uint64(b.Addr()), signature.Sum(nil)[:16])
 		return err
 	})
 	return token, err
@@ -113,15 +105,15 @@ func (s *Service) Share(p cuda.DevicePtr) (string, error) {
 }
 
 // redeem returns the buffer of a token.
-func (s *Service) redeem(token []byte) (alloc.Buffer, error) {
+func (s *Service) redeem(token []byte) (heap.Buffer, error) {
 	address, _, _ := strings.Cut(string(token), ".")
 	p, _ := strconv.ParseUint(address, 16, 64) // no buffer is at 0
 	if b, _, err := s.find(cuda.DevicePtr(p)); err == nil {
 		if right, err := s.sharing.token(b); err == nil && hmac.Equal(token, []byte(right)) {
-			return alloc.Buffer(b), nil
+			return b, nil
 		}
 	}
-	return alloc.Buffer{}, errors.New("the buffer has been freed")
+	return heap.Buffer{}, errors.New("the buffer has been freed")
 }
 
 func (s *Service) serveImporters(listener *net.UnixListener) {
@@ -133,132 +125,73 @@ func (s *Service) serveImporters(listener *net.UnixListener) {
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
-		go func() {
-			defer func() { _ = conn.Close() }()
-			o, err := s.sendPages(conn)
-			if err != nil {
-				o.Refusal = err.Error()
-			}
-			_ = json.NewEncoder(conn).Encode(o) // if that fails, the importer says so
-		}()
+		go answer(conn, s.redeem)
 	}
-}
-
-func (s *Service) sendPages(conn *net.UnixConn) (offer, error) {
-	if err := conn.SetDeadline(time.Now().Add(sharePatience)); err != nil {
-		return offer{}, err
-	}
-	token, err := io.ReadAll(io.LimitReader(conn, 64))
-	if err != nil {
-		return offer{}, err
-	}
-	b, err := s.redeem(token)
-	if err != nil {
-		return offer{}, err
-	}
-	pages, err := b.ExportPages()
-	defer func() { report(pages.Close()) }()
-	for i := 0; i < len(pages.Files) && err == nil; i++ {
-		_, _, err = conn.WriteMsgUnix([]byte{pageByte}, unix.UnixRights(int(pages.Files[i].Fd())), nil)
-	}
-	return offer{Sizes: pages.Sizes, Offset: pages.Offset, Size: pages.Size}, err
-}
-
-// receivePages fills in pages, whose files the caller closes even after an error.
-func receivePages(socket, token string, pages *alloc.Pages) error {
-	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: socket})
-	if err != nil {
-		return fmt.Errorf("its process has ended, or is in another network namespace: %w", err)
-	}
-	defer func() { _ = conn.Close() }()
-	_, err = io.WriteString(conn, token)
-	if err := errors.Join(err, conn.CloseWrite(), conn.SetDeadline(time.Now().Add(sharePatience))); err != nil {
-		return err
-	}
-	first, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4))
-	for {
-		_, n, _, _, err := conn.ReadMsgUnix(first, control)
-		if err != nil {
-			return err
-		}
-		if first[0] != pageByte {
-			break
-		}
-		messages, err := unix.ParseSocketControlMessage(control[:n])
-		if err != nil || len(messages) != 1 {
-			return errors.Join(errors.New("a page came without its descriptor: too many files may be open"), err)
-		}
-		descriptors, err := unix.ParseUnixRights(&messages[0])
-		if err != nil {
-			return err
-		}
-		for _, fd := range descriptors {
-			pages.Files = append(pages.Files, os.NewFile(uintptr(fd), "page"))
-		}
-	}
-	var o offer
-	if err := json.NewDecoder(io.MultiReader(strings.NewReader(string(first)), conn)).Decode(&o); err != nil {
-		return err
-	}
-	if o.Refusal != "" {
-		return errors.New(o.Refusal)
-	}
-	pages.Sizes, pages.Offset, pages.Size = o.Sizes, o.Offset, o.Size
-	return nil
 }
 
 type imported struct {
-	*alloc.Import
+	*share.Import
+	size   int64
 	device *device
 }
 
 // OpenImport maps a buffer that another process has shared.
-func (s *Service) OpenImport(ordinal cuda.Device, share string) (cuda.DevicePtr, error) {
-	socket, token, _ := strings.Cut(share, " ")
-	if !strings.HasPrefix(socket, socketPrefix) {
-		return 0, fmt.Errorf("%w: that is not a share of gpumem's", alloc.ErrInvalid)
+func (s *Service) OpenImport(ordinal cuda.Device, text string) (cuda.DevicePtr, error) {
+	socket, token, _ := strings.Cut(text, " ")
+	if !strings.HasPrefix(socket, socketPrefix) || len(token) != tokenLength {
+		return 0, fmt.Errorf("%w: that is not a share from this release of gpumem", alloc.ErrInvalid)
 	}
-	var pages alloc.Pages
-	defer func() { report(pages.Close()) }()
-	if err := receivePages(socket, token, &pages); err != nil {
-		return 0, fmt.Errorf("gpumem: import a buffer: %w", err)
+	exporter, layout, err := ask(socket, token)
+	if err != nil {
+		return 0, err
 	}
+	defer exporter.close()
 	d, err := s.open(ordinal)
 	if err != nil {
 		return 0, err
 	}
-	mapped, err := d.ImportPages(pages)
+	mapped, err := (*core.Allocator)(d.Allocator).Imports().Open(socket, layout, exporter.fetch)
 	if err != nil {
 		return 0, err
 	}
-	err = s.sharing.locked(func() error {
-		s.sharing.imports[mapped.Addr] = imported{mapped, d}
-		return nil
-	})
-	if err != nil {
+	p := mapped.Base.Add(layout.Offset)
+	if err := s.sharing.add(p, imported{mapped, layout.Size, d}); err != nil {
 		return 0, errors.Join(err, mapped.Close())
 	}
-	return mapped.Addr, nil
+	return p, nil
 }
 
-// CloseImport waits for the device, and unmaps an imported buffer.
-func (s *Service) CloseImport(p cuda.DevicePtr) error {
-	var m imported
-	err := s.sharing.locked(func() error {
-		if m = s.sharing.imports[p]; m.device == nil {
-			return fmt.Errorf("%w: no import starts at %#x", alloc.ErrUnknownAddress, p)
-		}
-		delete(s.sharing.imports, p)
+func (sh *sharing) add(p cuda.DevicePtr, m imported) error {
+	return sh.locked(func() error {
+		i, _ := slices.BinarySearchFunc(sh.imports[p], m, func(x, y imported) int { return cmp.Compare(x.size, y.size) })
+		sh.imports[p] = slices.Insert(sh.imports[p], i, m)
 		return nil
 	})
+}
+
+// take removes the shortest import at an address. Whichever the caller means, those that stay then cover the others.
+func (sh *sharing) take(p cuda.DevicePtr) (m imported, err error) {
+	err = sh.locked(func() error {
+		here := sh.imports[p]
+		if len(here) == 0 {
+			return fmt.Errorf("%w: no import starts at %#x", alloc.ErrUnknownAddress, p)
+		}
+		if m, sh.imports[p] = here[0], here[1:]; len(here) == 1 {
+			delete(sh.imports, p)
+		}
+		return nil
+	})
+	return m, err
+}
+
+// CloseImport waits for the device, and unmaps those of an imported buffer's pages that no other import is on.
+func (s *Service) CloseImport(p cuda.DevicePtr) error {
+	m, err := s.sharing.take(p)
 	if err != nil {
 		return err
 	}
 	if err = m.close(); err != nil { // it is still mapped, so the caller can try again
-		_ = s.sharing.locked(func() error { // or else the allocator's Close unmaps it
-			s.sharing.imports[p] = m
-			return nil
-		})
+		_ = s.sharing.add(p, m) // or else the allocator's Close unmaps it
 	}
 	return err
 }

@@ -3,6 +3,7 @@ package pages
 import (
 	"iter"
 	"slices"
+	"sync/atomic"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/segments"
@@ -10,6 +11,11 @@ import (
 
 // Handle returns the driver's handle of the page, or 0 while its pool sleeps.
 func (p *Page) Handle() cuda.MemHandle { return p.handle }
+
+var lastSerial atomic.Uint64
+
+// Serial returns a number that no other memory of this process ever has. The driver reuses handles.
+func (p *Page) Serial() uint64 { return p.serial }
 
 // Under yields the pages that a span touches, in order, up to the first gap.
 func (r *Range) Under(span segments.Span) iter.Seq[Binding] {

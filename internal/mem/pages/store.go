@@ -17,6 +17,7 @@ import (
 type Page struct {
 	Size   int64
 	handle cuda.MemHandle // 0 while its pool sleeps
+	serial uint64         // of the memory behind handle
 }
 
 func (p *Page) suspended() bool { return p.handle == 0 }
@@ -277,7 +278,7 @@ func (s *Store) Close() {
 }
 
 func (s *Store) create(size int64) (*Page, error) {
-	page := &Page{Size: size}
+	page := &Page{Size: size, serial: lastSerial.Add(1)}
 	err := s.acquire("create a page", size, func() (err error) {
 		page.handle, err = s.Device.Driver.MemCreateWithOptions(size, s.Device.Ordinal, s.Device.PageOptions)
 		return err
@@ -334,7 +335,7 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 	}
 	fresh, err := s.TakeSizes(sizes, payer)
 	for i, p := range fresh {
-		pages[i].handle = p.handle
+		pages[i].handle, pages[i].serial = p.handle, p.serial
 	}
 	return err
 }

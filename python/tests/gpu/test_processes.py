@@ -43,6 +43,40 @@ if __name__ == "__main__":
     assert launch(code).last == "{('gpumem', 1.0, 2.0, 2.0)}"
 
 
+def test_received_tensors_share_pages_and_close_in_any_order(launch):
+    code = """
+import random, torch, torch.multiprocessing as mp
+
+def child(pipe):
+    (torch.ones(9, device="cuda") == 1).all().item()
+    tensors = list(enumerate(pipe.recv()))
+    random.Random(0).shuffle(tensors)
+    right = True
+    while tensors:
+        del tensors[-20:]
+        right &= all((x == i).all().item() for i, x in tensors)
+    pipe.send(right)
+    pipe.recv()
+
+if __name__ == "__main__":
+    context = mp.get_context("spawn")
+    here, there = context.Pipe()
+    context.Process(target=child, args=(there,), daemon=True).start()
+    there.close()
+    tensors = [torch.full(((2048, 3 << 18, 5 << 20)[i % 3],), float(i), device="cuda") for i in range(120)]
+    size = sum(x.nbytes for x in tensors)
+    here.send(tensors)
+    right = here.recv()
+    free = torch.cuda.mem_get_info()[0]
+    del tensors
+    torch.cuda.ipc_collect()
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    print(right, torch.cuda.mem_get_info()[0] - free > 0.9 * size)  # an import that stayed would keep its page
+"""
+    assert launch(code).last == "True True"
+
+
 def test_sent_tensors_are_collected_before_the_cache_grows(launch):
     code = """
 import torch, torch.multiprocessing as mp

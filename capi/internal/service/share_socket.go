@@ -1,0 +1,217 @@
+//go:build linux
+
+package service
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/share"
+)
+
+// Pages pass between processes as file descriptors, over an abstract Unix socket. Each import has a connection
+// of its own. The importer sends the token, and gets an offer. That is all, if it has the offer's pages open already.
+// Otherwise it sends a byte for each page, which is 1 if it wants that one. For each of those it gets a pageByte
+// that carries the descriptor, or else an offer that refuses.
+const (
+	pageByte = 'p'
+	// sharePatience bounds a wait, since the other process may be stopped.
+	sharePatience = time.Minute
+)
+
+// An offer is a buffer's layout, or why there is none.
+type offer struct {
+	share.Layout
+	Refusal string `json:",omitempty"`
+}
+
+// answer is the exporter's side of a connection.
+func answer(conn *net.UnixConn, redeem func(token []byte) (heap.Buffer, error)) {
+	defer func() { _ = conn.Close() }()
+	if err := sendPages(conn, redeem); !errors.Is(err, io.EOF) {
+		_ = sendOffer(conn, offer{Refusal: err.Error()}) // if that fails, the importer says so
+	}
+}
+
+// sendOffer sends no newline, which the importer might take for the start of the next answer.
+func sendOffer(conn *net.UnixConn, o offer) error {
+	text, err := json.Marshal(o)
+	if err == nil {
+		_, err = conn.Write(text)
+	}
+	return err
+}
+
+// sendPages returns io.EOF once the importer has all that it wants.
+func sendPages(conn *net.UnixConn, redeem func(token []byte) (heap.Buffer, error)) error {
+	receive := func(into []byte) error {
+		err := conn.SetDeadline(time.Now().Add(sharePatience))
+		if err == nil {
+			_, err = io.ReadFull(conn, into)
+		}
+		return err
+	}
+	token := make([]byte, tokenLength)
+	if err := receive(token); err != nil {
+		return err
+	}
+	b, err := redeem(token)
+	if err != nil {
+		return err
+	}
+	layout, _, err := share.Export(b, func(int) bool { return false })
+	if err == nil {
+		err = sendOffer(conn, offer{Layout: layout})
+	}
+	for wanted := make([]byte, len(layout.Sizes)); err == nil; {
+		if err = receive(wanted); err != nil {
+			break
+		}
+		var files []*os.File
+		_, files, err = share.Export(b, func(i int) bool { return wanted[i] == 1 })
+		for i := 0; i < len(files) && err == nil; i++ {
+			_, _, err = conn.WriteMsgUnix([]byte{pageByte}, unix.UnixRights(int(files[i].Fd())), nil)
+		}
+		report(share.Pages{Files: files}.Close())
+	}
+	return err
+}
+
+// An exporter is the importer's side of a connection. Its calls block their thread: a caller from C is bound to that
+// thread, so through package net each answer would have to wake Go's poller first, and then the thread.
+type exporter struct{ fd int }
+
+// ask connects to an exporter, and returns the layout of a token's buffer.
+func ask(socket, token string) (exporter, share.Layout, error) {
+	fd, err := unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return exporter{}, share.Layout{}, importError(err)
+	}
+	e, patience := exporter{fd}, unix.NsecToTimeval(sharePatience.Nanoseconds())
+	err = errors.Join(unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience),
+		unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_SNDTIMEO, &patience))
+	if err == nil {
+		if err = patiently(func() error { return unix.Connect(fd, &unix.SockaddrUnix{Name: socket}) }); errors.Is(err, unix.ECONNREFUSED) {
+			err = fmt.Errorf("its process has ended, or is in another network namespace: %w", err)
+		}
+	}
+	var layout share.Layout
+	if err == nil {
+		err = e.send([]byte(token))
+	}
+	if err == nil {
+		layout, err = readOffer(e)
+	}
+	if err != nil {
+		e.close()
+	}
+	return e, layout, importError(err)
+}
+
+func importError(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("gpumem: import a buffer: %w", err)
+}
+
+// patiently repeats a system call that a signal has interrupted, and names the timeout.
+func patiently(call func() error) error {
+	for end := time.Now().Add(sharePatience); time.Now().Before(end); {
+		if err := call(); !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.EAGAIN) {
+			return err
+		}
+	}
+	return fmt.Errorf("its process does not answer: %w", os.ErrDeadlineExceeded)
+}
+
+func (e exporter) close() { _ = unix.Close(e.fd) }
+
+func (e exporter) send(message []byte) (err error) {
+	for n := 0; len(message) > 0 && err == nil; message = message[max(n, 0):] {
+		err = patiently(func() (err error) {
+			n, err = unix.SendmsgN(e.fd, message, nil, nil, unix.MSG_NOSIGNAL)
+			return err
+		})
+	}
+	return err
+}
+
+func (e exporter) receive(data, control []byte) (n, controlBytes int, err error) {
+	err = patiently(func() (err error) {
+		n, controlBytes, _, _, err = unix.Recvmsg(e.fd, data, control, unix.MSG_CMSG_CLOEXEC)
+		return err
+	})
+	switch {
+	case err != nil:
+		return 0, 0, err
+	case n == 0:
+		return 0, 0, fmt.Errorf("its process has hung up: %w", io.ErrUnexpectedEOF)
+	}
+	return n, controlBytes, nil
+}
+
+func (e exporter) Read(data []byte) (int, error) {
+	n, _, err := e.receive(data, nil)
+	return n, err
+}
+
+func readOffer(from io.Reader) (share.Layout, error) {
+	var o offer
+	err := json.NewDecoder(from).Decode(&o)
+	if err == nil && o.Refusal != "" {
+		err = errors.New(o.Refusal)
+	}
+	return o.Layout, err
+}
+
+// fetch returns a file for each page that is wanted. The caller closes them, even after an error.
+func (e exporter) fetch(wanted []bool) (files []*os.File, err error) {
+	flags := make([]byte, len(wanted))
+	for i := range wanted {
+		if wanted[i] {
+			flags[i] = 1
+		}
+	}
+	err = e.send(flags)
+	for left := bytes.Count(flags, []byte{1}); left > 0 && err == nil; left-- {
+		var file *os.File
+		if file, err = e.receivePage(); err == nil {
+			files = append(files, file)
+		}
+	}
+	return files, importError(err)
+}
+
+func (e exporter) receivePage() (*os.File, error) {
+	first, control := make([]byte, 1), make([]byte, unix.CmsgSpace(4))
+	_, n, err := e.receive(first, control)
+	if err != nil {
+		return nil, err
+	}
+	if first[0] != pageByte {
+		_, err := readOffer(io.MultiReader(bytes.NewReader(first), e))
+		return nil, errors.Join(errors.New("a page did not come"), err)
+	}
+	messages, err := unix.ParseSocketControlMessage(control[:n])
+	var descriptors []int
+	if err == nil && len(messages) == 1 {
+		descriptors, err = unix.ParseUnixRights(&messages[0])
+	}
+	if len(descriptors) != 1 {
+		for _, fd := range descriptors {
+			_ = unix.Close(fd)
+		}
+		return nil, errors.Join(errors.New("a page came without its descriptor: too many files may be open"), err)
+	}
+	return os.NewFile(uintptr(descriptors[0]), "page"), nil
+}
