@@ -114,17 +114,21 @@ func (p *part) Use(b heap.Buffer) error {
 // Route implements [heap.Captures].
 func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
 	var p *part
+	var announced bool
 	if s.heap.Device.Capturing() {
-		s.locked(func() { p = s.joined[stream] })
+		s.locked(func() { p, announced = s.joined[stream], s.announced[stream] != nil })
 	}
-	if p == nil {
-		capturing, err := stream.Line.Capturing()
-		if capturing {
-			p, err = s.discover(stream)
-		}
-		if p == nil {
+	if p != nil {
+		return p, nil
+	}
+	if !announced { // or it is most likely capturing, and discover's question is enough
+		if capturing, err := stream.Line.Capturing(); !capturing {
 			return nil, err
 		}
+	}
+	p, err := s.discover(stream)
+	if p == nil {
+		return nil, err
 	}
 	return p, nil
 }

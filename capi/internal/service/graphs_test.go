@@ -107,3 +107,18 @@ func TestShortHistoryKeepsTheLatestTags(t *testing.T) {
 		t.Errorf("the last tags are %v", last)
 	}
 }
+
+// A graph has thousands of allocations, and each driver call costs about as much as the rest of one.
+func TestCapturedHitOnlyAsksWhichCaptureItIsIn(t *testing.T) {
+	r := newRig(t)
+	on, pool := r.stream(0, Announced|UndeclaredUses), must(r.OpenPool(0, "graphs", GraphPool))
+	pair := func() { r.ok(r.Free(must(r.Alloc(on, 4096, pool, 0)), 0)) }
+	r.capture(on, pool, func() {
+		pair()
+		all, questions := r.sim.Calls(), r.sim.Calls("StreamGetCaptureInfo")
+		pair()
+		if all, questions = r.sim.Calls()-all, r.sim.Calls("StreamGetCaptureInfo")-questions; all != questions || all > 3 {
+			t.Errorf("%d driver calls, of which %d ask about the capture", all, questions)
+		}
+	})
+}

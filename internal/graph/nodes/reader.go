@@ -29,6 +29,8 @@ const (
 	AllMemory
 )
 
+const recentBits = 11
+
 // Reader gathers what the nodes of one graph say.
 type Reader struct {
 	Device *timeline.Device
@@ -42,6 +44,7 @@ type Reader struct {
 
 	words   []cuda.DevicePtr // those that could be addresses, and are not in indexed
 	indexed *btree.BTreeG[cuda.DevicePtr]
+	recent  *[1 << recentBits]cuda.DevicePtr // some of the words so far, by their hash
 	cursor  cuda.NodeCursor
 	batch   []cuda.GraphNode
 	params  []byte
@@ -136,11 +139,19 @@ func (r *Reader) kernel(node cuda.GraphNode) (err error) {
 	if r.params, err = r.Device.Driver.GraphKernelNodeGetParams(node, r.params[:0]); err != nil {
 		return err
 	}
+	if r.recent == nil {
+		r.recent = new([1 << recentBits]cuda.DevicePtr)
+	}
 	// A packed struct, or two 32-bit parameters, can put an address at any multiple of 4.
 	for rest := r.params; len(rest) >= 8; rest = rest[4:] {
-		// Most words are sizes, strides or zero.
-		if word := binary.NativeEndian.Uint64(rest); word >= 1<<16 && word < 1<<57 {
-			r.words = append(r.words, cuda.DevicePtr(word))
+		word := cuda.DevicePtr(binary.NativeEndian.Uint64(rest))
+		if word < 1<<16 || word >= 1<<57 { // most are sizes, strides or zero
+			continue
+		}
+		// Two sizes side by side also look like an address, and each layer of a model repeats
+		// them. Sorting all those copies would take longer than reading the graph.
+		if seen := &r.recent[uint64(word)*0x9e3779b97f4a7c15>>(64-recentBits)]; *seen != word {
+			*seen, r.words = word, append(r.words, word)
 		}
 	}
 	if !r.SeekNCCL || r.NCCL != "" {

@@ -107,6 +107,11 @@ func (d *Device) Identify(raw cuda.Stream) (id uint64, capturing bool, err error
 
 // CaptureInfo asks the driver which capture a stream is in. No other thread may be ending that capture.
 func (d *Device) CaptureInfo(raw cuda.Stream) (info cuda.CaptureInfo, err error) {
+	if raw > cuda.StreamPerThread && d.Err() == nil { // as in Capturing
+		if info, err = d.Driver.StreamGetCaptureInfo(raw, nil); err == nil {
+			return info, nil
+		}
+	}
 	err = d.Do(func() (err error) {
 		info, err = d.Driver.StreamGetCaptureInfo(raw, nil)
 		return err
