@@ -164,6 +164,20 @@ def capture_eight(order: Sequence[int], one_pool: bool = True) -> float:
     return once(server.capture)
 
 
+def capture_tiny_operations() -> float:
+    """Each graph has 1,000 kernels and as many allocations, as a language model's has."""
+    pool, graphs = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in EIGHT_COUNTS]
+    inputs, bias = [torch.ones(count, 256, device=DEVICE) for count in EIGHT_COUNTS], torch.ones(256, device=DEVICE)
+
+    def capture() -> None:
+        for graph, x in zip(graphs, inputs, strict=True):
+            with torch.cuda.graph(graph, pool=pool):
+                for _ in range(500):
+                    x = x * 0.5 + bias
+
+    return once(capture)
+
+
 def small_graph() -> torch.cuda.CUDAGraph:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -259,6 +273,7 @@ CAPTURES: dict[str, Row] = {
     "One pool, rising sizes": lambda: capture_eight(EIGHT_COUNTS),
     "One pool, falling sizes": lambda: capture_eight(EIGHT_COUNTS[::-1]),
     "A pool each": lambda: capture_eight(EIGHT_COUNTS, one_pool=False),
+    "One pool, 1,000 tiny operations each": capture_tiny_operations,
 }
 
 OTHERS: dict[str, Row] = {
