@@ -1,6 +1,7 @@
 """The rows that time one call. Each is a function that returns seconds, and leaves the process's settings as it found them."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import math
@@ -220,7 +221,15 @@ def pool_snapshot() -> float:
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         empty()
-    return seconds(pool.snapshot)
+    pool_id = pool.id
+
+    def call() -> None:
+        # PyTorch drops a reference to each number of the id, and on its own allocator would soon crash.
+        for number in pool_id:
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+        torch.cuda.memory_snapshot(pool_id)
+
+    return seconds(call)
 
 
 def grow_and_empty() -> None:
@@ -303,7 +312,7 @@ OTHERS: dict[str, Row] = {
     "`_snapshot` with 1,000 events": timed(torch.cuda.memory._snapshot, recording),
     "A new `MemPool` with one tensor": timed(use_new_pool),
     "`use_mem_pool` with one tensor": use_old_pool,
-    "`MemPool.snapshot`": pool_snapshot,
+    "`memory_snapshot` of one pool": pool_snapshot,
     "Capturing and deleting a small graph": timed(small_graph),
     "`CUDAGraph.replay`": replay,
     "`gpumem.memory`, against `memory_stats`": ours_or(gpumem.memory, torch.cuda.memory_stats),
