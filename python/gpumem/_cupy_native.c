@@ -21,22 +21,22 @@ typedef struct PyMethodDef {
   int flags;
   const char *doc;
 } PyMethodDef;
-enum { METH_VARARGS = 1, METH_KEYWORDS = 2, METH_NOARGS = 4 };
+enum { METH_KEYWORDS = 2, METH_NOARGS = 4, METH_FASTCALL = 0x80 };
 #endif
+extern PyObject *PyExc_TypeError;
 void Py_IncRef(PyObject *), Py_DecRef(PyObject *), PyErr_Clear(void), PyObject_GC_UnTrack(void *);
-PyObject *PyErr_Occurred(void), *Py_BuildValue(const char *, ...), *PyUnicode_InternFromString(const char *);
-PyObject *PyObject_Call(PyObject *, PyObject *, PyObject *), *PyObject_CallNoArgs(PyObject *);
-PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...), *PyObject_CallMethod(PyObject *, const char *, const char *, ...);
-PyObject *PyObject_GetAttr(PyObject *, PyObject *), *PyObject_GetAttrString(PyObject *, const char *);
-PyObject *PyDict_GetItem(PyObject *, PyObject *), *PyDict_GetItemString(PyObject *, const char *);
-PyObject *PyTuple_GetItem(PyObject *, ssize_t), *PyDescr_NewMethod(PyTypeObject *, PyMethodDef *);
-ssize_t PyTuple_Size(PyObject *), PyLong_AsSsize_t(PyObject *);
-int PyObject_IsTrue(PyObject *);
+PyObject *PyErr_Occurred(void), *PyErr_Format(PyObject *, const char *, ...), *Py_BuildValue(const char *, ...);
+PyObject *PyObject_CallNoArgs(PyObject *), *PyObject_CallFunctionObjArgs(PyObject *, ...);
+PyObject *PyObject_CallMethod(PyObject *, const char *, const char *, ...), *PyObject_GetAttr(PyObject *, PyObject *);
+PyObject *PyDict_GetItem(PyObject *, PyObject *), *PyDict_GetItemString(PyObject *, const char *), *PyTuple_GetItem(PyObject *, ssize_t);
+PyObject *PyUnicode_InternFromString(const char *), *PyDescr_NewMethod(PyTypeObject *, PyMethodDef *), *PyThreadState_GetDict(void);
+ssize_t PyTuple_Size(PyObject *), PyDict_Size(PyObject *), PyLong_AsSsize_t(PyObject *);
+int PyDict_SetItem(PyObject *, PyObject *, PyObject *), PyUnicode_CompareWithASCIIString(PyObject *, const char *);
 PyThreadState *PyEval_SaveThread(void);
 void PyEval_RestoreThread(PyThreadState *);
 
 // These are set before the first allocation. The objects are never released, since arrays can outlive modules.
-static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, *pointer_class, *zero, *ptr_name;
+static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, *pointer_class, *zero, *ptr_name, *hooks_key;
 static ssize_t fields_offset, size_step, huge, default_stream;
 static __typeof__(((gpumem_api *)0)->alloc) alloc;
 static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
@@ -57,9 +57,13 @@ static int succeeded(PyObject *result) {
 }
 
 // Returns 1 if this thread has entered a memory hook, 0 if not, and -1 with an exception.
+// CuPy keeps one dictionary of hooks for a thread's whole life. Asking CuPy for that dictionary
+// is slow, so it is remembered in the storage that Python gives each thread.
 static int has_hooks(void) {
-  PyObject *hooks = PyObject_CallNoArgs(get_hooks);
-  int any = hooks ? PyObject_IsTrue(hooks) : -1;
+  PyObject *thread = PyThreadState_GetDict(), *hooks = thread ? PyDict_GetItem(thread, hooks_key) : NULL;
+  if (hooks) return PyDict_Size(hooks) > 0;
+  hooks = PyObject_CallNoArgs(get_hooks);
+  int any = !hooks || (thread && PyDict_SetItem(thread, hooks_key, hooks)) ? -1 : PyDict_Size(hooks) > 0;
   Py_DecRef(hooks);
   return any;
 }
@@ -107,20 +111,19 @@ PyObject *gpumem_cupy_allocate(PyObject *pool, ssize_t size) {
   return NULL;
 }
 
-static PyObject *pool_malloc(PyObject *pool, PyObject *arguments, PyObject *keywords) {
-  ssize_t size = !keywords && PyTuple_Size(arguments) == 1 ? PyLong_AsSsize_t(PyTuple_GetItem(arguments, 0)) : 0;
-  PyObject *result;
-  if (0 < size && size < huge && has_hooks() == 0) {
-    PyObject *memory = gpumem_cupy_allocate(pool, size);
-    result = memory ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
-    Py_DecRef(memory);
-  } else {
-    PyErr_Clear(); // the method meets the same error, and raises it
-    PyObject *method = PyObject_GetAttrString(pool, "_malloc_slowly");
-    result = method ? PyObject_Call(method, arguments, keywords) : NULL;
-    Py_DecRef(method);
+static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t positional, PyObject *keywords) {
+  ssize_t named = keywords ? PyTuple_Size(keywords) : 0;
+  if (positional + named != 1 || (named && PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "size")))
+    return PyErr_Format(PyExc_TypeError, "malloc takes one argument, size");
+  ssize_t size = PyLong_AsSsize_t(arguments[0]);
+  if (size <= 0 || size >= huge || has_hooks()) {
+    PyErr_Clear(); // the method converts the size again, and raises any error that remains
+    return PyObject_CallMethod(pool, "_malloc_slowly", "(O)", arguments[0]);
   }
-  return result;
+  PyObject *memory = gpumem_cupy_allocate(pool, size);
+  PyObject *pointer = memory ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
+  Py_DecRef(memory);
+  return pointer;
 }
 
 static PyObject *memory_free(PyObject *memory, PyObject *unused) {
@@ -138,7 +141,7 @@ static PyObject *memory_free(PyObject *memory, PyObject *unused) {
 
 // Takes what this file needs from a dictionary, and returns the methods Pool.malloc and Memory.free.
 PyObject *gpumem_cupy_bind(PyObject *names) {
-  static PyMethodDef malloc_method = {"malloc", (PyCFunction)pool_malloc, METH_VARARGS | METH_KEYWORDS,
+  static PyMethodDef malloc_method = {"malloc", (PyCFunction)pool_malloc, METH_FASTCALL | METH_KEYWORDS,
                                       "malloc($self, size)\n--\n\nAllocates for the current stream."};
   static PyMethodDef free_method = {"free", memory_free, METH_NOARGS, "Gives the buffer back now. A second call does nothing."};
   Py_IncRef(names);
@@ -149,6 +152,7 @@ PyObject *gpumem_cupy_bind(PyObject *names) {
   NUMBER(fields_offset), NUMBER(size_step), NUMBER(huge), NUMBER(default_stream);
   zero = Py_BuildValue("i", 0);
   ptr_name = PyUnicode_InternFromString("ptr");
+  hooks_key = PyUnicode_InternFromString("gpumem.cupy_hooks");
   return Py_BuildValue("NN", PyDescr_NewMethod((PyTypeObject *)pool_class, &malloc_method),
                        PyDescr_NewMethod((PyTypeObject *)memory_class, &free_method));
 }

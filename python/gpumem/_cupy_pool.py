@@ -62,7 +62,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
 
     def _malloc_slowly(self, size: int) -> cupy.cuda.MemoryPointer:
-        """Serves the calls of `malloc` that have hooks to call, or an unusual argument."""
+        """Serves the calls of `malloc` that have hooks to call, or an unusual size."""
         size = operator.index(size)
         if not 0 < size < _HUGE:
             return super().malloc(size)  # a null pointer, or CuPy's own error

@@ -126,7 +126,7 @@ def test_calls_leak_no_objects(cupy, pool):
 
     def counts_after(rounds):
         for _ in range(rounds):
-            pool.malloc(1000), pool.malloc(size=1000)
+            pool.malloc(1000), pool.malloc(0)
             with pytest.raises(cupy.OutOfMemoryError):
                 pool.malloc(2 * MIB)
         gc.collect()
@@ -144,7 +144,7 @@ def test_other_threads_run_while_gpumem_waits(cupy, pool):
     pool._open()
     cupy.Stream(ctypes.addressof(semaphore)).use()
     sys.setswitchinterval(1000)  # another thread now runs only if this one gives up Python's lock
-    signal.alarm(60)
+    signal.alarm(30)
 
     def while_waiting(call):
         begun = threading.Event()
@@ -268,11 +268,11 @@ def test_free_all_blocks_says_whose_trim_it_is(cupy, pool):
 def test_requests_that_are_empty_or_wrong(cupy, pool):
     calls = watch(cupy, "alloc")
     assert (cupy.cuda.alloc(0).ptr, calls) == (0, [])
-    for arguments in [(1.5,), (), (1, 1)]:
+    for arguments in [(1.5,), ((1,),), (), (1, 1)]:
         with pytest.raises(TypeError):
             pool.malloc(*arguments)
     with pytest.raises(TypeError):
-        pool.malloc(1, size=1)
+        pool.malloc(bytes=1)
     assert [cupy.cuda.alloc(size).mem.size for size in (-1, 2**62, 2**64)] == [-1, 2**62, 2**64]  # from CuPy's own pool
     assert calls == []
     with pytest.raises(ValueError, match="a limit of 0 bytes"):
@@ -375,6 +375,28 @@ def test_hooks_hear_of_an_earlier_arrays_free_and_cannot_prevent_it(cupy, pool):
         memory.free()
     memory.free()
     assert (caught.value.args, pool.used_bytes()) == ((buffer,), 0)
+
+
+@simulated()
+def test_each_thread_has_its_own_hooks(cupy, pool):
+    calls = []
+
+    class Hook:
+        def __getattr__(self, name):
+            return lambda **arguments: calls.append(name)
+
+    def work():
+        cupy.cuda.alloc(1)
+        cupy.cuda.memory_hook.get_memory_hooks()["hook"] = Hook()
+        cupy.cuda.alloc(1)
+
+    cupy.cuda.alloc(1)
+    for _ in range(2):
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+        cupy.cuda.alloc(1)
+    assert calls == ["malloc_preprocess", "malloc_postprocess", "free_preprocess", "free_postprocess"] * 2
 
 
 @simulated()

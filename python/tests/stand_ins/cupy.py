@@ -1,5 +1,6 @@
 """The few parts of CuPy that gpumem touches, for tests on the simulated device. It has memory but no arrays or kernels."""
 
+import collections
 import ctypes
 import os
 import struct
@@ -19,7 +20,7 @@ class _Current(threading.local):
     stream = None
 
     def __init__(self):
-        self.hooks = {}
+        self.hooks = collections.OrderedDict()
 
 
 _current = _Current()
