@@ -64,7 +64,7 @@ func (p *Pool) ReleaseInputs() error {
 			return nil
 		}
 		p.common.holdsNothing = true
-		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool }) {
+		for _, f := range p.common.set.of(pool) {
 			if foreign, ended := f.stage.(*Foreign); ended {
 				f.letGo(foreign.Launches())
 			}

@@ -90,8 +90,10 @@ func (p *Pool) AllocLasting(s heap.Stream, request arena.Request) (heap.Buffer, 
 func (p *Pool) Discard() error {
 	var stages []stage
 	err := p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
-		for _, f := range p.common.set.sorted(func(f *footprint) bool { return f.pool == pool && f.stage != nil }) {
-			stages = append(stages, f.stage)
+		for _, f := range p.common.set.of(pool) {
+			if f.stage != nil {
+				stages = append(stages, f.stage)
+			}
 		}
 		return nil
 	})

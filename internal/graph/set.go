@@ -88,53 +88,54 @@ func (s *Set) forget(f *footprint) {
 	}
 }
 
-// sorted returns the footprints that keep accepts, in order. The caller holds the
-// heap's lock.
-func (s *Set) sorted(keep func(*footprint) bool) []*footprint {
-	all := slices.DeleteFunc(slices.Collect(maps.Values(s.all)), func(f *footprint) bool { return !keep(f) })
-	slices.SortFunc(all, func(a, b *footprint) int { return cmp.Compare(a.id, b.id) })
-	return all
+// of returns a pool's footprints in order, in a slice of their own. The caller holds the heap's lock.
+func (s *Set) of(p *heap.Pool) []*footprint { return slices.Clone(s.byPool[p.ID()]) }
+
+// unclosed returns the footprints that accept picks among those that are not closed. It calls accept
+// under the set's lock. The caller holds the heap's lock.
+func (s *Set) unclosed(accept func(*footprint) bool) (picked []*footprint) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, f := range s.all {
+		if f.stage != nil && accept(f) {
+			picked = append(picked, f)
+		}
+	}
+	return picked
 }
 
 // WorkOn implements sleep.Graphs.
 func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err error) {
-	for _, f := range s.all {
-		var needed bool
-		s.locked(func() { needed = slices.Contains(f.needs, p) })
-		switch {
-		case !needed || f.stage == nil:
-		case f.stage.busy(): // the driver checks a capture's memory at its end
+	for _, f := range s.unclosed(func(f *footprint) bool { return slices.Contains(f.needs, p) }) {
+		if f.stage.busy() { // the driver checks a capture's memory at its end
 			return nil, fmt.Errorf("%w: a graph that uses the pool is being captured or launched", fault.ErrBusy)
-		default:
-			fences.Merge(f.stage.Launches())
 		}
+		fences.Merge(f.stage.Launches())
 	}
 	return fences, nil
 }
 
 // LaunchesOver implements [heap.Captures].
 func (s *Set) LaunchesOver(_ *heap.State, b Block) (fences timeline.Fences) {
-	for _, f := range s.all {
-		var held bool
-		s.locked(func() { held = f.ledger.Holds(b) })
-		if held && f.stage != nil {
-			fences.Merge(f.stage.Launches())
-		}
+	for _, f := range s.unclosed(func(f *footprint) bool { return f.ledger.Holds(b) }) {
+		fences.Merge(f.stage.Launches())
 	}
 	return fences
 }
 
 // Windows implements sleep.Graphs.
 func (s *Set) Windows(_ *heap.State, p *heap.Pool) (ranges []*pages.Range) {
-	for _, f := range s.sorted(func(f *footprint) bool { return f.pool == p && f.window != nil }) {
-		ranges = append(ranges, f.window.Range)
+	for _, f := range s.of(p) {
+		if f.window != nil {
+			ranges = append(ranges, f.window.Range)
+		}
 	}
 	return ranges
 }
 
 // Describe lists the graphs that are open or still have memory, in order.
 func (s *Set) Describe(*heap.State) []heap.GraphInfo {
-	return s.describe(s.sorted(func(*footprint) bool { return true }))
+	return s.describe(slices.SortedFunc(maps.Values(s.all), func(a, b *footprint) int { return cmp.Compare(a.id, b.id) }))
 }
 
 // DescribePools is Describe for some pools, in time proportional to them.
