@@ -43,14 +43,47 @@ func (d *driver) LaunchKernel(fn Function, shape LaunchShape, s Stream, args ...
 }
 
 func (d *driver) GraphKernelNodeGetParams(n GraphNode, dst []byte) ([]byte, error) {
+	return d.appendArguments(dst, n, nil)
+}
+
+// ArgumentReader reads the arguments of many kernel nodes. The driver takes a call for each
+// parameter to say where it lies, and a graph runs the same few kernels many times, so the reader asks once
+// for each kernel. Use a new zero ArgumentReader for each graph: a module that no graph needs may be
+// unloaded, and the driver may then reuse its kernels' handles.
+type ArgumentReader struct{ known layouts }
+
+type layouts map[kernelKey][]parameter
+
+// A kernelKey is a CUfunction or a CUkernel, with the call that describes its parameters.
+type kernelKey struct {
+	paramInfo symbol
+	handle    uintptr
+}
+
+type parameter struct{ offset, size int }
+
+// Read is [Graphs.GraphKernelNodeGetParams].
+func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) ([]byte, error) {
+	d, loaded := graphs.(*driver)
+	if !loaded {
+		return graphs.GraphKernelNodeGetParams(n, dst)
+	}
+	if r.known == nil {
+		r.known = layouts{}
+	}
+	return d.appendArguments(dst, n, r.known)
+}
+
+// appendArguments uses the layouts that are known and, unless known is nil, adds to them.
+func (d *driver) appendArguments(dst []byte, n GraphNode, known layouts) ([]byte, error) {
 	node, err := ask[kernelNodeParams](d.cu.GraphKernelNodeGetParams, uintptr(n))
 	switch {
 	case err != nil:
 		return dst, err
 	case node.kernelParams != 0 && node.function != 0:
-		return appendSeparate(dst, node.kernelParams, d.cu.FuncGetParamInfo, node.function)
+		return appendSeparate(dst, node.kernelParams, kernelKey{d.cu.FuncGetParamInfo, node.function}, known)
 	case node.kernelParams != 0:
-		return appendSeparate(dst, node.kernelParams, d.cu.KernelGetParamInfo, node.kernel)
+		return appendSeparate(dst, node.kernelParams, kernelKey{d.cu.KernelGetParamInfo, node.kernel}, known)
 	case node.extra != 0:
 		return appendPacked(dst, node.extra)
 	}
@@ -77,29 +110,42 @@ func (d *driver) GraphKernelNodeGetPriority(n GraphNode) (int, error) {
 	return widen(output(&value.priority, f.call(d.cu.GraphKernelNodeGetAttribute, uintptr(n), attributePriority, addr(value))))
 }
 
-// appendSeparate lays out arguments that were passed as an array of addresses,
-// with zeros for padding. Layouts are not cached: other code may unload a
-// module unseen, and the driver may then reuse its functions' handles.
-func appendSeparate(dst []byte, addresses uintptr, paramInfo symbol, kernel uintptr) ([]byte, error) {
+func (k kernelKey) appendLayout(layout []parameter) ([]parameter, error) {
 	f := newFrame()
 	defer f.release()
-	offset, size := local(f, 0), local(f, 0)
-	base := len(dst)
-	for i := uintptr(0); ; i++ {
-		err := f.call(paramInfo, kernel, i, addr(offset), addr(size))
+	for next := local(f, parameter{}); ; layout = append(layout, *next) {
+		err := f.call(k.paramInfo, k.handle, uintptr(len(layout)), addr(&next.offset), addr(&next.size))
 		if errors.Is(err, ErrInvalidValue) { // past the last: no call gives their number
-			return dst, nil
+			return layout, nil
 		}
 		if err != nil {
-			return dst[:base], err
+			return nil, err
 		}
-		start := base + *offset
-		if filled, end := len(dst), start+*size; end > filled {
+	}
+}
+
+// appendSeparate lays out arguments that were passed as an array of addresses,
+// with zeros for padding.
+func appendSeparate(dst []byte, addresses uintptr, kernel kernelKey, known layouts) (_ []byte, err error) {
+	layout, found := known[kernel]
+	if !found {
+		if layout, err = kernel.appendLayout(make([]parameter, 0, 64)); err != nil {
+			return dst, err
+		}
+		if known != nil {
+			known[kernel] = append([]parameter(nil), layout...) // a copy, so that layout can stay on the stack
+		}
+	}
+	base := len(dst)
+	for i, from := range sliceFromC[uintptr](addresses, uintptr(len(layout))) {
+		start := base + layout[i].offset
+		if filled, end := len(dst), start+layout[i].size; end > filled {
 			dst = slices.Grow(dst, end-filled)[:end]
 			clear(dst[filled:])
 		}
-		copy(dst[start:], sliceFromC[byte](sliceFromC[uintptr](addresses, i+1)[i], uintptr(*size)))
+		copy(dst[start:], sliceFromC[byte](from, uintptr(layout[i].size)))
 	}
+	return dst, nil
 }
 
 // appendPacked appends arguments that were passed as one buffer, which a list

@@ -271,6 +271,22 @@ func TestKernelArguments(t *testing.T) {
 	}
 }
 
+func TestArgumentReaderAsksOnceForEachKernel(t *testing.T) {
+	s := newStub(t)
+	var reader ArgumentReader
+	for i, c := range []struct {
+		node      GraphNode
+		questions int
+	}{{0, 4}, {0, 0}, {1, 4}, {7, 1}, {7, 1}, {1, 0}} { // node 7's kernel is not valid
+		want, wantErr := s.GraphKernelNodeGetParams(c.node, nil)
+		s.reset()
+		got, err := reader.Read(s.driver, c.node, nil)
+		if questions := strings.Count(s.called(), "paramInfo"); string(got) != string(want) || !errors.Is(err, wantErr) || questions != c.questions {
+			t.Errorf("read %d: got %q, %v after %d questions; want %q, %v after %d", i, got, err, questions, want, wantErr, c.questions)
+		}
+	}
+}
+
 func TestKernelNamesAndMemoryOperations(t *testing.T) {
 	s := newStub(t)
 	expect(t, "function <nil>")(s.GraphKernelNodeGetName(0))

@@ -82,6 +82,7 @@ int cuStreamGetCaptureInfo_v3(word stream, int *status, word *id, word *graph, w
 
 // Function 10 and kernel 20 take (char, uint64_t, short).
 static int paramInfo(int known, size_t i, size_t *offset, size_t *size) {
+	record("paramInfo", (word[14]){i});
 	if (!known) return invalidHandle;
 	if (i > 2) return invalidValue;
 	*offset = 8 * i, *size = (size_t[]){1, 8, 2}[i];

@@ -42,12 +42,13 @@ type Reader struct {
 	// NCCL is the name of one of NCCL's kernels, if it has met any.
 	NCCL string
 
-	words   []cuda.DevicePtr // those that could be addresses, and are not in indexed
-	indexed *btree.BTreeG[cuda.DevicePtr]
-	recent  *[1 << recentBits]cuda.DevicePtr // some of the words so far, by their hash
-	cursor  cuda.NodeCursor
-	batch   []cuda.GraphNode
-	params  []byte
+	words     []cuda.DevicePtr // those that could be addresses, and are not in indexed
+	indexed   *btree.BTreeG[cuda.DevicePtr]
+	recent    *[1 << recentBits]cuda.DevicePtr // some of the words so far, by their hash
+	cursor    cuda.NodeCursor
+	batch     []cuda.GraphNode
+	arguments cuda.ArgumentReader
+	params    []byte
 }
 
 // ReadAll reads a finished graph, and returns the words that could be addresses, in order.
@@ -136,7 +137,7 @@ func (r *Reader) node(node cuda.GraphNode) error {
 }
 
 func (r *Reader) kernel(node cuda.GraphNode) (err error) {
-	if r.params, err = r.Device.Driver.GraphKernelNodeGetParams(node, r.params[:0]); err != nil {
+	if r.params, err = r.arguments.Read(r.Device.Driver, node, r.params[:0]); err != nil {
 		return err
 	}
 	if r.recent == nil {
