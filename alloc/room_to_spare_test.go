@@ -14,9 +14,9 @@ import (
 func TestOwnScrapsAndBusyMemoryFitTogether(t *testing.T) {
 	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: 8 * MiB})
 	s := f.Lease()
-	first := f.Alloc(s, MiB/2)
+	first := f.Alloc(s, 5*MiB/4)
 	f.churn(f.Lease(), 6*MiB)
-	f.Free(first, f.touch(s, f.Alloc(s, 7*MiB)))
+	f.Free(first, f.touch(s, f.Alloc(s, 13*MiB/2)))
 }
 
 // inCall stops the first driver call that starts with name until resume.

@@ -80,7 +80,9 @@ const stitchedSize = 16*MiB + KiB
 // patterns of their indices.
 func (f fixture) sleeper(s alloc.Stream, size int64) (*alloc.Pool, []alloc.Buffer) {
 	pool := f.pool("sleeper", alloc.Sleepable())
-	first, small, last := f.allocIn(pool, s, 16*MiB), f.allocIn(pool, s, KiB), f.allocIn(pool, s, 16*MiB)
+	small, first := f.allocIn(pool, s, KiB), f.allocIn(pool, s, 16*MiB)
+	between, last := f.allocIn(pool, s, 2*MiB), f.allocIn(pool, s, 16*MiB)
+	defer f.Free(between)
 	f.Free(first, last)
 	buffers := []alloc.Buffer{small, f.allocIn(pool, s, size)}
 	equal(f.tb, "stitched", f.Stats().Stitches > 0, size >= stitchedSize)

@@ -1,12 +1,55 @@
 package alloc_test
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
+
+// A trainer offloads its weights and keeps its adapters.
+func TestSmallBuffersPinNoLargePages(t *testing.T) {
+	const weights = 5 * GiB
+	for name, earlier := range map[string]func(fixture, alloc.Stream){
+		"with no cache":        func(fixture, alloc.Stream) {},
+		"in a finished cache":  func(f fixture, s alloc.Stream) { f.churn(s, weights); f.Sync(s) },
+		"in a busy cache":      func(f fixture, s alloc.Stream) { f.churn(s, weights) },
+		"in a reservation":     func(f fixture, _ alloc.Stream) { f.Must(f.Reserve(weights)) },
+		"in another's cache":   func(f fixture, s alloc.Stream) { other := f.Lease(); f.churn(other, weights); f.follow(s, other) },
+		"with the device full": func(f fixture, _ alloc.Stream) { f.Must(f.Reserve(80 * GiB)) },
+	} {
+		for _, size := range []int64{8 * KiB, 256 * KiB, MiB} {
+			t.Run(fmt.Sprint(name, " ", size), func(t *testing.T) {
+				f := openSim(t, sim.Config{Memory: 80 * GiB, Lazy: true}, alloc.Config{})
+				s := f.Lease()
+				earlier(f, s)
+				var large, small []alloc.Buffer
+				for range 64 {
+					large, small = append(large, f.Alloc(s, 31*MiB), f.Alloc(s, 47*MiB)), append(small, f.Alloc(s, size))
+				}
+				f.Free(large...)
+				f.Must(f.Synchronize())
+				f.trim(0)
+				atMost(t, "reserved", f.Stats().Reserved, 64*size+2*MiB)
+				f.Free(small...)
+			})
+		}
+	}
+}
+
+// Keeping the two kinds apart must not make a program hold the peak of each.
+func TestSmallAndLargeBuffersTakeOverEachOthersMemory(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	for range 2 {
+		f.churn(s, GiB)
+		f.Sync(s)
+		f.Free(f.allocMany(s, 1024, MiB)...)
+	}
+	atMost(t, "peak reserved", f.Stats().PeakReserved, GiB+GiB/32)
+}
 
 // A snapshot tells stranded from idle by the bounds of its pages, whatever their sizes.
 func TestTrimReleasesWhatASnapshotCallsIdle(t *testing.T) {

@@ -75,12 +75,12 @@ func TestVerdictNamesTheCause(t *testing.T) {
 		}, liveData, []string{"48MiB of live data", "64MiB, the limit of pool", "Raise the pool's limit"}},
 
 		"stranded memory": {64 * mib, func(r rig) (alloc.Buffer, error) {
-			var large []alloc.Buffer
+			var freed []alloc.Buffer
 			for range 32 { // a small buffer is left in every 2 MiB
 				r.keep(r.stream.Alloc(mib / 4))
-				large = append(large, r.keep(r.stream.Alloc(7*mib/4)))
+				freed = append(freed, r.keep(r.stream.Alloc(7*mib/8)), r.keep(r.stream.Alloc(7*mib/8)))
 			}
-			r.Free(large...)
+			r.Free(freed...)
 			return r.stream.Alloc(16 * mib)
 		}, strandedMemory, []string{"56MiB of free memory was stranded", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
 

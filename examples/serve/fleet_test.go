@@ -72,7 +72,7 @@ func TestMemoryFollowsTheLoadBetweenModels(t *testing.T) {
 func TestALimitWithNoRoomForBothModelsIsRefusedAtTheStart(t *testing.T) {
 	c := defaultConfig()
 	c.width, c.layers, c.lanes = 8, 1, 1
-	d := gputest.Open(t, alloc.Config{Limit: 20 << 20})
+	d := gputest.Open(t, alloc.Config{Limit: 18 << 20})
 	c.openBLAS = simulate(d.Sim)
 	if _, err := newFleet(t.Context(), d.Allocator, c); !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "of model 1") {
 		t.Errorf("got error %v", err)

@@ -89,7 +89,8 @@ type Arena struct {
 	// Serial is its place in the order that arenas were made.
 	Serial uint64
 	// size is the bytes in its segments.
-	size int64
+	size       int64
+	smallBytes int64 // the part of size that is of class Small
 
 	// beforeLane is after the previous lives of the buffers that were live when line
 	// became a lane.
@@ -192,7 +193,7 @@ func (a *Arena) Stream() snapshot.StreamID {
 // Close forgets every block, so that each later call misses or fails.
 func (a *Arena) Close() {
 	a.set.Reset()
-	a.parking, a.size = parking{}, 0
+	a.parking, a.size, a.smallBytes = parking{}, 0, 0
 	a.Watch(nil, 0)
 	a.byAddress, a.landmarks = nil, nil
 }

@@ -60,10 +60,10 @@ func TestFreedBlockIsReusedAtOnceUnderANewRef(t *testing.T) {
 
 func TestAlignedRequestLeavesTheGapFree(t *testing.T) {
 	r := newRig(t)
-	r.give(0, 3)
-	r.alloc(unit / 2)
-	equal(r, "the aligned address", r.addr(r.Serve(arena.Request{N: 2 * unit, Align: unit})), r.base.Add(unit))
-	equal(r, "the next address", r.addr(r.alloc(unit/2)), r.base.Add(unit/2))
+	r.give(0, 4)
+	r.alloc(unit + unit/4)
+	equal(r, "the aligned address", r.addr(r.Serve(arena.Request{N: 2 * unit, Align: unit})), r.base.Add(2*unit))
+	equal(r, "the next address", r.addr(r.alloc(3*unit/4)), r.base.Add(unit+unit/4))
 }
 
 func TestMemoryJoinsAndLeaves(t *testing.T) {
@@ -72,7 +72,7 @@ func TestMemoryJoinsAndLeaves(t *testing.T) {
 	r.give(2, 4)
 	r.give(1, 2)
 	equal(r, "segments once the gap is filled", r.shared.Index.Len(), 1)
-	ref := r.alloc(unit / 2)
+	ref := r.alloc(3 * unit / 4)
 	r.wantHoles("beside a buffer", r.span(1, 4))
 
 	middle := r.holes()[0]

@@ -114,7 +114,13 @@ func SortHoles(holes []Hole) {
 	slices.SortFunc(holes, func(x, y Hole) int { return cmp.Compare(x.Addr, y.Addr) })
 }
 
-func (a *Arena) resize(delta int64) {
+// SmallBytes returns the size of the segments of class Small.
+func (a *Arena) SmallBytes() int64 { return a.smallBytes }
+
+func (a *Arena) resize(delta int64, class blocks.Class) {
+	if class == blocks.Small {
+		a.smallBytes += delta
+	}
 	a.size += delta
 	if !a.SharesPages {
 		a.Account.Add(delta)
@@ -125,7 +131,7 @@ func (a *Arena) resize(delta int64) {
 // Large runs join their neighbours. Small ones stay apart, which keeps the walk
 // from an address to its block short.
 func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
-	a.resize(span.Size)
+	a.resize(span.Size, class)
 	a.ages.note(span.Addr, span.Size, stamp)
 	index := a.shared.Index
 	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
@@ -157,7 +163,7 @@ func (a *Arena) insert(span segments.Span, run blocks.Run, class blocks.Class) {
 // Cut removes a hole, or a part of it, from the arena. Other holes stay valid
 // as long as nothing is adopted.
 func (a *Arena) Cut(h Hole) {
-	a.resize(-h.Size)
+	a.resize(-h.Size, h.Class)
 	s := a.shared.Index.Find(h.Addr)
 	before, after := a.set.Cut(s.Owner.Run, h.block, h.Addr, h.Size)
 	if after != (blocks.Run{}) {

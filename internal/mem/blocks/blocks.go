@@ -14,9 +14,8 @@ const (
 	Granule = 256
 	// MaxSize is the largest request. The bins reach four times as far.
 	MaxSize = 1 << 40
-	// MaxSmall is the largest block of class Small. Larger ones pack so loosely
-	// into runs of one unit that they cost more there than among the large.
-	MaxSmall = 1 << 16
+	// MaxSmall is the largest block of class Small.
+	MaxSmall = 1 << 20
 )
 
 // Index names a record.

@@ -184,6 +184,9 @@ func (r *Range) Bind(bindings []Binding) error {
 			r.slot(unit).Binding = b
 		}
 		r.backed.Add(run)
+		if run.Len() == 1 {
+			r.fine.Add(run)
+		}
 		r.vacant.Remove(run)
 		r.used = max(r.used, run.End)
 		r.noteIdle(run)
@@ -201,6 +204,7 @@ func (r *Range) Unbind(bindings []Binding) {
 			r.slot(unit).Binding = Binding{}
 		}
 		r.backed.Remove(run)
+		r.fine.Remove(run)
 		r.vacant.Add(run)
 		r.noteIdle(run)
 	}

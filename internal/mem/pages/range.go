@@ -22,6 +22,7 @@ type Range struct {
 	owned     Units                  // the units in a segment
 	idle      Units                  // the units that have a page and no owner, with no empty word at the end
 	idleUnits int                    // how many those are
+	fine      Units                  // the units that are a whole page
 	vacant    Units                  // the units of the extents that have no page
 	slots     []*[slotsPerChunk]slot // nil where no unit has had a page
 	used      int
@@ -106,6 +107,9 @@ func (r *Range) Backed() Units { return r.backed }
 // Owned returns the units that are in a segment. The caller must not change them.
 func (r *Range) Owned() Units { return r.owned }
 
+// Fine returns the units that are a whole page each. The caller must not change them.
+func (r *Range) Fine() Units { return r.fine }
+
 // Own records that a run has become part of a segment.
 func (r *Range) Own(run Run) {
 	r.owned.Add(run)
@@ -141,12 +145,14 @@ func (r *Range) IdleBytes() int64 { return int64(r.idleUnits) * UnitSize }
 // VacantFrom returns how many units in a row have no page, from one on.
 func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
 
-// Vacancy returns the first n units in a row that have no page. It takes more
+// Vacancy returns the first n units in a row that have no page, from a unit on. It takes more
 // addresses if there are none.
-func (r *Range) Vacancy(n int) (Run, error) {
+func (r *Range) Vacancy(n, from int) (Run, error) {
 	for {
 		for run := range r.vacant.LongRuns(n) {
-			return Run{run.Start, run.Start + n}, nil
+			if start := max(run.Start, from); start+n <= run.End {
+				return Run{start, start + n}, nil
+			}
 		}
 		if err := r.Extend(n); err != nil {
 			return Run{}, err

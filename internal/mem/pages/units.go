@@ -109,6 +109,15 @@ func (u Units) Without(other, dst Units) Units {
 	return dst
 }
 
+// Within appends to dst[:0] the units that are in other too.
+func (u Units) Within(other, dst Units) Units {
+	dst = dst[:0]
+	for i := range min(len(u), len(other)) {
+		dst = append(dst, u[i]&other[i])
+	}
+	return dst
+}
+
 // seek returns the first unit from one on whose bit differs from flip's, or the
 // end of the last word.
 func (u Units) seek(from int, flip uint64) int {

@@ -20,20 +20,32 @@ type Exchanger interface {
 	Evict([]pages.Binding)
 }
 
+func isFine(b pages.Binding) bool { return b.Page.Size == unit }
+
+// mayExchange reports whether the job may replace free pages. A graph may use even free memory.
+func (r *Region) mayExchange(j *Job) bool {
+	return j.Exchanger != nil && !r.Permanent.Load() && (j.Tight || !j.Arena.Anchored())
+}
+
 // exchangeable returns the plan's pages that should be exchanged, and can be now.
 func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
-	if j.Exchanger == nil || r.Permanent.Load() || !j.Tight && j.Arena.Anchored() { // a graph may use even free memory
+	if !r.mayExchange(j) {
 		return nil
 	}
 	var units pages.Units
 	for _, run := range p.whole {
 		units.Add(run)
 	}
-	isSmall := func(b pages.Binding) bool { return b.Page.Size == unit }
-	large := slices.DeleteFunc(r.Range.Bindings(units), isSmall)
-	if len(large) == 0 || !j.Exchanger.NearlyFull(p.left) {
+	if units.Within(r.Range.Fine(), nil).Len() == units.Len() || !j.Exchanger.NearlyFull(p.left) {
 		return nil
 	}
+	return r.finishedLarge(j, units, true)
+}
+
+// finishedLarge returns the pages of more than a unit that lie in some free units, and that no
+// unfinished work may use. It removes the busy units from the set. If memory is short, it asks for
+// the end of work that would not be seen to end otherwise.
+func (r *Region) finishedLarge(j *Job, units pages.Units, short bool) []pages.Binding {
 	unfinished := timeline.Poller{} // so that the driver is asked about few of the holes
 	for i, hole := range r.free.holes {
 		run := r.free.places[i].inner()
@@ -41,14 +53,14 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 			continue
 		}
 		past := j.Arena.After(hole)
-		if past.NeedsWholeDevice() {
-			_ = past.Insist() // memory is short; if this fails, the pages stay as they are
+		if short && past.NeedsWholeDevice() {
+			_ = past.Insist() // if this fails, the pages stay as they are
 		}
 		if unfinished.Busy(past) {
 			units.Remove(run)
 		}
 	}
-	return slices.DeleteFunc(r.Range.Bindings(units), isSmall)
+	return slices.DeleteFunc(r.Range.Bindings(units), isFine)
 }
 
 // exchange puts pages of one unit in the place of free ones. If that fails, the memory

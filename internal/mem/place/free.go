@@ -55,14 +55,11 @@ func (s *search) done(j *Job) bool {
 	return !j.Tight && s.seen >= enough && (s.inPages >= j.Size() || s.pageless >= enough)
 }
 
-// smallSlack is the idle memory that large blocks leave to small ones, unless the job is
-// tight. Otherwise the two classes could pass one unit back and forth for ever.
-const smallSlack = 4 << 20
-
 // freeMap is the memory that a job can have with no driver call: units that nobody
 // owns, and the holes of its own arena.
 type freeMap struct {
 	units pages.Units // those that are wholly free
+	fine  pages.Units // those of units that are a whole page, as of the last look
 	edges []edge      // one for the start of each unit
 	// holes are those of the arena that have been looked at, and places says where each is.
 	holes  []arena.Hole
@@ -103,7 +100,7 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	var found search
 	var spared int64
 	for hole := range j.Arena.LargestHoles(class, least) {
-		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= smallSlack {
+		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= j.smallShare() {
 			spared += hole.Size
 			continue
 		}

@@ -53,7 +53,7 @@ func (r *Region) growInPlace(j *Job, e extension) (_ arena.Ref, err error) {
 		return 0, ErrMustGrow
 	}
 	if e.fit.size() == 0 {
-		if e.growth, err = r.Range.Vacancy(e.growth.Len()); err != nil {
+		if e.growth, err = r.Range.Vacancy(e.growth.Len(), j.firstUnit()); err != nil {
 			return 0, err
 		}
 		start := position(e.growth.Start)
@@ -68,5 +68,5 @@ func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil
 	}
-	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j), j.Source)
+	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j, position(r.Range.Backed().Len())), j.Source)
 }

@@ -77,6 +77,9 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 	j := &job
 	r.ensureMap()
 	r.free.reset(r.Range, j)
+	if NeedsFinePage(j.Arena, j.Padded()) {
+		return r.placeSmall(j)
+	}
 	// Taking units from the other class comes second, since it may soon want them back.
 	for _, class := range [...]blocks.Class{j.Class(), j.Class().Other()} {
 		r.free.addHoles(r.Range, j, class)

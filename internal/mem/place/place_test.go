@@ -17,7 +17,7 @@ func TestGrowthContinuesTheLastHoleAndEndsWithTheBuffer(t *testing.T) {
 	r := newRig(t)
 	refs := r.alloc(5*mib, 5*mib, 40*mib)
 	equal(r, "the gap after the first buffer", r.addr(refs[1]), r.addr(refs[0]).Add(5*mib))
-	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 14 14 12]")
+	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 40]")
 }
 
 func TestGrowthJoinsTwoHoles(t *testing.T) {
@@ -31,9 +31,18 @@ func TestGrowthJoinsTwoHoles(t *testing.T) {
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[4 2 2 2]")
 }
 
+func TestFirstPagesFollowTheBuffersSize(t *testing.T) {
+	r := newRig(t)
+	for _, c := range []struct{ size, page int64 }{{64, 64}, {1024, 8}, {128, 16}, {30, 30}, {1024, 8}} {
+		from := r.Range.Used()
+		r.alloc(c.size * mib)
+		equal(r, fmt.Sprintf("the first page under %d MiB", c.size), r.pageSizes(from)[0], c.page)
+	}
+}
+
 func TestPagesDoubleWithEachGrowthAfterACalm(t *testing.T) {
 	r := newRig(t)
-	for _, want := range []int64{10, 20, 40, 64, 64} {
+	for _, want := range []int64{8, 32, 64, 64} {
 		for range 2 { // growth with no calm before it changes nothing
 			from := r.Range.Used()
 			r.alloc(1280 * mib)
@@ -115,7 +124,8 @@ func TestKeptMappingServesSmallerAndAlignedBuffers(t *testing.T) {
 // A buffer at the seam stays mapped while pages on either side of it leave.
 func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 	r := newRig(t)
-	r.gaps(32*mib, 32*mib) // of two pages each
+	first, second := r.alloc(16*mib, 16*mib, unit), r.alloc(16*mib, 16*mib, unit)
+	r.release(first[0], first[1], second[0], second[1]) // two holes of two pages each
 	r.release(r.alloc(64 * mib)...)
 	blockers := r.alloc(16*mib, 16*mib, 16*mib, 16*mib)
 	slices.SortFunc(blockers, func(a, b arena.Ref) int { return int(r.addr(a) - r.addr(b)) })
@@ -158,10 +168,10 @@ func TestArenaThatOwnsPagesTakesThemWhole(t *testing.T) {
 	r := newRig(t)
 	r.release(r.alloc(16*mib, 16*mib)...)
 	r.disown()
-	r.Range.Own(pages.Run{Start: 0, End: 1}) // by another pool
+	r.Range.Own(pages.Run{Start: smallZone, End: smallZone + 1}) // by another pool
 	r.arena.OwnsPagesOf = r.Range
 	r.alloc(3 * mib)
-	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned().Runs())), "[{0 1} {8 16}]")
+	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned().Runs())), "[{128 129} {136 144}]")
 	equal(r, "holes that could leave", len(r.arena.Holes(nil, unit)), 0)
 }
 

@@ -4,11 +4,12 @@ import "github.com/gpumem/gpumem/internal/mem/pages"
 
 // A pageSizer chooses how large new pages may be, from how the range has grown.
 //
-// What is made for a huge buffer is soon cut up for others. While a program starts,
-// some of those stay for good, such as an optimizer's state, and the gaps between them
-// strand less in small pages. A program that has run for a while and then grows has met
-// a larger input, and will stitch these pages again for the next one, which is quicker
-// if they are large. So they start small, and double with each growth after a calm.
+// A buffer that fits on one page gets one, since its memory mostly goes on to buffers of the same
+// size. A larger buffer's memory is soon cut up for others, and the gaps between those strand
+// less in small pages. That matters most for the huge temporaries of a program that is starting,
+// whose memory goes to buffers that stay for good, such as an optimizer's state. A program that has
+// run for a while and then grows has met a larger input, and will stitch these pages again for the
+// next one, which is quicker if they are large. So they double with each growth after a calm.
 //
 // Buffers that keep growing by a little, such as caches that are copied for each token,
 // would fill the range with the smallest pages and need a new mapping each. The sign of
@@ -23,13 +24,8 @@ type pageSizer struct {
 }
 
 const (
-	// firstPage is a unit more than a power of two, since sizes just above one are common.
-	firstPage = 18 << 20
-	// firstHugePage takes its place under a buffer of hugeBuffer bytes or more.
-	firstHugePage, hugeBuffer = 10 << 20, 1 << 30
-	// However often pages have doubled, they stay within midPage or one part in
-	// pagesInBuffer of their buffer, whichever is more.
-	midPage, pagesInBuffer = 24 << 20, 16
+	// A buffer is huge if it is more than one part in so many of the range's memory.
+	hugeParts = 4
 
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
@@ -47,12 +43,12 @@ func (s *pageSizer) step(j *Job) int64 {
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
 }
 
-// grow notes a growth, and returns the size of its largest page.
-func (s *pageSizer) grow(j *Job) int64 {
+// grow notes a growth of a range that has so many bytes of pages, and returns the size of its largest page.
+func (s *pageSizer) grow(j *Job, backed int64) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
-	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && firstHugePage<<s.doublings < pages.MaxPageSize {
+	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings < pages.MaxPageSize {
 		s.doublings++
 	}
 	if again && buffers <= s.buffers {
@@ -62,11 +58,13 @@ func (s *pageSizer) grow(j *Job) int64 {
 	}
 	s.arena, s.frees, s.buffers = a.Serial, a.Counts().Frees, buffers
 
-	largest := int64(firstPage)
-	if j.Size() >= hugeBuffer {
-		largest = firstHugePage
+	largest := int64(pages.UsualPageSize) << s.doublings
+	switch {
+	case j.Size() <= pages.MaxPageSize:
+		largest = pages.MaxPageSize
+	case j.Size() > backed/hugeParts && s.doublings == 0:
+		largest /= 2
 	}
-	largest = min(largest<<s.doublings, max(midPage, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes()))
 	}

@@ -97,7 +97,7 @@ func (p *pool) capture(units int) *window.Window {
 // grow adds full pages to a window, and uses the first so many units of them.
 func (p *pool) grow(w *window.Window, units int) segments.Span {
 	p.Helper()
-	run, err := w.Range.Vacancy(pages.UnitsFor(pages.RoundUp(int64(units)*unit, w.PageSize())))
+	run, err := w.Range.Vacancy(pages.UnitsFor(pages.RoundUp(int64(units)*unit, w.PageSize())), 0)
 	p.must(err)
 	_, err = w.Range.Back([]pages.Run{run}, page, w.Source())
 	p.must(err)

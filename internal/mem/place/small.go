@@ -1,0 +1,75 @@
+package place
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+)
+
+// Small buffers often outlive the large ones around them, as adapters do when a model's weights
+// are offloaded. So they go on fine pages, which are those of one unit, and pin nothing else.
+
+// smallZone is how many units at the start of a range only small buffers grow into. Among the
+// large buffers, their pages would cut long holes in two.
+const smallZone = 128
+
+// NeedsFinePage reports whether a buffer of a size should lie on a page of one unit. A graph's window
+// has no need, since the buffers that outlive its capture get new pages then.
+func NeedsFinePage(a *arena.Arena, size int64) bool {
+	return blocks.ClassOf(size) == blocks.Small && !a.SharesPages && !a.Whole
+}
+
+// firstUnit returns the unit from which a large job may grow.
+func (j *Job) firstUnit() int {
+	if j.Arena.SharesPages {
+		return 0
+	}
+	return smallZone
+}
+
+// smallShare returns how much memory small buffers may have apart from large ones, unless the job
+// is tight. Up to this they grow beside free large pages, and large buffers leave their holes alone.
+// Otherwise the two classes could pass memory back and forth for ever.
+func (j *Job) smallShare() int64 { return max(4*unit, j.Arena.Size()/leastSaving) }
+
+// placeSmall serves a job from a fine page: a free one, one for which a large page is exchanged,
+// or a new one. Only a tight job makes do with a part of a large page.
+func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
+	for _, class := range [...]blocks.Class{blocks.Small, blocks.Large} {
+		r.free.addHoles(r.Range, j, class)
+		r.free.fine = r.free.units.Within(r.Range.Fine(), r.free.fine)
+		for run := range r.free.fine.Runs() {
+			return r.inUnit(j, run.Start, pages.Run{})
+		}
+	}
+	if r.mayExchange(j) && (j.Tight || j.Arena.SmallBytes() >= j.smallShare()) {
+		if large := r.finishedLarge(j, slices.Clone(r.free.units), false); len(large) > 0 {
+			least := slices.MinFunc(large, func(a, b pages.Binding) int { return cmp.Compare(a.Page.Size, b.Page.Size) })
+			if err := r.exchange(j, []pages.Binding{least}); err != nil {
+				return 0, err
+			}
+			return r.inUnit(j, least.Unit, pages.Run{})
+		}
+	}
+	if j.Tight {
+		if fit, ok := r.free.bestFit(j); ok {
+			return r.contiguous(j, fit, pages.Run{})
+		}
+	}
+	if j.Source == nil {
+		return 0, ErrMustGrow
+	}
+	growth, err := r.Range.Vacancy(1, 0)
+	if err != nil {
+		return 0, err
+	}
+	return r.inUnit(j, growth.Start, growth)
+}
+
+// inUnit serves the job at the start of a unit.
+func (r *Region) inUnit(j *Job, at int, growth pages.Run) (arena.Ref, error) {
+	return r.contiguous(j, stretch{position(at), position(at) + j.Size()}, growth)
+}
