@@ -10,7 +10,7 @@ enum {
   SHELF_STEP = 512, SHELF_LARGEST = 1 << 20, SHELF_RACKS = 64, SHELF_DEVICES = 32,
   SHELF_WAYS = 4, SHELF_BUCKET_BITS = 13, SHELF_SLOTS = SHELF_WAYS << SHELF_BUCKET_BITS,
   SHELF_ZONES = 1 << 16, SHELF_ZONE_BITS = 30,
-  SHELF_NO_RACK = 255,
+  SHELF_NO_RACK = 255, SHELF_DEPTH = 8,
   SLOT_FREED = 1, SLOT_REUSED = 2, SLOT_LISTED = 4
 };
 
@@ -28,7 +28,8 @@ typedef struct {
 } shelf_key;
 
 typedef struct {
-  uint32_t open, open_racks, last_rack, returns;
+  uint32_t open, open_racks, last_rack;
+  uint16_t returns;
   int64_t bytes, touched_count;
   uint64_t lock;
   gpumem_tally all, by_size[2];
@@ -71,29 +72,36 @@ static inline bool shelf_same(const shelf_key *a, const shelf_key *b) {
   return a->stream.handle == b->stream.handle && a->stream.flags == b->stream.flags && a->pool == b->pool && a->stream_id == b->stream_id;
 }
 
-/* Returns the top of a shelf, or NULL if the key has no rack. */
-static inline uint16_t *shelf_top(shelf_table *t, const shelf_key *key, size_t size) {
+/* Returns the link to a freed buffer that can serve a request, or NULL. */
+static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t size) {
   uint32_t rack = t->last_rack;
   if (rack >= t->open_racks || !shelf_same(&t->keys[rack], key)) {
     for (rack = 0; rack < t->open_racks && !shelf_same(&t->keys[rack], key);) rack++;
     if (rack == t->open_racks) return NULL;
     t->last_rack = rack;
   }
-  return &t->tops[rack][(size - 1) / SHELF_STEP];
+  if (size <= SHELF_LARGEST) return &t->tops[rack][(size - 1) / SHELF_STEP];
+  uint16_t *link = &t->returns;
+  for (int depth = 0; *link && depth < SHELF_DEPTH; depth++) {
+    shelf_slot *slot = &t->slots[*link - 1];
+    if (slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size)) return link;
+    link = &slot->next;
+  }
+  return NULL;
 }
 
-/* Returns a shelved buffer for 1 to SHELF_LARGEST bytes, or NULL. */
+/* Returns a freed buffer for 1 to UINT32_MAX bytes, or NULL. */
 static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size) {
   if (!shelf_lock(t)) return NULL;
   void *address = NULL;
-  uint16_t *top = shelf_top(t, key, size);
-  if (top && *top) {
-    shelf_slot *slot = &t->slots[*top - 1];
-    *top = slot->next, address = (void *)slot->address;
+  uint16_t *link = shelf_find(t, key, size);
+  if (link && *link) {
+    shelf_slot *slot = &t->slots[*link - 1];
+    *link = slot->next, address = (void *)slot->address;
     slot->requested = size, slot->flags = SLOT_REUSED | SLOT_LISTED;
-    __atomic_store_n(&t->bytes, t->bytes - shelf_rounded(size), __ATOMIC_RELAXED);
+    if (size <= SHELF_LARGEST) t->bytes -= shelf_rounded(size);
     shelf_count(&t->all, 1, size);
-    shelf_count(&t->by_size[0], 1, size);
+    shelf_count(&t->by_size[size > SHELF_LARGEST], 1, size);
   }
   shelf_unlock(t);
   return address;
@@ -111,15 +119,13 @@ static inline bool shelf_push(shelf_room *room, uintptr_t address) {
     slot->flags |= SLOT_FREED;
     shelf_count(&t->all, -1, slot->requested);
     shelf_count(&t->by_size[slot->requested > SHELF_LARGEST], -1, slot->requested);
-    if (slot->rack == SHELF_NO_RACK) {
-      slot->next = t->returns;
-      __atomic_store_n(&t->returns, i + 1, __ATOMIC_RELAXED);
-    } else {
-      uint16_t *top = &t->tops[slot->rack][(slot->requested - 1) / SHELF_STEP];
-      slot->next = *top, *top = i + 1;
-      __atomic_store_n(&t->bytes, t->bytes + shelf_rounded(slot->requested), __ATOMIC_RELAXED);
-      if (!(slot->flags & SLOT_LISTED)) t->touched[t->touched_count++] = i, slot->flags |= SLOT_LISTED;
+    uint16_t *top = &t->returns;
+    if (slot->rack != SHELF_NO_RACK && slot->requested <= SHELF_LARGEST) {
+      top = &t->tops[slot->rack][(slot->requested - 1) / SHELF_STEP];
+      t->bytes += shelf_rounded(slot->requested);
     }
+    slot->next = *top, *top = i + 1;
+    if (!(slot->flags & SLOT_LISTED)) t->touched[t->touched_count++] = i, slot->flags |= SLOT_LISTED;
   }
   shelf_unlock(t);
   return live;

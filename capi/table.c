@@ -76,10 +76,10 @@ static bool identify(shelf_key *key) {
 }
 
 static bool from_shelf(gpumem_stream stream, size_t size, gpumem_pool pool, void **address) {
-  if (forked || !address || size - 1 >= SHELF_LARGEST || (uint32_t)stream.device >= SHELF_DEVICES) return false;
+  if (forked || !address || size - 1 >= UINT32_MAX || (uint32_t)stream.device >= SHELF_DEVICES) return false;
   shelf_table *table = &gpumem_shelves.tables[stream.device];
   shelf_key key = {stream, 0, pool};
-  return __atomic_load_n(&table->bytes, __ATOMIC_RELAXED) && identify(&key) && (*address = shelf_pop(table, &key, size));
+  return (table->bytes || table->returns) && identify(&key) && (*address = shelf_pop(table, &key, size));
 }
 
 static gpumem_status alloc(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address) {

@@ -71,7 +71,7 @@ func (s *Shelves) Bytes() int64 {
 	if s == nil {
 		return 0
 	}
-	return s.table.bytes.Load()
+	return atomic.LoadInt64(&s.table.bytes)
 }
 
 // change runs f under both locks, and then tells the core of what f has taken. It reports whether a buffer was freed.
@@ -115,9 +115,6 @@ func (s *Shelves) Ticket() Ticket {
 func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key) {
 	if s == nil || requested > math.MaxUint32 {
 		return
-	}
-	if requested > Largest {
-		key = nil
 	}
 	var done bool
 	if s.table.counts.Exclusive(func() { done = s.tryAdd(ticket, p, uint32(requested), key) }); done {
@@ -222,7 +219,7 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 
 // Tidy frees the returns, and brings the shelves within their bound.
 func (s *Shelves) Tidy() {
-	if s == nil || atomic.LoadUint32(&s.table.returns) == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
+	if s == nil || s.table.returns == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
 		return
 	}
 	s.change(func(*table) {
@@ -247,7 +244,7 @@ func (s *Shelves) takeReturns() {
 	t, before := s.table, len(s.taken)
 	for t.returns != 0 {
 		b := &t.slots[t.returns-1]
-		t.returns = uint32(b.next)
+		t.returns = b.next
 		s.remove(b)
 	}
 	slices.Reverse(s.taken[before:])
@@ -274,7 +271,7 @@ func (s *Shelves) takeAbove(size uint32) {
 		b.flags &^= listed | reused
 	}
 	t.touchedCount = int64(len(kept))
-	t.bytes.Store(bytes)
+	t.bytes = bytes
 }
 
 // Shut sends all of C's calls to Go, until a buffer is added with a later ticket. It waits for no

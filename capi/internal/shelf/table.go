@@ -1,8 +1,6 @@
 package shelf
 
 import (
-	"sync/atomic"
-
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 )
@@ -58,8 +56,8 @@ type table struct {
 	open      uint32 // C may free
 	openRacks uint32 // C may allocate from so many racks
 	lastRack  uint32
-	returns   uint32       // the list of freed buffers that have no rack
-	bytes     atomic.Int64 // on all shelves
+	returns   uint16 // the list of freed buffers that have no rack
+	bytes     int64  // on all shelves
 	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
 	touchedCount int64
 	counts       arena.Externals
