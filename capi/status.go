@@ -72,5 +72,8 @@ func call(f func(*service.Service) error) (status C.gpumem_status) {
 	if s == nil {
 		return statusOf(errNotOpen)
 	}
+	if s.Standalone() {
+		noteCall()
+	}
 	return statusOf(f(s))
 }

@@ -71,7 +71,7 @@ def command(source: Path, torch: ModuleType) -> list[str]:
     headers = [torch_folder / "include", *_cuda_headers(torch_folder, torch.version.cuda), Path(sys.prefix) / "include"]
     return [
         *compiler,
-        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", f"-I{_library.FOLDER}"),
+        *("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-fno-plt", f"-I{_library.FOLDER}"),
         *(f"-isystem{folder}" for folder in headers),
         str(source),
         *(_loaded(name) for name in ("libc10.so", "libc10_cuda.so", "libcudart.so")),

@@ -135,6 +135,9 @@ func Over(allocators []*alloc.Allocator) (*Service, error) {
 	return s, nil
 }
 
+// Standalone reports whether the allocators are the service's own, and not a Go program's.
+func (s *Service) Standalone() bool { return s.driver != nil }
+
 // device returns a device that may not be open yet, having done what callers have left for later there.
 func (s *Service) device(ordinal cuda.Device) (*device, error) {
 	d, err := s.stocked(ordinal)

@@ -37,13 +37,13 @@ type Tallies [3]Tally
 
 // Externals are the books of a heap's external buffers. They may lie in C's memory, where C counts too.
 type Externals struct {
-	locked  atomic.Uint64 // a leaf, and a lock that C can take
+	locked  uint64 // a leaf, and a lock that C can take
 	tallies Tallies
 }
 
 func (e *Externals) lock() {
 	const spins = 1000
-	for tries := 0; e.locked.Load() != 0 || !e.locked.CompareAndSwap(0, 1); tries++ {
+	for tries := 0; atomic.LoadUint64(&e.locked) != 0 || !atomic.CompareAndSwapUint64(&e.locked, 0, 1); tries++ {
 		if tries > spins {
 			runtime.Gosched()
 		}
@@ -53,14 +53,14 @@ func (e *Externals) lock() {
 // Exclusive runs f, which must not wait, under the lock of the books.
 func (e *Externals) Exclusive(f func()) {
 	e.lock()
-	defer e.locked.Store(0)
+	defer e.unlock()
 	f()
 }
 
 // Tallies calls reset, if set, on each counter, and returns them all.
 func (e *Externals) Tallies(reset func(*pages.Counter)) Tallies {
 	e.lock()
-	defer e.locked.Store(0)
+	defer e.unlock()
 	for i := 0; i < len(e.tallies) && reset != nil; i++ {
 		reset(&e.tallies[i].Buffers)
 		reset(&e.tallies[i].Bytes)
@@ -115,5 +115,5 @@ func (a *Arena) tally(sign int64, b *blocks.Block) {
 	e.lock()
 	e.tallies[0].change(sign, b)
 	e.tallies[1+uint64(smallExternal-b.Size)>>63].change(sign, b) // mixed sizes would mispredict a branch
-	e.locked.Store(0)
+	e.unlock()
 }

@@ -33,7 +33,7 @@ class Backend final : public caching::CUDAAllocator {
   // Buffers.
 
   c10::DataPtr allocate(size_t size) override {
-    DeviceIndex device = c10::cuda::current_device();
+    DeviceIndex device = device_count() == 1 ? 0 : c10::cuda::current_device();  // asking costs as much as a hit
     // cudaMalloc would have given a new thread its context, and cuBLAS warns if it has none.
     static thread_local bool has_context = false;
     if (!has_context && size > 0) {

@@ -22,7 +22,7 @@ inline void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
   c10::reportMemoryUsageToProfiler(buffer, sign * found.size, stats.all.bytes.current, stats.reserved, c10::Device(c10::kCUDA, found.device));
 }
 
-inline gpumem_status free_observed(void* buffer) {
+[[gnu::noinline]] inline gpumem_status free_observed(void* buffer) {
   if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
   gpumem_buffer profiled = c10::memoryProfilingEnabled() ? lookup(buffer) : gpumem_buffer{};
   history.forget(buffer);
@@ -44,15 +44,16 @@ inline class Strays {
     return buffer;
   }
 
-  bool try_delete(void* buffer) {
-    if (!deleter_.load(std::memory_order_relaxed)) return false;
+  bool try_delete(void* buffer) { return deleter_.load(std::memory_order_relaxed) && delete_if_noted(buffer); }
+
+ private:
+  [[gnu::noinline]] bool delete_if_noted(void* buffer) {
     if (std::lock_guard lock(mutex_); !addresses_.count(buffer)) return false;
     if (lookup(buffer).size > 0) return false;
     deleter_.load()(buffer);
     return true;
   }
 
- private:
   std::atomic<c10::DeleterFnPtr> deleter_ = nullptr;
   std::mutex mutex_;
   std::unordered_set<void*> addresses_;
@@ -71,38 +72,12 @@ class Buffers {
  public:
   Buffers(Original& original, Fractions& fractions, Statistics& statistics) : original_(original), fractions_(fractions), statistics_(statistics) {}
 
-  // at, if set, is the address that the buffer must have.
+  // at, if set, is the address that the buffer must have. A step calls this with cold caches, so what is rare stays out of it.
   c10::DataPtr serve(gpumem_stream stream, size_t size, void* at = nullptr) {
     auto [pool, custom] = routes.find(stream);
     if (custom || original_.serves_all()) return serve_from_original(stream, size);
     if (size == 0) return own(nullptr, stream.device);
-    bool watched = observed();
-    Stack stack = watched ? history.gather(caching::RecordContext::STATE) : nullptr;
-    gpumem_tag tag = history.on() ? history.tag(stack) : 0;
-    void* buffer = at;
-    if (at) {
-      check(api().alloc_at(stream, size, pool, tag, at));
-    } else if (any_shared_.load(std::memory_order_relaxed)) {
-      if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
-      if (!buffer) collect_shared_tensors();
-    }
-    gpumem_status status = buffer ? GPUMEM_OK : api().alloc(stream, size, pool, tag, &buffer);
-    if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
-    if (status == GPUMEM_ERROR_OUT_OF_MEMORY) {
-      std::string explanation = api().last_error();
-      c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
-      if (!spare) throw_out_of_memory(stream.device, size, explanation);
-      if (spare.get_deleter() != deleter) return spare;
-      buffer = spare.release_context();
-    } else {
-      check(status);
-    }
-    if (watched) {
-      if (stack) history.set_stack(buffer, stack);
-      if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
-      if (c10::memoryProfilingEnabled()) report_to_profiler(buffer, lookup(buffer), 1);
-    }
-    return own(buffer, stream.device);
+    return observed() ? serve_observed(stream, size, pool, at) : allocate(stream, size, pool, 0, at);
   }
 
   void note_sharing() { any_shared_ = true; }
@@ -125,7 +100,42 @@ class Buffers {
     return field;
   }
 
-  c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
+  [[gnu::always_inline]] c10::DataPtr allocate(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void* buffer) {
+    if (buffer) {
+      check(api().alloc_at(stream, size, pool, tag, buffer));
+    } else if (any_shared_.load(std::memory_order_relaxed)) {
+      if (!pool) check(api().alloc_cached(stream, size, tag, &buffer));
+      if (!buffer) collect_shared_tensors();
+    }
+    gpumem_status status = buffer ? GPUMEM_OK : api().alloc(stream, size, pool, tag, &buffer);
+    return status == GPUMEM_OK ? own(buffer, stream.device) : recover(status, stream, size, pool, tag);
+  }
+
+  [[gnu::cold]] c10::DataPtr recover(gpumem_status status, gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag) {
+    void* buffer = nullptr;
+    if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
+    if (status != GPUMEM_ERROR_OUT_OF_MEMORY) {
+      check(status);
+      return own(buffer, stream.device);
+    }
+    std::string explanation = api().last_error();
+    c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
+    if (!spare) throw_out_of_memory(stream.device, size, explanation);
+    return spare;
+  }
+
+  [[gnu::noinline]] c10::DataPtr serve_observed(gpumem_stream stream, size_t size, gpumem_pool pool, void* at) {
+    Stack stack = history.gather(caching::RecordContext::STATE);
+    c10::DataPtr made = allocate(stream, size, pool, history.on() ? history.tag(stack) : 0, at);
+    if (made.get_deleter() != deleter) return made;
+    void* buffer = made.get();
+    if (stack) history.set_stack(buffer, stack);
+    if (auto* tracer = c10::impl::GPUTrace::get_trace()) (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(buffer));
+    if (c10::memoryProfilingEnabled()) report_to_profiler(buffer, lookup(buffer), 1);
+    return made;
+  }
+
+  [[gnu::noinline]] c10::DataPtr serve_from_original(gpumem_stream stream, size_t size) {
     auto attempt = [&] {
       fractions_.limit_original(stream.device);
       c10::DataPtr buffer = original_.allocate(stream, size);

@@ -5,14 +5,25 @@
 
 namespace gpumem {
 
+// The default stream cannot be captured, so it costs no call. About another, the driver answers
+// four times as fast as the runtime. Anything but its plain no is left to CaptureInfo.
+inline bool may_be_capturing(cudaStream_t stream) {
+  if (!stream || stream == cudaStreamLegacy) return false;
+  static const auto ask = [] {
+    void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+    return reinterpret_cast<int (*)(cudaStream_t, int*)>(driver ? dlsym(driver, "cuStreamIsCapturing") : nullptr);
+  }();
+  int capturing = 0;
+  return !ask || ask(stream, &capturing) || capturing;
+}
+
 // What CUDA says of a stream.
 struct CaptureInfo {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;  // the same for every stream of one capture
   cudaGraph_t graph = nullptr;
 
-  // The default stream cannot be captured, so it costs no call. Destructors come here,
-  // so a failure is left for the stream's next launch to report.
+  // Destructors come here, so a failure is left for the stream's next launch to report.
   explicit CaptureInfo(cudaStream_t stream) {
     if (stream && stream != cudaStreamLegacy) (void)cudaStreamGetCaptureInfo(stream, &status, &id, &graph);
   }

@@ -22,16 +22,18 @@ using c10::cuda::CUDAStream;
 
 inline std::string library_path;
 
+[[gnu::noinline]] inline const gpumem_api* open_library() {
+  void* library = dlopen(library_path.c_str(), RTLD_NOW);
+  TORCH_CHECK(library, "gpumem: ", dlerror());
+  auto* opened = reinterpret_cast<decltype(&gpumem_get_api)>(dlsym(library, "gpumem_get_api"))(GPUMEM_VERSION);
+  TORCH_CHECK(opened->open(nullptr) == GPUMEM_OK, opened->last_error());
+  return opened;
+}
+
 // Go's runtime does not survive a fork, so it starts only when CUDA does. Until then
 // a forked child can still use both.
-inline const gpumem_api& api() {
-  static const gpumem_api* table = [] {
-    void* library = dlopen(library_path.c_str(), RTLD_NOW);
-    TORCH_CHECK(library, "gpumem: ", dlerror());
-    auto* opened = reinterpret_cast<decltype(&gpumem_get_api)>(dlsym(library, "gpumem_get_api"))(GPUMEM_VERSION);
-    TORCH_CHECK(opened->open(nullptr) == GPUMEM_OK, opened->last_error());
-    return opened;
-  }();
+[[gnu::always_inline]] inline const gpumem_api& api() {
+  static const gpumem_api* table = open_library();
   return *table;
 }
 

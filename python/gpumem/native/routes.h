@@ -65,25 +65,8 @@ class Routes {
   // Returns where an allocation goes. If its stream is in a capture that gpumem has not been told of,
   // the stream is marked as fleeting. gpumem then finds the capture, and gives it a pool of its own.
   Target find(gpumem_stream& stream) {
-    CaptureInfo info(raw(stream));
-    Target target;
-    bool known = false;
-    if (any_unannounced_.load(std::memory_order_relaxed)) catch_up();
-    if (any_.load(std::memory_order_relaxed)) {
-      std::lock_guard lock(mutex_);
-      known = info.active() && recognize(info);
-      auto route = latest([&](const Route& r) { return r.filter && r.device == stream.device && r.filter(raw(stream)); });
-      if (route != routes_.end()) {
-        // Extensions route first, and then capture by CUDA's own calls.
-        if (info.active() && !known && !route->capture) known = route->capture.emplace(stream, route->target.pool).recognize(info);
-        target = route->target;
-      }
-    }
-    if (info.active() && !known) {
-      if (std::exchange(stream.flags, fleeting) == announced) watch(stream);
-      target.pool = 0;
-    }
-    return target;
+    bool any = any_.load(std::memory_order_relaxed) || any_unannounced_.load(std::memory_order_relaxed);
+    return any || may_be_capturing(raw(stream)) ? search(stream) : Target{};
   }
 
   // Learns the graph of a capture that may allocate nothing.
@@ -137,6 +120,28 @@ class Routes {
     bool leads_to(DeviceIndex to_device, MempoolId_t to_id) const { return device == to_device && id == to_id; }
   };
   using Position = std::list<Route>::iterator;
+
+  [[gnu::noinline]] Target search(gpumem_stream& stream) {
+    CaptureInfo info(raw(stream));
+    Target target;
+    bool known = false;
+    if (any_unannounced_.load(std::memory_order_relaxed)) catch_up();
+    if (any_.load(std::memory_order_relaxed)) {
+      std::lock_guard lock(mutex_);
+      known = info.active() && recognize(info);
+      auto route = latest([&](const Route& r) { return r.filter && r.device == stream.device && r.filter(raw(stream)); });
+      if (route != routes_.end()) {
+        // Extensions route first, and then capture by CUDA's own calls.
+        if (info.active() && !known && !route->capture) known = route->capture.emplace(stream, route->target.pool).recognize(info);
+        target = route->target;
+      }
+    }
+    if (info.active() && !known) {
+      if (std::exchange(stream.flags, fleeting) == announced) watch(stream);
+      target.pool = 0;
+    }
+    return target;
+  }
 
   template <class Condition>
   Position latest(Condition condition) {
