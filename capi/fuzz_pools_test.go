@@ -113,6 +113,9 @@ func (m *machine) limitPool(a args) bool {
 	if p == nil {
 		return false
 	}
+	if m.way() != "live" {
+		m.verifyBooks() // which notes what the pool has reserved
+	}
 	bytes, set := bytesOf(m.step.word(1)), table.PoolSetLimit
 	limit, liveLimit := bytes, int64(0)
 	if m.way() == "live" {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"math"
 	"slices"
 	"strings"
@@ -107,7 +108,8 @@ func (m *machine) verifyBooks() {
 		same("reserved bytes against the devices'", reserved, m.dev.Sim.Usage().PhysicalBytes)
 	}
 	for p := range each(m.pools[:]) {
-		if p.opens > 0 {
+		// Asking empties the shelves, so most steps must not.
+		if p.opens > 0 && (p.limit > 0 || slices.Contains([]string{"verify", "limit-pool", "wake", "the end"}, m.step.name) || len(m.done)%8 == 0) {
 			usage := get(table.PoolUsage(p.id))
 			same("a pool's live bytes", usage.Live, m.liveIn(p))
 			if p.limit > 0 && usage.Reserved > max(p.limit, p.reserved, usage.Live) && m.step.name != "wake" && !m.has(unwatched) {
@@ -145,6 +147,11 @@ func (m *machine) verifyAll(args) bool {
 			failf("the history's tags are wrong:\ngot  %v\nwant %v", got, m.devices[i].tagged)
 		}
 	}
+	for i, a := range current.Load().Allocators() {
+		if ordinal := (*core.Allocator)(a).Heap().Device.Ordinal; int(ordinal) < devices && m.over == nil && !m.anyElastic() {
+			same(fmt.Sprint("the core's live bytes on device ", i), a.Stats().Live, m.devices[ordinal].stats.All[2].Current)
+		}
+	}
 	for b := range each(m.buffers[:]) {
 		size, device, err := table.Lookup(b.addr)
 		if b.ofGo.Size() > 0 {
@@ -169,6 +176,10 @@ func (m *machine) verifyAll(args) bool {
 		same("a pool's id and opens", [2]uint64{id, uint64(opens)}, [2]uint64{p.id, uint64(p.opens)})
 	}
 	return true
+}
+
+func (m *machine) anyElastic() bool {
+	return pick(m.buffers[:], 0, func(b *buffer) bool { return b.elastic }) != nil
 }
 
 // slack bounds what a buffer can strand: the rest of a page at each end, or of a plain segment.

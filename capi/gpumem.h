@@ -232,8 +232,7 @@ typedef struct gpumem_api {
   /* Frees after the work queued so far on the buffer's stream and on those given
    * to use, without waiting. NULL is ignored. In a forked child it does nothing. */
   gpumem_status (*free)(void *address, gpumem_tag tag);
-  /* The same but quicker, since it may leave the work to the next call. An error
-   * is logged. */
+  /* The same with no tag, for a destructor. An error is logged. */
   void (*free_quickly)(void *address);
   /* Says that work on another stream, of any device, uses the buffer that starts at
    * address, from now until it is freed. */
@@ -360,8 +359,8 @@ typedef struct gpumem_api {
    * During an announced capture it only fails. It breaks a capture in which nothing was allocated. */
   gpumem_status (*synchronize)(int32_t device);
   /* alloc from pool 0, if a cached block serves it at once. Otherwise it gives NULL and no error,
-   * so that the caller can free what it no longer needs before the cache grows. It serves only
-   * the stream that was last named on its device, and only if that is announced and not fleeting. */
+   * so that the caller can free what it no longer needs before the cache grows. It may also give
+   * NULL if the stream is fleeting or not announced, or if its device's calls name several streams. */
   gpumem_status (*alloc_cached)(gpumem_stream stream, size_t size, gpumem_tag tag, void **address);
   /* reset_peaks and reset_totals apply to these counters too. */
   gpumem_status (*layout)(int32_t device, gpumem_layout *layout);
@@ -383,6 +382,10 @@ typedef struct gpumem_api {
    * bytes that those pools hold and, while the other pools hold nothing, the reserved bytes too. The other
    * pools may grow past it. The limit in stats is the smaller of the two. */
   gpumem_status (*set_default_limit)(int32_t device, int64_t bytes);
+  /* alloc and free for a caller that must not wait, such as one that holds Python's lock. They serve only sizes that
+   * repeat, and never fail. If they return NULL or 0 they have done nothing, and alloc or free must follow. */
+  void *(*try_alloc)(gpumem_stream stream, size_t size, gpumem_pool pool);
+  int32_t (*try_free)(void *address);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

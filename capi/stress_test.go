@@ -73,7 +73,7 @@ func (c *crowd) run(t *testing.T, seed uint64) {
 	var threads sync.WaitGroup
 	errs, streams := make([]error, callers), make([]*stream, callers)
 	for i := range callers {
-		flags := []uint32{ctable.Announced, ctable.Fleeting, 0, ctable.UndeclaredUses}[(seed/6+uint64(i))%4]
+		flags := []uint32{ctable.Announced, ctable.Fleeting, 0, ctable.UndeclaredUses, ctable.Announced | ctable.UndeclaredUses, ctable.Fleeting | ctable.UndeclaredUses}[(seed/6+uint64(i))%6]
 		streams[i] = &stream{Stream: ctable.Stream{Handle: c.newRawStream(i % devices), Device: i % devices, Flags: flags}}
 		k := &worker{c, rand.New(rand.NewPCG(seed, uint64(i))), streams[i].Stream}
 		threads.Go(func() {

@@ -75,25 +75,25 @@ static bool identify(shelf_key *key) {
   return !stream_is_capturing(handle, &capturing) && !capturing && !stream_get_id(handle, &key->stream_id);
 }
 
-static bool from_shelf(gpumem_stream stream, size_t size, gpumem_pool pool, void **address) {
-  if (forked || !address || size - 1 >= UINT32_MAX || (uint32_t)stream.device >= SHELF_DEVICES) return false;
+static void *try_alloc(gpumem_stream stream, size_t size, gpumem_pool pool) {
+  if (forked || size - 1 >= UINT32_MAX || (uint32_t)stream.device >= SHELF_DEVICES) return NULL;
   shelf_table *table = &gpumem_shelves.tables[stream.device];
   shelf_key key = {stream, 0, pool};
-  return (table->bytes || table->returns) && identify(&key) && (*address = shelf_pop(table, &key, size));
+  bool any = size <= SHELF_LARGEST ? table->bytes : table->returns; // read with no lock, so only a hint
+  return any && identify(&key) ? shelf_pop(table, &key, size) : NULL;
 }
 
+static int32_t try_free(void *address) { return forked || !address || shelf_push(&gpumem_shelves, (uintptr_t)address); }
+
 static gpumem_status alloc(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void **address) {
-  if (from_shelf(stream, size, pool, address)) return GPUMEM_OK;
+  if (address && (*address = try_alloc(stream, size, pool))) return GPUMEM_OK;
   return GO_FOR(address, true, gpumemAlloc(stream, size, pool, tag, (uintptr_t *)address));
 }
 
-// Reports whether a free needs nothing more.
-static bool to_shelf(void *address) { return forked || !address || shelf_push(&gpumem_shelves, (uintptr_t)address); }
-
-static gpumem_status free_now(void *address, gpumem_tag tag) { return to_shelf(address) ? GPUMEM_OK : gpumemFree((uintptr_t)address, tag); }
+static gpumem_status free_now(void *address, gpumem_tag tag) { return try_free(address) ? GPUMEM_OK : gpumemFree((uintptr_t)address, tag); }
 
 static void free_quickly(void *address) {
-  if (!to_shelf(address)) gpumemFreeOrLog((uintptr_t)address);
+  if (!try_free(address)) gpumemFreeOrLog((uintptr_t)address);
 }
 
 static gpumem_status use(const void *address, gpumem_stream stream) { return GO(gpumemUse((uintptr_t)address, stream)); }
@@ -184,7 +184,7 @@ static gpumem_status transient(const void *address) { return GO(gpumemTransient(
 
 static gpumem_status synchronize(int32_t device) { return GO(gpumemSynchronize(device)); }
 static gpumem_status alloc_cached(gpumem_stream stream, size_t size, gpumem_tag tag, void **address) {
-  if (from_shelf(stream, size, 0, address)) return GPUMEM_OK;
+  if (address && (*address = try_alloc(stream, size, 0))) return GPUMEM_OK;
   return GO_FOR(address, true, gpumemAllocCached(stream, size, tag, (uintptr_t *)address));
 }
 static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_WITH(result, gpumemLayout(device, result)); }
@@ -215,6 +215,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
       synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for, set_default_limit,
+      try_alloc, try_free,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

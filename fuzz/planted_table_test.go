@@ -1,6 +1,6 @@
 package fuzz
 
-const service = "capi/internal/service/"
+const service, shelves = "capi/internal/service/", "capi/internal/shelf/shelf.go"
 
 // tableBugs are those that the fuzzer of the C table must find.
 var tableBugs = []plantedBug{
@@ -11,14 +11,12 @@ var tableBugs = []plantedBug{
 	{"table-undeclared-flag-dropped", service + "streams.go", "lease.Options{Undeclared: on.undeclared()}", "lease.Options{}"},
 	{"table-graph-not-read", service + "captures.go", "g.End(made)", "g.End(0)"},
 	{"table-closed-pool-lets-inputs-go", service + "captures.go", "g.closeAfter(timeline.Fences{g.device.heap.Device.Whole().Now()})", "g.closeAfter(nil)"},
-	{"table-ids-start-again", service + "service.go", "s := &Service{queue: queue,", "lastID.Store(0)\ns := &Service{queue: queue,"},
+	{"table-ids-start-again", service + "service.go", "s := &Service{sharing:", "lastID.Store(0)\ns := &Service{sharing:"},
 	{"table-alloc-loses-its-tag", service + "buffers.go", "External: true, Tag: tag}\n\terr", "External: true}\n\terr"},
-	{"table-queued-free-outlives-lent-work", service + "work.go", "d.catchUp() //", "//"},
-	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "b, err := d.alloc(on, size, from, tag, at)", "s.draining.Lock()\nb, err := d.alloc(on, size, from, tag, at)\ns.draining.Unlock()"},
+	{"table-miss-holds-a-lock-of-all-devices", service + "buffers.go", "p, err := d.alloc(on, size, from, tag, at)", "s.sharing.mu.Lock()\np, err := d.alloc(on, size, from, tag, at)\ns.sharing.mu.Unlock()"},
 	{"table-capture-end-waits-under-the-lock", service + "captures.go", "err = g.End(made)", "g.device.mu.Lock()\nerr = g.End(made)\ng.device.mu.Unlock()"},
 	{"table-peers-free-unheard", "internal/graph/operands.go", "all = slices.Concat(all, peer.openCaptures())", ""},
-	{"table-closed-service-takes-the-next-ones-frees", service + "queue.go", "s.leftQueue = true", ""},
-	{"table-live-limit-forgets-the-request", service + "pools.go", "live+request.Size() > limit", "live > limit"},
+	{"table-live-limit-forgets-the-request", service + "pools.go", "live+request.Size() > limit {\n\t\treturn", "live > limit {\n\t\treturn"},
 	{"table-default-limit-binds-every-pool", "internal/mem/pages/store.go", " || payer != nil && payer.side == &s.apart", ""},
 	{"table-default-limit-counts-every-pool", "internal/mem/pages/store.go", "if s.apart.bytes > 0 || payer", "if payer"},
 	{"table-default-limit-lets-idle-memory-through", "internal/mem/pages/account.go", "size > a.Room()", "false"},
@@ -32,5 +30,17 @@ var tableBugs = []plantedBug{
 	{"table-checkpoint-notes-one-buffer", service + "checkpoints.go", "append(c.places, place)", "append(c.places[:0], place)"},
 	{"table-share-outlives-its-buffer", service + "share.go", "c.LifeOf(i), ", ""},
 	{"table-close-under-lent-work", service + "service.go", "d.scratchCalls.Load() > 0", "false"},
+	{"shelf-reuse-keeps-the-old-stamp", "internal/mem/arena/external.go", "b.Stamp = a.epoch.Load()", ""},
+	{"shelf-reuse-keeps-the-old-size", shelves, "s.core.Reissue(b.address, int64(b.requested))", ""},
+	{"shelf-free-counted-twice", service + "shelves.go", "OnlyExternal: true, Counted: true", "OnlyExternal: true"},
+	{"shelf-second-free-unnoticed", shelves, "live = b.live(); live", "b.live()"},
+	{"shelf-keeps-a-used-buffer", shelves, "live {\n\t\t\t\t\t\ts.remove(b)", "live {"},
+	{"shelf-open-in-a-capture", service + "shelves.go", "d.shelves.Shut()", "_ = d"},
+	{"shelf-stocked-in-a-history", service + "shelves.go", " || d.service.history.Load() > 0", ""},
+	{"shelf-serves-lent-work", shelves, "s.pauses += delta", ""},
+	{"shelf-outlives-its-stream", service + "streams.go", "d.shelves.Reset()", ""},
+	{"shelf-ignores-a-live-limit", service + "pools.go", "p.liveLimit.Store(live)\n\t\tp.withdrawAll()", "p.liveLimit.Store(live)"},
+	{"shelf-outlives-a-checkpoint", service + "checkpoints.go", "p.unshelved.Store(true)", ""},
+	{"shelf-never-taken-back", shelves, "s.takeReturns()\n\t\ts.takeAbove(0)\n\t})", "s.takeReturns()\n\t})"},
 	{"table-trim-beside-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
 }

@@ -99,8 +99,6 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"table-anchored-memory-leaves-under-a-launch": {"capi", "TestUnannouncedGraphsInputLeavesOnlyAfterItsLaunches"},
 	// The fuzzer does not find it within the default time limit.
 	"table-default-limit-counts-every-pool": {"capi", "TestDefaultLimitLeavesOutWhatAnotherLibraryHolds"},
-	// Few scripts end lent work with a free still in the queue.
-	"table-queued-free-outlives-lent-work": {"capi", "TestKeptScripts"},
 	// It takes a rare wait, in a script with the option that looks for held locks.
 	"table-capture-end-waits-under-the-lock": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.

@@ -1,8 +1,9 @@
 // The usual allocation and free of a CuPy array, which in Python would take several times as long as on CuPy's
 // own pool. Whatever is unusual goes to a method of Pool (_cupy_pool.py) or of Memory (_cupy_memory.py).
 //
-// Python's lock is released around each call of gpumem. The call may wait for the device, or for a thread that is
+// Python's lock is released around alloc and free_quickly. Such a call may wait for the device, or for a thread that is
 // waiting for the device, while the device waits for a stream's callback that needs Python's lock.
+// Getting the lock back can take milliseconds beside a busy thread, so the calls that never wait are tried first.
 #include <sys/types.h>
 
 #include "gpumem.h"
@@ -40,6 +41,8 @@ static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, 
 static ssize_t fields_offset, size_step, huge, default_stream;
 static __typeof__(((gpumem_api *)0)->alloc) alloc;
 static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
+static __typeof__(((gpumem_api *)0)->try_alloc) try_alloc;
+static __typeof__(((gpumem_api *)0)->try_free) try_free;
 
 // The fields of CuPy's BaseMemory. Setting them as attributes would add a quarter to the time.
 typedef struct {
@@ -87,7 +90,8 @@ int gpumem_cupy_fill(PyObject *pool, PyObject *memory) {
     fields->device_id = PyLong_AsSsize_t(device);
     gpumem_pool from = PyLong_AsSsize_t(id);
     gpumem_stream on = gpumem_cupy_describe(PyLong_AsSsize_t(ptr), fields->device_id);
-    if (!PyErr_Occurred()) {
+    if (!PyErr_Occurred()) status = GPUMEM_OK;
+    if (status == GPUMEM_OK && !(fields->ptr = try_alloc(on, fields->size, from))) {
       PyThreadState *thread = PyEval_SaveThread();
       status = alloc(on, fields->size, from, 0, &fields->ptr);
       PyEval_RestoreThread(thread);
@@ -132,9 +136,11 @@ static PyObject *memory_free(PyObject *memory, PyObject *unused) {
     fields_of(memory)->ptr = NULL;
     int hooks = has_hooks();
     if (hooks) return hooks < 0 ? NULL : PyObject_CallMethod(memory, "_free_with_hooks", "n", (ssize_t)address);
-    PyThreadState *thread = PyEval_SaveThread();
-    free_quickly(address);
-    PyEval_RestoreThread(thread);
+    if (!try_free(address)) {
+      PyThreadState *thread = PyEval_SaveThread();
+      free_quickly(address);
+      PyEval_RestoreThread(thread);
+    }
   }
   return Py_BuildValue(""); // None
 }
@@ -157,7 +163,7 @@ PyObject *gpumem_cupy_bind(PyObject *names) {
                        PyDescr_NewMethod((PyTypeObject *)memory_class, &free_method));
 }
 
-// Takes two functions of gpumem's table, once the library has started.
-void gpumem_cupy_connect(__typeof__(alloc) table_alloc, __typeof__(free_quickly) table_free_quickly) {
-  alloc = table_alloc, free_quickly = table_free_quickly;
+// Takes functions of gpumem's table, once the library has started.
+void gpumem_cupy_connect(void *table_alloc, void *table_free_quickly, void *table_try_alloc, void *table_try_free) {
+  alloc = table_alloc, free_quickly = table_free_quickly, try_alloc = table_try_alloc, try_free = table_try_free;
 }

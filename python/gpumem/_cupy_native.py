@@ -8,7 +8,7 @@ from . import _library
 _file = ctypes.PyDLL(str(_library.path("cupy_native.so")))
 
 bind = PYFUNCTYPE(py_object, py_object)(("gpumem_cupy_bind", _file))
-connect = PYFUNCTYPE(None, c_void_p, c_void_p)(("gpumem_cupy_connect", _file))
+connect = PYFUNCTYPE(None, c_void_p, c_void_p, c_void_p, c_void_p)(("gpumem_cupy_connect", _file))
 describe = PYFUNCTYPE(_library.Stream, c_size_t, c_int32)(("gpumem_cupy_describe", _file))
 allocate = PYFUNCTYPE(py_object, py_object, c_ssize_t)(("gpumem_cupy_allocate", _file))
 fill = PYFUNCTYPE(c_int, py_object, py_object)(("gpumem_cupy_fill", _file))

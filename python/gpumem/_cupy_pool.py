@@ -53,7 +53,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 kind = _library.POOL_EAGER if _cupy_peers.all_can_reach(device) else _library.POOL_PLAIN
                 library, pool = _library.load(), ctypes.c_uint64()
                 library.call("pool_open", device, _NAME, kind, pool)
-                _cupy_native.connect(library.functions["alloc"], library.functions["free_quickly"])
+                _cupy_native.connect(*(library.functions[name] for name in ("alloc", "free_quickly", "try_alloc", "try_free")))
                 self._pass_limit_to(pool.value)
                 _cupy_peers.connect(device)
                 ids[device] = pool.value

@@ -78,6 +78,8 @@ _PROTOTYPES = {
     "open": ctypes.CFUNCTYPE(c_int, c_void_p),
     "alloc": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, POINTER(c_void_p)),
     "free_quickly": ctypes.CFUNCTYPE(None, c_void_p),
+    "try_alloc": ctypes.CFUNCTYPE(c_void_p, Stream, c_size_t, c_uint64),
+    "try_free": ctypes.CFUNCTYPE(c_int32, c_void_p),
     "stream_retire": ctypes.CFUNCTYPE(c_int, Stream),
     "add_peer": ctypes.CFUNCTYPE(c_int, c_int32, c_int32),
     "pool_open": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_int, POINTER(c_uint64)),

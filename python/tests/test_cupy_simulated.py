@@ -158,6 +158,15 @@ def test_other_threads_run_while_gpumem_waits(cupy, pool):
 
 
 @simulated()
+def test_sizes_that_repeat_make_no_call_that_could_wait(cupy, pool):
+    calls = watch(cupy, "alloc", "free_quickly")
+    for _ in range(10):
+        cupy.cuda.alloc(5000)
+    assert [name for name, *_ in calls] == ["alloc"]
+    assert pool.used_bytes() == 0
+
+
+@simulated()
 def test_a_later_allocator_survives_another_install(cupy, pool):
     cupy.cuda.set_allocator(abs)
     gpumem.install()
@@ -401,9 +410,9 @@ def test_each_thread_has_its_own_hooks(cupy, pool):
 
 @simulated()
 def test_legacy_stream_reuses_at_once(cupy, pool):
-    calls = watch(cupy, "alloc")
+    calls = watch(cupy, "try_alloc")
     assert cupy.cuda.alloc(8 * MIB).ptr == cupy.cuda.alloc(8 * MIB).ptr
-    assert calls == [("alloc", (1, 0, UNDECLARED_USES))] * 2
+    assert calls == [("try_alloc", (1, 0, UNDECLARED_USES))] * 2
 
 
 @simulated()
@@ -420,13 +429,13 @@ def test_memory_passes_to_another_stream_only_after_a_device_wait(cupy, pool):
 
 @simulated(CUPY_CUDA_PER_THREAD_DEFAULT_STREAM="1")
 def test_stream_0_can_mean_the_per_thread_stream(cupy, pool):
-    calls = watch(cupy, "alloc")
+    calls = watch(cupy, "try_alloc")
     addresses = [cupy.cuda.alloc(8 * MIB).ptr for _ in range(2)]
     thread = threading.Thread(target=lambda: addresses.append(cupy.cuda.alloc(8 * MIB).ptr))
     thread.start()
     thread.join()
     assert addresses[0] == addresses[1] != addresses[2]
-    assert calls == [("alloc", (2, 0, UNDECLARED_USES | FLEETING))] * 3
+    assert calls == [("try_alloc", (2, 0, UNDECLARED_USES | FLEETING))] * 3
 
 
 @simulated()

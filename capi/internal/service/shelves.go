@@ -76,11 +76,10 @@ func (s *Service) countCapture(ordinal cuda.Device) {
 
 // Identify returns the driver's id of a stream that is not capturing.
 func (s *Service) Identify(on Stream) (id uint64, ok bool) {
-	d, err := s.stocked(on.Device)
-	if err != nil || !d.opened.Load() {
+	if int(on.Device) >= len(s.devices) || !s.devices[on.Device].opened.Load() {
 		return 0, false
 	}
-	id, capturing, err := d.heap.Device.Identify(on.raw())
+	id, capturing, err := s.devices[on.Device].heap.Device.Identify(on.raw())
 	return id, err == nil && !capturing
 }
 

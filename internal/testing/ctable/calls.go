@@ -219,6 +219,14 @@ func (t Table) Transient(p cuda.DevicePtr) error {
 // FreeQuickly calls free_quickly.
 func (t Table) FreeQuickly(p cuda.DevicePtr) { C.call_free_quickly(t.api, C.uintptr_t(p)) }
 
+// TryAlloc calls try_alloc.
+func (t Table) TryAlloc(on Stream, size int64, pool uint64) cuda.DevicePtr {
+	return cuda.DevicePtr(C.call_try_alloc(t.api, on.c(), C.size_t(size), C.uint64_t(pool)))
+}
+
+// TryFree calls try_free.
+func (t Table) TryFree(p cuda.DevicePtr) bool { return C.call_try_free(t.api, C.uintptr_t(p)) != 0 }
+
 // GraphFinished calls graph_finished.
 func (t Table) GraphFinished(graph uint64) { C.call_graph_finished(t.api, C.uint64_t(graph)) }
 

@@ -12,6 +12,8 @@ gpumem_status ctableWork(void *context);
 static inline const char *call_last_error(const gpumem_api *api) { return api->last_error(); }
 static inline void call_release(const gpumem_api *api, const void *result) { api->release(result); }
 static inline void call_free_quickly(const gpumem_api *api, uintptr_t p) { api->free_quickly((void *)p); }
+static inline uintptr_t call_try_alloc(const gpumem_api *api, gpumem_stream s, size_t n, uint64_t pool) { return (uintptr_t)api->try_alloc(s, n, pool); }
+static inline int32_t call_try_free(const gpumem_api *api, uintptr_t p) { return api->try_free((void *)p); }
 static inline void call_graph_finished(const gpumem_api *api, uint64_t id) { api->graph_finished(id); }
 CALL(open, (NULL))
 CALL(close, ())
