@@ -10,7 +10,7 @@ enum {
   SHELF_STEP = 512, SHELF_LARGEST = 1 << 20, SHELF_RACKS = 64, SHELF_DEVICES = 32,
   SHELF_WAYS = 4, SHELF_BUCKET_BITS = 13, SHELF_SLOTS = SHELF_WAYS << SHELF_BUCKET_BITS,
   SHELF_ZONES = 1 << 16, SHELF_ZONE_BITS = 30,
-  SHELF_NO_RACK = 255, SHELF_DEPTH = 8,
+  SHELF_NO_RACK = 255,
   SLOT_FREED = 1, SLOT_REUSED = 2, SLOT_LISTED = 4
 };
 
@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
   uint32_t open, open_racks, last_rack;
-  uint16_t returns;
+  uint16_t returns, latest;
   int64_t bytes, touched_count;
   uint64_t lock;
   gpumem_tally all, by_size[2];
@@ -81,13 +81,9 @@ static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t 
     t->last_rack = rack;
   }
   if (size <= SHELF_LARGEST) return &t->tops[rack][(size - 1) / SHELF_STEP];
-  uint16_t *link = &t->returns;
-  for (int depth = 0; *link && depth < SHELF_DEPTH; depth++) {
-    shelf_slot *slot = &t->slots[*link - 1];
-    if (slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size)) return link;
-    link = &slot->next;
-  }
-  return NULL;
+  if (!t->latest || t->returns != t->latest) return NULL;
+  shelf_slot *slot = &t->slots[t->latest - 1];
+  return !slot->next && slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size) ? &t->returns : NULL;
 }
 
 /* Returns a freed buffer for 1 to UINT32_MAX bytes, or NULL. */

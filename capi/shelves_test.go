@@ -93,14 +93,17 @@ func TestAShelfGoesByAFleetingStreamsID(t *testing.T) {
 	})
 }
 
-func TestALargeBufferIsKeptOnlyUntilGosNextCall(t *testing.T) {
+func TestOnlyTheLatestLargeBufferIsReusedInC(t *testing.T) {
 	onShelves(t, func(*machine) {
 		var on ctable.Stream
+		earlier := get(table.Alloc(on, 8*miB, 0, 0))
 		p := shelve(on, 8*miB, 0)
-		same("at once", table.TryAlloc(on, 8*miB, 0), p)
+		same("another size", table.TryAlloc(on, 4*miB, 0), 0)
+		same("the same size", table.TryAlloc(on, 8*miB, 0), p)
+		table.FreeQuickly(earlier)
+		same("after another's free", table.TryAlloc(on, 8*miB, 0), 0)
 		table.FreeQuickly(p)
-		shelve(on, 1000, 0)
-		same("after a call of Go", table.TryAlloc(on, 8*miB, 0), 0)
+		same("after both frees", table.TryAlloc(on, 8*miB, 0), 0)
 	})
 }
 

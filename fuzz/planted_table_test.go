@@ -41,6 +41,6 @@ var tableBugs = []plantedBug{
 	{"shelf-outlives-its-stream", service + "streams.go", "d.shelves.Reset()", ""},
 	{"shelf-ignores-a-live-limit", service + "pools.go", "p.liveLimit.Store(live)\n\t\tp.withdrawAll()", "p.liveLimit.Store(live)"},
 	{"shelf-outlives-a-checkpoint", service + "checkpoints.go", "p.unshelved.Store(true)", ""},
-	{"shelf-never-taken-back", shelves, "s.takeReturns()\n\t\ts.takeAbove(0)\n\t})", "s.takeReturns()\n\t})"},
+	{"shelf-never-taken-back", shelves, "s.takeAbove(size)", ""},
 	{"table-trim-beside-a-recorded-capture", "internal/stream/timeline/device.go", "d.NoteCapture(delta)", ""},
 }

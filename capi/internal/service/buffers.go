@@ -88,16 +88,11 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 		}
 		var b heap.Buffer
 		err = named.withinLimit(request, func() error {
-			return d.withRetry(func() (err error) {
-				if request.Means = d.meansFor(request, named); request.Means != arena.AnyMeans {
-					if b, err = serve(st.lease, request, named, source); !errors.Is(err, heap.ErrBeyondMeans) {
-						return err
-					}
-					request.Means = arena.AnyMeans
-				}
-				d.shelves.TakeBack()
-				b, err = serve(st.lease, request, named, source)
-				return err
+			return d.withRetry(func() error {
+				return d.withShelves(request, named, func(request arena.Request) (err error) {
+					b, err = serve(st.lease, request, named, source)
+					return err
+				})
 			})
 		})
 		if err != nil || size == 0 {

@@ -3,6 +3,8 @@
 package service
 
 import (
+	"errors"
+
 	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -46,16 +48,30 @@ func (p *pool) withdrawAll() {
 	}
 }
 
-// meansFor says what to try before the shelves are taken back. A large request that misses must see all
-// the holes, or it would be placed worse. A small one may take more memory, or the shelves could never fill.
-func (d *device) meansFor(request arena.Request, named *pool) arena.Means {
-	switch {
-	case d.shelves.Bytes() == 0 || request.At != 0 || named != nil && named.kind == ScratchPool:
-		return arena.AnyMeans
-	case request.N > shelf.Largest:
-		return arena.HitOnly
+// withShelves serves a request, and takes back as much of the shelves as that needs. They may keep memory that the
+// caches have anyway, but little more. A large request that misses must see all the holes, or it would be placed worse.
+func (d *device) withShelves(request arena.Request, named *pool, serve func(arena.Request) error) error {
+	const (
+		// A small request may take more memory while the shelves hold less than this, or they could never fill.
+		allowance = 2 << 20
+		// The buffers above this size go first, since they save the fewest calls for their bytes.
+		cheap = 64 << 10
+	)
+	small, gentle := request.N <= shelf.Largest, request.At == 0 && (named == nil || named.kind != ScratchPool)
+	for first := true; gentle && d.shelves.Bytes() > 0; first = false {
+		if request.Means = arena.HitOnly; small && d.shelves.Bytes() < allowance {
+			request.Means = arena.NoPressure
+		}
+		if err := serve(request); !errors.Is(err, heap.ErrBeyondMeans) {
+			return err
+		}
+		if !small || !first || !d.shelves.TakeAbove(cheap) {
+			break
+		}
 	}
-	return arena.NoPressure
+	d.shelves.TakeBack()
+	request.Means = arena.AnyMeans
+	return serve(request)
 }
 
 // countCapture counts a capture that is about to begin on a device. A capture must hear of each free,

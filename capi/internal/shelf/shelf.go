@@ -3,8 +3,9 @@
 //
 // Go adds each new buffer to a table in C's memory. When the program frees one that is there,
 // C counts it and pushes it on a shelf, from which the next request of that size pops it. A rack
-// is the shelves of one stream in one pool. A freed buffer that has no rack, such as a large one,
-// joins the returns, which Go frees at its next call.
+// is the shelves of one stream in one pool. A freed buffer that is large, or has no rack,
+// joins the returns, which Go frees at its next call. Shelves have no bound of their own: the
+// caller takes them back when other requests need the memory.
 //
 // The core takes all these buffers for live ones until it is told otherwise, through [Core].
 // The table may forget a live buffer at any time. Its free then enters Go.
@@ -18,13 +19,6 @@ import (
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/mem/arena"
-)
-
-const (
-	// mostBytes is how much a device's shelves may hold when Go allocates. Other requests cannot use that memory.
-	mostBytes = 16 << 20
-	// Past that, the buffers above cheap go first, since they save the fewest calls for their bytes.
-	cheap = 64 << 10
 )
 
 // Core is told what C has done. The shelves' lock is held meanwhile.
@@ -151,7 +145,9 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 		return false
 	}
 	bucket[i] = slot{address: p, requested: requested, rack: rack, flags: bucket[i].flags}
-	s.known++
+	if s.known++; requested > Largest {
+		t.latest = uint16(firstSlot(p) + i + 1)
+	}
 	if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
 		*zone = s.device
 	}
@@ -191,6 +187,9 @@ func (s *Shelves) publish() {
 
 // remove empties a slot. If its buffer is freed, the caller removes its whole list.
 func (s *Shelves) remove(b *slot) {
+	if b.requested > Largest {
+		s.table.latest = 0
+	}
 	if b.flags&(freed|reused) != 0 {
 		s.taken = append(s.taken, *b)
 	}
@@ -217,25 +216,21 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 	return live
 }
 
-// Tidy frees the returns, and brings the shelves within their bound.
+// Tidy frees the returns. It looks for them with no lock, and so may miss one that another thread is adding.
 func (s *Shelves) Tidy() {
-	if s == nil || s.table.returns == 0 && s.Bytes() <= mostBytes && !s.shut.Load() {
-		return
+	if s != nil && (s.table.returns != 0 || s.shut.Load()) {
+		s.change(func(*table) { s.takeReturns() })
 	}
-	s.change(func(*table) {
-		if s.takeReturns(); s.Bytes() > mostBytes {
-			if s.takeAbove(cheap); s.Bytes() > mostBytes/2 {
-				s.takeAbove(0)
-			}
-		}
-	})
 }
 
 // TakeBack brings the core up to date, and reports whether that freed a buffer.
-func (s *Shelves) TakeBack() bool {
+func (s *Shelves) TakeBack() bool { return s.TakeAbove(0) }
+
+// TakeAbove is TakeBack that leaves the shelves of up to so many bytes alone.
+func (s *Shelves) TakeAbove(size uint32) bool {
 	return s != nil && s.change(func(*table) {
 		s.takeReturns()
-		s.takeAbove(0)
+		s.takeAbove(size)
 	})
 }
 

@@ -57,7 +57,10 @@ type table struct {
 	openRacks uint32 // C may allocate from so many racks
 	lastRack  uint32
 	returns   uint16 // the list of freed buffers that have no rack
-	bytes     int64  // on all shelves
+	// latest is the large buffer that Go gave last, unless Go has freed one since. If it is the only return, the core
+	// would put a request of its size in the same place, so C may reuse it. Reusing others makes the heap waste more.
+	latest uint16
+	bytes  int64 // on all shelves
 	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
 	touchedCount int64
 	counts       arena.Externals
@@ -70,10 +73,11 @@ type table struct {
 }
 
 // bucket returns the few slots that an address may have.
-func (t *table) bucket(p cuda.DevicePtr) []slot {
+func (t *table) bucket(p cuda.DevicePtr) []slot { return t.slots[firstSlot(p):][:ways] }
+
+func firstSlot(p cuda.DevicePtr) int {
 	const goldenRatio = 0x9e3779b97f4a7c15
-	first := uint64(p) * goldenRatio >> (64 - bucketBits) * ways
-	return t.slots[first : first+ways]
+	return int(uint64(p) * goldenRatio >> (64 - bucketBits) * ways)
 }
 
 // Room is the tables of the first devices. It lies in C's memory and outlasts each service, since
