@@ -95,6 +95,7 @@ type State struct {
 	idlePlain, idleManaged place.IdlePlain
 	// promised is what the user has reserved ahead, and not trimmed since.
 	promised int64
+	regrowth regrowth
 	// pools are those that are in use or still hold memory.
 	pools       map[pools.ID]*Pool
 	defaultPool *Pool

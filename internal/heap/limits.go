@@ -44,6 +44,7 @@ func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (
 		h.Events.Add(snapshot.Event{Action: snapshot.Trim, Size: keep, Tag: tag})
 		return st.unanchored(Demand{Context: context.Background()}, own, func() (err error) {
 			released, err = trimAndWait(st, keep, patient)
+			st.noteTrim(released)
 			return err
 		})
 	})

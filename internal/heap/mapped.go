@@ -35,6 +35,10 @@ func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Reque
 	if effort.Grow {
 		source := homeSource{st, c.Account}
 		job.Source, job.Exchanger = source, source
+		job.Regrowing = region == &st.home && st.misses < st.regrowth.until && st.workingSet == 0
+		if job.Regrowing && st.store.Largest() < place.RegrownPageSize {
+			job.IntactSource = intactSource{source}
+		}
 	}
 	ref, err := region.Place(job)
 	if errors.Is(err, pages.OverPoolLimit) { // its own holes, and pages cut to fit, may still do
@@ -70,6 +74,13 @@ func (s homeSource) Take(lengths []int64, largest int64) ([]*pages.Page, error) 
 func (s homeSource) Put(batch ...*pages.Page)       { s.st.store.Put(batch...) }
 func (s homeSource) NearlyFull(idle int64) bool     { return s.st.store.NearlyFull(idle) }
 func (s homeSource) Evict(bindings []pages.Binding) { s.st.releaseHome(bindings) }
+
+// intactSource is homeSource for pages that no two buffers will share.
+type intactSource struct{ homeSource }
+
+func (s intactSource) Take(lengths []int64, largest int64) ([]*pages.Page, error) {
+	return s.st.store.TakeIntact(lengths, largest, s.payer)
+}
 
 // releasable returns the cached bytes that fill whole pages or whole plain segments, in one
 // pool or, for nil, anywhere. The rest are stranded.

@@ -50,6 +50,9 @@ func (st *State) takeHoles(c, donor *Cache, size int64, wait func(timeline.Fence
 		slices.Reverse(st.holes)
 		wanted := pages.RoundUp(size, grain)
 		for hole := range st.byAge(donor, st.holes) {
+			if hole.Class == blocks.Intact {
+				continue // c's hits would split its pages
+			}
 			if wait == nil && hole.Class != blocks.Small && place.NeedsFinePage(&c.Arena, size) {
 				continue // it may be on large pages, so c would take hole after hole in vain
 			}

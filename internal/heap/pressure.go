@@ -19,6 +19,7 @@ import (
 //  6. It gives open captures a moment to let go of what other streams have freed.
 //  7. It calls the user's hook, and starts again if that freed something.
 func relieve(st *State, d Demand, job Job) error {
+	st.regrowth.until = 0 // fit comes before speed
 	hook := st.heap.config.OnOutOfMemory
 	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {

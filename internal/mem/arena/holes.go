@@ -52,7 +52,10 @@ type Hole struct {
 // Holes appends the free memory that is aligned to grain, by class and then
 // roughly by size.
 func (a *Arena) Holes(dst []Hole, grain int64) []Hole {
-	a.scratch = a.set.AppendFree(a.set.AppendFree(a.scratch[:0], grain, blocks.Small), grain, blocks.Large)
+	a.scratch = a.scratch[:0]
+	for class := range blocks.Intact + 1 {
+		a.scratch = a.set.AppendFree(a.scratch, grain, class)
+	}
 	for _, i := range a.scratch {
 		b := a.set.At(i)
 		start, end := b.Addr, b.End()
@@ -135,7 +138,7 @@ func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	a.ages.note(span.Addr, span.Size, stamp)
 	index := a.shared.Index
 	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
-		if class == blocks.Large && !a.Whole {
+		if class != blocks.Small && !a.Whole {
 			if s := index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
 				return s, s.Owner.Run
 			}

@@ -71,6 +71,14 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	return a.begin(i, r)
 }
 
+// ServeFrom serves a request at the start of some free memory of any class. The caller holds
+// the heap's lock too.
+func (a *Arena) ServeFrom(r Request, p cuda.DevicePtr) Ref {
+	i := a.set.TakeAt(a.blockAt(p, nil), p, r.Size())
+	a.set.At(i).Note = 0
+	return a.begin(i, r)
+}
+
 // blockAt returns the block that contains p.
 func (a *Arena) blockAt(p cuda.DevicePtr, sorted []Hole) blocks.Index {
 	k := sort.Search(len(sorted), func(k int) bool { return sorted[k].End() > p })

@@ -9,12 +9,12 @@ import (
 // at most. Sizes under 64 granules have a bin each.
 const (
 	binsPerClass = 1024
-	binCount     = 2 * binsPerClass
+	binCount     = 4 * binsPerClass // a power of two, which spares a hit its bounds checks
 )
 
 // bins finds the first non-empty bin from a given one with two bit scans.
 type bins struct {
-	summary uint32                // bit w: words[w] is not 0
+	summary uint64                // bit w: words[w] is not 0
 	words   [binCount / 64]uint64 // bit b: heads[b] is not None
 	heads   [binCount]Index
 }
@@ -42,12 +42,12 @@ func (b *bins) next(bin uint) uint {
 		return bin + uint(bits.TrailingZeros64(rest))
 	}
 	const wordsPerClass = binsPerClass / 64
-	classMask := uint32(1<<wordsPerClass-1) << (word & wordsPerClass)
-	later := b.summary & classMask & (^uint32(1) << word)
+	classMask := uint64(1<<wordsPerClass-1) << (word &^ (wordsPerClass - 1))
+	later := b.summary & classMask & (^uint64(1) << word)
 	if later == 0 {
 		return 0
 	}
-	word = uint(bits.TrailingZeros32(later)) % uint(len(b.words))
+	word = uint(bits.TrailingZeros64(later)) % uint(len(b.words))
 	return word*64 + uint(bits.TrailingZeros64(b.words[word]))
 }
 

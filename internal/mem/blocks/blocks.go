@@ -32,9 +32,12 @@ type Class uint8
 const (
 	Small Class = iota
 	Large
+	// Intact is the class of no size, so that no hit finds its blocks. They lie on pages that a buffer
+	// takes whole or not at all.
+	Intact
 )
 
-// Other returns the other class.
+// Other returns Large for Small, and Small for Large.
 func (c Class) Other() Class { return c ^ 1 }
 
 // ClassOf returns the class that serves a size.

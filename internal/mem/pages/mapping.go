@@ -205,6 +205,8 @@ func (r *Range) Unbind(bindings []Binding) {
 		}
 		r.backed.Remove(run)
 		r.fine.Remove(run)
+		r.intact.Remove(run)
+		r.intact.shorten()
 		r.vacant.Add(run)
 		r.noteIdle(run)
 	}

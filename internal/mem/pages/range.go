@@ -23,6 +23,7 @@ type Range struct {
 	idle      Units                  // the units that have a page and no owner, with no empty word at the end
 	idleUnits int                    // how many those are
 	fine      Units                  // the units that are a whole page
+	intact    Units                  // the units of the pages that must not be split between buffers
 	vacant    Units                  // the units of the extents that have no page
 	slots     []*[slotsPerChunk]slot // nil where no unit has had a page
 	used      int
@@ -110,6 +111,12 @@ func (r *Range) Owned() Units { return r.owned }
 // Fine returns the units that are a whole page each. The caller must not change them.
 func (r *Range) Fine() Units { return r.fine }
 
+// Intact returns the units that [Range.KeepIntact] has marked. The caller must not change them.
+func (r *Range) Intact() Units { return r.intact }
+
+// KeepIntact marks a run of pages as not to be split between buffers, until they are unbound.
+func (r *Range) KeepIntact(run Run) { r.intact.Add(run) }
+
 // Own records that a run has become part of a segment.
 func (r *Range) Own(run Run) {
 	r.owned.Add(run)
@@ -131,9 +138,7 @@ func (r *Range) noteIdle(run Run) {
 			r.idle[w], r.idleUnits = word, r.idleUnits+bits.OnesCount64(word)-bits.OnesCount64(old)
 		}
 	}
-	for len(r.idle) > 0 && r.idle[len(r.idle)-1] == 0 {
-		r.idle = r.idle[:len(r.idle)-1]
-	}
+	r.idle.shorten()
 }
 
 // Idle returns the units that have a page and no owner. The caller must not change them.

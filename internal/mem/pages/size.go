@@ -32,6 +32,9 @@ func LargestFor(a *Account, taken int64) int64 {
 // meet pages of every size on a tiny device.
 func (s *Store) ScaleRoom(times int64) { s.roomScale = times }
 
+// Largest returns the size of the largest page that the room which is left allows.
+func (s *Store) Largest() int64 { return s.largestAfter(s.reserved) }
+
 // LargestAtStart returns the size of the largest page to make when nobody holds any memory.
 func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
 
@@ -101,6 +104,18 @@ func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int
 		}
 	}
 	return sizes
+}
+
+// TakeIntact is Take for pages that will not be split between buffers. They strand nothing, so the room
+// that is left does not bound their size.
+func (s *Store) TakeIntact(lengths []int64, largest int64, payer *Account) ([]*Page, error) {
+	var sizes []int64
+	for _, left := range lengths {
+		for ; left > 0; left -= sizes[len(sizes)-1] {
+			sizes = append(sizes, evenPart(left, largest))
+		}
+	}
+	return s.TakeSizes(sizes, payer)
 }
 
 // evenPart returns the size of the first page when a length is cut into the fewest

@@ -61,6 +61,13 @@ func (u *Units) extend(words int) {
 	}
 }
 
+// shorten drops the empty words at the end, so that an empty set has a length of 0.
+func (u *Units) shorten() {
+	for len(*u) > 0 && (*u)[len(*u)-1] == 0 {
+		*u = (*u)[:len(*u)-1]
+	}
+}
+
 // Add adds a run.
 func (u *Units) Add(r Run) {
 	if r.Len() <= 0 {

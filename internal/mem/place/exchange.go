@@ -39,13 +39,13 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 	if units.Within(r.Range.Fine(), nil).Len() == units.Len() || !j.Exchanger.NearlyFull(p.left) {
 		return nil
 	}
-	return r.finishedLarge(j, units, true)
+	return slices.DeleteFunc(r.finished(j, units, true), isFine)
 }
 
-// finishedLarge returns the pages of more than a unit that lie in some free units, and that no
+// finished returns the pages that lie in some free units, and that no
 // unfinished work may use. It removes the busy units from the set. If memory is short, it asks for
 // the end of work that would not be seen to end otherwise.
-func (r *Region) finishedLarge(j *Job, units pages.Units, short bool) []pages.Binding {
+func (r *Region) finished(j *Job, units pages.Units, short bool) []pages.Binding {
 	unfinished := timeline.Poller{} // so that the driver is asked about few of the holes
 	for i, hole := range r.free.holes {
 		run := r.free.places[i].inner()
@@ -60,7 +60,7 @@ func (r *Region) finishedLarge(j *Job, units pages.Units, short bool) []pages.Bi
 			units.Remove(run)
 		}
 	}
-	return slices.DeleteFunc(r.Range.Bindings(units), isFine)
+	return r.Range.Bindings(units)
 }
 
 // exchange puts pages of one unit in the place of free ones. If that fails, the memory
@@ -69,9 +69,14 @@ func (r *Region) exchange(j *Job, large []pages.Binding) error {
 	units := pages.Covered(large)
 	j.Exchanger.Evict(large)
 	_, err := r.Range.Back(slices.Collect(units.Runs()), unit, j.Source)
-	if err == nil {
-		return nil
+	if err != nil {
+		r.cutOut(j, units)
 	}
+	return err
+}
+
+// cutOut takes free units that have lost their pages out of the job's arena.
+func (r *Region) cutOut(j *Job, units pages.Units) {
 	for i, hole := range r.free.holes {
 		for gone := range units.RunsIn(r.free.places[i].inner()) {
 			hole.Span = r.Range.Span(gone)
@@ -79,5 +84,4 @@ func (r *Region) exchange(j *Job, large []pages.Binding) error {
 			r.Range.Disown(gone)
 		}
 	}
-	return err
 }

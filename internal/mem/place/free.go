@@ -58,9 +58,10 @@ func (s *search) done(j *Job) bool {
 // freeMap is the memory that a job can have with no driver call: units that nobody
 // owns, and the holes of its own arena.
 type freeMap struct {
-	units pages.Units // those that are wholly free
-	fine  pages.Units // those of units that are a whole page, as of the last look
-	edges []edge      // one for the start of each unit
+	units pages.Units     // those that are wholly free
+	fine  pages.Units     // those of units that are a whole page, as of the last look
+	pages []pages.Binding // those that are wholly in units, as of the last look
+	edges []edge          // one for the start of each unit
 	// holes are those of the arena that have been looked at, and places says where each is.
 	holes  []arena.Hole
 	places []stretch
@@ -78,7 +79,12 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 		f.edges[inner.Start], f.edges[inner.End] = edge{}, edge{}
 	}
 	f.edges = append(f.edges, make([]edge, max(0, r.Used()+1-len(f.edges)))...)
-	f.holes, f.places, f.units = f.holes[:0], f.places[:0], append(f.units[:0], r.Idle()...)
+	f.holes, f.places = f.holes[:0], f.places[:0]
+	if j.intact {
+		f.units = r.Idle().Within(r.Intact(), f.units)
+	} else {
+		f.units = r.Idle().Without(r.Intact(), f.units)
+	}
 	switch {
 	case j.OwnOnly:
 		clear(f.units)

@@ -68,5 +68,8 @@ func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil
 	}
+	if j.intact {
+		return r.backIntact(j, run)
+	}
 	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j, position(r.Range.Backed().Len())), j.Source)
 }

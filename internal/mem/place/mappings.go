@@ -69,6 +69,19 @@ func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 	return nil, 0
 }
 
+// findWhole returns the oldest mapping that has just so many units, all of them free, or nil.
+func (s *Mappings) findWhole(free *freeMap, units int) *mapping {
+	isTaken := func(run pages.Run) bool { return free.units.Count(run) < run.Len() }
+	for _, m := range s.mappings {
+		if m.Size == position(units) && !slices.ContainsFunc(m.runs, isTaken) {
+			s.clock++
+			m.lastUsed = s.clock
+			return m
+		}
+	}
+	return nil
+}
+
 // holds reports whether a buffer at an offset would lie within the mapping, and cross its seam.
 func (m *mapping) holds(offset, size int64) bool {
 	seam := m.runs[0].Size()

@@ -21,7 +21,8 @@ var ErrMustGrow = errors.New("no room without growth")
 // Region is a range and the mappings over it.
 type Region struct {
 	Mappings
-	sizer pageSizer
+	sizer   pageSizer
+	isAnnex bool
 
 	// These are reused from miss to miss.
 	free   *freeMap
@@ -33,7 +34,7 @@ type Region struct {
 // map of free memory, which is as long as the range.
 func (r *Region) Annex() *Region {
 	r.ensureMap()
-	annex := &Region{free: r.free}
+	annex := &Region{free: r.free, isAnnex: true}
 	annex.Range, annex.Addresses, annex.Index = r.Range, r.Addresses, r.Index
 	return annex
 }
@@ -58,6 +59,20 @@ type Job struct {
 	OwnOnly bool
 	// Exchanger, if set, lets free pages be exchanged for small ones from Source.
 	Exchanger Exchanger
+	// Regrowing says that the range is growing back after a trim, and will soon be trimmed again.
+	Regrowing bool
+	// IntactSource, if set, gives large pages where Source has no room for them.
+	IntactSource pages.Source
+
+	intact bool // it is being tried on intact pages
+}
+
+// Class returns the class of the memory that the job is to lie on.
+func (j *Job) Class() blocks.Class {
+	if j.intact {
+		return blocks.Intact
+	}
+	return j.Request.Class()
 }
 
 const (
@@ -74,8 +89,15 @@ func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max
 
 // Place serves a job, or leaves the arena's buffers as they were.
 func (r *Region) Place(job Job) (arena.Ref, error) {
-	j := &job
 	r.ensureMap()
+	if r.mayUseIntact(&job) {
+		return r.placeIntact(&job)
+	}
+	return r.placeOrdinary(&job)
+}
+
+// placeOrdinary serves a job from pages that buffers can share.
+func (r *Region) placeOrdinary(j *Job) (arena.Ref, error) {
 	r.free.reset(r.Range, j)
 	if NeedsFinePage(j.Arena, j.Padded()) {
 		return r.placeSmall(j)
@@ -137,6 +159,9 @@ func (r *Region) contiguous(j *Job, fit stretch, growth pages.Run) (arena.Ref, e
 		return 0, err
 	}
 	r.acquire(j)
+	if j.intact {
+		return j.Arena.ServeFrom(j.Request, r.Range.Span(fit.outer()).Addr), nil
+	}
 	request := j.Request
 	request.Thorough = true
 	return j.Arena.Serve(request), nil

@@ -62,6 +62,8 @@ func (s *pageSizer) grow(j *Job, backed int64) int64 {
 	switch {
 	case j.Size() <= pages.MaxPageSize:
 		largest = pages.MaxPageSize
+	case j.Regrowing:
+		largest = max(largest, RegrownPageSize)
 	case j.Size() > backed/hugeParts && s.doublings == 0:
 		largest /= 2
 	}

@@ -46,7 +46,7 @@ func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
 		}
 	}
 	if r.mayExchange(j) && (j.Tight || j.Arena.SmallBytes() >= j.smallShare()) {
-		if large := r.finishedLarge(j, slices.Clone(r.free.units), false); len(large) > 0 {
+		if large := r.finished(j, slices.Clone(r.free.units), false); len(large) > 0 {
 			least := slices.MinFunc(large, func(a, b pages.Binding) int { return cmp.Compare(a.Page.Size, b.Page.Size) })
 			if err := r.exchange(j, []pages.Binding{least}); err != nil {
 				return 0, err

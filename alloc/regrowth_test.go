@@ -1,0 +1,132 @@
+package alloc_test
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda/sim"
+)
+
+const stepBuffers, stepBuffer = 16, 64 * MiB
+
+// step allocates and frees 1 GiB, and returns how many pages that made.
+func (f fixture) step(s alloc.Stream) int {
+	before := f.sim.Calls("MemCreate")
+	buffers := f.allocMany(s, stepBuffers, stepBuffer)
+	for _, b := range buffers {
+		f.touch(s, b)
+	}
+	f.Free(buffers...)
+	return f.sim.Calls("MemCreate") - before
+}
+
+func (f fixture) stepsWithTrims(s alloc.Stream, steps int) {
+	for range steps {
+		f.step(s)
+		f.Must(f.Synchronize())
+		f.trim(0)
+	}
+}
+
+func TestOnlyFrequentTrimsBringLargePagesUnderALimit(t *testing.T) {
+	const fine, large = 512, 32
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
+	s := f.Lease()
+	f.stepsWithTrims(s, 1)
+	equal(t, "pages made after one trim", f.step(s), fine)
+	f.stepsWithTrims(s, 1)
+	f.trim(0) // which releases nothing
+	equal(t, "pages made after two", f.step(s), large)
+	for range 200 * fine {
+		f.Free(f.Alloc(s, KiB))
+	}
+	f.stepsWithTrims(s, 1)
+	equal(t, "pages made after a long calm", f.step(s), fine)
+}
+
+// If these buffers split the large pages of the step before, those that stay would pin all of them.
+func TestLargePagesOfAStepStrandNothing(t *testing.T) {
+	for name, options := range map[string][]alloc.StreamOption{"declared": nil, "undeclared": {alloc.UndeclaredUses()}} {
+		t.Run(name, func(t *testing.T) {
+			const limit, size = GiB + 64*MiB, 4 * MiB
+			f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: limit})
+			s := f.Lease(options...)
+			f.stepsWithTrims(s, 2)
+			atMost(t, "pages made", f.step(s), 2*stepBuffers)
+			var kept []alloc.Buffer
+			for i, b := range f.allocMany(s, GiB/size, size) {
+				if f.touch(s, b); i%8 == 0 {
+					kept = append(kept, b)
+				} else {
+					f.Free(b)
+				}
+			}
+			f.Free(f.touch(s, f.Alloc(s, limit-int64(len(kept))*size)))
+			f.Free(kept...)
+		})
+	}
+}
+
+func TestWhatFitsWithItsWorstCaseSucceedsAfterTrims(t *testing.T) {
+	for seed := range uint64(6) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			const limit = 2 * GiB
+			f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: limit})
+			s := f.Lease()
+			f.Free(f.allocMany(s, 200, KiB)...)
+			f.stepsWithTrims(s, 2)
+			f.keepFull(rand.New(rand.NewPCG(seed, 0)), limit, 2*MiB, 400*MiB)
+		})
+	}
+}
+
+func TestBuffersOnLargePagesKeepTheirBytes(t *testing.T) {
+	each(t, alloc.Config{Limit: 2 * GiB}, func(t *testing.T, f fixture) {
+		s, random := f.Lease(), rand.New(rand.NewPCG(1, 0))
+		for range 4 {
+			live := make([]alloc.Buffer, 8)
+			for i := range 5 * len(live) {
+				at := i
+				if i >= len(live) {
+					at = random.IntN(len(live))
+					f.Check(s, live[at], uint32(at))
+					f.Free(live[at])
+				}
+				live[at] = f.Alloc(s, (1+random.Int64N(40))*MiB+4*KiB)
+				f.Fill(s, live[at], uint32(at))
+			}
+			f.checkAndFree(s, live...)
+			f.CheckBooks()
+			f.Sync(s)
+			f.trim(0)
+			equal(t, "reserved after a trim", f.Stats().Reserved, 0)
+		}
+	})
+}
+
+func TestHitsComeBackOnceTheTrimsStop(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{Limit: 4 * GiB})
+	s := f.Lease()
+	f.stepsWithTrims(s, 3)
+	for range 4 {
+		f.step(s)
+	}
+	misses := f.Stats().Misses
+	f.step(s)
+	equal(t, "further misses", f.Stats().Misses, misses)
+	equal(t, "reserved", f.Stats().Reserved, GiB)
+}
+
+func TestTrimUnmapsARunOfPagesInOneCall(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	made := f.step(s)
+	f.Sync(s)
+	others := []string{"MemCreate", "MemMap", "MemAlloc", "MemFree", "MemGetInfo", "MemAddressFree", "StreamSynchronize", "CtxSynchronize"}
+	before := f.sim.Calls(others...)
+	f.trim(0)
+	equal(t, "unmaps and releases", [2]int{f.sim.Calls("MemUnmap"), f.sim.Calls("MemRelease")}, [2]int{1, made})
+	equal(t, "other slow calls", f.sim.Calls(others...), before)
+}
