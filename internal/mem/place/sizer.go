@@ -60,6 +60,8 @@ func (s *pageSizer) grow(j *Job, backed int64) int64 {
 
 	largest := int64(pages.UsualPageSize) << s.doublings
 	switch {
+	case s.creeps > freeCreeps: // no buffer of this size will come again
+		largest = pages.UsualPageSize
 	case j.Size() <= pages.MaxPageSize:
 		largest = pages.MaxPageSize
 	case j.Regrowing:

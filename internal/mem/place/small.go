@@ -16,6 +16,9 @@ import (
 // large buffers, their pages would cut long holes in two.
 const smallZone = 128
 
+// Small buffers may have one part in smallShareParts of their arena, and at least leastSmallShare.
+const smallShareParts, leastSmallShare = 64, 32 << 20
+
 // NeedsFinePage reports whether a buffer of a size should lie on a page of one unit. A graph's window
 // has no need, since the buffers that outlive its capture get new pages then.
 func NeedsFinePage(a *arena.Arena, size int64) bool {
@@ -33,7 +36,7 @@ func (j *Job) firstUnit() int {
 // smallShare returns how much memory small buffers may have apart from large ones, unless the job
 // is tight. Up to this they grow beside free large pages, and large buffers leave their holes alone.
 // Otherwise the two classes could pass memory back and forth for ever.
-func (j *Job) smallShare() int64 { return max(4*unit, j.Arena.Size()/leastSaving) }
+func (j *Job) smallShare() int64 { return max(leastSmallShare, j.Arena.Size()/smallShareParts) }
 
 // placeSmall serves a job from a fine page: a free one, one for which a large page is exchanged,
 // or a new one. Only a tight job makes do with a part of a large page.
