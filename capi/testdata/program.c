@@ -124,10 +124,15 @@ static void pools(void) {
   api->release(live);
   const gpumem_snapshot *snap;
   OK(snapshot(0, "weights", &snap));
-  const gpumem_segment *segment = snap->segments;
-  CHECK(snap->segment_count == 1 && !strcmp(segment->pool, "weights") && segment->stream == s.handle);
-  const gpumem_block *block = &segment->blocks[segment->blocks[0].state == GPUMEM_IDLE];
-  CHECK(block->buffer == (uintptr_t)p && block->requested_bytes == 6 * MiB - 1);
+  int64_t requested = 0;
+  for (const gpumem_segment *segment = snap->segments; segment < snap->segments + snap->segment_count; segment++) {
+    CHECK(!strcmp(segment->pool, "weights") && segment->stream == s.handle);
+    for (const gpumem_block *block = segment->blocks; block < segment->blocks + segment->block_count; block++) {
+      CHECK(block->buffer == (block->state == GPUMEM_IDLE ? 0 : (uintptr_t)p));
+      requested += block->requested_bytes;
+    }
+  }
+  CHECK(requested == 6 * MiB - 1);
   api->release(snap);
   OK(pool_close(pool));
   OK(free(p, 0));

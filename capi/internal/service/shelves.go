@@ -20,11 +20,12 @@ func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream
 	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || !b.Ordinary() {
 		return
 	}
-	key := &shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}
+	key := shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}
+	reusable := !st.lease.Entry().Line.Exposed
 	// C asks the driver only about a stream that the call says is fleeting. If that has declared uses,
 	// others get its memory only after a call has entered Go.
-	if st.lease.Entry().Line.Exposed || st.fleeting && !(on.fleeting() && on.undeclared()) {
-		key = nil
+	if st.fleeting {
+		reusable = on.fleeting() && on.undeclared()
 	}
 	if named != nil {
 		if !named.stocked.Load() {
@@ -32,13 +33,14 @@ func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream
 		}
 		if named.unshelved.Load() {
 			return
-		} else if named.liveLimit.Load() > 0 {
-			key = nil
-		} else if key != nil {
-			key.Pool = uint64(named.id)
 		}
+		key.Pool, reusable = uint64(named.id), reusable && named.liveLimit.Load() == 0
 	}
-	d.shelves.Add(ticket, b.Addr(), b.Size(), key)
+	if reusable {
+		d.shelves.Add(ticket, b.Addr(), b.Size(), &key)
+	} else {
+		d.shelves.Add(ticket, b.Addr(), b.Size(), nil)
+	}
 }
 
 // withdrawAll follows a change to the pool that its racks do not allow for.
