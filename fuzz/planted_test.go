@@ -100,9 +100,9 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	// The fuzzer does not find it within the default time limit.
 	"table-default-limit-counts-every-pool": {"capi", "TestDefaultLimitLeavesOutWhatAnotherLibraryHolds"},
 	// A live buffer must keep its place in the shelves' table across a rare step, and its size must then be asked for.
-	"shelf-serves-lent-work":     {"capi", "TestKeptScripts"},
-	"shelf-outlives-its-stream":  {"capi", "TestKeptScripts"},
-	"shelf-ignores-a-live-limit": {"capi", "TestKeptScripts"},
+	"table-shelf-serves-lent-work":     {"capi", "TestKeptScripts"},
+	"table-shelf-outlives-its-stream":  {"capi", "TestKeptScripts"},
+	"table-shelf-ignores-a-live-limit": {"capi", "TestKeptScripts"},
 	// It takes a rare wait, in a script with the option that looks for held locks.
 	"table-capture-end-waits-under-the-lock": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.
