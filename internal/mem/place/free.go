@@ -85,6 +85,7 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 	} else {
 		f.units = r.Idle().Without(r.Intact(), f.units)
 	}
+	f.spareSmallZone(r, j)
 	switch {
 	case j.OwnOnly:
 		clear(f.units)

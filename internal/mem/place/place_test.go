@@ -31,6 +31,18 @@ func TestGrowthJoinsTwoHoles(t *testing.T) {
 	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[4 2 2 2]")
 }
 
+func TestOnlyATightJobTakesTheSmallBuffersIdlePages(t *testing.T) {
+	for tight, want := range map[bool]int64{false: 2 * unit, true: unit} {
+		r := newRig(t)
+		r.release(r.alloc(kib)...)
+		r.disown()
+		j := r.job(unit)
+		j.Tight = tight
+		r.serve(j)
+		equal(r, fmt.Sprint("reserved when tight is ", tight), r.store.Reserved(), want)
+	}
+}
+
 func TestFirstPagesFollowTheBuffersSize(t *testing.T) {
 	r := newRig(t)
 	for _, c := range []struct{ size, page int64 }{{64, 64}, {1024, 8}, {128, 16}, {30, 30}, {1024, 8}} {

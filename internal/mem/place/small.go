@@ -38,6 +38,21 @@ func (j *Job) firstUnit() int {
 // Otherwise the two classes could pass memory back and forth for ever.
 func (j *Job) smallShare() int64 { return max(leastSmallShare, j.Arena.Size()/smallShareParts) }
 
+// spareSmallZone hides the idle fine pages of the small zone from a large job, if they are within the small
+// buffers' share. Streams that take turns leave them idle between turns. If large buffers took them, the next
+// small ones would land among the large, somewhere else each time, and no stitched mapping would fit again.
+func (f *freeMap) spareSmallZone(r *pages.Range, j *Job) {
+	if j.Class() != blocks.Large || j.Tight {
+		return
+	}
+	zone := pages.Run{End: j.firstUnit()}
+	if position(f.units.Count(zone)) <= j.smallShare() {
+		for run := range r.Fine().RunsIn(zone) {
+			f.units.Remove(run)
+		}
+	}
+}
+
 // placeSmall serves a job from a fine page: a free one, one for which a large page is exchanged,
 // or a new one. Only a tight job makes do with a part of a large page.
 func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
