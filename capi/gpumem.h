@@ -382,8 +382,8 @@ typedef struct gpumem_api {
    * bytes that those pools hold and, while the other pools hold nothing, the reserved bytes too. The other
    * pools may grow past it. The limit in stats is the smaller of the two. */
   gpumem_status (*set_default_limit)(int32_t device, int64_t bytes);
-  /* alloc and free for a caller that must not wait, such as one that holds Python's lock. They serve only sizes that
-   * repeat, and never fail. If they return NULL or 0 they have done nothing, and alloc or free must follow. */
+  /* alloc and free for a caller that must not wait, such as one that holds Python's lock. They only keep a freed
+   * buffer for the next request of its size, and never fail. If they return NULL or 0 they have done nothing, and alloc or free must follow. */
   void *(*try_alloc)(gpumem_stream stream, size_t size, gpumem_pool pool);
   int32_t (*try_free)(void *address);
 } gpumem_api;

@@ -33,7 +33,7 @@ func noteCall() {
 func tick() {
 	for {
 		time.Sleep(tickEvery)
-		runtime.Gosched() // a goroutine that a timer wakes does not count as another one
+		runtime.Gosched() // the monitor counts only goroutines that come from a run queue, and not one that a timer wakes
 		if ticksLeft.Add(-1) == 0 {
 			return
 		}

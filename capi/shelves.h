@@ -33,7 +33,7 @@ typedef struct {
   int64_t bytes, touched_count;
   uint64_t lock;
   gpumem_tally all, by_size[2];
-  uint64_t padding[7];
+  uint64_t known, padding[6];
   shelf_slot slots[SHELF_SLOTS];
   shelf_key keys[SHELF_RACKS];
   uint16_t tops[SHELF_RACKS][SHELF_LARGEST / SHELF_STEP];
@@ -45,7 +45,7 @@ typedef struct {
   uint8_t device_of[SHELF_ZONES];
 } __attribute__((aligned(64))) shelf_room;
 
-/* It gives up if the lock stays taken, since its holder may not be running. Go can wait properly. */
+/* It gives up if the lock stays taken, since its holder may not be running. The call then enters Go. */
 static inline bool shelf_lock(shelf_table *t) {
   for (int tries = 0; tries < 1000; tries++)
     if (!__atomic_load_n(&t->lock, __ATOMIC_RELAXED) && !__atomic_exchange_n(&t->lock, 1, __ATOMIC_ACQUIRE)) return true;
@@ -81,6 +81,7 @@ static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t 
     t->last_rack = rack;
   }
   if (size <= SHELF_LARGEST) return &t->tops[rack][(size - 1) / SHELF_STEP];
+  /* A large buffer serves only if it is the one that Go gave last, and no other is waiting for Go. */
   if (!t->latest || t->returns != t->latest) return NULL;
   shelf_slot *slot = &t->slots[t->latest - 1];
   return !slot->next && slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size) ? &t->returns : NULL;

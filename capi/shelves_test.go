@@ -37,8 +37,8 @@ func (m *machine) streamWith(device int, flags uint32) ctable.Stream {
 }
 
 // shelve leaves a freed buffer in C's hands.
-func shelve(on ctable.Stream, size int64, pool uint64) cuda.DevicePtr {
-	p := get(table.Alloc(on, size, pool, 0))
+func shelve(on ctable.Stream, size int64) cuda.DevicePtr {
+	p := get(table.Alloc(on, size, 0, 0))
 	same("C frees by itself", table.TryFree(p), true)
 	return p
 }
@@ -59,9 +59,12 @@ func TestEachStreamAndPoolHasItsOwnShelves(t *testing.T) {
 				{Handle: cuda.StreamPerThread, Device: device, Flags: ctable.UndeclaredUses},
 			} {
 				for _, pool := range pools {
-					shelved[request{on, pool}] = shelve(on, 1000, pool)
+					shelved[request{on, pool}] = get(table.Alloc(on, 1000, pool, 0))
 				}
 			}
+		}
+		for _, p := range shelved {
+			same("C frees by itself", table.TryFree(p), true)
 		}
 		for r, p := range shelved {
 			same("a buffer of another size", table.TryAlloc(r.on, 1025, r.pool), 0)
@@ -81,7 +84,7 @@ func TestAShelfGoesByAFleetingStreamsID(t *testing.T) {
 			}
 			on = next
 			same("the last stream's buffer", table.TryAlloc(on, 1000, 0), 0)
-			p := shelve(on, 1000, 0)
+			p := shelve(on, 1000)
 			same("the stream's own buffer", table.TryAlloc(on, 1000, 0), p)
 			table.FreeQuickly(p)
 			m.raw(0, func(d *sim.Driver) error {
@@ -97,7 +100,7 @@ func TestOnlyTheLatestLargeBufferIsReusedInC(t *testing.T) {
 	onShelves(t, func(*machine) {
 		var on ctable.Stream
 		earlier := get(table.Alloc(on, 8*miB, 0, 0))
-		p := shelve(on, 8*miB, 0)
+		p := shelve(on, 8*miB)
 		same("another size", table.TryAlloc(on, 4*miB, 0), 0)
 		same("the same size", table.TryAlloc(on, 8*miB, 0), p)
 		table.FreeQuickly(earlier)
@@ -110,9 +113,9 @@ func TestOnlyTheLatestLargeBufferIsReusedInC(t *testing.T) {
 func TestShelvesAreBoundedAndGiveWayToOtherRequests(t *testing.T) {
 	onShelves(t, func(*machine) {
 		var on ctable.Stream
-		tiny := shelve(on, 512, 0)
+		tiny := shelve(on, 512)
 		for size := int64(100 << 10); size <= miB; size += 512 { // 1 GiB in all
-			shelve(on, size, 0)
+			shelve(on, size)
 		}
 		if reserved := get(table.Stats(0)).Reserved; reserved > 32*miB {
 			failf("%d bytes are reserved", reserved)
@@ -120,9 +123,9 @@ func TestShelvesAreBoundedAndGiveWayToOtherRequests(t *testing.T) {
 		same("the buffer that is cheap to keep", table.TryAlloc(on, 512, 0), tiny)
 		must(errors.Join(table.Free(tiny, 0), table.Trim(0, ""), table.SetLimit(0, 8*miB)))
 		for size := int64(miB - 50*512); size <= miB; size += 512 {
-			shelve(on, size, 0)
+			shelve(on, size)
 		}
-		shelve(on, 8*miB, 0)
+		shelve(on, 8*miB)
 		same("failures", get(table.Stats(0)).Failures, 0)
 	})
 }
@@ -185,6 +188,113 @@ func TestNoBufferHasTwoOwners(t *testing.T) {
 		buffers := get(table.Stats(0)).All[0]
 		same("allocations and frees", [2]int64{buffers.Added, buffers.Removed}, [2]int64{threads * rounds, threads * rounds})
 		same("the live buffers", len(get(table.Snapshot(0)).Live), 0)
+	})
+}
+
+func reservedOn(device int) int64 { return get(table.Stats(device)).Reserved }
+
+// Each piece of work leaves memory on the shelves, which the next must get in place of new memory.
+func TestShelvesKeepNoMemoryFromOthers(t *testing.T) {
+	fill := func(on ctable.Stream, pool uint64) {
+		var all []cuda.DevicePtr
+		for i := range 384 { // 256 MiB, with a tiny buffer in each unit
+			all = append(all, get(table.Alloc(on, []int64{512, miB, miB - 512}[i%3], pool, 0)))
+		}
+		for _, p := range all {
+			table.FreeQuickly(p)
+		}
+	}
+	for name, next := range map[string]func(m *machine, on ctable.Stream, elastic cuda.DevicePtr){
+		"another stream": func(m *machine, _ ctable.Stream, _ cuda.DevicePtr) { fill(m.streamWith(0, ctable.Announced), 0) },
+		"another pool": func(_ *machine, on ctable.Stream, _ cuda.DevicePtr) {
+			fill(on, get(table.PoolOpen(0, "cupy", ctable.EagerPool)))
+		},
+		"an elastic buffer": func(_ *machine, on ctable.Stream, p cuda.DevicePtr) { must(table.ElasticBack(p, on, 0, 256*miB)) },
+		"a stream for each request": func(m *machine, _ ctable.Stream, _ cuda.DevicePtr) {
+			for range 200 {
+				shelve(m.streamWith(0, ctable.Announced), 1000)
+				m.dev.Sim.Finish()
+			}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			onShelves(t, func(m *machine) {
+				on := m.streamWith(0, ctable.Announced)
+				elastic := get(table.ElasticAlloc(on, 256*miB, 0))
+				fill(on, 0)
+				m.dev.Sim.Finish()
+				next(m, on, elastic)
+				same("the reserved bytes", reservedOn(0), 256*miB)
+			})
+		})
+	}
+}
+
+func TestWaitsForEachPeerCoverWhatCHasFreed(t *testing.T) {
+	onShelves(t, func(m *machine) {
+		must(errors.Join(table.AddPeer(0, 1), table.AddPeer(1, 0)))
+		shelve(m.streamWith(1, ctable.Announced|ctable.UndeclaredUses), 1024*miB)
+		must(errors.Join(table.Synchronize(0), table.Synchronize(1)))
+		shelve(m.streamWith(1, ctable.Announced|ctable.UndeclaredUses), 1024*miB)
+		same("the reserved bytes", reservedOn(1), 1024*miB)
+	})
+}
+
+func TestASavedPeakLeavesShelvedBuffersOut(t *testing.T) {
+	onShelves(t, func(*machine) {
+		shelve(ctable.Stream{}, miB/2)
+		shelve(ctable.Stream{}, miB)
+		same("the peak of live bytes", current.Load().Snapshots()[0].Peak.Live, miB)
+	})
+}
+
+func TestAFailedDeviceGivesNoShelvedBuffer(t *testing.T) {
+	onShelves(t, func(m *machine) {
+		shelve(ctable.Stream{}, 1000)
+		m.dev.Sim.Fail(sim.Failure{Method: "CtxSynchronize", Result: cuda.ErrIllegalAddress})
+		same("synchronize fails", table.Synchronize(0) != nil, true)
+		same("alloc fails", second(table.Alloc(ctable.Stream{}, 1000, 0, 0)) != nil, true)
+		_ = table.Close() // which reports the failure again
+		m.open()
+	})
+}
+
+// stuckMiss starts a miss on another thread, which stays in the driver until resume is called.
+func (m *machine) stuckMiss(on ctable.Stream) (resume func()) {
+	entered, resumed := make(chan struct{}), make(chan struct{})
+	var first atomic.Bool
+	m.dev.Sim.SetHook(func(method string) {
+		if method == "MemSetAccess" && !first.Swap(true) {
+			close(entered)
+			<-resumed
+		}
+	})
+	var miss sync.WaitGroup
+	miss.Go(func() { _, _ = table.Alloc(on, 512*miB, 0, 0) })
+	<-entered
+	return func() {
+		close(resumed)
+		miss.Wait()
+	}
+}
+
+// A call on device 1 that waited for device 0's miss would never return.
+func TestAMissBlocksNoPeerThatTakesTheShelvesBack(t *testing.T) {
+	onShelves(t, func(m *machine) {
+		must(table.AddPeer(0, 1))
+		home, far := m.streamWith(0, ctable.Announced), m.streamWith(1, ctable.Announced)
+		pool := get(table.PoolOpen(1, "graphs", ctable.GraphPool))
+		reused, freed := shelve(home, 1000), get(table.Alloc(home, 2000, 0, 0))
+		same("the reused buffer", table.TryAlloc(home, 1000, 0), reused)
+		resume := m.stuckMiss(home)
+		table.FreeQuickly(reused)
+		same("the buffer that is reused meanwhile", table.TryAlloc(home, 600, 0), reused)
+		table.FreeQuickly(freed)
+		must(table.Synchronize(1))
+		graph := get(table.CaptureBegin(far, pool))
+		resume()
+		must(table.CaptureEnd(graph, 0))
+		same("the core's live bytes", current.Load().Allocators()[0].Stats().Live, 512*miB+600)
 	})
 }
 

@@ -75,5 +75,9 @@ func call(f func(*service.Service) error) (status C.gpumem_status) {
 	if s.Standalone() {
 		noteCall()
 	}
-	return statusOf(f(s))
+	err := f(s)
+	if err != nil {
+		s.NoteError()
+	}
+	return statusOf(err)
 }

@@ -95,6 +95,7 @@ func (c *crowd) run(t *testing.T, seed uint64) {
 	}
 	if c.closing { // a late free_quickly can only log that its buffer has gone
 		c.warnings.take()
+		must(errors.Join(openOn(c.dev.Driver), table.Close())) // which checks that no buffer is left on the shelves
 	}
 	for _, s := range streams {
 		c.destroyRaw(s)

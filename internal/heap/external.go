@@ -76,7 +76,7 @@ func (st *State) Layout() Layout {
 	const few = 256
 	calls := buffers.Added + buffers.Removed
 	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls
-	if since < 0 || since > 0 && (count <= few || since >= count/16) || st.store.Reserved() != e.measuredAt.reserved {
+	if count <= few || since < 0 || since >= count/16 || st.store.Reserved() != e.measuredAt.reserved {
 		var free int64
 		for _, p := range st.pools {
 			p.EachCache(func(c *Cache) { free += int64(c.FreeBlocks()) })

@@ -133,9 +133,10 @@ static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t
 static PyObject *memory_free(PyObject *memory, PyObject *unused) {
   void *address = fields_of(memory)->ptr;
   if (address) {
-    fields_of(memory)->ptr = NULL;
     int hooks = has_hooks();
-    if (hooks) return hooks < 0 ? NULL : PyObject_CallMethod(memory, "_free_with_hooks", "n", (ssize_t)address);
+    if (hooks < 0) PyErr_Clear(); // the buffer must be freed all the same
+    fields_of(memory)->ptr = NULL;
+    if (hooks > 0) return PyObject_CallMethod(memory, "_free_with_hooks", "n", (ssize_t)address);
     if (!try_free(address)) {
       PyThreadState *thread = PyEval_SaveThread();
       free_quickly(address);

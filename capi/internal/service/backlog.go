@@ -39,6 +39,7 @@ func (d *device) keepUp() {
 	d.runJobs()
 }
 
+// runJobs works off the backlog, and reports whether there was one.
 func (d *device) runJobs() (did bool) {
 	if !d.behind.Load() {
 		return false

@@ -31,7 +31,7 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 
 // AllocAt is Alloc with no fast path, and at an address unless that is 0.
 func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
-	d, err := s.opening(s.stocked(on.Device))
+	d, err := s.opening(s.deviceKeepingShelves(on.Device))
 	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
@@ -45,12 +45,13 @@ func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.Devi
 // AllocCached serves the usual request with no lock of the service's: from the default pool, on the
 // device's latest stream, with a cached block. Otherwise it returns 0.
 func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr) {
-	if d, err := s.stocked(on.Device); err == nil {
+	if d, err := s.deviceKeepingShelves(on.Device); err == nil {
 		ticket := d.shelves.Ticket()
 		if st := d.recent.Load(); st.is(on) {
 			if b := st.lease.TryExternal(int64(size), tag); b.Size() > 0 {
-				p, _ = s.handOut(b) // the next call says that the service has closed
-				d.stock(ticket, b, on, st, nil)
+				if p, err = s.handOut(b); err == nil { // or else the next call says that the service has closed
+					d.stock(ticket, b, on, st, nil)
+				}
 			}
 		}
 	}
@@ -98,7 +99,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 		if err != nil || size == 0 {
 			return err
 		}
-		if p, err = d.service.handOut(b); u == nil {
+		if p, err = d.service.handOut(b); err == nil && u == nil {
 			d.stock(ticket, b, on, st, named)
 		}
 		return err
@@ -138,7 +139,8 @@ func (s *Service) deviceOf(c *heap.Cache) *device { return s.devices[c.Pool.Heap
 func (s *Service) withdraw(p cuda.DevicePtr) error {
 	if c := s.finder.Near(p); c != nil {
 		d := s.deviceOf(c)
-		if d.keepUp(); !d.shelves.Withdraw(p) {
+		live := d.shelves.Withdraw(p)
+		if d.keepUp(); !live {
 			return errNoBuffer(p)
 		}
 	}
@@ -218,7 +220,7 @@ func (s *Service) Lookup(p cuda.DevicePtr) (size int64, ordinal cuda.Device, err
 
 // Use notes that a stream uses the buffer that starts at p.
 func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
-	d, err := s.opening(s.stocked(on.Device))
+	d, err := s.opening(s.deviceKeepingShelves(on.Device))
 	if err != nil {
 		return err
 	}

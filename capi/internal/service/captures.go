@@ -77,6 +77,9 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	if g.open == nil {
 		return errNoCapture(id)
 	}
+	for peer := range g.device.reached { // the graph may hold a buffer that C has reused
+		peer.runJobs()
+	}
 	err = g.End(made) // it may wait for the device, so other calls must be free to go on
 	if errors.Is(err, alloc.ErrCapturing) && g.Open() {
 		return err

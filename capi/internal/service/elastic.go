@@ -37,6 +37,7 @@ func (s *Service) AllocElastic(on Stream, size int64, from ID) (cuda.DevicePtr, 
 	if err != nil {
 		return 0, err
 	}
+	d.hadElastic.Store(true)
 	b := heap.Buffer(e.Buffer())
 	err = b.With(func(c *heap.Cache, i blocks.Index) error {
 		c.MarkExternal(i)
@@ -66,6 +67,7 @@ func (s *Service) Back(p cuda.DevicePtr, on Stream, offset, size int64) error {
 	if err != nil {
 		return err
 	}
+	d.catchUp()
 	return d.withRetry(func() error { return e.Back(alloc.Stream(lease), offset, size) })
 }
 

@@ -61,7 +61,7 @@ type pool struct {
 	// captured is set from its first capture on. Graphs are launched, and their
 	// outputs read, on streams that we never hear of.
 	captured bool
-	// unshelved is set if C must not free its buffers by itself, and stocked if it may have been let.
+	// unshelved is set if C must not free the pool's buffers by itself. stocked is set if the shelves' table may have some.
 	unshelved, stocked atomic.Bool
 
 	// live is counted by the core. admitting is held while a buffer is allocated under liveLimit.
@@ -242,7 +242,7 @@ func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
 	defer p.admitting.Unlock()
 	live, limit := p.live.Load(), p.liveLimit.Load()
 	if limit > 0 && live+request.Size() > limit { // another thread may be taking back what this one has freed
-		p.device.shelves.TakeBack()
+		p.device.catchUp()
 		live = p.live.Load()
 	}
 	if limit > 0 && live+request.Size() > limit {

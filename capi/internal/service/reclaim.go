@@ -40,6 +40,7 @@ func (s *Service) trim(ordinal cuda.Device, pool *string, asker pools.ID, tag Ta
 		return err
 	}
 	d.catchUpWithPeers()
+	d.room.granted.Store(0)
 	var keep, ofPool int64
 	asking := []pools.ID{asker}
 	if pool != nil {

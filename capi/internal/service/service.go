@@ -60,6 +60,9 @@ type device struct {
 
 	recent   atomic.Pointer[stream] // saves looking in streams, and so taking mu
 	failures atomic.Int64
+	room     shelfRoom
+	// hadElastic is set by the first elastic buffer, which the counts of external buffers leave out.
+	hadElastic atomic.Bool
 	// scratchCalls counts the calls in progress that record, lend or launch, which the allocator
 	// cannot be closed under. It rises only under mu.
 	scratchCalls atomic.Int32
@@ -90,7 +93,7 @@ func newService(devices int, room *shelf.Room) *Service {
 			streams: map[cuda.Stream]*stream{}, fleeting: map[fleetingKey]*stream{},
 			pools: map[string]*pool{}, unannounced: map[uint64]*unannounced{}, maybeOpen: map[*unannounced]struct{}{},
 		})
-		s.devices[ordinal].shelves = shelf.New(room, ordinal, shelved{s})
+		s.devices[ordinal].shelves = shelf.New(room, ordinal, shelved{s.devices[ordinal]})
 	}
 	return s
 }
@@ -140,15 +143,15 @@ func (s *Service) Standalone() bool { return s.driver != nil }
 
 // device returns a device that may not be open yet, having done what callers have left for later there.
 func (s *Service) device(ordinal cuda.Device) (*device, error) {
-	d, err := s.stocked(ordinal)
+	d, err := s.deviceKeepingShelves(ordinal)
 	if err == nil {
-		d.shelves.TakeBack()
+		d.catchUp()
 	}
 	return d, err
 }
 
-// stocked is device for the frequent calls, which leave small buffers on their shelves.
-func (s *Service) stocked(ordinal cuda.Device) (*device, error) {
+// deviceKeepingShelves is device for the frequent calls, which leave small buffers on their shelves.
+func (s *Service) deviceKeepingShelves(ordinal cuda.Device) (*device, error) {
 	if uint(ordinal) >= uint(len(s.devices)) || s.driver == nil && !s.devices[ordinal].opened.Load() {
 		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
 	}
@@ -162,7 +165,7 @@ func (s *Service) stocked(ordinal cuda.Device) (*device, error) {
 // open is device that also opens it.
 func (s *Service) open(ordinal cuda.Device) (*device, error) { return s.opening(s.device(ordinal)) }
 
-// opening opens the device that [Service.device] or [Service.stocked] has returned.
+// opening opens the device that [Service.device] or [Service.deviceKeepingShelves] has returned.
 func (s *Service) opening(d *device, err error) (*device, error) {
 	if err != nil || d.opened.Load() {
 		return d, err

@@ -5,25 +5,26 @@ package service
 import (
 	"errors"
 
+	"go.uber.org/atomic"
+
 	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
-	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // This file decides which buffers C may free and reuse by itself. Package shelf has the means.
 
 // stock lets C free a new buffer, unless the time of its free matters, as it does to a capture or a history.
-// Whoever changes what it looks at shuts the shelves afterwards, which voids the ticket.
+// Whoever begins one of those, or changes a pool's flags or limit, then shuts the shelves, which voids the ticket.
 func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream, named *pool) {
 	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || !b.Ordinary() {
 		return
 	}
 	key := shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}
 	reusable := !st.lease.Entry().Line.Exposed
-	// C asks the driver only about a stream that the call says is fleeting. If that has declared uses,
-	// others get its memory only after a call has entered Go.
+	// C asks the driver only about a stream that the call says is fleeting. Such a stream with declared uses
+	// must keep entering Go, since only those calls record the events that let its memory move to other streams.
 	if st.fleeting {
 		reusable = on.fleeting() && on.undeclared()
 	}
@@ -43,51 +44,81 @@ func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream
 	}
 }
 
-// withdrawAll follows a change to the pool that its racks do not allow for.
+// withdrawAll empties the device's table, if that may have buffers of the pool. It follows the pool's close,
+// a checkpoint or a new limit, after which C must not reuse them.
 func (p *pool) withdrawAll() {
 	if p.stocked.Swap(false) {
 		p.device.shelves.Reset()
 	}
 }
 
-// withShelves serves a request, and takes back as much of the shelves as that needs. They may keep memory that the
-// caches have anyway, but little more. A large request that misses must see all the holes, or it would be placed worse.
-func (d *device) withShelves(request arena.Request, named *pool, serve func(arena.Request) error) error {
-	const (
-		// A small request may take more memory while the shelves hold less than this, or they could never fill.
-		allowance = 2 << 20
-		// The buffers above this size go first, since they save the fewest calls for their bytes.
-		cheap = 64 << 10
-	)
-	small, gentle := request.N <= shelf.Largest, request.At == 0 && (named == nil || named.kind != ScratchPool)
-	for first := true; gentle && d.shelves.Bytes() > 0; first = false {
-		if request.Means = arena.HitOnly; small && d.shelves.Bytes() < allowance {
-			request.Means = arena.NoPressure
-		}
-		if err := serve(request); !errors.Is(err, heap.ErrBeyondMeans) {
+// shelfRoom bounds the memory that a device takes for the sake of its shelves.
+type shelfRoom struct {
+	// wanted is set if the last small request that missed could be served from the shelves' memory.
+	wanted atomic.Bool
+	// granted counts the misses since the last trim that have left the shelves alone. Each may cost one unit.
+	granted atomic.Int32
+}
+
+const mostGrants = 6
+
+// withShelves serves a request. If its cache has no block, the shelves are taken back first, so they seldom make
+// the heap grow, and a large buffer is placed as it would be without them. But if that alone served a small request,
+// the cache is too small to keep each size on a shelf, and the next one that misses may take more memory instead.
+func (d *device) withShelves(request arena.Request, named *pool, serve func(arena.Request) error) (err error) {
+	within := func(means arena.Means) (settled bool) {
+		request.Means = means
+		err = serve(request)
+		return !errors.Is(err, heap.ErrBeyondMeans)
+	}
+	// Requests for a chosen address, or for a scratch pool's lasting buffer, are not served by a plain hit.
+	if d.shelves.Bytes() > 0 && request.At == 0 && (named == nil || named.kind != ScratchPool) {
+		if within(arena.HitOnly) {
 			return err
 		}
-		if !small || !first || !d.shelves.TakeAbove(cheap) {
-			break
+		if request.N <= shelf.Largest {
+			if d.room.wanted.Swap(false) && d.room.granted.Inc() <= mostGrants && within(arena.NoPressure) {
+				return err
+			}
+			if d.shelves.Thin(); within(arena.HitOnly) || d.catchUp() && within(arena.HitOnly) {
+				d.room.wanted.Store(d.room.granted.Load() < mostGrants)
+				return err
+			}
 		}
 	}
-	d.shelves.TakeBack()
-	request.Means = arena.AnyMeans
-	return serve(request)
+	d.catchUp()
+	within(arena.AnyMeans)
+	return err
+}
+
+// reached yields the devices whose memory d's kernels can use, and d itself.
+func (d *device) reached(yield func(*device) bool) {
+	for other := range d.service.inUse {
+		if (other == d || d.heap.Device.Reaches(other.heap.Device)) && !yield(other) {
+			return
+		}
+	}
 }
 
 // countCapture counts a capture that is about to begin on a device. A capture must hear of each free,
-// and may hold any buffer that it can reach.
+// and may hold any buffer that it can reach. Any device may become a peer meanwhile.
 func (s *Service) countCapture(ordinal cuda.Device) {
 	s.captures.Inc()
 	for _, d := range s.devices {
 		d.shelves.Shut()
 	}
-	for user := range s.inUse {
-		for owner := range s.inUse { // a device that it cannot reach must not keep it waiting
-			if user.ordinal == ordinal && (owner == user || user.heap.Device.Reaches(owner.heap.Device)) {
-				owner.shelves.TakeBack()
-			}
+	if d, err := s.device(ordinal); err == nil && d.opened.Load() {
+		for peer := range d.reached {
+			peer.shelves.TakeBack()
+		}
+	}
+}
+
+// NoteError follows a call that has failed. C must give out no more buffers of a device that has failed for good.
+func (s *Service) NoteError() {
+	for d := range s.inUse {
+		if d.heap.Device.Failure() != nil {
+			d.shelves.Shut()
 		}
 	}
 }
@@ -101,16 +132,22 @@ func (s *Service) Identify(on Stream) (id uint64, ok bool) {
 	return id, err == nil && !capturing
 }
 
-// shelved implements [shelf.Core].
-type shelved struct{ *Service }
+// shelved implements [shelf.Core]. What would have to wait for an arena goes to the device's backlog, and
+// so does all that follows it. A call about another device can therefore take this one's shelves back.
+type shelved struct{ *device }
 
-func (s shelved) Release(p cuda.DevicePtr) {
-	report(s.free(p, arena.Freeing{OnlyExternal: true, Counted: true}))
+func (d shelved) Release(p cuda.DevicePtr) {
+	if d.behind.Load() || !d.service.finder.FreeFast(p, arena.Freeing{OnlyExternal: true, Counted: true, AtOnce: true}) {
+		d.later(func() error { return d.service.free(p, arena.Freeing{OnlyExternal: true, Counted: true}) })
+	}
 }
 
-func (s shelved) Reissue(p cuda.DevicePtr, requested int64) {
-	report(s.finder.Find(p).With(func(c *heap.Cache, i blocks.Index) error {
-		c.Reissue(i, requested)
-		return nil
-	}))
+func (d shelved) Reissue(p cuda.DevicePtr, requested int64) {
+	c := d.service.finder.Near(p)
+	if d.behind.Load() || !c.TryExclusive(func() { c.Reissue(p, requested) }) {
+		d.later(func() error {
+			c.Exclusive(func() { c.Reissue(p, requested) })
+			return nil
+		})
+	}
 }

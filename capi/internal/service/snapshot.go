@@ -84,7 +84,11 @@ func (s *Service) Allocators() (all []*alloc.Allocator) {
 func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
 	for d := range s.inUse {
 		d.catchUp()
-		snaps = append(snaps, d.Snapshot())
+		snap := d.Snapshot()
+		if s.Standalone() && !d.hadElastic.Load() { // the core's own peak counts shelved buffers
+			snap.Peak.Live = max(d.heap.Externals().Tallies(nil)[0].Requested.Peak, d.Stats().Live)
+		}
+		snaps = append(snaps, snap)
 	}
 	return snaps
 }

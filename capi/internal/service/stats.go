@@ -23,7 +23,7 @@ type Stats struct {
 
 // Stats returns a device's counters.
 func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
-	d, err := s.stocked(ordinal)
+	d, err := s.deviceKeepingShelves(ordinal)
 	if err != nil {
 		return stats, err
 	}

@@ -4,14 +4,24 @@
 // Go adds each new buffer to a table in C's memory. When the program frees one that is there,
 // C counts it and pushes it on a shelf, from which the next request of that size pops it. A rack
 // is the shelves of one stream in one pool. A freed buffer that is large, or has no rack,
-// joins the returns, which Go frees at its next call. Shelves have no bound of their own: the
-// caller takes them back when other requests need the memory.
+// joins a list, the returns, which Go frees at its next call. Shelves have no bound of their own:
+// the caller takes them back when other requests need the memory.
 //
 // The core takes all these buffers for live ones until it is told otherwise, through [Core].
 // The table may forget a live buffer at any time. Its free then enters Go.
+//
+//	Call      The core hears of        Live buffers    Afterwards C may
+//	Tidy      the returns              stay            go on
+//	Thin      those, and most shelves  stay            go on
+//	TakeBack  all that C has done      stay            go on
+//	Pause     nothing                  stay            only free
+//	Shut      nothing yet              go soon         do nothing, until an Add
+//	Reset     all that C has done      go              do nothing, until an Add
+//	Close     all that C has done      go              do nothing
 package shelf
 
 import (
+	"fmt"
 	"math"
 	"slices"
 	"sync"
@@ -21,7 +31,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
-// Core is told what C has done. The shelves' lock is held meanwhile.
+// Core is told what C has done, in order. The shelves' lock is held meanwhile, so it must not wait.
 type Core interface {
 	// Release frees a buffer whose free C has counted.
 	Release(cuda.DevicePtr)
@@ -40,7 +50,6 @@ type Shelves struct {
 	shuts  atomic.Uint64
 	shut   atomic.Bool // Shut has left the table for the next call to empty
 	racks  uint32
-	known  int // the slots that have a buffer
 	pauses int
 
 	// mu guards the rest. It is held until the core has heard of all that was taken from the table.
@@ -54,6 +63,9 @@ func New(room *Room, device cuda.Device, core Core) *Shelves {
 	if room == nil || device >= devices {
 		return nil
 	}
+	if left := room.tables[device].known; left != 0 {
+		panic(fmt.Sprintf("gpumem: a closed service has left %d buffers in the table of device %d", left, device))
+	}
 	return &Shelves{room: room, table: &room.tables[device], device: uint8(device), core: core}
 }
 
@@ -65,7 +77,8 @@ func (s *Shelves) Bytes() int64 {
 	if s == nil {
 		return 0
 	}
-	return atomic.LoadInt64(&s.table.bytes)
+	bytes, _ := s.table.peek()
+	return bytes
 }
 
 // change runs f under both locks, and then tells the core of what f has taken. It reports whether a buffer was freed.
@@ -119,7 +132,7 @@ func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key
 		if _, ok := s.rackOf(key); !ok {
 			s.forgetAll()
 		}
-		// A buffer that is never freed gains nothing from its slot, so a live one makes room.
+		// If the bucket is full, a live buffer leaves it. Old buffers, such as weights, are seldom freed soon.
 		if bucket := t.bucket(p); !slices.ContainsFunc(bucket, slot.empty) {
 			if i := slices.IndexFunc(bucket, slot.live); i >= 0 {
 				s.remove(&bucket[i])
@@ -145,7 +158,7 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 		return false
 	}
 	bucket[i] = slot{address: p, requested: requested, rack: rack, flags: bucket[i].flags}
-	if s.known++; requested > Largest {
+	if s.table.known++; requested > Largest {
 		t.latest = uint16(firstSlot(p) + i + 1)
 	}
 	if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
@@ -194,7 +207,7 @@ func (s *Shelves) remove(b *slot) {
 		s.taken = append(s.taken, *b)
 	}
 	*b = slot{flags: b.flags & listed}
-	s.known--
+	s.table.known--
 }
 
 // Withdraw takes a live buffer out of the table, so that the core alone decides what becomes of it.
@@ -218,19 +231,32 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 
 // Tidy frees the returns. It looks for them with no lock, and so may miss one that another thread is adding.
 func (s *Shelves) Tidy() {
-	if s != nil && (s.table.returns != 0 || s.shut.Load()) {
+	if s == nil {
+		return
+	}
+	if _, anyReturn := s.table.peek(); anyReturn || s.shut.Load() {
 		s.change(func(*table) { s.takeReturns() })
 	}
 }
 
 // TakeBack brings the core up to date, and reports whether that freed a buffer.
-func (s *Shelves) TakeBack() bool { return s.TakeAbove(0) }
-
-// TakeAbove is TakeBack that leaves the shelves of up to so many bytes alone.
-func (s *Shelves) TakeAbove(size uint32) bool {
+func (s *Shelves) TakeBack() bool {
 	return s != nil && s.change(func(*table) {
 		s.takeReturns()
-		s.takeAbove(size)
+		s.takeAbove(0)
+	})
+}
+
+// Thin is TakeBack that leaves the smallest buffers, which save the most calls for their bytes. It takes those
+// too if the shelves are very full: they might then be spread over much memory, and take long to look through.
+func (s *Shelves) Thin() {
+	const cheap, mostBytes, mostSlots = 64 << 10, 32 << 20, 2048
+	s.change(func(t *table) {
+		if s.takeReturns(); t.bytes > mostBytes || t.touchedCount > mostSlots {
+			s.takeAbove(0)
+		} else {
+			s.takeAbove(cheap)
+		}
 	})
 }
 
@@ -247,7 +273,7 @@ func (s *Shelves) takeReturns() {
 
 // takeAbove empties the shelves of more than so many bytes, and takes note of such buffers that were reused.
 func (s *Shelves) takeAbove(size uint32) {
-	t, bytes := s.table, s.Bytes()
+	t, bytes := s.table, s.table.bytes
 	kept := t.touched[:0]
 	for _, i := range t.touched[:t.touchedCount] {
 		b := &t.slots[i]
@@ -269,8 +295,8 @@ func (s *Shelves) takeAbove(size uint32) {
 	t.bytes = bytes
 }
 
-// Shut sends all of C's calls to Go, until a buffer is added with a later ticket. It waits for no
-// arena: the next other call makes the table forget every buffer.
+// Shut sends all of C's calls to Go, until a buffer is added with a later ticket. It takes a moment
+// however full the table is, since it leaves the emptying to the next call.
 func (s *Shelves) Shut() {
 	if s != nil {
 		s.table.counts.Exclusive(func() {
@@ -290,7 +316,7 @@ func (s *Shelves) Reset() {
 func (s *Shelves) forgetAll() {
 	s.takeReturns()
 	s.takeAbove(0)
-	for i := 0; s.known > 0; i++ {
+	for i := 0; s.table.known > 0; i++ {
 		if b := &s.table.slots[i]; b.address != 0 {
 			s.remove(b)
 		}
@@ -313,8 +339,8 @@ func (s *Shelves) Pause(delta int) {
 // Close empties the table, and leaves it to the next service.
 func (s *Shelves) Close() {
 	if s != nil {
-		s.Shut()
 		s.change(func(*table) {
+			s.forgetAll()
 			s.closed = true
 			s.shut.Store(true) // for good
 			s.publish()

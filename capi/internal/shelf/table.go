@@ -57,20 +57,26 @@ type table struct {
 	openRacks uint32 // C may allocate from so many racks
 	lastRack  uint32
 	returns   uint16 // the list of freed buffers that have no rack
-	// latest is the large buffer that Go gave last, unless Go has freed one since. If it is the only return, the core
-	// would put a request of its size in the same place, so C may reuse it. Reusing others makes the heap waste more.
+	// latest is the large buffer that Go gave last, unless Go has freed one since. If the program frees just that one
+	// and asks for its size again, the core would choose the same place, so C may reuse it. Reusing others wastes memory.
 	latest uint16
 	bytes  int64 // on all shelves
 	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
 	touchedCount int64
 	counts       arena.Externals
-	_            [7]uint64 // each bucket gets one cache line
+	known        int64     // the slots that have a buffer
+	_            [6]uint64 // each bucket gets one cache line
 
 	slots   [slots]slot
 	keys    [racks]Key
 	tops    [racks][Largest / step]uint16 // each shelf is a list
 	touched [slots]uint16
 }
+
+// peek reads two words with no lock, as C does too. Each may be out of date at once, so they are only hints.
+//
+//go:norace
+func (t *table) peek() (bytes int64, anyReturn bool) { return t.bytes, t.returns != 0 }
 
 // bucket returns the few slots that an address may have.
 func (t *table) bucket(p cuda.DevicePtr) []slot { return t.slots[firstSlot(p):][:ways] }

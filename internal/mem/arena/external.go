@@ -4,6 +4,7 @@ import (
 	"runtime"
 	"sync/atomic"
 
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
@@ -87,7 +88,11 @@ func (a *Arena) MarkFreeCounted(i blocks.Index) { a.set.At(i).Marks |= freeCount
 
 // Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n
 // bytes of the same step, and counted both. The work of that earlier life may be any that is queued so far.
-func (a *Arena) Reissue(i blocks.Index, n int64) {
+func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
+	i := a.ByAddress(p)
+	if i == blocks.None { // the arena has closed
+		return
+	}
 	b := a.set.At(i)
 	a.counts.Frees++
 	a.counts.Live -= b.Size - int64(b.Slack)

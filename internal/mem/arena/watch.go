@@ -100,14 +100,19 @@ func (a *Arena) log(action snapshot.Action, b *blocks.Block, tag uint64) {
 
 // Freeing says how to free a buffer by its address.
 type Freeing struct {
-	// OnlyExternal leaves other buffers alone. Counted is as for [Arena.MarkFreeCounted].
-	OnlyExternal, Counted bool
-	Tag                   uint64
+	// OnlyExternal leaves other buffers alone, AtOnce gives up if the arena is locked, and Counted
+	// is as for [Arena.MarkFreeCounted].
+	OnlyExternal, AtOnce, Counted bool
+	Tag                           uint64
 }
 
 // FreeAddress frees the live buffer that starts at p, and reports whether it did.
 func (a *Arena) FreeAddress(p cuda.DevicePtr, how Freeing) bool {
-	a.mu.Lock()
+	if !how.AtOnce {
+		a.mu.Lock()
+	} else if !a.mu.TryLock() {
+		return false
+	}
 	i := a.ByAddress(p)
 	found := i != blocks.None && (!how.OnlyExternal || a.External(i))
 	if found {

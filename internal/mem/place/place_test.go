@@ -15,9 +15,9 @@ import (
 
 func TestGrowthContinuesTheLastHoleAndEndsWithTheBuffer(t *testing.T) {
 	r := newRig(t)
-	refs := r.alloc(5*mib, 5*mib, 40*mib)
+	refs := r.alloc(5*mib, 5*mib, 30*mib)
 	equal(r, "the gap after the first buffer", r.addr(refs[1]), r.addr(refs[0]).Add(5*mib))
-	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 40]")
+	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 30]")
 }
 
 func TestGrowthJoinsTwoHoles(t *testing.T) {
@@ -45,7 +45,7 @@ func TestOnlyATightJobTakesTheSmallBuffersIdlePages(t *testing.T) {
 
 func TestFirstPagesFollowTheBuffersSize(t *testing.T) {
 	r := newRig(t)
-	for _, c := range []struct{ size, page int64 }{{64, 64}, {1024, 8}, {128, 16}, {30, 30}, {1024, 8}} {
+	for _, c := range []struct{ size, page int64 }{{32, 32}, {1024, 8}, {128, 16}, {30, 30}, {1024, 8}} {
 		from := r.Range.Used()
 		r.alloc(c.size * mib)
 		equal(r, fmt.Sprintf("the first page under %d MiB", c.size), r.pageSizes(from)[0], c.page)

@@ -4,7 +4,7 @@ import "github.com/gpumem/gpumem/internal/mem/pages"
 
 // A pageSizer chooses how large new pages may be, from how the range has grown.
 //
-// A buffer that fits on one page gets one, since its memory mostly goes on to buffers of the same
+// A buffer of modest size gets one page, since its memory mostly goes on to buffers of the same
 // size. A larger buffer's memory is soon cut up for others, and the gaps between those strand
 // less in small pages. That matters most for the huge temporaries of a program that is starting,
 // whose memory goes to buffers that stay for good, such as an optimizer's state. A program that has
@@ -24,6 +24,8 @@ type pageSizer struct {
 }
 
 const (
+	// onePage is the largest buffer that gets a single page.
+	onePage = 2 * pages.UsualPageSize
 	// A buffer is huge if it is more than one part in so many of the range's memory.
 	hugeParts = 4
 
@@ -62,8 +64,8 @@ func (s *pageSizer) grow(j *Job, backed int64) int64 {
 	switch {
 	case s.creeps > freeCreeps: // no buffer of this size will come again
 		largest = pages.UsualPageSize
-	case j.Size() <= pages.MaxPageSize:
-		largest = pages.MaxPageSize
+	case j.Size() <= onePage:
+		largest = onePage
 	case j.Regrowing:
 		largest = max(largest, RegrownPageSize)
 	case j.Size() > backed/hugeParts && s.doublings == 0:
