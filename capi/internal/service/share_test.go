@@ -125,6 +125,18 @@ func TestImportsShareTheirPages(t *testing.T) {
 	p.wantUsage(before)
 }
 
+// The driver takes about a millisecond to pass a page of any size to another process.
+func TestWeightsOfAFewMiBNeedFewImports(t *testing.T) {
+	const count = 150
+	p := newPair(t)
+	for i := range count {
+		p.receive(p.marked(3*mib, byte(i)))
+	}
+	if n := p.sim.Calls("MemImportFromShareableHandle"); n > count/6 {
+		t.Errorf("%d pages were imported for %d buffers", n, count)
+	}
+}
+
 func TestEachOpenOfAShareNeedsItsClose(t *testing.T) {
 	p := newPair(t)
 	b := p.marked(mib, 1)

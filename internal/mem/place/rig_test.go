@@ -95,10 +95,11 @@ func (r *rig) serve(j Job) arena.Ref {
 	return ref
 }
 
-// alloc makes a buffer of each size.
+// alloc makes a buffer of each size. Tests lay pages out with it, so a pile of buffers does not round its growth up.
 func (r *rig) alloc(sizes ...int64) (refs []arena.Ref) {
 	r.t.Helper()
 	for _, size := range sizes {
+		r.sizer.piled = 0
 		refs = append(refs, r.serve(r.job(size)))
 	}
 	return refs

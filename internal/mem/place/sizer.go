@@ -15,9 +15,13 @@ import "github.com/gpumem/gpumem/internal/mem/pages"
 // would fill the range with the smallest pages and need a new mapping each. The sign of
 // this creep is growth with no more buffers than the last time. Growth is then rounded
 // up, to a step that doubles.
+//
+// Buffers of a few MiB that pile up with no free between them, such as a model's weights, would get
+// a page each. Their growth is rounded up too, since the next ones will use the surplus.
 type pageSizer struct {
 	doublings int
 	creeps    int // in a row
+	piled     int // growths in a row with no free between them
 	// The arena that grew last, with its counts at that time.
 	arena          uint64
 	frees, buffers int64
@@ -32,6 +36,8 @@ const (
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
 	freeCreeps, stepDoublings = 8, 4
+	// From leastPile growths on, every second one doubles the step.
+	leastPile = 4
 )
 
 // step returns the bytes to which the job's growth should be rounded up.
@@ -41,8 +47,15 @@ func (s *pageSizer) step(j *Job) int64 {
 		return unit
 	case a.SharesPages || a.OwnsPagesOf != nil && a.Account.Limit() > 0: // the pool would pay for the surplus
 		return max(j.Step, unit)
+	case s.piled >= leastPile && s.piling(j) && j.Size() <= maxUnstitched:
+		return max(j.Step, unit<<min(s.piled/2, stepDoublings))
 	}
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
+}
+
+// piling reports whether the job's arena grew last, and has freed nothing since.
+func (s *pageSizer) piling(j *Job) bool {
+	return j.Arena.Serial == s.arena && j.Arena.Counts().Frees == s.frees
 }
 
 // grow notes a growth of a range that has so many bytes of pages, and returns the size of its largest page.
@@ -57,6 +70,9 @@ func (s *pageSizer) grow(j *Job, backed int64) int64 {
 		s.creeps = min(s.creeps+1, freeCreeps+stepDoublings)
 	} else {
 		s.creeps = 0
+	}
+	if s.piled++; !s.piling(j) {
+		s.piled = 0
 	}
 	s.arena, s.frees, s.buffers = a.Serial, a.Counts().Frees, buffers
 
