@@ -50,7 +50,7 @@ func bundledGroups() []group {
 	return []group{
 		bundled("the five", "bert-streams", "gpt2-train", "llama-finetune", "llama-generate", "resnet-multiscale"),
 		bundled("the long two", "long-finetune", "long-prefill"),
-		bundled("", "generated/six-streams", "generated/pipeline", "graphs-ascending", "graphs-descending"),
+		bundled("", "vit-serve", "generated/six-streams", "generated/pipeline", "graphs-ascending", "graphs-descending"),
 	}
 }
 

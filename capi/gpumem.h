@@ -287,7 +287,7 @@ typedef struct gpumem_api {
    * both sides' work, and keeps the buffer until they are done. */
   gpumem_status (*share)(const void *address, gpumem_share *share);
   gpumem_status (*import_open)(int32_t device, const gpumem_share *share, void **address);
-  /* Waits for the device, and unmaps the buffer. */
+  /* Waits for the device, and unmaps the pages that no other open import is on. Each import_open needs one. */
   gpumem_status (*import_close)(void *address);
 
   /* Bounds the bytes reserved on a device. 0 means no limit. It makes no context there. */

@@ -80,6 +80,15 @@ func TestFirstPassOfAVaryingWorkloadMapsFewPages(t *testing.T) {
 	}
 }
 
+func TestServingOnSixStreamsSettles(t *testing.T) {
+	longTest(t)
+	for _, busy := range []bool{false, true} {
+		if calls := replay(t, nil, recording(t, "vit-serve"), Options{Busy: busy}).Passes[5].MemoryCalls; calls != 0 {
+			t.Errorf("busy %t: the sixth pass makes %d driver memory calls", busy, calls)
+		}
+	}
+}
+
 func TestBusyWasteOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
@@ -94,7 +103,7 @@ func TestBusyWasteOnBothDevices(t *testing.T) {
 func TestTightLimitOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {
-		for _, name := range slices.Concat(slices.Collect(maps.Keys(eagerRecordings)), longRecordings) {
+		for _, name := range slices.Concat(slices.Collect(maps.Keys(eagerRecordings)), longRecordings, []string{"vit-serve"}) {
 			tr := recording(t, name)
 			config := tightLimit(tr)
 			if peak, _ := replay(t, d, tr, Options{Config: config, Passes: 3}).PeakReserved(); peak > config.Limit {
