@@ -29,17 +29,22 @@ func (r *Region) mayUseIntact(j *Job) bool {
 	return j.Size() > unit && !r.isAnnex && j.Arena.OwnsPagesOf == nil && !j.Arena.Line().Now().Collective()
 }
 
+// retireIntact releases the free intact pages whose work has finished, once the trims have stopped and hits
+// matter again. Nothing uses those pages meanwhile, or the work on them would never be seen to finish.
+func (r *Region) retireIntact(ordinary *Job) {
+	j := *ordinary
+	if j.intact = true; r.mayExchange(&j) && len(r.freeIntact(&j)) > 0 {
+		done := r.finished(&j, slices.Clone(r.free.units), true)
+		j.Exchanger.Evict(done)
+		r.cutOut(&j, pages.Covered(done))
+	}
+}
+
 // placeIntact serves a job from intact pages, unless ordinary memory serves with fewer driver calls.
 func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 	j, need := *ordinary, pages.UnitsFor(ordinary.Size())
 	j.intact = true
 	free := r.freeIntact(&j)
-	if len(free) > 0 && !j.Regrowing && r.mayExchange(&j) { // the trims have stopped, so hits matter again
-		done := r.finished(&j, slices.Clone(r.free.units), false)
-		j.Exchanger.Evict(done)
-		r.cutOut(&j, pages.Covered(done))
-		free = r.freeIntact(&j)
-	}
 	for _, page := range free {
 		run := pages.Run{Start: page.Unit, End: page.Unit + need}
 		if r.free.units.Count(run) == need && r.Range.Outer(run) == run {
@@ -56,7 +61,7 @@ func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 			return r.placeOrdinary(ordinary)
 		}
 		cached := *ordinary
-		cached.Source = nil
+		cached.Source, cached.Exchanger = nil, nil
 		if ref, err := r.placeOrdinary(&cached); j.Source == nil || !errors.Is(err, ErrMustGrow) {
 			return ref, err
 		}

@@ -91,7 +91,10 @@ func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max
 func (r *Region) Place(job Job) (arena.Ref, error) {
 	r.ensureMap()
 	if r.mayUseIntact(&job) {
-		return r.placeIntact(&job)
+		if job.Regrowing {
+			return r.placeIntact(&job)
+		}
+		r.retireIntact(&job)
 	}
 	return r.placeOrdinary(&job)
 }
