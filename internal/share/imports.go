@@ -23,6 +23,8 @@ import (
 // Imports are the open imports of one allocator.
 type Imports struct {
 	heap *heap.Heap
+	// closing is full while a batch of files is being closed.
+	closing chan struct{}
 
 	// The heap's lock guards these.
 	open      map[*Import]struct{}
@@ -35,7 +37,7 @@ type Imports struct {
 
 // NewImports returns an empty set.
 func NewImports(h *heap.Heap) *Imports {
-	return &Imports{heap: h, open: map[*Import]struct{}{}, pages: map[pageID]*page{}, windows: map[string][]*window{}}
+	return &Imports{heap: h, closing: make(chan struct{}, 1), open: map[*Import]struct{}{}, pages: map[pageID]*page{}, windows: map[string][]*window{}}
 }
 
 // Import is another process's memory, open in this one until it or the allocator is closed.
@@ -49,6 +51,7 @@ type Import struct {
 
 // Close waits for every stream, since any may use the memory, and unmaps what no other import needs.
 func (m *Import) Close() error {
+	defer m.set.awaitClosing()
 	h := m.set.heap
 	isOpen := func() bool {
 		_, open := m.set.open[m]
@@ -108,6 +111,7 @@ func (m *Import) release() []func() error {
 // Empty forgets every import, and returns the calls that close them in the driver. All
 // work must have finished.
 func (s *Imports) Empty(*heap.State) (undo []func() error) {
+	s.awaitClosing()
 	for m := range s.open {
 		undo = append(undo, m.release()...)
 	}

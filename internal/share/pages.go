@@ -180,7 +180,7 @@ func (s *Imports) OpenPages(p Pages) (*Import, error) {
 // fetch gets a flag for each page, and returns a file for each page that is flagged. Open closes them.
 func (s *Imports) Open(exporter string, l Layout, fetch func(wanted []bool) ([]*os.File, error)) (*Import, error) {
 	m, files := &Import{set: s}, make([]*os.File, len(l.Serials))
-	defer func() { _ = Pages{Files: files}.Close() }() // those that are nil fail, and the others were never written to
+	defer s.closeSoon(files)
 	return m, s.heap.Exclusive(func(st *heap.State) error {
 		total, err := s.check(l)
 		for err == nil { // another import may close a page while we fetch the others
@@ -202,6 +202,24 @@ func (s *Imports) Open(exporter string, l Layout, fetch func(wanted []bool) ([]*
 		}
 		return err
 	})
+}
+
+// closeSoon closes the files that are not nil, on another goroutine. The driver takes ten times as long to close
+// a page's last file as to import the page. An earlier batch is waited for, so that files do not pile up.
+func (s *Imports) closeSoon(files []*os.File) {
+	if files = slices.DeleteFunc(files, func(f *os.File) bool { return f == nil }); len(files) > 0 {
+		s.closing <- struct{}{}
+		go func() {
+			_ = Pages{Files: files}.Close() // they were never written to
+			<-s.closing
+		}()
+	}
+}
+
+// awaitClosing waits for closeSoon, since an open file keeps its page's memory.
+func (s *Imports) awaitClosing() {
+	s.closing <- struct{}{}
+	<-s.closing
 }
 
 func (s *Imports) check(l Layout) (total int64, err error) {
