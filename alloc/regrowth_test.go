@@ -130,3 +130,18 @@ func TestTrimUnmapsARunOfPagesInOneCall(t *testing.T) {
 	equal(t, "unmaps and releases", [2]int{f.sim.Calls("MemUnmap"), f.sim.Calls("MemRelease")}, [2]int{1, made})
 	equal(t, "other slow calls", f.sim.Calls(others...), before)
 }
+
+// Weights that were loaded before the limit was set lie on large pages that buffers can share.
+func TestOldPagesAreStitchedBetweenTrimsWhenNearlyFull(t *testing.T) {
+	const weight = 16 * MiB
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	weights := f.allocMany(s, 4, weight)
+	f.Must(f.SetLimit(4*weight + GiB))
+	f.stepsWithTrims(s, 2)
+	activations := f.allocMany(s, stepBuffers, stepBuffer)
+	f.Free(weights[0], weights[2])
+	f.Sync(s)
+	f.churn(s, 2*weight)
+	f.Free(append(activations, weights[1], weights[3])...)
+}

@@ -22,9 +22,10 @@ type Exchanger interface {
 
 func isFine(b pages.Binding) bool { return b.Page.Size == unit }
 
-// mayExchange reports whether the job may replace free pages. A graph may use even free memory.
+// mayExchange reports whether the job may replace free pages. That takes a source of new ones, and
+// no graph that may use even free memory.
 func (r *Region) mayExchange(j *Job) bool {
-	return j.Exchanger != nil && !r.Permanent.Load() && (j.Tight || !j.Arena.Anchored())
+	return j.Exchanger != nil && j.Source != nil && !r.Permanent.Load() && (j.Tight || !j.Arena.Anchored())
 }
 
 // exchangeable returns the plan's pages that should be exchanged, and can be now.
