@@ -145,3 +145,38 @@ func TestOldPagesAreStitchedBetweenTrimsWhenNearlyFull(t *testing.T) {
 	f.churn(s, 2*weight)
 	f.Free(append(activations, weights[1], weights[3])...)
 }
+
+// Nobody may wait for a stream that follows a collective, so its large pages cannot be released.
+func TestStreamBehindACollectiveReusesItsLargePages(t *testing.T) {
+	for _, size := range []int64{MiB, 4 * MiB, stepBuffer} {
+		for _, otherPool := range []bool{false, true} {
+			t.Run(fmt.Sprint(size, " ", otherPool), func(t *testing.T) {
+				f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: GiB})
+				s, u := f.Lease(), f.Lease(alloc.Collectives())
+				take := s.Alloc
+				if otherPool {
+					pool := f.pool("other")
+					take = func(size int64) (alloc.Buffer, error) { return pool.Alloc(s, size) }
+				}
+				f.stepsWithTrims(s, 2)
+				buffers := f.allocMany(s, stepBuffers, stepBuffer)
+				resume := f.Hold(u)
+				f.Must(s.Wait(f.record(u)))
+				for _, b := range buffers {
+					f.Free(f.touch(s, b))
+				}
+				noHostWait(t, resume, func() {
+					buffers = buffers[:0]
+					for range GiB / size {
+						b, err := take(size)
+						f.Must(err)
+						buffers = append(buffers, f.touch(s, b))
+					}
+				})
+				resume()
+				f.CheckBooks()
+				f.Free(buffers...)
+			})
+		}
+	}
+}

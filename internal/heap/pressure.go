@@ -15,9 +15,10 @@ import (
 //  2. It reshapes memory whose work has finished.
 //  3. It borrows freed memory, and makes the requesting stream wait on the device.
 //  4. It waits on the host for freed memory.
-//  5. It releases idle plain segments.
-//  6. It gives open captures a moment to let go of what other streams have freed.
-//  7. It calls the user's hook, and starts again if that freed something.
+//  5. It lets buffers share the intact pages that it could not wait for.
+//  6. It releases idle plain segments.
+//  7. It gives open captures a moment to let go of what other streams have freed.
+//  8. It calls the user's hook, and starts again if that freed something.
 func relieve(st *State, d Demand, job Job) error {
 	st.regrowth.until = 0 // fit comes before speed
 	hook := st.heap.config.OnOutOfMemory
@@ -84,7 +85,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 		}
 	}
 	// Another goroutine may have learnt that work has finished since the last sweep.
-	if reshaped := reshapeIdle(st, only); reshaped || only != nil {
+	if reshaped := reshapeIdle(st, only) || d.Cache != nil && st.splitIntact(d.Cache); reshaped || only != nil {
 		return reshaped, nil
 	}
 	// This comes last, since cuMemFree waits for every stream.

@@ -1,6 +1,12 @@
 package heap
 
-import "github.com/gpumem/gpumem/internal/mem/pages"
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+)
 
 // A regrowth notices a program that trims again and again, such as after each step. Most of its time
 // would go to mapping the same memory anew, so it grows back in large pages.
@@ -24,4 +30,27 @@ func (st *State) noteTrim(released int64) {
 	if step := allocs - last.allocs; last.trimmed && step < missesPerPage*released/pages.UnitSize {
 		st.regrowth.until = st.misses + 2*step
 	}
+}
+
+// splitIntact turns the free intact pages that c's stream may use at once into ordinary ones, and reports
+// whether there were any. A shortage would rather release them, since ordinary pages can strand memory. But
+// that takes a wait for their work, and nobody may wait for a stream that follows a collective.
+func (st *State) splitIntact(c *Cache) (split bool) {
+	home := st.home.Range
+	for _, donor := range append(st.neighbours(c, true), c) {
+		donor.Exclusive(func() {
+			holes := slices.DeleteFunc(slices.Collect(st.holesByAge(donor)), func(hole arena.Hole) bool {
+				return hole.Class != blocks.Intact || donor != c && !donor.After(hole).Precedes(c.Line().ForMemory())
+			})
+			for _, hole := range holes {
+				donor.Cut(hole)
+			}
+			for _, hole := range holes { // only now, since adopting may spoil the other holes
+				home.AllowSplit(home.Outer(home.Run(hole.Span)))
+				donor.Adopt(hole.Span, blocks.Large, hole.Stamp)
+				split = true
+			}
+		})
+	}
+	return split
 }

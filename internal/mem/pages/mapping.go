@@ -205,8 +205,7 @@ func (r *Range) Unbind(bindings []Binding) {
 		}
 		r.backed.Remove(run)
 		r.fine.Remove(run)
-		r.intact.Remove(run)
-		r.intact.shorten()
+		r.AllowSplit(run)
 		r.vacant.Add(run)
 		r.noteIdle(run)
 	}

@@ -117,6 +117,12 @@ func (r *Range) Intact() Units { return r.intact }
 // KeepIntact marks a run of pages as not to be split between buffers, until they are unbound.
 func (r *Range) KeepIntact(run Run) { r.intact.Add(run) }
 
+// AllowSplit undoes KeepIntact.
+func (r *Range) AllowSplit(run Run) {
+	r.intact.Remove(run)
+	r.intact.shorten()
+}
+
 // Own records that a run has become part of a segment.
 func (r *Range) Own(run Run) {
 	r.owned.Add(run)

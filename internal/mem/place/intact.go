@@ -14,7 +14,7 @@ import (
 // even where there is no room for what they would strand. It gets intact pages, each of which is
 // wholly free or wholly under one buffer, and so strands nothing. Their free blocks are of a class
 // that no hit looks in, so each use is a miss. When memory is short, the heap waits for their work
-// and releases them, as it does any idle page.
+// and releases them, as it does any idle page. If it may not wait, it makes them ordinary pages.
 
 // RegrownPageSize is the size of page in which a range grows back after a trim.
 const RegrownPageSize = 32 << 20
