@@ -180,3 +180,19 @@ func TestStreamBehindACollectiveReusesItsLargePages(t *testing.T) {
 		}
 	}
 }
+
+func TestTrimsBeforeABudgetDoNotShrinkIt(t *testing.T) {
+	budgetAfter := func(trims int) int64 {
+		f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: 4 * GiB})
+		s := f.Lease()
+		f.stepsWithTrims(s, trims)
+		budget, err := f.Budget(t.Context(), func() error {
+			f.Free(f.touch(s, f.Alloc(s, GiB)))
+			f.Free(f.allocMany(s, 16, 30*MiB)...)
+			return nil
+		})
+		f.Must(err)
+		return budget
+	}
+	equal(t, "the budget after two trims", budgetAfter(2), budgetAfter(0))
+}

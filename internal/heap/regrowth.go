@@ -32,6 +32,12 @@ func (st *State) noteTrim(released int64) {
 	}
 }
 
+// regrowing reports whether to grow in large pages. A budget has no room for them, and its
+// warm-up would count the intact pages that smaller buffers pass over as memory that it needs.
+func (st *State) regrowing() bool {
+	return st.misses < st.regrowth.until && st.workingSet == 0 && st.eagerPools.Meter() == nil
+}
+
 // splitIntact turns the free intact pages that c's stream may use at once into ordinary ones, and reports
 // whether there were any. A shortage would rather release them, since ordinary pages can strand memory. But
 // that takes a wait for their work, and nobody may wait for a stream that follows a collective.
