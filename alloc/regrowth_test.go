@@ -196,3 +196,24 @@ func TestTrimsBeforeABudgetDoNotShrinkIt(t *testing.T) {
 	}
 	equal(t, "the budget after two trims", budgetAfter(2), budgetAfter(0))
 }
+
+// On intact pages each of these buffers would take 4 MiB.
+func TestStepThatFitsOnceFitsAfterTrims(t *testing.T) {
+	for name, c := range map[string]struct{ device, limit, poolLimit int64 }{
+		"a small device": {device: GiB}, "a limit": {limit: GiB}, "a pool's limit": {limit: 8 * GiB, poolLimit: GiB},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := openSim(t, sim.Config{Memory: c.device}, alloc.Config{Limit: c.limit})
+			s, pool := f.Lease(), f.pool("p", alloc.PoolLimit(c.poolLimit))
+			buffers := make([]alloc.Buffer, 440)
+			for range 4 {
+				for i := range buffers {
+					buffers[i] = f.allocIn(pool, s, 2*MiB+256*KiB)
+				}
+				f.Free(buffers...)
+				f.Sync(s)
+				f.trim(0)
+			}
+		})
+	}
+}

@@ -14,6 +14,9 @@ type regrowth struct {
 	until   int64 // the count of misses at which the next trim is overdue, and that ends
 	allocs  int64 // the count of allocations at the last trim
 	trimmed bool
+	// maxTails is half the room that the program's peak has left so far. Buffers on intact pages
+	// may waste that much, and a step that has fitted before still fits.
+	maxTails int64
 }
 
 // missesPerPage is about how many cache misses take as long as to make, map and release one page.
@@ -25,9 +28,9 @@ func (st *State) noteTrim(released int64) {
 	if released == 0 {
 		return
 	}
-	last, allocs := st.regrowth, st.Stats().Allocs
-	st.regrowth = regrowth{allocs: allocs, trimmed: true}
-	if step := allocs - last.allocs; last.trimmed && step < missesPerPage*released/pages.UnitSize {
+	last, stats := st.regrowth, st.Stats()
+	st.regrowth = regrowth{allocs: stats.Allocs, trimmed: true, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
+	if step := stats.Allocs - last.allocs; last.trimmed && step < missesPerPage*released/pages.UnitSize {
 		st.regrowth.until = st.misses + 2*step
 	}
 }

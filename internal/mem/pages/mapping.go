@@ -14,6 +14,8 @@ type slot struct {
 	Binding // of the page that covers it, if one does
 	// aliases are its other addresses. Whatever page covers it is mapped there too.
 	aliases []cuda.DevicePtr
+	// tail is the bytes that were left over here when a buffer last took this unit's intact page.
+	tail int64
 }
 
 // slotsPerChunk is how many slots are made at a time, so that a page at a far offset costs no more than another.

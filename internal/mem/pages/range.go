@@ -27,6 +27,7 @@ type Range struct {
 	vacant    Units                  // the units of the extents that have no page
 	slots     []*[slotsPerChunk]slot // nil where no unit has had a page
 	used      int
+	tails     int64 // the sum of the slots' tails
 }
 
 type extent struct {
@@ -121,7 +122,22 @@ func (r *Range) KeepIntact(run Run) { r.intact.Add(run) }
 func (r *Range) AllowSplit(run Run) {
 	r.intact.Remove(run)
 	r.intact.shorten()
+	r.NoteTail(run, 0)
 }
+
+// NoteTail records that a buffer takes a run of intact pages, and leaves so many bytes over at its end.
+func (r *Range) NoteTail(run Run, bytes int64) {
+	for unit := run.Start; unit < run.End; unit++ {
+		r.tails -= r.slot(unit).tail
+		r.slot(unit).tail = 0
+	}
+	r.slot(run.End - 1).tail = bytes
+	r.tails += bytes
+}
+
+// Tails returns the most that buffers leave over on intact pages. The range does not hear
+// of frees, so a tail counts until its page is taken again or goes.
+func (r *Range) Tails() int64 { return r.tails }
 
 // Own records that a run has become part of a segment.
 func (r *Range) Own(run Run) {

@@ -154,6 +154,11 @@ func (s *Store) Room(payer *Account) (underLimit, onDevice int64, err error) {
 	return s.underLimit(payer), onDevice - s.Headroom, err
 }
 
+// Capacity returns the most that could be reserved, as of the last call of [Store.Room]. It makes no driver call.
+func (s *Store) Capacity() int64 {
+	return min(s.Device.Total-s.Headroom-s.others, cmp.Or(s.LeastLimit(), math.MaxInt64))
+}
+
 // Spare returns the spare bytes that are not set aside for accounts other than
 // payer, which may be nil. It is negative if those are owed more than there is.
 func (s *Store) Spare(payer *Account) int64 {

@@ -44,6 +44,9 @@ func (r *Region) retireIntact(ordinary *Job) {
 func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 	j, need := *ordinary, pages.UnitsFor(ordinary.Size())
 	j.intact = true
+	if !r.mayRoundUp(&j) {
+		return r.placeOrdinary(ordinary)
+	}
 	free := r.freeIntact(&j)
 	for _, page := range free {
 		run := pages.Run{Start: page.Unit, End: page.Unit + need}
@@ -71,6 +74,13 @@ func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 		return r.placeOrdinary(ordinary)
 	}
 	return r.stitchAnew(&j, p)
+}
+
+// mayRoundUp reports whether there is room for the job's tail, which is the rest of its last unit. On an intact
+// page no other buffer can use that, so a buffer of just over one unit takes twice its size.
+func (r *Region) mayRoundUp(j *Job) bool {
+	tail := pages.RoundUp(j.Size(), unit) - j.Size()
+	return tail == 0 || j.Arena.Account.Limit() == 0 && r.Range.Tails()+tail <= j.MaxTails
 }
 
 // freeIntact maps the free memory for an intact job, and returns its pages in order.

@@ -63,6 +63,8 @@ type Job struct {
 	Regrowing bool
 	// IntactSource, if set, gives large pages where Source has no room for them.
 	IntactSource pages.Source
+	// MaxTails bounds what all buffers on intact pages may lose by being rounded up to whole units.
+	MaxTails int64
 
 	intact bool // it is being tried on intact pages
 }
@@ -205,6 +207,9 @@ func (r *Region) acquire(j *Job) (changed bool) {
 	for _, piece := range r.pieces {
 		for _, run := range r.Range.Owned().Gaps(r.claim(j, piece)) {
 			gains = append(gains, gain{run: run})
+		}
+		if j.intact {
+			r.Range.NoteTail(piece.outer(), piece.outer().Size()-piece.size())
 		}
 	}
 	for i, h := range r.free.holes {
