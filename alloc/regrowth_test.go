@@ -34,16 +34,18 @@ func TestOnlyFrequentTrimsBringLargePagesUnderALimit(t *testing.T) {
 	const fine, large = 512, 32
 	f := openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
 	s := f.Lease()
-	f.stepsWithTrims(s, 1)
-	equal(t, "pages made after one trim", f.step(s), fine)
+	f.stepsWithTrims(s, 2)
+	equal(t, "pages made after two trims", f.step(s), fine)
 	f.stepsWithTrims(s, 1)
 	f.trim(0) // which releases nothing
-	equal(t, "pages made after two", f.step(s), large)
+	equal(t, "pages made after three", f.step(s), large)
 	for range 200 * fine {
 		f.Free(f.Alloc(s, KiB))
 	}
 	f.stepsWithTrims(s, 1)
 	equal(t, "pages made after a long calm", f.step(s), fine)
+	f.stepsWithTrims(s, 1)
+	equal(t, "pages made after a trim that follows soon", f.step(s), fine)
 }
 
 // If these buffers split the large pages of the step before, those that stay would pin all of them.
@@ -53,7 +55,7 @@ func TestLargePagesOfAStepStrandNothing(t *testing.T) {
 			const limit, size = GiB + 64*MiB, 4 * MiB
 			f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: limit})
 			s := f.Lease(options...)
-			f.stepsWithTrims(s, 2)
+			f.stepsWithTrims(s, 3)
 			atMost(t, "pages made", f.step(s), 2*stepBuffers)
 			var kept []alloc.Buffer
 			for i, b := range f.allocMany(s, GiB/size, size) {
@@ -76,7 +78,7 @@ func TestWhatFitsWithItsWorstCaseSucceedsAfterTrims(t *testing.T) {
 			f := openSim(t, sim.Config{Lazy: true}, alloc.Config{Limit: limit})
 			s := f.Lease()
 			f.Free(f.allocMany(s, 200, KiB)...)
-			f.stepsWithTrims(s, 2)
+			f.stepsWithTrims(s, 3)
 			f.keepFull(rand.New(rand.NewPCG(seed, 0)), limit, 2*MiB, 400*MiB)
 		})
 	}
@@ -85,7 +87,7 @@ func TestWhatFitsWithItsWorstCaseSucceedsAfterTrims(t *testing.T) {
 func TestBuffersOnLargePagesKeepTheirBytes(t *testing.T) {
 	each(t, alloc.Config{Limit: 2 * GiB}, func(t *testing.T, f fixture) {
 		s, random := f.Lease(), rand.New(rand.NewPCG(1, 0))
-		for range 4 {
+		for range 5 {
 			live := make([]alloc.Buffer, 8)
 			for i := range 5 * len(live) {
 				at := i
@@ -107,16 +109,18 @@ func TestBuffersOnLargePagesKeepTheirBytes(t *testing.T) {
 }
 
 func TestHitsComeBackOnceTheTrimsStop(t *testing.T) {
-	f := openSim(t, sim.Config{}, alloc.Config{Limit: 4 * GiB})
-	s := f.Lease()
-	f.stepsWithTrims(s, 3)
-	for range 4 {
+	for _, options := range [][]alloc.StreamOption{nil, {alloc.UndeclaredUses()}} {
+		f := openSim(t, sim.Config{}, alloc.Config{Limit: 4 * GiB})
+		s := f.Lease(options...)
+		f.stepsWithTrims(s, 3)
+		for range 4 {
+			f.step(s)
+		}
+		misses := f.Stats().Misses
 		f.step(s)
+		equal(t, "further misses", f.Stats().Misses, misses)
+		equal(t, "reserved", f.Stats().Reserved, GiB)
 	}
-	misses := f.Stats().Misses
-	f.step(s)
-	equal(t, "further misses", f.Stats().Misses, misses)
-	equal(t, "reserved", f.Stats().Reserved, GiB)
 }
 
 func TestTrimUnmapsARunOfPagesInOneCall(t *testing.T) {
@@ -138,7 +142,7 @@ func TestOldPagesAreStitchedBetweenTrimsWhenNearlyFull(t *testing.T) {
 	s := f.Lease()
 	weights := f.allocMany(s, 4, weight)
 	f.Must(f.SetLimit(4*weight + GiB))
-	f.stepsWithTrims(s, 2)
+	f.stepsWithTrims(s, 3)
 	activations := f.allocMany(s, stepBuffers, stepBuffer)
 	f.Free(weights[0], weights[2])
 	f.Sync(s)
@@ -158,7 +162,7 @@ func TestStreamBehindACollectiveReusesItsLargePages(t *testing.T) {
 					pool := f.pool("other")
 					take = func(size int64) (alloc.Buffer, error) { return pool.Alloc(s, size) }
 				}
-				f.stepsWithTrims(s, 2)
+				f.stepsWithTrims(s, 3)
 				buffers := f.allocMany(s, stepBuffers, stepBuffer)
 				resume := f.Hold(u)
 				f.Must(s.Wait(f.record(u)))
@@ -194,7 +198,7 @@ func TestTrimsBeforeABudgetDoNotShrinkIt(t *testing.T) {
 		f.Must(err)
 		return budget
 	}
-	equal(t, "the budget after two trims", budgetAfter(2), budgetAfter(0))
+	equal(t, "the budget after frequent trims", budgetAfter(3), budgetAfter(0))
 }
 
 // On intact pages each of these buffers would take 4 MiB.
@@ -206,7 +210,7 @@ func TestStepThatFitsOnceFitsAfterTrims(t *testing.T) {
 			f := openSim(t, sim.Config{Memory: c.device}, alloc.Config{Limit: c.limit})
 			s, pool := f.Lease(), f.pool("p", alloc.PoolLimit(c.poolLimit))
 			buffers := make([]alloc.Buffer, 440)
-			for range 4 {
+			for range 5 {
 				for i := range buffers {
 					buffers[i] = f.allocIn(pool, s, 2*MiB+256*KiB)
 				}

@@ -80,11 +80,11 @@ func TestStepThatEndsInATrimMapsFewPages(t *testing.T) {
 			tr := trimmed(t, mustRead(t, w.text.String()))
 			return replay(t, nil, tr, Options{Config: alloc.Config{Limit: c.limit}, Passes: 1, UndeclaredUses: true}).Passes[0].MemoryCalls, tr.PeakLive()
 		}
-		before, _ := run(2)
-		after, peak := run(3)
+		before, _ := run(3)
+		after, peak := run(4)
 		const weights = 512 * mib
 		if peer := 3 * (peak - weights) / (20 * mib); after-before > c.timesPeer*peer {
-			t.Errorf("%s: the third step makes %d driver memory calls, and the peer %d", name, after-before, peer)
+			t.Errorf("%s: the fourth step makes %d driver memory calls, and the peer %d", name, after-before, peer)
 		}
 	}
 }

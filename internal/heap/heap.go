@@ -225,8 +225,8 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 }
 
 // Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
-// large as if there were so many times the room, and no demand waits for another caller.
+// large as if there were so many times the room, no demand waits for another caller, and two trims count as frequent.
 func (st *State) Miniaturize(roomScale int64) {
 	st.store.ScaleRoom(roomScale)
-	st.patience = 0
+	st.patience, st.regrowth.eager = 0, true
 }

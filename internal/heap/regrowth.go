@@ -11,9 +11,11 @@ import (
 // A regrowth notices a program that trims again and again, such as after each step. Most of its time
 // would go to mapping the same memory anew, so it grows back in large pages.
 type regrowth struct {
-	until   int64 // the count of misses at which the next trim is overdue, and that ends
-	allocs  int64 // the count of allocations at the last trim
-	trimmed bool
+	until  int64 // the count of misses at which the next trim is overdue, and that ends
+	allocs int64 // the count of allocations at the last trim
+	step   int64 // the allocations between the last two trims, or 0 if there have not been two
+	// eager lets a fuzzer's short scripts begin a regrowth at any second trim.
+	eager bool
 	// maxTails is half the room that the program's peak has left so far. Buffers on intact pages
 	// may waste that much, and a step that has fitted before still fits.
 	maxTails int64
@@ -22,15 +24,22 @@ type regrowth struct {
 // missesPerPage is about how many cache misses take as long as to make, map and release one page.
 const missesPerPage = 100
 
-// noteTrim expects the next trim after about as many allocations as came before this one. Large pages can
-// turn each allocation into a miss, so they do not pay if trims are far apart or release little.
+// noteTrim expects the next trim after about as many allocations as came before this one, if the trims have a rhythm.
+// The few of a program's start have none. Large pages can turn each allocation into a miss, so they do not pay if
+// trims are far apart or release little.
 func (st *State) noteTrim(released int64) {
 	if released == 0 {
 		return
 	}
 	last, stats := st.regrowth, st.Stats()
-	st.regrowth = regrowth{allocs: stats.Allocs, trimmed: true, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
-	if step := stats.Allocs - last.allocs; last.trimmed && step < missesPerPage*released/pages.UnitSize {
+	st.regrowth = regrowth{allocs: stats.Allocs, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
+	if last.allocs == 0 {
+		return
+	}
+	const unevenness = 4
+	step := stats.Allocs - last.allocs
+	rhythm := last.eager || max(step, last.step) <= unevenness*min(step, last.step)
+	if st.regrowth.step = step; rhythm && step < missesPerPage*released/pages.UnitSize {
 		st.regrowth.until = st.misses + 2*step
 	}
 }
