@@ -115,6 +115,7 @@ func TestHitsComeBackOnceTheTrimsStop(t *testing.T) {
 		f.stepsWithTrims(s, 3)
 		for range 4 {
 			f.step(s)
+			f.Must(f.Synchronize())
 		}
 		misses := f.Stats().Misses
 		f.step(s)

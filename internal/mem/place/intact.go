@@ -29,12 +29,11 @@ func (r *Region) mayUseIntact(j *Job) bool {
 	return j.Size() > unit && !r.isAnnex && j.Arena.OwnsPagesOf == nil && !j.Arena.Line().Now().Collective()
 }
 
-// retireIntact releases the free intact pages whose work has finished, once the trims have stopped and hits
-// matter again. Nothing uses those pages meanwhile, or the work on them would never be seen to finish.
+// retireIntact releases the free intact pages whose work has finished, once the trims have stopped and hits matter again.
 func (r *Region) retireIntact(ordinary *Job) {
 	j := *ordinary
 	if j.intact = true; r.mayExchange(&j) && len(r.freeIntact(&j)) > 0 {
-		done := r.finished(&j, slices.Clone(r.free.units), true)
+		done := r.finished(&j, slices.Clone(r.free.units), false)
 		j.Exchanger.Evict(done)
 		r.cutOut(&j, pages.Covered(done))
 	}

@@ -93,10 +93,14 @@ func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max
 func (r *Region) Place(job Job) (arena.Ref, error) {
 	r.ensureMap()
 	if r.mayUseIntact(&job) {
-		if job.Regrowing {
+		if !job.Regrowing {
+			r.retireIntact(&job)
+		}
+		// Pages that stay in use are never seen to finish, so after the trims nothing uses the rest. But with
+		// undeclared uses they finish only at the program's next wait for the device, which may never come.
+		if job.Regrowing || job.Arena.Line().Undeclared {
 			return r.placeIntact(&job)
 		}
-		r.retireIntact(&job)
 	}
 	return r.placeOrdinary(&job)
 }
