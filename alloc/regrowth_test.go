@@ -7,6 +7,8 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 const stepBuffers, stepBuffer = 16, 64 * MiB
@@ -22,7 +24,12 @@ func (f fixture) step(s alloc.Stream) int {
 	return f.sim.Calls("MemCreate") - before
 }
 
-func (f fixture) stepsWithTrims(s alloc.Stream, steps int) {
+// regrowEagerly makes any two trims count as frequent, so that a test needs no weights.
+func (f fixture) regrowEagerly() {
+	(*core.Allocator)(f.Allocator).Heap().Inspect(func(st *heap.State) { st.Miniaturize(0) })
+}
+
+func (f fixture) trimAfterEach(s alloc.Stream, steps int) {
 	for range steps {
 		f.step(s)
 		f.Must(f.Synchronize())
@@ -30,22 +37,47 @@ func (f fixture) stepsWithTrims(s alloc.Stream, steps int) {
 	}
 }
 
-func TestOnlyFrequentTrimsBringLargePagesUnderALimit(t *testing.T) {
+func (f fixture) stepsWithTrims(s alloc.Stream, steps int) {
+	f.regrowEagerly()
+	f.trimAfterEach(s, steps)
+}
+
+func TestOnlyTrimsAfterEachStepBringLargePagesUnderALimit(t *testing.T) {
 	const fine, large = 512, 32
 	f := openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
 	s := f.Lease()
-	f.stepsWithTrims(s, 2)
+	f.trimAfterEach(s, 4)
+	equal(t, "pages made in a sweep, whose trims leave nothing live", f.step(s), fine)
+	f.trimAfterEach(s, 1)
+	weights := f.Alloc(s, 64*MiB)
+	f.trimAfterEach(s, 2)
 	equal(t, "pages made after two trims", f.step(s), fine)
-	f.stepsWithTrims(s, 1)
+	f.trimAfterEach(s, 1)
 	f.trim(0) // which releases nothing
 	equal(t, "pages made after three", f.step(s), large)
+	f.trimAfterEach(s, 1)
 	for range 200 * fine {
 		f.Free(f.Alloc(s, KiB))
 	}
-	f.stepsWithTrims(s, 1)
-	equal(t, "pages made after a long calm", f.step(s), fine)
-	f.stepsWithTrims(s, 1)
-	equal(t, "pages made after a trim that follows soon", f.step(s), fine)
+	equal(t, "pages made when the next trim is overdue", f.step(s), fine)
+	f.trimAfterEach(s, 2)
+	equal(t, "pages made after a long calm and one more step", f.step(s), fine)
+	f.Free(weights)
+}
+
+func TestTheNextModelOfASweepStartsOnUsualPages(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	fresh := f.step(s)
+	for size := int64(2); size < 6; size++ { // each growth after a calm doubles the pages
+		for range 100 {
+			f.Free(f.Alloc(s, 4*MiB))
+		}
+		f.Free(f.Alloc(s, size*GiB))
+	}
+	f.Sync(s)
+	f.trim(0)
+	equal(t, "pages made", f.step(s), fresh)
 }
 
 // If these buffers split the large pages of the step before, those that stay would pin all of them.
@@ -87,6 +119,7 @@ func TestWhatFitsWithItsWorstCaseSucceedsAfterTrims(t *testing.T) {
 func TestBuffersOnLargePagesKeepTheirBytes(t *testing.T) {
 	each(t, alloc.Config{Limit: 2 * GiB}, func(t *testing.T, f fixture) {
 		s, random := f.Lease(), rand.New(rand.NewPCG(1, 0))
+		f.regrowEagerly()
 		for range 5 {
 			live := make([]alloc.Buffer, 8)
 			for i := range 5 * len(live) {
@@ -211,6 +244,7 @@ func TestStepThatFitsOnceFitsAfterTrims(t *testing.T) {
 			f := openSim(t, sim.Config{Memory: c.device}, alloc.Config{Limit: c.limit})
 			s, pool := f.Lease(), f.pool("p", alloc.PoolLimit(c.poolLimit))
 			buffers := make([]alloc.Buffer, 440)
+			f.regrowEagerly()
 			for range 5 {
 				for i := range buffers {
 					buffers[i] = f.allocIn(pool, s, 2*MiB+256*KiB)

@@ -217,19 +217,18 @@ def use_old_pool() -> float:
     return seconds(call)
 
 
+def segments_of(pool_id: tuple[int, int]) -> list[dict[str, int]]:
+    # PyTorch drops a reference to each number of the id, and on its own allocator would soon crash.
+    for number in pool_id:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
+    return list(torch.cuda.memory_snapshot(pool_id))
+
+
 def pool_snapshot() -> float:
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
         empty()
-    pool_id = pool.id
-
-    def call() -> None:
-        # PyTorch drops a reference to each number of the id, and on its own allocator would soon crash.
-        for number in pool_id:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(number))
-        torch.cuda.memory_snapshot(pool_id)
-
-    return seconds(call)
+    return seconds(lambda: segments_of(pool.id))
 
 
 def grow_and_empty() -> None:

@@ -164,7 +164,7 @@ class Worker:
         graphs.capture()
         return {
             "live": torch.cuda.memory_stats()["requested_bytes.all.peak"] - outside_pool,
-            "reserved": sum(segment["total_size"] for segment in torch.cuda.memory_snapshot(graphs.pool)),
+            "reserved": sum(segment["total_size"] for segment in calls.segments_of(graphs.pool)),
         }
 
     def largest_batch(self, limit: int) -> Figures:

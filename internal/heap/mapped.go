@@ -32,7 +32,7 @@ func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (
 // placeAtHome is [Backing.Place] in a region of the home range: home, or one of annexes.
 func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight, MaxTails: st.regrowth.maxTails}
-	job.Regrowing = region == &st.home && st.regrowing()
+	job.Regrowing = region == &st.home && st.regrowing(c)
 	if effort.Grow {
 		source := homeSource{st, c.Account}
 		job.Source, job.Exchanger = source, source

@@ -11,9 +11,10 @@ import (
 // A regrowth notices a program that trims again and again, such as after each step. Most of its time
 // would go to mapping the same memory anew, so it grows back in large pages.
 type regrowth struct {
-	until  int64 // the count of misses at which the next trim is overdue, and that ends
-	allocs int64 // the count of allocations at the last trim
-	step   int64 // the allocations between the last two trims, or 0 if there have not been two
+	// The regrowth ends at either of these counts, of misses and of a cache's allocations. The next trim is then overdue.
+	until, untilAllocs int64
+	allocs, live       int64 // the count of allocations, and the live bytes, at the last trim
+	step               int64 // the allocations between the last two trims, or 0 if those were not around a step
 	// eager lets a fuzzer's short scripts begin a regrowth at any second trim.
 	eager bool
 	// maxTails is half the room that the program's peak has left so far. Buffers on intact pages
@@ -21,33 +22,38 @@ type regrowth struct {
 	maxTails int64
 }
 
-// missesPerPage is about how many cache misses take as long as to make, map and release one page.
-const missesPerPage = 100
+// missesPerPage is about how many misses on intact pages take as long as to make, map and release one page.
+const missesPerPage = 10
 
-// noteTrim expects the next trim after about as many allocations as came before this one, if the trims have a rhythm.
-// The few of a program's start have none. Large pages can turn each allocation into a miss, so they do not pay if
-// trims are far apart or release little.
+// noteTrim expects the next trim after about as many allocations as came before this one, if the last two intervals
+// look like steps: they are of like length, and the same weights stay live through them. Trims at a program's start,
+// or between the models of a sweep, are not so. Large pages can turn each allocation into a miss, so they also do
+// not pay if trims are far apart or release little.
 func (st *State) noteTrim(released int64) {
 	if released == 0 {
 		return
 	}
+	const unevenSteps, unevenWeights, mostPerWeight = 4, 2, 64
 	last, stats := st.regrowth, st.Stats()
-	st.regrowth = regrowth{allocs: stats.Allocs, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
-	if last.allocs == 0 {
+	st.regrowth = regrowth{allocs: stats.Allocs, live: stats.Live, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
+	if released > mostPerWeight*stats.Live { // what comes next is a new program
+		st.home.ForgetGrowth()
+	}
+	alike := func(x, y, factor int64) bool { return max(x, y) <= factor*min(x, y) }
+	keptWeights := alike(stats.Live, last.live, unevenWeights) && released <= mostPerWeight*stats.Live
+	step := stats.Allocs - last.allocs
+	if last.allocs == 0 || !keptWeights && !last.eager || step >= missesPerPage*released/pages.UnitSize {
 		return
 	}
-	const unevenness = 4
-	step := stats.Allocs - last.allocs
-	rhythm := last.eager || max(step, last.step) <= unevenness*min(step, last.step)
-	if st.regrowth.step = step; rhythm && step < missesPerPage*released/pages.UnitSize {
-		st.regrowth.until = st.misses + 2*step
+	if st.regrowth.step = step; last.eager || alike(step, last.step, unevenSteps) {
+		st.regrowth.until, st.regrowth.untilAllocs = st.misses+2*step, stats.Allocs+unevenSteps*step
 	}
 }
 
-// regrowing reports whether to grow in large pages. A budget has no room for them, and its
+// regrowing reports whether a cache is to grow in large pages. A budget has no room for them, and its
 // warm-up would count the intact pages that smaller buffers pass over as memory that it needs.
-func (st *State) regrowing() bool {
-	return st.misses < st.regrowth.until && st.workingSet == 0 && st.eagerPools.Meter() == nil
+func (st *State) regrowing(c *Cache) bool {
+	return st.misses < st.regrowth.until && c.Counts().Allocs < st.regrowth.untilAllocs && st.workingSet == 0 && st.eagerPools.Meter() == nil
 }
 
 // splitIntact turns the free intact pages that c's stream may use at once into ordinary ones, and reports

@@ -39,6 +39,9 @@ func (r *Region) Annex() *Region {
 	return annex
 }
 
+// ForgetGrowth makes new pages start small again.
+func (r *Region) ForgetGrowth() { r.sizer = pageSizer{} }
+
 func (r *Region) ensureMap() {
 	if r.free == nil {
 		r.free = new(freeMap)
