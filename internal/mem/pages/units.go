@@ -57,7 +57,9 @@ func (u Units) word(w int) uint64 {
 // extend makes the set at least so many words long.
 func (u *Units) extend(words int) {
 	if words > len(*u) {
-		*u = append(*u, make(Units, words-len(*u))...)
+		had := len(*u)
+		*u = slices.Grow(*u, words-had)[:words]
+		clear((*u)[had:])
 	}
 }
 
