@@ -225,7 +225,7 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 		return err
 	}
 	b, _, err := s.find(p)
-	if err != nil && s.driver == nil { // it may be the Go program's
+	if err != nil && !s.Standalone() { // it may be the Go program's
 		b, err = d.heap.Lookup(p)
 	}
 	if err != nil {

@@ -128,7 +128,7 @@ func (d *device) soon(job func() error) {
 		defer d.mu.Unlock()
 		return job()
 	})
-	if d.service.driver == nil { // the Go program may want the memory before C calls again
+	if !d.service.Standalone() { // the Go program may want the memory before C calls again
 		go d.catchUp()
 	}
 }

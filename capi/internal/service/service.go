@@ -152,7 +152,7 @@ func (s *Service) device(ordinal cuda.Device) (*device, error) {
 
 // deviceKeepingShelves is device for the frequent calls, which leave small buffers on their shelves.
 func (s *Service) deviceKeepingShelves(ordinal cuda.Device) (*device, error) {
-	if uint(ordinal) >= uint(len(s.devices)) || s.driver == nil && !s.devices[ordinal].opened.Load() {
+	if uint(ordinal) >= uint(len(s.devices)) || !s.Standalone() && !s.devices[ordinal].opened.Load() {
 		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
 	}
 	if s.closed.Load() {
@@ -277,7 +277,7 @@ func (s *Service) Close() (closed bool, err error) {
 		errs = append(errs, d.empty())
 	}
 	for d := range s.inUse {
-		if s.driver != nil {
+		if s.Standalone() {
 			errs = append(errs, d.Close())
 		} else if unseen := d.heap.Device.UnseenWork(); unseen.Line != nil && !d.heap.Device.Capturing() {
 			errs = append(errs, unseen.Wait(context.Background())) // so that the Go program can reuse all that C had

@@ -144,7 +144,7 @@ func (d *device) adopt(on Stream) (*stream, error) {
 		return st, nil
 	}
 	adopted, err := d.heap.Adopt(raw, lease.Options{Undeclared: on.undeclared()}, on.Flags&Announced != 0 || raw == cuda.StreamLegacy)
-	if errors.Is(err, alloc.ErrBusy) && d.service.driver == nil {
+	if errors.Is(err, alloc.ErrBusy) && !d.service.Standalone() {
 		return nil, fmt.Errorf("%w; if Go has leased it, pass the lease to Interface.Lend", err)
 	} else if err != nil {
 		return nil, err
