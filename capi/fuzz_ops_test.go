@@ -17,7 +17,7 @@ var (
 	aGraph      = numbered("g", graphSlots)
 	aCheckpoint = numbered("c", checkpointSlots)
 
-	sizes  = operand{"4", "500", "516", "100K", "1M", "1M+4", "1M+260", "2M", "3M", "4M", "8M", "8M", "16M", "16M", "16M+260", "24M", "32M", "48M", "80M"}
+	sizes  = operand{"4", "500", "516", "90K", "100K", "900K", "1M", "1M+4", "1M+260", "2M", "3M", "4M", "8M", "8M", "16M", "16M", "16M+260", "24M", "32M", "48M", "80M"}
 	limits = operand{"0", "0", "2M", "16M", "33M", "64M", "100M"}
 )
 

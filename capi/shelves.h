@@ -1,5 +1,5 @@
-/* Shelves keep freed small buffers for the next request of their size, so that neither call
- * enters Go. Package internal/shelf has the same structs, explains them and makes every
+/* Shelves keep freed small buffers for the next request of about their size, so that neither
+ * call enters Go. Package internal/shelf has the same structs, explains them and makes every
  * decision. This side only pushes, pops and counts. It is no part of the interface. */
 #pragma once
 #include <stdbool.h>
@@ -10,14 +10,14 @@ enum {
   SHELF_STEP = 512, SHELF_LARGEST = 1 << 20, SHELF_RACKS = 64, SHELF_DEVICES = 32,
   SHELF_WAYS = 4, SHELF_BUCKET_BITS = 13, SHELF_SLOTS = SHELF_WAYS << SHELF_BUCKET_BITS,
   SHELF_ZONES = 1 << 16, SHELF_ZONE_BITS = 30,
-  SHELF_NO_RACK = 255,
+  SHELF_NO_RACK = 255, SHELF_REACH_BITS = 2,
   SLOT_FREED = 1, SLOT_REUSED = 2, SLOT_LISTED = 4
 };
 
 typedef struct {
   uint64_t address;
   uint32_t requested;
-  uint16_t next; /* a slot's index plus 1, or 0 */
+  uint16_t link; /* if freed, the next slot's index plus 1, or 0; if live, its shelf */
   uint8_t rack, flags;
 } shelf_slot;
 
@@ -80,11 +80,16 @@ static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t 
     if (rack == t->open_racks) return NULL;
     t->last_rack = rack;
   }
-  if (size <= SHELF_LARGEST) return &t->tops[rack][(size - 1) / SHELF_STEP];
+  if (size <= SHELF_LARGEST) {
+    size_t shelf = (size - 1) / SHELF_STEP, last = shelf + (shelf >> SHELF_REACH_BITS);
+    if (last >= SHELF_LARGEST / SHELF_STEP) last = SHELF_LARGEST / SHELF_STEP - 1;
+    while (shelf < last && !t->tops[rack][shelf]) shelf++;
+    return &t->tops[rack][shelf];
+  }
   /* A large buffer serves only if it is the one that Go gave last, and no other is waiting for Go. */
   if (!t->latest || t->returns != t->latest) return NULL;
   shelf_slot *slot = &t->slots[t->latest - 1];
-  return !slot->next && slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size) ? &t->returns : NULL;
+  return !slot->link && slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size) ? &t->returns : NULL;
 }
 
 /* Returns a freed buffer for 1 to UINT32_MAX bytes, or NULL. */
@@ -94,9 +99,9 @@ static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size)
   uint16_t *link = shelf_find(t, key, size);
   if (link && *link) {
     shelf_slot *slot = &t->slots[*link - 1];
-    *link = slot->next, address = (void *)slot->address;
+    *link = slot->link, address = (void *)slot->address;
+    if (size <= SHELF_LARGEST) t->bytes -= slot->requested, slot->link = slot->requested / SHELF_STEP - 1;
     slot->requested = size, slot->flags = SLOT_REUSED | SLOT_LISTED;
-    if (size <= SHELF_LARGEST) t->bytes -= shelf_rounded(size);
     shelf_count(&t->all, 1, size);
     shelf_count(&t->by_size[size > SHELF_LARGEST], 1, size);
   }
@@ -118,10 +123,10 @@ static inline bool shelf_push(shelf_room *room, uintptr_t address) {
     shelf_count(&t->by_size[slot->requested > SHELF_LARGEST], -1, slot->requested);
     uint16_t *top = &t->returns;
     if (slot->rack != SHELF_NO_RACK && slot->requested <= SHELF_LARGEST) {
-      top = &t->tops[slot->rack][(slot->requested - 1) / SHELF_STEP];
-      t->bytes += shelf_rounded(slot->requested);
+      top = &t->tops[slot->rack][slot->link];
+      t->bytes += slot->requested = (slot->link + 1) * SHELF_STEP;
     }
-    slot->next = *top, *top = i + 1;
+    slot->link = *top, *top = i + 1;
     if (!(slot->flags & SLOT_LISTED)) t->touched[t->touched_count++] = i, slot->flags |= SLOT_LISTED;
   }
   shelf_unlock(t);

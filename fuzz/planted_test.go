@@ -103,6 +103,8 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"table-shelf-serves-lent-work":     {"capi", "TestKeptScripts"},
 	"table-shelf-outlives-its-stream":  {"capi", "TestKeptScripts"},
 	"table-shelf-ignores-a-live-limit": {"capi", "TestKeptScripts"},
+	// No script revives a buffer while a graph lives.
+	"table-shelf-takes-a-revived-buffer": {"capi", "TestARevivedBufferThatAGraphKeepsIsNotShelved"},
 	// It takes a rare wait, in a script with the option that looks for held locks.
 	"table-capture-end-waits-under-the-lock": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.

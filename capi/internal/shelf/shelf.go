@@ -2,7 +2,8 @@
 // than either call.
 //
 // Go adds each new buffer to a table in C's memory. When the program frees one that is there,
-// C counts it and pushes it on a shelf, from which the next request of that size pops it. A rack
+// C counts it and pushes it on a shelf, from which the next request of that size pops it. A request whose
+// shelf is empty takes a buffer that is up to a quarter larger, and the core later cuts the surplus off. A rack
 // is the shelves of one stream in one pool. A freed buffer that is large, or has no rack,
 // joins a list, the returns, which Go frees at its next call. Shelves have no bound of their own:
 // the caller takes them back when other requests need the memory.
@@ -35,7 +36,7 @@ import (
 type Core interface {
 	// Release frees a buffer whose free C has counted.
 	Release(cuda.DevicePtr)
-	// Reissue says that a live buffer has been freed and handed out again, for so many bytes.
+	// Reissue says that a live buffer has been freed and handed out again, for so many bytes. Its block must shrink to fit.
 	Reissue(p cuda.DevicePtr, requested int64)
 }
 
@@ -157,7 +158,7 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 	if !ok {
 		return false
 	}
-	bucket[i] = slot{address: p, requested: requested, rack: rack, flags: bucket[i].flags}
+	bucket[i] = slot{address: p, requested: requested, link: shelfFor(requested), rack: rack, flags: bucket[i].flags}
 	if s.table.known++; requested > Largest {
 		t.latest = uint16(firstSlot(p) + i + 1)
 	}
@@ -265,7 +266,7 @@ func (s *Shelves) takeReturns() {
 	t, before := s.table, len(s.taken)
 	for t.returns != 0 {
 		b := &t.slots[t.returns-1]
-		t.returns = b.next
+		t.returns = b.link
 		s.remove(b)
 	}
 	slices.Reverse(s.taken[before:])
@@ -283,11 +284,12 @@ func (s *Shelves) takeAbove(size uint32) {
 			kept = append(kept, i)
 			continue
 		case b.flags&freed != 0:
-			t.tops[b.rack][b.shelf()] = 0
-			bytes -= int64(b.shelf()+1) * step
+			t.tops[b.rack][shelfFor(b.requested)] = 0
+			bytes -= int64(b.requested)
 			s.remove(b)
 		case b.flags&reused != 0:
 			s.taken = append(s.taken, *b)
+			b.link = shelfFor(b.requested)
 		}
 		b.flags &^= listed | reused
 	}

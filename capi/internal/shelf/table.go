@@ -3,6 +3,7 @@ package shelf
 import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // This file has the memory that Go shares with C. capi/shelves.h declares the same structs.
@@ -10,7 +11,7 @@ import (
 const (
 	step = arena.ExternalStep
 	// Largest is the largest buffer that a shelf takes. Larger ones would keep holes from merging.
-	Largest = 1 << 20
+	Largest = blocks.MaxSmall
 
 	racks, devices   = 64, 32
 	ways, bucketBits = 4, 13
@@ -29,17 +30,20 @@ const (
 
 // A slot has a buffer that C may free by itself, or none if its address is 0.
 type slot struct {
-	address     cuda.DevicePtr
-	requested   uint32
-	next        uint16 // a link of a list: a slot's index plus 1, or 0
+	address cuda.DevicePtr
+	// requested is what a live buffer was asked for. On a shelf, it is the size of the whole block.
+	requested uint32
+	// link is the next slot of a freed buffer's list, as its index plus 1, or 0. For a live buffer
+	// it is the shelf of its block, which C may have given to a somewhat smaller request.
+	link        uint16
 	rack, flags uint8
 }
 
 func (s slot) empty() bool { return s.address == 0 }
 func (s slot) live() bool  { return s.flags&freed == 0 }
 
-// shelf returns the slot's shelf in its rack.
-func (s *slot) shelf() uint32 { return (s.requested - 1) / step }
+// shelfFor returns the shelf of a small block that just holds so many bytes.
+func shelfFor(requested uint32) uint16 { return uint16((requested - 1) / step) }
 
 // A Key is the arguments of the requests that one rack serves.
 type Key struct {
@@ -56,7 +60,7 @@ type table struct {
 	open      uint32 // C may free
 	openRacks uint32 // C may allocate from so many racks
 	lastRack  uint32
-	returns   uint16 // the list of freed buffers that have no rack
+	returns   uint16 // the list of freed buffers that are large or have no rack
 	// latest is the large buffer that Go gave last, unless Go has freed one since. If the program frees just that one
 	// and asks for its size again, the core would choose the same place, so C may reuse it. Reusing others wastes memory.
 	latest uint16

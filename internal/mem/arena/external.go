@@ -11,12 +11,9 @@ import (
 
 // An external buffer is one that the caller knows only by its address, as a C program does. Such
 // callers expect what cudaMalloc and PyTorch give: a coarser step of size, and exact peaks.
-const (
-	// ExternalStep divides the size of its block.
-	ExternalStep = 512
-	// smallExternal is where PyTorch's statistics divide small buffers from large ones.
-	smallExternal = 1 << 20
-)
+//
+// ExternalStep divides the size of its block.
+const ExternalStep = 512
 
 // The bits of Block.Marks, which is 0 unless the block is live.
 const (
@@ -33,7 +30,8 @@ func (t *Tally) change(sign int64, b *blocks.Block) {
 	t.Requested.Change(sign * (b.Size - int64(b.Slack)))
 }
 
-// Tallies count all of a heap's external buffers, then the small ones and then the large ones.
+// Tallies count all of a heap's external buffers, then the small ones and then the large ones. PyTorch's
+// statistics divide the two at the same size as the classes of blocks do.
 type Tallies [3]Tally
 
 // Externals are the books of a heap's external buffers. They may lie in C's memory, where C counts too.
@@ -86,8 +84,8 @@ func (a *Arena) External(i blocks.Index) bool { return a.set.At(i).Marks != 0 }
 // MarkFreeCounted says that the caller has counted the coming free of an external buffer.
 func (a *Arena) MarkFreeCounted(i blocks.Index) { a.set.At(i).Marks |= freeCounted }
 
-// Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n
-// bytes of the same step, and counted both. The work of that earlier life may be any that is queued so far.
+// Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n bytes,
+// and counted both. It frees the part of the block that n does not need. The work of the earlier life may be any that is queued so far.
 func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
 	i := a.ByAddress(p)
 	if i == blocks.None { // the arena has closed
@@ -97,8 +95,16 @@ func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
 	a.counts.Frees++
 	a.counts.Live -= b.Size - int64(b.Slack)
 	a.count(n)
-	a.setSlack(i, uint32(b.Size-n))
 	b.Stamp = a.epoch.Load()
+	size := pages.RoundUp(n, ExternalStep)
+	if surplus := b.Size - size; surplus > 0 {
+		if a.ExternalBytes != nil {
+			a.ExternalBytes.Add(-surplus)
+		}
+		a.List()
+		a.put(a.set.Split(i, size), a.epoch.Load())
+	}
+	a.setSlack(i, uint32(size-n))
 }
 
 func (a *Arena) unmark(b *blocks.Block) {
@@ -119,6 +125,6 @@ func (a *Arena) tally(sign int64, b *blocks.Block) {
 	e := a.shared.Externals
 	e.lock()
 	e.tallies[0].change(sign, b)
-	e.tallies[1+uint64(smallExternal-b.Size)>>63].change(sign, b) // mixed sizes would mispredict a branch
+	e.tallies[1+uint64(blocks.MaxSmall-b.Size)>>63].change(sign, b) // mixed sizes would mispredict a branch
 	e.unlock()
 }

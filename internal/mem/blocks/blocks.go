@@ -161,6 +161,16 @@ func (s *Set) TakeAt(i Index, addr cuda.DevicePtr, size int64) Index {
 	return taken
 }
 
+// Split shortens Live block i to size bytes, and returns the rest as a Live block.
+func (s *Set) Split(i Index, size int64) Index {
+	j := s.New()
+	b, rest := &s.all[i], &s.all[j]
+	rest.Addr, rest.Size, rest.Class, rest.State = b.Addr.Add(size), b.Size-size, b.Class, Live
+	rest.Prev, rest.Next = i, b.Next
+	s.all[b.Next].Prev, b.Next, b.Size = j, j, size
+	return j
+}
+
 // Put frees block i and merges it with its free neighbours.
 func (s *Set) Put(i Index, stamp uint64) {
 	b := &s.all[i]
