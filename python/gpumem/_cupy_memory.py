@@ -36,14 +36,19 @@ class Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
 
     identity = "Memory"  # CuPy's word for device memory that is not managed
 
+    # An array can outlive this module's names as Python exits, so the class keeps what a free needs.
+    _get_hooks = staticmethod(cupy.cuda.memory_hook.get_memory_hooks)
+    _call_hooks = staticmethod(call_hooks)
+    _load = staticmethod(_library.load)
+
     def _free_with_hooks(self, address: int) -> None:
-        hooks = cupy.cuda.memory_hook.get_memory_hooks().values()
+        hooks = self._get_hooks().values()
         arguments = {"device_id": self.device_id, "mem_size": self.size, "mem_ptr": address, "pmem_id": id(self)}
         try:
-            call_hooks(hooks, "free_preprocess", **arguments)
+            self._call_hooks(hooks, "free_preprocess", **arguments)
         finally:
-            _library.load().functions["free_quickly"](address)
-        call_hooks(hooks, "free_postprocess", **arguments)
+            self._load().functions["free_quickly"](address)
+        self._call_hooks(hooks, "free_postprocess", **arguments)
 
 
 def fields_offset() -> int:

@@ -387,6 +387,25 @@ def test_hooks_hear_of_an_earlier_arrays_free_and_cannot_prevent_it(cupy, pool):
 
 
 @simulated()
+def test_array_outlives_the_modules_with_a_hook_entered(cupy, pool):
+    calls = []
+
+    class Hook:
+        def free_preprocess(self, **arguments):
+            calls.append("before")
+
+        def free_postprocess(self, **arguments):
+            calls.append("after")
+
+    array = cupy.cuda.alloc(1000)
+    cupy.cuda.memory_hook.get_memory_hooks()["hook"] = Hook()
+    names = vars(sys.modules[type(array.mem).__module__])
+    names.update(dict.fromkeys(names.keys() - {"__builtins__"}))  # as Python does when it exits
+    del array
+    assert (calls, pool.used_bytes()) == (["before", "after"], 0)
+
+
+@simulated()
 def test_each_thread_has_its_own_hooks(cupy, pool):
     calls = []
 
