@@ -46,9 +46,19 @@ func TestOnlyTrimsAfterEachStepBringLargePagesUnderALimit(t *testing.T) {
 	const fine, large = 512, 32
 	f := openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
 	s := f.Lease()
-	f.trimAfterEach(s, 4)
-	equal(t, "pages made in a sweep, whose trims leave nothing live", f.step(s), fine)
-	f.trimAfterEach(s, 1)
+	for size := range int64(4) {
+		model := f.Alloc(s, (size+1)*64*MiB)
+		f.step(s)
+		f.Free(model)
+		f.Must(f.Synchronize())
+		f.trim(0)
+	}
+	equal(t, "pages made in a sweep over models of several sizes", f.step(s), fine)
+	f.trimAfterEach(s, 3)
+	equal(t, "pages made for one job that repeats and leaves nothing live", f.step(s), large)
+
+	f = openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
+	s = f.Lease()
 	weights := f.Alloc(s, 64*MiB)
 	f.trimAfterEach(s, 2)
 	equal(t, "pages made after two trims", f.step(s), fine)

@@ -13,8 +13,9 @@ import (
 type regrowth struct {
 	// The regrowth ends at either of these counts, of misses and of a cache's allocations. The next trim is then overdue.
 	until, untilAllocs int64
-	allocs, live       int64 // the count of allocations, and the live bytes, at the last trim
-	step               int64 // the allocations between the last two trims, or 0 if those were not around a step
+	// These are the count of allocations, the live bytes and the bytes released, at the last trim.
+	allocs, live, released int64
+	step                   int64 // the allocations between the last two trims, or 0 if those were not around a step
 	// eager lets a fuzzer's short scripts begin a regrowth at any second trim.
 	eager bool
 	// maxTails is half the room that the program's peak has left so far. Buffers on intact pages
@@ -26,8 +27,8 @@ type regrowth struct {
 const missesPerPage = 10
 
 // noteTrim expects the next trim after about as many allocations as came before this one, if the last two intervals
-// look like steps: they are of like length, and the same weights stay live through them. Trims at a program's start,
-// or between the models of a sweep, are not so. Large pages can turn each allocation into a miss, so they also do
+// look like steps: they are of like length, and either the same weights stay live through them or they release the same bytes.
+// Trims at a program's start, or between the models of a sweep, are not so. Large pages can turn each allocation into a miss, so they also do
 // not pay if trims are far apart or release little.
 func (st *State) noteTrim(released int64) {
 	if released == 0 {
@@ -35,14 +36,15 @@ func (st *State) noteTrim(released int64) {
 	}
 	const unevenSteps, unevenWeights, mostPerWeight = 4, 2, 64
 	last, stats := st.regrowth, st.Stats()
-	st.regrowth = regrowth{allocs: stats.Allocs, live: stats.Live, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
-	if released > mostPerWeight*stats.Live { // what comes next is a new program
+	st.regrowth = regrowth{allocs: stats.Allocs, live: stats.Live, released: released, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
+	keptLittle := released > mostPerWeight*stats.Live
+	if keptLittle { // what comes next may be a new program
 		st.home.ForgetGrowth()
 	}
 	alike := func(x, y, factor int64) bool { return max(x, y) <= factor*min(x, y) }
-	keptWeights := alike(stats.Live, last.live, unevenWeights) && released <= mostPerWeight*stats.Live
+	repeats := !keptLittle && alike(stats.Live, last.live, unevenWeights) || released == last.released
 	step := stats.Allocs - last.allocs
-	if last.allocs == 0 || !keptWeights && !last.eager || step >= missesPerPage*released/pages.UnitSize {
+	if last.allocs == 0 || !repeats && !last.eager || step >= missesPerPage*released/pages.UnitSize {
 		return
 	}
 	if st.regrowth.step = step; last.eager || alike(step, last.step, unevenSteps) {
