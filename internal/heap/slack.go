@@ -27,7 +27,7 @@ func (p *slackPolicy) missed() {
 // spares is called at each sweep. It reports whether the cache is in use, and has no
 // more idle memory than its live bytes are likely to swing by.
 func (p *slackPolicy) spares(c *Cache) bool {
-	const patience, leastSlack = 8, 4 * pages.UnitSize
+	const patience, leastSlack = 8, 8 * pages.UnitSize
 	p.quietSweeps++
 	if calls := c.Counts().Allocs + c.Counts().Frees; calls != p.seenCalls || c.missing.Load() > 0 {
 		p.seenCalls, p.quietSweeps = calls, 0
