@@ -43,7 +43,8 @@ func (d *driver) LaunchKernel(fn Function, shape LaunchShape, s Stream, args ...
 }
 
 func (d *driver) GraphKernelNodeGetParams(n GraphNode, dst []byte) ([]byte, error) {
-	return d.appendArguments(dst, n, nil)
+	dst, _, err := d.appendArguments(dst, n, nil)
+	return dst, err
 }
 
 // ArgumentReader reads the arguments of many kernel nodes. The driver takes a call for each
@@ -62,11 +63,12 @@ type kernelKey struct {
 
 type parameter struct{ offset, size int }
 
-// Read is [Graphs.GraphKernelNodeGetParams].
-func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) ([]byte, error) {
+// Read is [Graphs.GraphKernelNodeGetParams]. It also reports whether it knows the node's kernel from an earlier Read.
+func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) (_ []byte, seen bool, err error) {
 	d, loaded := graphs.(*driver)
 	if !loaded {
-		return graphs.GraphKernelNodeGetParams(n, dst)
+		dst, err = graphs.GraphKernelNodeGetParams(n, dst)
+		return dst, false, err
 	}
 	if r.known == nil {
 		r.known = layouts{}
@@ -75,19 +77,19 @@ func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) ([]byte, e
 }
 
 // appendArguments uses the layouts that are known and, unless known is nil, adds to them.
-func (d *driver) appendArguments(dst []byte, n GraphNode, known layouts) ([]byte, error) {
+func (d *driver) appendArguments(dst []byte, n GraphNode, known layouts) (_ []byte, seen bool, err error) {
 	node, err := ask[kernelNodeParams](d.cu.GraphKernelNodeGetParams, uintptr(n))
 	switch {
 	case err != nil:
-		return dst, err
+		return dst, false, err
 	case node.kernelParams != 0 && node.function != 0:
 		return appendSeparate(dst, node.kernelParams, kernelKey{d.cu.FuncGetParamInfo, node.function}, known)
 	case node.kernelParams != 0:
 		return appendSeparate(dst, node.kernelParams, kernelKey{d.cu.KernelGetParamInfo, node.kernel}, known)
 	case node.extra != 0:
-		return appendPacked(dst, node.extra)
+		dst, err = appendPacked(dst, node.extra)
 	}
-	return dst, nil
+	return dst, false, err
 }
 
 func (d *driver) GraphKernelNodeGetName(n GraphNode) (string, error) {
@@ -126,11 +128,11 @@ func (k kernelKey) appendLayout(layout []parameter) ([]parameter, error) {
 
 // appendSeparate lays out arguments that were passed as an array of addresses,
 // with zeros for padding.
-func appendSeparate(dst []byte, addresses uintptr, kernel kernelKey, known layouts) (_ []byte, err error) {
-	layout, found := known[kernel]
-	if !found {
+func appendSeparate(dst []byte, addresses uintptr, kernel kernelKey, known layouts) (_ []byte, seen bool, err error) {
+	layout, seen := known[kernel]
+	if !seen {
 		if layout, err = kernel.appendLayout(make([]parameter, 0, 64)); err != nil {
-			return dst, err
+			return dst, false, err
 		}
 		if known != nil {
 			known[kernel] = append([]parameter(nil), layout...) // a copy, so that layout can stay on the stack
@@ -145,7 +147,7 @@ func appendSeparate(dst []byte, addresses uintptr, kernel kernelKey, known layou
 		}
 		copy(dst[start:], sliceFromC[byte](from, uintptr(layout[i].size)))
 	}
-	return dst, nil
+	return dst, seen, nil
 }
 
 // appendPacked appends arguments that were passed as one buffer, which a list

@@ -280,7 +280,10 @@ func TestArgumentReaderAsksOnceForEachKernel(t *testing.T) {
 	}{{0, 4}, {0, 0}, {1, 4}, {7, 1}, {7, 1}, {1, 0}} { // node 7's kernel is not valid
 		want, wantErr := s.GraphKernelNodeGetParams(c.node, nil)
 		s.reset()
-		got, err := reader.Read(s.driver, c.node, nil)
+		got, seen, err := reader.Read(s.driver, c.node, nil)
+		if seen != (c.questions == 0) {
+			t.Errorf("read %d: seen is %t", i, seen)
+		}
 		if questions := strings.Count(s.called(), "paramInfo"); string(got) != string(want) || !errors.Is(err, wantErr) || questions != c.questions {
 			t.Errorf("read %d: got %q, %v after %d questions; want %q, %v after %d", i, got, err, questions, want, wantErr, c.questions)
 		}

@@ -40,7 +40,7 @@ func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) 
 	case s.Heap() != pool.Heap():
 		return heap.Buffer{}, fault.ErrOtherAllocator
 	case part != nil && part.capture.pool == pool:
-		return s.Allocate(nil, request)
+		return s.AllocateIn(part, nil, request)
 	case part != nil:
 		pool.KeepMappings()
 	}

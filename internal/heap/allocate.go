@@ -90,10 +90,15 @@ func CheckSize(n int64) error {
 // pool, the stream's state chooses one.
 func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 	part, err := s.Route()
-	if err == nil {
-		err = CheckSize(request.N)
+	if err != nil {
+		return Buffer{}, err
 	}
-	if err != nil || request.N == 0 {
+	return s.AllocateIn(part, pool, request)
+}
+
+// AllocateIn is Allocate for a caller that has just asked [Stream.Route], which can take a driver call.
+func (s Stream) AllocateIn(part Part, pool *Pool, request arena.Request) (Buffer, error) {
+	if err := CheckSize(request.N); err != nil || request.N == 0 {
 		return Buffer{}, err
 	}
 	h := s.state.heap

@@ -137,7 +137,8 @@ func (r *Reader) node(node cuda.GraphNode) error {
 }
 
 func (r *Reader) kernel(node cuda.GraphNode) (err error) {
-	if r.params, err = r.arguments.Read(r.Device.Driver, node, r.params[:0]); err != nil {
+	var seen bool
+	if r.params, seen, err = r.arguments.Read(r.Device.Driver, node, r.params[:0]); err != nil {
 		return err
 	}
 	if r.recent == nil {
@@ -151,11 +152,11 @@ func (r *Reader) kernel(node cuda.GraphNode) (err error) {
 		}
 		// Two sizes side by side also look like an address, and each layer of a model repeats
 		// them. Sorting all those copies would take longer than reading the graph.
-		if seen := &r.recent[uint64(word)*0x9e3779b97f4a7c15>>(64-recentBits)]; *seen != word {
-			*seen, r.words = word, append(r.words, word)
+		if recent := &r.recent[uint64(word)*0x9e3779b97f4a7c15>>(64-recentBits)]; *recent != word {
+			*recent, r.words = word, append(r.words, word)
 		}
 	}
-	if !r.SeekNCCL || r.NCCL != "" {
+	if !r.SeekNCCL || r.NCCL != "" || seen {
 		return nil
 	}
 	name, err := r.Device.Driver.GraphKernelNodeGetName(node)
