@@ -166,6 +166,8 @@ typedef struct gpumem_pool_usage {
   /* The bytes of the pool's live buffers, the bytes that it holds in all, and its limit
    * from pool_set_live_limit or 0. */
   int64_t live, reserved, live_limit;
+  /* How many blocks of it are free. */
+  int64_t free_blocks;
 } gpumem_pool_usage;
 
 typedef struct gpumem_addresses {

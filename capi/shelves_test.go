@@ -110,6 +110,43 @@ func TestOnlyTheLatestLargeBufferIsReusedInC(t *testing.T) {
 	})
 }
 
+func TestARequestTakesASomewhatLargerBuffer(t *testing.T) {
+	onShelves(t, func(*machine) {
+		var on ctable.Stream
+		pool := get(table.PoolOpen(0, "cupy", ctable.EagerPool))
+		p, next := get(table.Alloc(on, 100<<10, pool, 0)), get(table.Alloc(on, 512, pool, 0))
+		table.FreeQuickly(p)
+		same("a much smaller request", table.TryAlloc(on, 79<<10, pool), 0)
+		same("a somewhat smaller request", table.TryAlloc(on, 90<<10, pool), p)
+		table.FreeQuickly(p)
+		same("the whole block again", table.TryAlloc(on, 100<<10, pool), p)
+		table.FreeQuickly(p)
+		same("a last request", table.TryAlloc(on, 90<<10-1, pool), p)
+		same("the device's bytes", get(table.Stats(0)).All[1].Current, 90<<10+512)
+		same("the pool", get(table.PoolUsage(pool)), ctable.Usage{Live: 90<<10 + 512, Reserved: 2 * miB, FreeBlocks: 2})
+
+		same("the surplus", get(table.Alloc(on, 10<<10, pool, 0)), next-10<<10)
+		table.FreeQuickly(p)
+		same("the block's old size", table.TryAlloc(on, 100<<10, pool), 0)
+		same("its new size", table.TryAlloc(on, 90<<10, pool), p)
+	})
+}
+
+func TestARevivedBufferThatAGraphKeepsIsNotShelved(t *testing.T) {
+	onShelves(t, func(m *machine) {
+		on := m.streamWith(0, ctable.Announced)
+		p := get(table.Alloc(on, 1000, 0, 0))
+		graph := get(table.CaptureBegin(on, get(table.PoolOpen(0, "graphs", ctable.GraphPool))))
+		m.raw(0, func(d *sim.Driver) error {
+			must(errors.Join(d.StreamBeginCapture(on.Handle, cuda.CaptureRelaxed), table.Use(p, on)))
+			made := get(d.StreamEndCapture(on.Handle))
+			return errors.Join(table.CaptureEnd(graph, made), d.GraphDestroy(made))
+		})
+		must(errors.Join(table.Free(p, 0), table.AllocAt(on, 1000, 0, 0, p), table.Free(p, 0)))
+		same("a new buffer gets the graph's", get(table.Alloc(on, 1000, 0, 0)) == p, false)
+	})
+}
+
 func TestShelvesAreBoundedAndGiveWayToOtherRequests(t *testing.T) {
 	onShelves(t, func(*machine) {
 		var on ctable.Stream

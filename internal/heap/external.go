@@ -22,6 +22,12 @@ var ErrBeyondMeans = errors.New("gpumem: the request needs more than it was allo
 // Ordinary reports whether the buffer, which is not empty, is neither a graph's nor lent work's.
 func (b Buffer) Ordinary() bool { return b.cache.direct != nil }
 
+// Captured reports whether the buffer, which is not empty, is in a cache that a capture is using.
+func (b Buffer) Captured() (is bool) {
+	b.cache.Exclusive(func() { is = b.cache.Line().IsLane() })
+	return is
+}
+
 // TryExternal returns an external buffer from the default pool, if a cached block serves it
 // and nothing calls for a slow path. Otherwise it returns the zero Buffer.
 func (s Stream) TryExternal(n int64, tag uint64) Buffer {
@@ -79,7 +85,7 @@ func (st *State) Layout() Layout {
 	if count <= few || since < 0 || since >= count/16 || st.store.Reserved() != e.measuredAt.reserved {
 		var free int64
 		for _, p := range st.pools {
-			p.EachCache(func(c *Cache) { free += int64(c.FreeBlocks()) })
+			free += p.FreeBlocks()
 		}
 		e.freeBlocks.Change(free - e.freeBlocks.Current)
 		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)

@@ -169,6 +169,12 @@ func (p *Pool) EachCache(f func(*Cache)) {
 	}
 }
 
+// FreeBlocks returns the number of the pool's free blocks. The caller holds the heap's lock.
+func (p *Pool) FreeBlocks() (count int64) {
+	p.EachCache(func(c *Cache) { count += int64(c.FreeBlocks()) })
+	return count
+}
+
 // Release drops a use of a pool.
 func (st *State) Release(p *Pool, use *pools.Ref) {
 	handles := p.Counts()[pools.Handle]

@@ -16,7 +16,6 @@ from . import _cupy_native, _cupy_peers, _library
 from ._cupy_memory import Memory, OutOfMemoryError, call_hooks, fields_offset
 from ._errors import Error
 
-_NAME = b"cupy"
 _SIZE_STEP = 512  # both CuPy and gpumem round sizes up to this
 _HUGE = 1 << 62  # more than any device has, yet within the C interface's integers
 
@@ -52,7 +51,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 # CuPy copies between devices with cudaMemcpy, which needs peer access if the memory is mapped pages.
                 kind = _library.POOL_EAGER if _cupy_peers.all_can_reach(device) else _library.POOL_PLAIN
                 library, pool = _library.load(), ctypes.c_uint64()
-                library.call("pool_open", device, _NAME, kind, pool)
+                library.call("pool_open", device, b"cupy", kind, pool)
                 _cupy_native.connect(*(library.functions[name] for name in ("alloc", "free_quickly", "try_alloc", "try_free")))
                 self._pass_limit_to(pool.value)
                 _cupy_peers.connect(device)
@@ -112,10 +111,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             _library.load().call("trim_for", pool, 0)
 
     def n_free_blocks(self) -> int:
-        """Counts the pool's blocks that no array uses."""
-        device = _get_device()
-        states = _library.load().block_states(device, _NAME) if device in ids else []
-        return int(super().n_free_blocks()) + sum(state != _library.STATE_LIVE for state in states)
+        """Counts the pool's blocks that are ready for a new array."""
+        return int(super().n_free_blocks() + _usage().free_blocks)
 
     def used_bytes(self) -> int:
         """Returns the bytes of CuPy's arrays."""

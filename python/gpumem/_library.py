@@ -16,7 +16,6 @@ ERROR_OUT_OF_MEMORY = 1
 ERROR_CAPTURE = 5
 POOL_EAGER = 0
 POOL_PLAIN = 1
-STATE_LIVE = 1
 FORMAT_JSON = 0
 
 _REINSTALL = "install the wheel, or run `make python` in the checkout"
@@ -48,33 +47,11 @@ class Stats(ctypes.Structure):
 class PoolUsage(ctypes.Structure):
     """gpumem_pool_usage"""
 
-    _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit"))
-
-
-class _Block(ctypes.Structure):
-    _fields_ = (("buffer", c_size_t), ("size", c_int64), ("requested_bytes", c_int64), ("state", c_int))
-
-
-class _Segment(ctypes.Structure):
-    _fields_ = (
-        ("address", c_size_t),
-        ("stream", c_size_t),
-        ("size", c_int64),
-        ("pool", c_char_p),
-        ("small", c_int32),
-        ("plain", c_int32),
-        ("block_count", c_size_t),
-        ("blocks", POINTER(_Block)),
-    )
-
-
-class _Snapshot(ctypes.Structure):
-    _fields_ = (("segment_count", c_size_t), ("event_count", c_size_t), ("segments", POINTER(_Segment)), ("events", c_void_p))
+    _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit", "free_blocks"))
 
 
 _PROTOTYPES = {
     "last_error": ctypes.CFUNCTYPE(c_char_p),
-    "release": ctypes.CFUNCTYPE(None, c_void_p),
     "open": ctypes.CFUNCTYPE(c_int, c_void_p),
     "alloc": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, POINTER(c_void_p)),
     "free_quickly": ctypes.CFUNCTYPE(None, c_void_p),
@@ -86,7 +63,6 @@ _PROTOTYPES = {
     "set_limit": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
     "trim": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_uint64),
     "stats": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(Stats)),
-    "snapshot": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, POINTER(POINTER(_Snapshot))),
     "snapshot_save": ctypes.CFUNCTYPE(c_int, c_char_p, c_int),
     "synchronize": ctypes.CFUNCTYPE(c_int, c_int32),
     "pool_usage": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(PoolUsage)),
@@ -136,16 +112,6 @@ class Library:
         stats = Stats()
         self.call("stats", device, stats)
         return stats
-
-    def block_states(self, device: int, pool: bytes) -> list[int]:
-        """Returns the gpumem_state of each block of a pool."""
-        result = POINTER(_Snapshot)()
-        self.call("snapshot", device, pool, ctypes.byref(result))
-        try:
-            segments = result.contents.segments[: result.contents.segment_count]
-            return [block.state for segment in segments for block in segment.blocks[: segment.block_count]]
-        finally:
-            self.functions["release"](result)
 
 
 @functools.cache

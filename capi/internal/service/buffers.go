@@ -99,7 +99,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 		if err != nil || size == 0 {
 			return err
 		}
-		if p, err = d.service.handOut(b); err == nil && u == nil {
+		if p, err = d.service.handOut(b); err == nil && u == nil && at == 0 { // a graph may hold the buffer at a chosen address
 			d.stock(ticket, b, on, st, named)
 		}
 		return err
@@ -124,7 +124,7 @@ func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Poo
 	if b.Size() == 0 {
 		return b, err
 	}
-	if err == nil {
+	if err == nil && !b.Captured() { // a capture's own buffer needs no note, which would take a driver call
 		_, err = b.On(s)
 	}
 	if err != nil {

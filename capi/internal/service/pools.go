@@ -258,14 +258,17 @@ func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
 }
 
 // Usage is a gpumem_pool_usage.
-type Usage struct{ Live, Reserved, LiveLimit int64 }
+type Usage struct{ Live, Reserved, LiveLimit, FreeBlocks int64 }
 
 // PoolUsage returns what a pool holds.
 func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
 	err = s.withPool(id, func(p *pool) error {
-		// A capture that nobody announced takes its buffers from a pool of its own.
-		live := p.live.Load()
-		usage = Usage{live, max(core.PoolStats(p.handle).Reserved, live), p.liveLimit.Load()}
+		usage = Usage{Live: p.live.Load(), LiveLimit: p.liveLimit.Load()}
+		p.device.heap.Inspect(func(st *heap.State) {
+			// A capture that nobody announced takes its buffers from a pool of its own.
+			usage.Reserved = max(st.PoolStats(p.handle.Pool()).Reserved, usage.Live)
+			usage.FreeBlocks = p.handle.Pool().FreeBlocks()
+		})
 		return nil
 	})
 	return usage, err

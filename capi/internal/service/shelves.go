@@ -100,6 +100,15 @@ func (d *device) reached(yield func(*device) bool) {
 	}
 }
 
+// takeBackFromPeers takes back the shelves of the other devices that d reaches.
+func (d *device) takeBackFromPeers() {
+	for peer := range d.reached {
+		if peer != d {
+			peer.shelves.TakeBack()
+		}
+	}
+}
+
 // countCapture counts a capture that is about to begin on a device. A capture must hear of each free,
 // and may hold any buffer that it can reach. Any device may become a peer meanwhile.
 func (s *Service) countCapture(ordinal cuda.Device) {
@@ -108,9 +117,7 @@ func (s *Service) countCapture(ordinal cuda.Device) {
 		d.shelves.Shut()
 	}
 	if d, err := s.device(ordinal); err == nil && d.opened.Load() {
-		for peer := range d.reached {
-			peer.shelves.TakeBack()
-		}
+		d.takeBackFromPeers()
 	}
 }
 

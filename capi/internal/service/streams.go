@@ -254,8 +254,6 @@ func (s *Service) Synchronize(ordinal cuda.Device) error {
 	if err != nil {
 		return err
 	}
-	for peer := range d.reached { // the wait counts only for what the core has been told of
-		peer.shelves.TakeBack()
-	}
+	d.takeBackFromPeers() // the wait counts only for what the core has been told of
 	return d.heap.Device.Synchronize()
 }
