@@ -43,11 +43,11 @@ SECTIONS = {
 STEPS = [
     ("tiny-operations", 40, None),
     ("qwen-generate", 40, None),
-    ("t5-small-batches", 40, None),
+    ("t5-small-batches", 100, None),
     ("llama-train", 11, None),
     ("llama-train", 11, 1.1),
-    ("llama-finetune", 3, None),
-    ("llama-finetune", 3, 1.1),
+    ("llama-finetune", 15, None),
+    ("llama-finetune", 15, 1.1),
 ]
 
 

@@ -125,7 +125,9 @@ func (s *Service) serveImporters(listener *net.UnixListener) {
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
-		go answer(conn, s.redeem)
+		go s.serveImporters(listener) // the importer is waiting, so it gets the goroutine that is running already
+		answer(conn, s.redeem)
+		return
 	}
 }
 
