@@ -132,6 +132,43 @@ func TestARequestTakesASomewhatLargerBuffer(t *testing.T) {
 	})
 }
 
+// A packingDriver lays cuMemAlloc's segments side by side from an odd MiB, so that each two meet within a unit.
+type packingDriver struct {
+	*sim.Driver
+	next cuda.DevicePtr
+}
+
+func (d *packingDriver) MemAlloc(size int64) (cuda.DevicePtr, error) {
+	if d.next == 0 {
+		d.next = get(d.Driver.MemAlloc(64 * miB)).Add(miB)
+	}
+	d.next = d.next.Add(size)
+	return d.next.Add(-size), nil
+}
+
+func (*packingDriver) MemFree(cuda.DevicePtr) error { return nil }
+
+func TestAReusedBufferIsCutWherePlainSegmentsMeet(t *testing.T) {
+	t.Cleanup(abandon)
+	err := caught(func() {
+		must(openOn(&packingDriver{Driver: sim.New(sim.Config{NoVirtualMemory: true})}))
+		var on ctable.Stream
+		first, p := get(table.Alloc(on, miB, 0, 0)), get(table.Alloc(on, miB, 0, 0))
+		neighbour := get(table.Alloc(on, 512, get(table.PoolOpen(0, "cupy", ctable.EagerPool)), 0))
+		same("the other pool's buffer", neighbour, p+miB)
+		table.FreeQuickly(p)
+		same("a somewhat smaller request", table.TryAlloc(on, 900<<10, 0), p)
+		size, _, err := table.Lookup(p)
+		same("its size", get(size, err), 900<<10)
+		must(errors.Join(table.Free(first, 0), table.Free(p, 0), table.Free(neighbour, 0)))
+		same("the live bytes", get(table.Stats(0)).All[1].Current, 0)
+		must(table.Close())
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
 func TestARevivedBufferThatAGraphKeepsIsNotShelved(t *testing.T) {
 	onShelves(t, func(m *machine) {
 		on := m.streamWith(0, ctable.Announced)

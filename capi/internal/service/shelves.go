@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
 // This file decides which buffers C may free and reuse by itself. Package shelf has the means.
@@ -150,11 +151,25 @@ func (d shelved) Release(p cuda.DevicePtr) {
 }
 
 func (d shelved) Reissue(p cuda.DevicePtr, requested int64) {
-	c := d.service.finder.Near(p)
-	if d.behind.Load() || !c.TryExclusive(func() { c.Reissue(p, requested) }) {
-		d.later(func() error {
-			c.Exclusive(func() { c.Reissue(p, requested) })
-			return nil
+	var done bool
+	if c := d.service.finder.Near(p); !d.behind.Load() {
+		c.TryExclusive(func() {
+			if done = c.ByAddress(p) != blocks.None; done { // it may be a neighbour's cache, as locate explains
+				c.Reissue(p, requested)
+			}
 		})
 	}
+	if done {
+		return
+	}
+	d.later(func() error {
+		b, err := d.service.locate(p)
+		if err != nil {
+			return err
+		}
+		return b.With(func(c *heap.Cache, _ blocks.Index) error {
+			c.Reissue(p, requested)
+			return nil
+		})
+	})
 }
