@@ -38,7 +38,7 @@ var tableBugs = []plantedBug{
 	{"table-shelf-free-counted-twice", service + "shelves.go", "Counted: true, AtOnce", "AtOnce"},
 	{"table-shelf-second-free-unnoticed", shelves, "live = b.live(); live", "b.live()"},
 	{"table-shelf-keeps-a-used-buffer", shelves, "live {\n\t\t\t\t\t\ts.remove(b)", "live {"},
-	{"table-shelf-open-in-a-capture", service + "shelves.go", "s.devices {\n\t\td.shelves.Shut()", "s.devices {\n_ = d"},
+	{"table-shelf-open-in-a-capture", service + "shelves.go", "other.shelves.Shut()", "_ = other"},
 	{"table-shelf-stocked-in-a-history", service + "shelves.go", " || d.service.history.Load() > 0", ""},
 	{"table-shelf-serves-lent-work", shelves, "s.pauses += delta", ""},
 	{"table-shelf-outlives-its-stream", service + "streams.go", "d.shelves.Reset()", ""},

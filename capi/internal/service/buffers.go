@@ -31,7 +31,7 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 
 // AllocAt is Alloc with no fast path, and at an address unless that is 0.
 func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
-	d, err := s.opening(s.deviceKeepingShelves(on.Device))
+	d, err := s.open(on.Device)
 	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
@@ -45,7 +45,8 @@ func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.Devi
 // AllocCached serves the usual request with no lock of the service's: from the default pool, on the
 // device's latest stream, with a cached block. Otherwise it returns 0.
 func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr) {
-	if d, err := s.deviceKeepingShelves(on.Device); err == nil {
+	if d, err := s.device(on.Device); err == nil {
+		d.keepUp()
 		ticket := d.shelves.Ticket()
 		if st := d.recent.Load(); st.is(on) {
 			if b := st.lease.TryExternal(int64(size), tag); b.Size() > 0 {
@@ -220,7 +221,7 @@ func (s *Service) Lookup(p cuda.DevicePtr) (size int64, ordinal cuda.Device, err
 
 // Use notes that a stream uses the buffer that starts at p.
 func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
-	d, err := s.opening(s.deviceKeepingShelves(on.Device))
+	d, err := s.open(on.Device)
 	if err != nil {
 		return err
 	}

@@ -32,8 +32,8 @@ func (s *Service) BeginCapture(on Stream, into ID) (id ID, err error) {
 		return 0, err
 	}
 	defer d.heap.Device.ExpectCapture()()
-	s.countCapture(on.Device)
-	err = s.onDevice(on.Device, func(d *device) error {
+	d.countCapture()
+	err = d.locked(func() error {
 		p, err := d.pool(into)
 		if err == nil {
 			err = p.require(GraphPool)
@@ -77,7 +77,7 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	if g.open == nil {
 		return errNoCapture(id)
 	}
-	for peer := range g.device.reached { // the graph may hold a buffer that C has reused
+	for peer := range g.device.peers { // the graph may hold a buffer that C has reused
 		peer.runJobs()
 	}
 	err = g.End(made) // it may wait for the device, so other calls must be free to go on

@@ -110,7 +110,11 @@ func (d *device) newPool(name string, kind PoolKind) (*pool, error) {
 
 // OpenPool opens the pool of a name, making it if it is not open.
 func (s *Service) OpenPool(ordinal cuda.Device, name string, kind PoolKind) (id ID, err error) {
-	err = s.onDevice(ordinal, func(d *device) (err error) {
+	d, err := s.open(ordinal)
+	if err != nil {
+		return 0, err
+	}
+	err = d.locked(func() (err error) {
 		p := d.pools[name]
 		if p == nil {
 			if p, err = d.newPool(name, kind); err != nil {

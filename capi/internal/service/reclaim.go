@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
+	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
@@ -16,29 +18,19 @@ import (
 // Trim gives idle memory back: all of it if pool is nil, or else as much as the
 // pools of that name hold.
 func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
-	return s.trim(ordinal, pool, pools.Default, tag)
+	d, err := s.device(ordinal)
+	if err != nil || !d.opened.Load() {
+		return err
+	}
+	return d.trim(pool, pools.Default, tag)
 }
 
 // TrimFor gives all of a device's idle memory back, at the wish of one pool's user.
 func (s *Service) TrimFor(id ID, tag Tag) error {
-	return s.withPool(id, func(p *pool) error { return s.trim(p.device.heap.Device.Ordinal, nil, p.handle.ID(), tag) })
+	return s.withPool(id, func(p *pool) error { return p.device.trim(nil, p.handle.ID(), tag) })
 }
 
-func (s *Service) trim(ordinal cuda.Device, pool *string, asker pools.ID, tag Tag) error {
-	var d *device
-	var declared []heap.Stream
-	err := s.ifInUse(ordinal, func(used *device) error {
-		d = used
-		for _, st := range d.streams {
-			if !st.undeclared && !d.heap.Device.Capturing() {
-				declared = append(declared, st.lease)
-			}
-		}
-		return nil
-	})
-	if d == nil {
-		return err
-	}
+func (d *device) trim(pool *string, asker pools.ID, tag Tag) error {
 	d.catchUpWithPeers()
 	d.room.granted.Store(0)
 	var keep, ofPool int64
@@ -48,16 +40,22 @@ func (s *Service) trim(ordinal cuda.Device, pool *string, asker pools.ID, tag Ta
 			return nil
 		}
 	}
-	for _, lease := range declared {
+	d.mu.Lock()
+	streams := slices.Collect(maps.Values(d.streams))
+	d.mu.Unlock()
+	for _, st := range streams {
+		if st.undeclared || d.heap.Device.Capturing() {
+			continue
+		}
 		// One that has been retired, or has begun a capture, just keeps its memory.
-		if err := lease.Sync(context.Background()); errors.As(err, new(cuda.Result)) {
+		if err := st.lease.Sync(context.Background()); errors.As(err, new(cuda.Result)) {
 			return err
 		}
 	}
 	if pool != nil {
 		keep = max(0, d.Stats().Reserved-ofPool)
 	}
-	_, err = d.heap.TrimPatiently(keep, tag, asking...)
+	_, err := d.heap.TrimPatiently(keep, tag, asking...)
 	return err
 }
 
@@ -88,6 +86,7 @@ func (s *Service) setLimit(ordinal cuda.Device, bytes int64, remember func(*devi
 	if !d.opened.Load() {
 		return nil
 	}
+	d.catchUp()
 	return apply(d.heap, bytes)
 }
 
@@ -97,5 +96,6 @@ func (s *Service) Available(ordinal cuda.Device) (int64, error) {
 	if err != nil {
 		return 0, err
 	}
+	d.catchUp()
 	return d.Available()
 }

@@ -141,34 +141,26 @@ func Over(allocators []*alloc.Allocator) (*Service, error) {
 // Standalone reports whether the allocators are the service's own, and not a Go program's.
 func (s *Service) Standalone() bool { return s.driver != nil }
 
-// device returns a device that may not be open yet, having done what callers have left for later there.
+// device returns a device that may not be open yet. It does none of the work that callers have left for later.
 func (s *Service) device(ordinal cuda.Device) (*device, error) {
-	d, err := s.deviceKeepingShelves(ordinal)
-	if err == nil {
-		d.catchUp()
-	}
-	return d, err
-}
-
-// deviceKeepingShelves is device for the frequent calls, which leave small buffers on their shelves.
-func (s *Service) deviceKeepingShelves(ordinal cuda.Device) (*device, error) {
 	if uint(ordinal) >= uint(len(s.devices)) || !s.Standalone() && !s.devices[ordinal].opened.Load() {
 		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
 	}
 	if s.closed.Load() {
 		return nil, alloc.ErrClosed
 	}
-	s.devices[ordinal].keepUp()
 	return s.devices[ordinal], nil
 }
 
-// open is device that also opens it.
-func (s *Service) open(ordinal cuda.Device) (*device, error) { return s.opening(s.device(ordinal)) }
-
-// opening opens the device that [Service.device] or [Service.deviceKeepingShelves] has returned.
-func (s *Service) opening(d *device, err error) (*device, error) {
-	if err != nil || d.opened.Load() {
-		return d, err
+// open is device that also opens it and keeps up. It leaves small buffers on their shelves.
+func (s *Service) open(ordinal cuda.Device) (*device, error) {
+	d, err := s.device(ordinal)
+	if err != nil {
+		return nil, err
+	}
+	d.keepUp()
+	if d.opened.Load() {
+		return d, nil
 	}
 	return d, d.locked(func() error {
 		if d.opened.Load() {
@@ -193,22 +185,14 @@ func (d *device) locked(f func() error) error {
 	return f()
 }
 
-// onDevice runs f under a device's lock, opening it if need be.
-func (s *Service) onDevice(ordinal cuda.Device, f func(*device) error) error {
-	d, err := s.open(ordinal)
-	if err != nil {
-		return err
-	}
-	return d.locked(func() error { return f(d) })
-}
-
-// ifInUse is onDevice for questions, which should not make a context on a device
-// that nothing has used: there it does nothing.
+// ifInUse runs f under a device's lock. It is for questions, which should not make a context
+// on a device that nothing has used: there it does nothing.
 func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
 	d, err := s.device(ordinal)
 	if err != nil || !d.opened.Load() {
 		return err
 	}
+	d.catchUp()
 	return d.locked(func() error { return f(d) })
 }
 
@@ -238,7 +222,8 @@ func onObject[T interface{ home() *device }](s *Service, id ID, missing func(ID)
 	if !ok {
 		return missing(id)
 	}
-	return s.onDevice(found.home().ordinal, func(*device) error {
+	found.home().catchUp()
+	return found.home().locked(func() error {
 		if _, still := s.objects.Load(id); !still {
 			return missing(id)
 		}

@@ -92,34 +92,31 @@ func (d *device) withShelves(request arena.Request, named *pool, serve func(aren
 	return err
 }
 
-// reached yields the devices whose memory d's kernels can use, and d itself.
-func (d *device) reached(yield func(*device) bool) {
+// peers yields the other devices whose memory d's kernels can use.
+func (d *device) peers(yield func(*device) bool) {
 	for other := range d.service.inUse {
-		if (other == d || d.heap.Device.Reaches(other.heap.Device)) && !yield(other) {
+		if d.heap.Device.Reaches(other.heap.Device) && !yield(other) {
 			return
 		}
 	}
 }
 
-// takeBackFromPeers takes back the shelves of the other devices that d reaches.
-func (d *device) takeBackFromPeers() {
-	for peer := range d.reached {
-		if peer != d {
-			peer.shelves.TakeBack()
-		}
+// takeBackReachable catches up, and takes back the peers' shelves too. It does not wait for their backlogs.
+func (d *device) takeBackReachable() {
+	d.catchUp()
+	for peer := range d.peers {
+		peer.shelves.TakeBack()
 	}
 }
 
-// countCapture counts a capture that is about to begin on a device. A capture must hear of each free,
+// countCapture counts a capture that is about to begin on the device. A capture must hear of each free,
 // and may hold any buffer that it can reach. Any device may become a peer meanwhile.
-func (s *Service) countCapture(ordinal cuda.Device) {
-	s.captures.Inc()
-	for _, d := range s.devices {
-		d.shelves.Shut()
+func (d *device) countCapture() {
+	d.service.captures.Inc()
+	for _, other := range d.service.devices {
+		other.shelves.Shut()
 	}
-	if d, err := s.device(ordinal); err == nil && d.opened.Load() {
-		d.takeBackFromPeers()
-	}
+	d.takeBackReachable()
 }
 
 // NoteError follows a call that has failed. C must give out no more buffers of a device that has failed for good.

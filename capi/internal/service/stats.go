@@ -23,10 +23,11 @@ type Stats struct {
 
 // Stats returns a device's counters.
 func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
-	d, err := s.deviceKeepingShelves(ordinal)
+	d, err := s.device(ordinal)
 	if err != nil {
 		return stats, err
 	}
+	d.keepUp()
 	err = d.locked(func() error {
 		if stats.Limit = min(cmp.Or(d.limit, d.defaultLimit), cmp.Or(d.defaultLimit, d.limit)); d.opened.Load() {
 			all, tallies := d.Stats(), d.heap.Externals().Tallies(nil)

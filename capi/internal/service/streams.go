@@ -245,6 +245,7 @@ func (s *Service) AddPeer(ordinal, peer cuda.Device) error {
 	if err != nil {
 		return err
 	}
+	d.catchUp() // a capture that is open on the peer may now hold these buffers
 	return d.AddPeer(peer)
 }
 
@@ -254,6 +255,6 @@ func (s *Service) Synchronize(ordinal cuda.Device) error {
 	if err != nil {
 		return err
 	}
-	d.takeBackFromPeers() // the wait counts only for what the core has been told of
+	d.takeBackReachable() // the wait counts only for what the core has been told of
 	return d.heap.Device.Synchronize()
 }

@@ -73,10 +73,10 @@ func (s *Service) LendPool(on Stream, id ID, function func() error) error {
 
 // Record captures what C's function queues.
 func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err error) {
-	s.countCapture(on.Device)
-	defer s.captures.Dec()
 	err = s.withScratch(on, into, func(p *pool, lease alloc.Stream) error {
 		d := p.device
+		d.countCapture()
+		defer s.captures.Dec()
 		d.mu.Lock()
 		open := d.openCapture(on.raw())
 		d.mu.Unlock()
