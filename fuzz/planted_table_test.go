@@ -37,7 +37,7 @@ var tableBugs = []plantedBug{
 	{"table-shelf-takes-a-revived-buffer", service + "buffers.go", " && at == 0", ""},
 	{"table-shelf-free-counted-twice", service + "shelves.go", "Counted: true, AtOnce", "AtOnce"},
 	{"table-shelf-second-free-unnoticed", shelves, "live = b.live(); live", "b.live()"},
-	{"table-shelf-keeps-a-used-buffer", shelves, "live {\n\t\t\t\t\t\ts.remove(b)", "live {"},
+	{"table-shelf-keeps-a-used-buffer", shelves, "live {\n\t\t\t\t\ts.remove(b)", "live {"},
 	{"table-shelf-open-in-a-capture", service + "shelves.go", "other.shelves.Shut()", "_ = other"},
 	{"table-shelf-stocked-in-a-history", service + "shelves.go", " || d.service.history.Load() > 0", ""},
 	{"table-shelf-serves-lent-work", shelves, "s.pauses += delta", ""},

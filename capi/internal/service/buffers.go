@@ -134,12 +134,10 @@ func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Poo
 	return b, nil
 }
 
-func (s *Service) deviceOf(c *heap.Cache) *device { return s.devices[c.Pool.Heap().Device.Ordinal] }
-
 // withdraw lets the core alone decide what becomes of the buffer at p. It fails if C has freed that.
 func (s *Service) withdraw(p cuda.DevicePtr) error {
 	if c := s.finder.Near(p); c != nil {
-		d := s.deviceOf(c)
+		d := s.devices[c.Pool.Heap().Device.Ordinal]
 		live := d.shelves.Withdraw(p)
 		if d.keepUp(); !live {
 			return errNoBuffer(p)

@@ -84,6 +84,9 @@ func (s *Shelves) Bytes() int64 {
 
 // change runs f under both locks, and then tells the core of what f has taken. It reports whether a buffer was freed.
 func (s *Shelves) change(f func(*table)) (released bool) {
+	if s == nil {
+		return false
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.closed {
@@ -215,18 +218,16 @@ func (s *Shelves) remove(b *slot) {
 // It reports false if C has freed the buffer.
 func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 	live = true
-	if s != nil {
-		s.change(func(t *table) {
-			bucket := t.bucket(p)
-			for i := range bucket {
-				if b := &bucket[i]; b.address == p && p != 0 {
-					if live = b.live(); live {
-						s.remove(b)
-					}
+	s.change(func(t *table) {
+		bucket := t.bucket(p)
+		for i := range bucket {
+			if b := &bucket[i]; b.address == p && p != 0 {
+				if live = b.live(); live {
+					s.remove(b)
 				}
 			}
-		})
-	}
+		}
+	})
 	return live
 }
 
@@ -242,7 +243,7 @@ func (s *Shelves) Tidy() {
 
 // TakeBack brings the core up to date, and reports whether that freed a buffer.
 func (s *Shelves) TakeBack() bool {
-	return s != nil && s.change(func(*table) {
+	return s.change(func(*table) {
 		s.takeReturns()
 		s.takeAbove(0)
 	})
@@ -340,12 +341,10 @@ func (s *Shelves) Pause(delta int) {
 
 // Close empties the table, and leaves it to the next service.
 func (s *Shelves) Close() {
-	if s != nil {
-		s.change(func(*table) {
-			s.forgetAll()
-			s.closed = true
-			s.shut.Store(true) // for good
-			s.publish()
-		})
-	}
+	s.change(func(*table) {
+		s.forgetAll()
+		s.closed = true
+		s.shut.Store(true) // for good
+		s.publish()
+	})
 }
