@@ -38,7 +38,7 @@ void PyEval_RestoreThread(PyThreadState *);
 
 // These are set before the first allocation. The objects are never released, since arrays can outlive modules.
 static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, *pointer_class, *zero, *ptr_name, *hooks_key;
-static ssize_t fields_offset, size_step, huge, default_stream;
+static ssize_t fields_offset, huge, default_stream;
 static __typeof__(((gpumem_api *)0)->alloc) alloc;
 static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
 static __typeof__(((gpumem_api *)0)->try_alloc) try_alloc;
@@ -101,18 +101,16 @@ int gpumem_cupy_fill(PyObject *pool, PyObject *memory) {
   return status;
 }
 
-// Returns a Memory with a buffer, and calls no hook.
-PyObject *gpumem_cupy_allocate(PyObject *pool, ssize_t size) {
+// Returns an empty Memory for a request. Both CuPy and gpumem round sizes up to 512.
+PyObject *gpumem_cupy_new_memory(ssize_t size) {
+  enum { step = 512 };
   PyObject *memory = PyObject_CallNoArgs(memory_class);
   if (!memory) return NULL;
   // The collector finalizes the objects of a reference cycle in any order. It could free
   // this buffer and then run another object's __del__, which still reads the array.
   PyObject_GC_UnTrack(memory);
-  fields_of(memory)->size = (size + size_step - 1) & -size_step;
-  int status = gpumem_cupy_fill(pool, memory);
-  if (status == GPUMEM_OK || (status > 0 && succeeded(PyObject_CallMethod(pool, "_recover", "Oi", memory, status)))) return memory;
-  Py_DecRef(memory);
-  return NULL;
+  fields_of(memory)->size = (size + step - 1) & -step;
+  return memory;
 }
 
 static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t positional, PyObject *keywords) {
@@ -124,8 +122,10 @@ static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t
     PyErr_Clear(); // the method converts the size again, and raises any error that remains
     return PyObject_CallMethod(pool, "_malloc_slowly", "(O)", arguments[0]);
   }
-  PyObject *memory = gpumem_cupy_allocate(pool, size);
-  PyObject *pointer = memory ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
+  PyObject *memory = gpumem_cupy_new_memory(size);
+  int status = memory ? gpumem_cupy_fill(pool, memory) : -1;
+  int filled = status == GPUMEM_OK || (status > 0 && succeeded(PyObject_CallMethod(pool, "_recover", "Oi", memory, status)));
+  PyObject *pointer = filled ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
   Py_DecRef(memory);
   return pointer;
 }
@@ -156,7 +156,7 @@ PyObject *gpumem_cupy_bind(PyObject *names) {
 #define NUMBER(name) name = PyLong_AsSsize_t(PyDict_GetItemString(names, #name))
   PyObject *OBJECT(pool_class);
   OBJECT(get_device), OBJECT(get_stream), OBJECT(get_hooks), OBJECT(pool_ids), OBJECT(memory_class), OBJECT(pointer_class);
-  NUMBER(fields_offset), NUMBER(size_step), NUMBER(huge), NUMBER(default_stream);
+  NUMBER(fields_offset), NUMBER(huge), NUMBER(default_stream);
   zero = Py_BuildValue("i", 0);
   ptr_name = PyUnicode_InternFromString("ptr");
   hooks_key = PyUnicode_InternFromString("gpumem.cupy_hooks");

@@ -8,7 +8,6 @@ import gc
 import operator
 import sys
 import threading
-from collections.abc import Iterable
 
 import cupy
 
@@ -16,7 +15,6 @@ from . import _cupy_native, _cupy_peers, _library
 from ._cupy_memory import Memory, OutOfMemoryError, call_hooks, fields_offset
 from ._errors import Error
 
-_SIZE_STEP = 512  # both CuPy and gpumem round sizes up to this
 _HUGE = 1 << 62  # more than any device has, yet within the C interface's integers
 
 _get_device = cupy.cuda.runtime.getDevice
@@ -65,12 +63,23 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         size = operator.index(size)
         if not 0 < size < _HUGE:
             return super().malloc(size)  # a null pointer, or CuPy's own error
-        hooks = _get_hooks()
-        memory = self._allocate_with_hooks(size, hooks.values()) if hooks else _cupy_native.allocate(self, size)
+        memory: Memory = _cupy_native.new_memory(size)
+        hooks, device, address, memory_id = _get_hooks().values(), _get_device(), 0, 0
+        call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=memory.size)
+        try:
+            before = _usage().reserved
+            self._recover(memory, _cupy_native.fill(self, memory))
+            # These two tell of memory that the pool acquires, which is known only afterwards.
+            if (growth := _usage().reserved - before) > 0:
+                call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
+                call_hooks(hooks, "alloc_postprocess", device_id=device, mem_size=growth, mem_ptr=memory.ptr)
+            address, memory_id = memory.ptr, id(memory)
+        finally:
+            call_hooks(hooks, "malloc_postprocess", device_id=device, size=size, mem_size=memory.size, mem_ptr=address, pmem_id=memory_id)
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def _recover(self, memory: Memory, status: int) -> None:
-        """Fills a Memory whose allocation has just failed with that status, or raises the error."""
+        """Takes the status of a first try to fill a Memory. After a failure it tries again, or raises the error."""
         if status == _library.ERROR_OUT_OF_MEMORY:
             gc.collect()  # as CuPy's own pool does
             super().free_all_blocks()
@@ -80,22 +89,6 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             if status == _library.ERROR_OUT_OF_MEMORY:
                 raise OutOfMemoryError(memory.size, self.total_bytes(), self.get_limit(), message)
             raise Error(message)
-
-    def _allocate_with_hooks(self, size: int, hooks: Iterable[object]) -> Memory:
-        rounded = (size + _SIZE_STEP - 1) & -_SIZE_STEP
-        device, address, memory_id = _get_device(), 0, 0
-        call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=rounded)
-        try:
-            before = _usage().reserved
-            memory: Memory = _cupy_native.allocate(self, size)
-            # These two tell of memory that the pool acquires, which is known only afterwards.
-            if (growth := _usage().reserved - before) > 0:
-                call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
-                call_hooks(hooks, "alloc_postprocess", device_id=device, mem_size=growth, mem_ptr=memory.ptr)
-            address, memory_id = memory.ptr, id(memory)
-            return memory
-        finally:
-            call_hooks(hooks, "malloc_postprocess", device_id=device, size=size, mem_size=rounded, mem_ptr=address, pmem_id=memory_id)
 
     def set_limit(self, size: int | None = None, fraction: float | None = None) -> None:
         """Bounds the bytes of CuPy's arrays."""
@@ -138,7 +131,6 @@ Pool.malloc, Memory.free = _cupy_native.bind(
         "get_hooks": _get_hooks,
         "pool_ids": ids,
         "fields_offset": fields_offset(),
-        "size_step": _SIZE_STEP,
         "huge": _HUGE,
         # CUPY_CUDA_PER_THREAD_DEFAULT_STREAM decides where CuPy queues the work of stream 0.
         "default_stream": sys.modules["cupy_backends.cuda.stream"].get_default_stream_ptr(),
