@@ -13,33 +13,15 @@ __all__ = ["Error", "install", "memory", "save_snapshot", "set_limit", "trim"]
 # The rest is imported on use, since every child process imports this module as it starts.
 
 
-def _install_torch() -> None:
-    from . import _torch
-
-    _torch.install()
-
-
-def _install_cupy() -> None:
-    from . import _cupy
-
-    _cupy.install()
-
-
-def _guard_memory_saver() -> None:
-    from . import _memory_saver
-
-    _memory_saver.guard()
-
-
 def install() -> None:
     """Makes gpumem the allocator of PyTorch and CuPy, here and in child processes.
 
     A library that is not imported yet gets it when it is. Raises `Error` if PyTorch has
     already started CUDA, or cannot be served. A second call does nothing.
     """
-    _imports.after_import("torch", _install_torch)
-    _imports.after_import("cupy", _install_cupy)
-    _imports.after_import("torch_memory_saver", _guard_memory_saver)
+    _imports.after_import("torch", "._torch")
+    _imports.after_import("cupy", "._cupy")
+    _imports.after_import("torch_memory_saver", "._memory_saver")
     _children.prepare(os.environ)
 
 

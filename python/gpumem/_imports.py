@@ -1,24 +1,28 @@
-"""Runs a function once a module has been imported.
+"""Installs gpumem in a library once that has been imported.
 
 Importing PyTorch on a script's behalf would be too early: scripts set CUDA_VISIBLE_DEVICES and the like first.
 """
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+
+
+def _install(adapter: str) -> None:
+    importlib.import_module(adapter, __package__).install()
 
 
 class _Watcher:
     """A finder that lets the others find the module, and extends its loader."""
 
     def __init__(self) -> None:
-        self.actions: dict[str, Callable[[], None]] = {}
+        self.adapters: dict[str, str] = {}
         self.searching: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self.actions or name in self.searching:
+        if name not in self.adapters or name in self.searching:
             return None
         self.searching.add(name)
         try:
@@ -31,7 +35,7 @@ class _Watcher:
             def execute_and_act(module: ModuleType) -> None:
                 execute(module)
                 if module.__name__ == name:  # a loader may serve many modules
-                    self.actions[name]()
+                    _install(self.adapters[name])
 
             spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
@@ -40,11 +44,11 @@ class _Watcher:
 _watcher = _Watcher()
 
 
-def after_import(name: str, action: Callable[[], None]) -> None:
-    """Calls action now if the module is imported, and otherwise at the end of its import."""
+def after_import(name: str, adapter: str) -> None:
+    """Calls `install` in one of our modules: now if the named module is imported, and otherwise at the end of its import."""
     if name in sys.modules:
-        action()
+        _install(adapter)
         return
-    _watcher.actions[name] = action
+    _watcher.adapters[name] = adapter
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)

@@ -6,7 +6,7 @@ from typing import Any
 from ._errors import Error
 
 
-def guard() -> None:
+def install() -> None:
     """By default that library watches cudaMalloc, which gpumem never calls."""
     saver = importlib.import_module("torch_memory_saver").TorchMemorySaver
     pause = saver.pause
