@@ -152,3 +152,16 @@ func TestDevicesAndOptionsThatRefuse(t *testing.T) {
 	none := testalloc.OpenParts(t, sim.Config{NoManagedMemory: true}, alloc.Config{})
 	testalloc.WantError(t, "a device with none", errorOf(none.NewPool("", alloc.Managed())), alloc.ErrUnsupported)
 }
+
+func TestIdleManagedSegmentIsNotStranded(t *testing.T) {
+	f := testalloc.Open(t, testdevice.Sim(t, sim.Config{}), alloc.Config{Limit: 64 * MiB})
+	s := f.Lease()
+	f.Free(allocIn(f, s, 32*MiB))
+	f.Sync(s)
+	failure, ok := errors.AsType[*alloc.OutOfMemoryError](errorOf(s.Alloc(128 * MiB)))
+	if !ok {
+		t.Fatal("a request over the limit did not run out of memory")
+	}
+	testalloc.Equal(t, "the cached bytes", failure.Stats.Cached, 32*MiB)
+	testalloc.Equal(t, "the stranded bytes", failure.Stranded, 0)
+}

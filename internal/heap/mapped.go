@@ -88,7 +88,7 @@ func (st *State) releasable(only *Pool) (bytes int64) {
 	home := st.home.Range
 	var free pages.Units
 	if only == nil {
-		free, bytes = slices.Clone(home.Idle()), st.store.SpareBytes()+st.idlePlain.Bytes()
+		free, bytes = slices.Clone(home.Idle()), st.store.SpareBytes()+st.idleWhole()
 	}
 	for _, p := range st.pools {
 		if only != nil && p != only || p.account.Suspended() {
