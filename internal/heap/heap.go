@@ -144,8 +144,7 @@ func New(config Config) *Heap {
 	// One reservation has room for the home range, an open capture, and the
 	// windows and stitched buffers of ordinary use.
 	st.space = pages.NewSpace(d, 5*d.Total)
-	st.home.Range = pages.NewRange(d, st.space, d.Total+d.Total/4)
-	st.home.Addresses, st.home.Index = st.space, st.index.shared.Index
+	st.home.Init(pages.NewRange(d, st.space, d.Total+d.Total/4), st.space, st.index.shared.Index)
 	st.defaultPool = st.newPool(nil, "default", snapshot.EagerPool, PoolOptions{})
 	return h
 }

@@ -310,7 +310,12 @@ func (a *Arena) Serve(r Request) Ref {
 	if i == blocks.None || !a.Account.Awake() {
 		return 0
 	}
-	i = a.set.TakeAt(i, r.start(a.set.At(i)), r.Size())
+	return a.serveIn(i, r.start(a.set.At(i)), r)
+}
+
+// serveIn serves a request at an address in free block i.
+func (a *Arena) serveIn(i blocks.Index, p cuda.DevicePtr, r Request) Ref {
+	i = a.set.TakeAt(i, p, r.Size())
 	a.set.At(i).Note = 0
 	return a.begin(i, r)
 }

@@ -3,7 +3,6 @@ package arena
 import (
 	"cmp"
 	"iter"
-	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -111,11 +110,6 @@ func (a *Arena) Portion(hole segments.Span, size int64, taker *Arena) segments.S
 
 // After returns the fence after the work that last used a hole.
 func (a *Arena) After(h Hole) timeline.Fence { return a.Fence(h.Stamp) }
-
-// SortHoles puts holes in order of address, as Stitch needs them.
-func SortHoles(holes []Hole) {
-	slices.SortFunc(holes, func(x, y Hole) int { return cmp.Compare(x.Addr, y.Addr) })
-}
 
 // SmallBytes returns the size of the segments of class Small.
 func (a *Arena) SmallBytes() int64 { return a.smallBytes }

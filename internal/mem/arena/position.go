@@ -59,20 +59,13 @@ func (a *Arena) ServeAt(at Position) (_ Ref, work timeline.Fences, err error) {
 			a.reclassify(piece, at.class)
 		}
 	}
-	holes := make([]Hole, len(at.pieces))
-	for k, piece := range at.pieces {
-		if holes[k] = (Hole{Span: piece, block: a.freeBlockOver(piece)}); holes[k].block == blocks.None {
-			return 0, nil, at.errBusy()
-		}
+	switch {
+	case slices.ContainsFunc(at.pieces, func(piece segments.Span) bool { return a.freeBlockOver(piece) == blocks.None }):
+		return 0, nil, at.errBusy()
+	case at.alias != nil:
+		return a.Stitch(at.request, at.alias, int64(at.addr-at.alias.Addr), at.pieces, nil), nil, nil
 	}
-	request := at.request
-	if at.alias != nil {
-		SortHoles(holes)
-		return a.Stitch(request, at.alias, int64(at.addr-at.alias.Addr), at.pieces, holes), nil, nil
-	}
-	i := a.set.TakeAt(holes[0].block, at.addr, request.Size())
-	a.set.At(i).Note = 0
-	return a.begin(i, request), nil, nil
+	return a.ServeFrom(at.request, at.addr), nil, nil
 }
 
 // ServeAddress is ServeAt for a request's own address, where alias is nil or the stitched mapping, and pieces

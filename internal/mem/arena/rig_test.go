@@ -1,6 +1,7 @@
 package arena_test
 
 import (
+	"cmp"
 	"log/slog"
 	"slices"
 	"testing"
@@ -106,7 +107,7 @@ func (r *rig) write(line *timeline.Timeline, ref arena.Ref) {
 
 func (r *rig) holes() []arena.Hole {
 	holes := r.Holes(nil, unit)
-	arena.SortHoles(holes)
+	slices.SortFunc(holes, func(x, y arena.Hole) int { return cmp.Compare(x.Addr, y.Addr) })
 	return holes
 }
 

@@ -1,6 +1,9 @@
 package place
 
 import (
+	"cmp"
+	"slices"
+
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
@@ -126,7 +129,7 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 			if inner.Len() <= 0 {
 				continue
 			}
-			place = stretch{position(inner.Start), position(inner.End)}
+			place = stretchOf(inner)
 		}
 		f.holes, f.places = append(f.holes, hole), append(f.places, place)
 		f.units.Add(inner)
@@ -180,7 +183,7 @@ func (f *freeMap) holesUnder(pieces []stretch) []arena.Hole {
 			under = append(under, f.holes[i])
 		}
 	}
-	arena.SortHoles(under)
+	slices.SortFunc(under, func(x, y arena.Hole) int { return cmp.Compare(x.Addr, y.Addr) })
 	return under
 }
 

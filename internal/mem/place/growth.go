@@ -1,6 +1,8 @@
 package place
 
 import (
+	"cmp"
+
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
@@ -48,18 +50,18 @@ func (r *Region) extension(j *Job) (best extension) {
 	return best
 }
 
-func (r *Region) growInPlace(j *Job, e extension) (_ arena.Ref, err error) {
+func (r *Region) growInPlace(j *Job, e extension) (arena.Ref, error) {
 	if j.Source == nil {
 		return 0, ErrMustGrow
 	}
-	if e.fit.size() == 0 {
-		if e.growth, err = r.Range.Vacancy(e.growth.Len(), j.firstUnit()); err != nil {
-			return 0, err
-		}
-		start := position(e.growth.Start)
-		e.fit = stretch{start, start + j.Size()}
+	if e.fit.size() > 0 {
+		return r.contiguous(j, e.fit, e.growth)
 	}
-	return r.contiguous(j, e.fit, e.growth)
+	growth, err := r.Range.Vacancy(e.growth.Len(), j.firstUnit())
+	if err != nil {
+		return 0, err
+	}
+	return r.fromUnit(j, growth.Start, growth)
 }
 
 // back gives new pages to a run. They end where the run does, so when the buffer that
@@ -68,8 +70,12 @@ func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil
 	}
-	if j.intact {
-		return r.backIntact(j, run)
+	if !j.intact {
+		return r.Range.Back([]pages.Run{run}, r.sizer.grow(j, r.Range.Backed()), j.Source)
 	}
-	return r.Range.Back([]pages.Run{run}, r.sizer.grow(j, position(r.Range.Backed().Len())), j.Source)
+	added, err := r.Range.Back([]pages.Run{run}, RegrownPageSize, cmp.Or(j.IntactSource, j.Source))
+	if err == nil {
+		r.Range.KeepIntact(run)
+	}
+	return added, err
 }

@@ -50,7 +50,7 @@ func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 	for _, page := range free {
 		run := pages.Run{Start: page.Unit, End: page.Unit + need}
 		if r.free.units.Count(run) == need && r.Range.Outer(run) == run {
-			return r.contiguous(&j, stretch{position(run.Start), position(run.Start) + j.Size()}, pages.Run{})
+			return r.fromUnit(&j, run.Start, pages.Run{})
 		}
 	}
 	if m := r.findWhole(r.free, need); m != nil {
@@ -63,7 +63,7 @@ func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 			return r.placeOrdinary(ordinary)
 		}
 		cached := *ordinary
-		cached.Source, cached.Exchanger = nil, nil
+		cached.Source = nil
 		if ref, err := r.placeOrdinary(&cached); j.Source == nil || !errors.Is(err, ErrMustGrow) {
 			return ref, err
 		}
@@ -103,13 +103,4 @@ func planIntact(free []pages.Binding, units int) plan {
 		}
 	}
 	return p
-}
-
-// backIntact is back for an intact job.
-func (r *Region) backIntact(j *Job, run pages.Run) ([]pages.Binding, error) {
-	added, err := r.Range.Back([]pages.Run{run}, RegrownPageSize, cmp.Or(j.IntactSource, j.Source))
-	if err == nil {
-		r.Range.KeepIntact(run)
-	}
-	return added, err
 }

@@ -26,7 +26,7 @@ type mapping struct {
 type Mappings struct {
 	Range     *pages.Range
 	Addresses pages.Addresses
-	Index     *segments.Index[arena.Owner]
+	index     *segments.Index[arena.Owner]
 	// Permanent keeps every mapping and page, as a graph's addresses need. It may be set
 	// with no lock, before the buffers that need it are freed.
 	Permanent atomic.Bool
@@ -61,8 +61,6 @@ func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 		seam := first.Size()
 		offset = j.aligned(seam - min(free.below(first.End), seam))
 		if m.holds(offset, size) && m.freeUpTo(free, offset+size) {
-			s.clock++
-			m.lastUsed = s.clock
 			return m, offset
 		}
 	}
@@ -74,8 +72,6 @@ func (s *Mappings) findWhole(free *freeMap, units int) *mapping {
 	isTaken := func(run pages.Run) bool { return free.units.Count(run) < run.Len() }
 	for _, m := range s.mappings {
 		if m.Size == position(units) && !slices.ContainsFunc(m.runs, isTaken) {
-			s.clock++
-			m.lastUsed = s.clock
 			return m
 		}
 	}
@@ -155,10 +151,9 @@ func (s *Mappings) add(runs []pages.Run) (*mapping, error) {
 		s.Addresses.Give(span)
 		return nil, err
 	}
-	s.clock++
-	m := &mapping{runs: runs, lastUsed: s.clock}
+	m := &mapping{runs: runs}
 	m.Span = span
-	s.Index.Insert(&m.Segment)
+	s.index.Insert(&m.Segment)
 	s.mappings, s.units, s.Made = append(s.mappings, m), s.units+pages.UnitsFor(size), s.Made+1
 	return m, nil
 }
@@ -218,11 +213,11 @@ func (s *Mappings) trimStart(m *mapping, leaving pages.Units) {
 	if rest.Len() == 0 {
 		return
 	}
-	s.Index.Delete(&m.Segment)
+	s.index.Delete(&m.Segment)
 	var span segments.Span
 	span, m.Span = m.Split(rest.Size())
 	m.runs[0].Start = rest.End
-	s.Index.Insert(&m.Segment)
+	s.index.Insert(&m.Segment)
 	s.unmap(span, []pages.Run{rest})
 }
 
@@ -236,7 +231,7 @@ func (s *Mappings) Close() {
 
 // drop unmaps all of a mapping, which compact then takes off the list.
 func (s *Mappings) drop(m *mapping) {
-	s.Index.Delete(&m.Segment)
+	s.index.Delete(&m.Segment)
 	s.unmap(m.Span, m.runs)
 	m.runs = nil
 }

@@ -30,23 +30,19 @@ type Region struct {
 	spans  []segments.Span
 }
 
+// Init makes the zero Region ready. Its mappings take their addresses from addresses, and go in index.
+func (r *Region) Init(over *pages.Range, addresses pages.Addresses, index *segments.Index[arena.Owner]) {
+	r.Range, r.Addresses, r.index, r.free = over, addresses, index, new(freeMap)
+}
+
 // Annex returns a region over the same range, with mappings of its own. The two share their
 // map of free memory, which is as long as the range.
 func (r *Region) Annex() *Region {
-	r.ensureMap()
-	annex := &Region{free: r.free, isAnnex: true}
-	annex.Range, annex.Addresses, annex.Index = r.Range, r.Addresses, r.Index
-	return annex
+	return &Region{Mappings: Mappings{Range: r.Range, Addresses: r.Addresses, index: r.index}, free: r.free, isAnnex: true}
 }
 
 // ForgetGrowth makes new pages start small again.
 func (r *Region) ForgetGrowth() { r.sizer = pageSizer{} }
-
-func (r *Region) ensureMap() {
-	if r.free == nil {
-		r.free = new(freeMap)
-	}
-}
 
 // Job is a request and the means that it may use.
 type Job struct {
@@ -94,7 +90,6 @@ func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max
 
 // Place serves a job, or leaves the arena's buffers as they were.
 func (r *Region) Place(job Job) (arena.Ref, error) {
-	r.ensureMap()
 	if r.mayUseIntact(&job) {
 		if !job.Regrowing {
 			r.retireIntact(&job)
@@ -177,6 +172,11 @@ func (r *Region) contiguous(j *Job, fit stretch, growth pages.Run) (arena.Ref, e
 	request := j.Request
 	request.Thorough = true
 	return j.Arena.Serve(request), nil
+}
+
+// fromUnit is contiguous for a job that starts where a unit does.
+func (r *Region) fromUnit(j *Job, at int, growth pages.Run) (arena.Ref, error) {
+	return r.contiguous(j, stretch{position(at), position(at) + j.Size()}, growth)
 }
 
 // claim returns the units that the job's arena must own if a piece is to be its own.

@@ -150,7 +150,7 @@ func TestForgetKeepsWhatLiesBetweenLeavingPages(t *testing.T) {
 	r.Evict(r.Range.Bindings(r.Range.Idle()))
 	equal(r, "the driver's mappings, with two at the alias", r.device.Sim.Usage().Mappings, len(r.pageSizes(0))+2)
 	equal(r, "addresses left in the mapping", r.mappings[0].Size, 32*mib)
-	equal(r, "the index finds the buffer", r.arena.Locate(r.Index.Find(r.addr(middle)), r.addr(middle)), middle.Index())
+	equal(r, "the index finds the buffer", r.arena.Locate(r.index.Find(r.addr(middle)), r.addr(middle)), middle.Index())
 	r.checkBacking(middle)
 
 	r.release(middle)

@@ -1,6 +1,7 @@
 package place
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -56,16 +57,10 @@ func (idle *IdlePlain) Take(request arena.Request, store *pages.Store, payer *pa
 // TakeSmallest removes and returns the segment that is the least use to keep, unless it is
 // larger than most. There must be one.
 func (idle *IdlePlain) TakeSmallest(most int64) (_ segments.Span, ok bool) {
-	all, least := *idle, 0
-	for i, span := range all {
-		if span.Size < all[least].Size {
-			least = i
-		}
-	}
-	span := all[least]
+	span := slices.MinFunc(*idle, func(a, b segments.Span) int { return cmp.Compare(a.Size, b.Size) })
 	if span.Size > most {
 		return segments.Span{}, false
 	}
-	*idle = slices.Delete(all, least, least+1)
+	*idle = slices.DeleteFunc(*idle, func(other segments.Span) bool { return other == span })
 	return span, true
 }

@@ -35,12 +35,12 @@ func newRig(t *testing.T) *rig {
 	d.AddAccess(0)
 	r.store = pages.Store{Device: d, Paged: true, Events: new(history.Common)}
 	space := pages.NewSpace(d, 4*d.Total)
-	r.Range, r.Addresses, r.Index = pages.NewRange(d, space, d.Total), space, segments.NewIndex[arena.Owner]()
+	r.Init(pages.NewRange(d, space, d.Total), space, segments.NewIndex[arena.Owner]())
 	raw, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 	r.must(err)
 	line := d.NewTimeline(1, raw, timeline.Traits{})
 	r.arena.Account = new(pages.Account)
-	r.arena.Init(&arena.Shared{Index: r.Index, Sites: new(history.Sites)}, line)
+	r.arena.Init(&arena.Shared{Index: r.index, Sites: new(history.Sites)}, line)
 	t.Cleanup(func() {
 		r.device.Sim.Finish()
 		r.Close()

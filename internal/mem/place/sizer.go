@@ -58,8 +58,8 @@ func (s *pageSizer) piling(j *Job) bool {
 	return j.Arena.Serial == s.arena && j.Arena.Counts().Frees == s.frees
 }
 
-// grow notes a growth of a range that has so many bytes of pages, and returns the size of its largest page.
-func (s *pageSizer) grow(j *Job, backed int64) int64 {
+// grow notes a growth of a range whose backed units have pages, and returns the size of its largest page.
+func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
 	// A calm is long enough to have replaced every live buffer.
@@ -84,7 +84,7 @@ func (s *pageSizer) grow(j *Job, backed int64) int64 {
 		largest = onePage
 	case j.Regrowing:
 		largest = max(largest, RegrownPageSize)
-	case j.Size() > backed/hugeParts && s.doublings == 0:
+	case s.doublings == 0 && j.Size() > position(backed.Len())/hugeParts:
 		largest /= 2
 	}
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit

@@ -25,9 +25,9 @@ func NeedsFinePage(a *arena.Arena, size int64) bool {
 	return blocks.ClassOf(size) == blocks.Small && !a.SharesPages && !a.Whole
 }
 
-// firstUnit returns the unit from which a large job may grow.
+// firstUnit returns the unit from which the job may grow.
 func (j *Job) firstUnit() int {
-	if j.Arena.SharesPages {
+	if j.Arena.SharesPages || j.Class() == blocks.Small {
 		return 0
 	}
 	return smallZone
@@ -60,7 +60,7 @@ func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
 		r.free.addHoles(r.Range, j, class)
 		r.free.fine = r.free.units.Within(r.Range.Fine(), r.free.fine)
 		for run := range r.free.fine.Runs() {
-			return r.inUnit(j, run.Start, pages.Run{})
+			return r.fromUnit(j, run.Start, pages.Run{})
 		}
 	}
 	if r.mayExchange(j) && (j.Tight || j.Arena.SmallBytes() >= j.smallShare()) {
@@ -69,7 +69,7 @@ func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
 			if err := r.exchange(j, []pages.Binding{least}); err != nil {
 				return 0, err
 			}
-			return r.inUnit(j, least.Unit, pages.Run{})
+			return r.fromUnit(j, least.Unit, pages.Run{})
 		}
 	}
 	if j.Tight {
@@ -77,17 +77,5 @@ func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
 			return r.contiguous(j, fit, pages.Run{})
 		}
 	}
-	if j.Source == nil {
-		return 0, ErrMustGrow
-	}
-	growth, err := r.Range.Vacancy(1, 0)
-	if err != nil {
-		return 0, err
-	}
-	return r.inUnit(j, growth.Start, growth)
-}
-
-// inUnit serves the job at the start of a unit.
-func (r *Region) inUnit(j *Job, at int, growth pages.Run) (arena.Ref, error) {
-	return r.contiguous(j, stretch{position(at), position(at) + j.Size()}, growth)
+	return r.growInPlace(j, extension{growth: pages.Run{End: 1}})
 }

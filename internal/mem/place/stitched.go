@@ -28,11 +28,7 @@ type plan struct {
 
 // units returns the length of the plan's mapping.
 func (p plan) units() int {
-	n := p.head.page.Len() + p.growth + p.tail.page.Len()
-	for _, run := range p.whole {
-		n += run.Len()
-	}
-	return n
+	return p.head.page.Len() + pages.UnitsFor(sizeOf(p.whole)) + p.growth + p.tail.page.Len()
 }
 
 // plan returns the layout that needs the least growth.
@@ -154,6 +150,8 @@ func (r *Region) stitchAnew(j *Job, p plan) (_ arena.Ref, err error) {
 
 // stitched serves the job at an offset in a mapping.
 func (r *Region) stitched(j *Job, m *mapping, offset int64) (arena.Ref, error) {
+	r.clock++
+	m.lastUsed = r.clock
 	r.cover(j, m.runs, offset)
 	if err := r.admit(j); err != nil {
 		return 0, err

@@ -37,7 +37,7 @@ func Open(shared *Shared, device *timeline.Device, space *pages.Space, index *se
 	}
 	shared.windows++
 	w := &Window{space: space, unused: span, claims: claims{shared, map[position]struct{}{}, map[int64]int{}}}
-	w.Range, w.Addresses, w.Index = pages.NewRange(device, w, span.Size), w, index
+	w.Init(pages.NewRange(device, w, span.Size), w, index)
 	w.Permanent.Store(true)
 	return w, w.Range.Extend(0) // which cannot fail, since the addresses are there
 }
