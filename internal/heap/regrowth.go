@@ -68,12 +68,9 @@ func (st *State) splitIntact(c *Cache) (split bool) {
 			holes := slices.DeleteFunc(slices.Collect(st.holesByAge(donor)), func(hole arena.Hole) bool {
 				return hole.Class != blocks.Intact || donor != c && !donor.After(hole).Precedes(c.Line().ForMemory())
 			})
+			donor.Reclassify(holes, blocks.Large)
 			for _, hole := range holes {
-				donor.Cut(hole)
-			}
-			for _, hole := range holes { // only now, since adopting may spoil the other holes
 				home.AllowSplit(home.Outer(home.Run(hole.Span)))
-				donor.Adopt(hole.Span, blocks.Large, hole.Stamp)
 				split = true
 			}
 		})

@@ -107,11 +107,6 @@ func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
 	a.setSlack(i, uint32(size-n))
 }
 
-func (a *Arena) unmark(b *blocks.Block) {
-	a.tally(-1, b)
-	b.Marks = 0
-}
-
 func (a *Arena) tally(sign int64, b *blocks.Block) {
 	if a.Sparse != nil {
 		return

@@ -173,6 +173,16 @@ func (a *Arena) Cut(h Hole) {
 	}
 }
 
+// Reclassify gives some holes another class.
+func (a *Arena) Reclassify(holes []Hole, class blocks.Class) {
+	for _, h := range holes {
+		a.Cut(h)
+	}
+	for _, h := range holes { // only now, since adopting may spoil the other holes
+		a.Adopt(h.Span, class, h.Stamp)
+	}
+}
+
 // Locate returns the live or parked buffer that contains p, an address in one of
 // the arena's segments, or None.
 func (a *Arena) Locate(s *Segment, p cuda.DevicePtr) blocks.Index {

@@ -42,6 +42,17 @@ func (a *Arena) note(i blocks.Index) *note {
 	return &a.notes[b.Note-1]
 }
 
+// noNote is what is known of a buffer that has no note. Nothing writes to it.
+var noNote note
+
+// peek is note for a caller that only reads, and so gives no buffer a note.
+func (a *Arena) peek(i blocks.Index) *note {
+	if n := a.set.At(i).Note; n != 0 {
+		return &a.notes[n-1]
+	}
+	return &noNote
+}
+
 // Past returns the fence after the work of a block's previous life.
 func (a *Arena) Past(i blocks.Index) timeline.Fence { return a.Fence(a.set.At(i).Stamp) }
 
@@ -102,12 +113,7 @@ func (n *note) endUse(line *timeline.Timeline) {
 }
 
 // Users returns the other streams that have used a live block.
-func (a *Arena) Users(i blocks.Index) []*timeline.Timeline {
-	if a.set.At(i).Note == 0 {
-		return nil
-	}
-	return a.note(i).uses
-}
+func (a *Arena) Users(i blocks.Index) []*timeline.Timeline { return a.peek(i).uses }
 
 // A Guard is asked before each use of a buffer whose bytes are not always its own,
 // such as a graph's transient output.
@@ -120,20 +126,15 @@ type Guard interface {
 func (a *Arena) SetGuard(i blocks.Index, guard Guard) { a.note(i).guard = guard }
 
 // Guard returns the guard of a live or parked block, or nil.
-func (a *Arena) Guard(i blocks.Index) Guard {
-	if a.set.At(i).Note == 0 {
-		return nil
-	}
-	return a.note(i).guard
-}
+func (a *Arena) Guard(i blocks.Index) Guard { return a.peek(i).guard }
 
 // Kept reports whether a graph holds a block, or it waits for work beside that of its Users.
 func (a *Arena) Kept(i blocks.Index) bool {
-	return a.readers != nil || a.set.At(i).Note != 0 && (a.note(i).holds > 0 || len(a.note(i).fences) > 0)
+	return a.readers != nil || a.Held(i) || len(a.peek(i).fences) > 0
 }
 
 // Held reports whether a graph or a capture holds a block.
-func (a *Arena) Held(i blocks.Index) bool { return a.set.At(i).Note != 0 && a.note(i).holds > 0 }
+func (a *Arena) Held(i blocks.Index) bool { return a.peek(i).holds > 0 }
 
 // Hold keeps a live or parked block from reuse until Unhold.
 func (a *Arena) Hold(i blocks.Index) { a.addHolds(i, 1) }
@@ -163,11 +164,11 @@ func (a *Arena) Unhold(i blocks.Index, last timeline.Fences) {
 		return
 	}
 	n := a.addHolds(i, -1)
-	if b := a.set.At(i); b.State == blocks.Parked && n.holds == 0 {
-		a.meter.Add(0, -b.Size)
-	}
 	n.fences.Merge(last)
-	if a.set.At(i).State == blocks.Parked {
+	if b := a.set.At(i); b.State == blocks.Parked {
+		if n.holds == 0 {
+			a.meter.Add(0, -b.Size)
+		}
 		a.List()
 		a.settle(i, n)
 	}
@@ -222,9 +223,7 @@ func (a *Arena) AllWork(fences *timeline.Fences) {
 // live graphs.
 func (a *Arena) WorkOn(i blocks.Index, fences *timeline.Fences) {
 	fences.Add(a.Now())
-	if a.set.At(i).Note != 0 {
-		a.note(i).addWork(fences)
-	}
+	a.peek(i).addWork(fences)
 }
 
 func (n *note) addWork(fences *timeline.Fences) {

@@ -30,8 +30,8 @@ func (at Position) errBusy() error {
 func (a *Arena) PositionOf(i blocks.Index) Position {
 	b := a.set.At(i)
 	at := Position{addr: b.Addr, request: Request{N: b.Size - int64(b.Slack), External: a.External(i)}, class: b.Class}
-	if b.Note != 0 && a.note(i).alias != nil {
-		at.alias, at.class = a.note(i).alias, blocks.Large
+	if at.alias = a.peek(i).alias; at.alias != nil {
+		at.class = blocks.Large
 	}
 	a.Backing(i, func(span segments.Span) { at.pieces = append(at.pieces, span) })
 	return at
@@ -56,7 +56,7 @@ func (a *Arena) ServeAt(at Position) (_ Ref, work timeline.Fences, err error) {
 	}
 	for _, piece := range at.pieces {
 		if i := a.freeBlockOver(piece); i == blocks.None || a.set.At(i).Class != at.class {
-			a.reclassify(piece, at.class)
+			a.reclassifyAround(piece, at.class)
 		}
 	}
 	switch {
@@ -139,8 +139,8 @@ func (a *Arena) freeBlockOver(span segments.Span) blocks.Index {
 	return i
 }
 
-// reclassify gives a class to the holes of the other class that a span touches.
-func (a *Arena) reclassify(span segments.Span, class blocks.Class) {
+// reclassifyAround gives a class to the holes of the other class that a span touches.
+func (a *Arena) reclassifyAround(span segments.Span, class blocks.Class) {
 	if r := a.OwnsPagesOf; r != nil { // a page of two classes could never leave
 		span = r.Span(r.Outer(r.Run(span)))
 	}
@@ -149,9 +149,6 @@ func (a *Arena) reclassify(span segments.Span, class blocks.Class) {
 	for k, h := range holes {
 		first := max(h.Addr, start)
 		holes[k].Span = segments.Span{Addr: first, Size: int64(min(h.End(), end) - first)}
-		a.Cut(holes[k])
 	}
-	for _, h := range holes {
-		a.Adopt(h.Span, class, h.Stamp)
-	}
+	a.Reclassify(holes, class)
 }

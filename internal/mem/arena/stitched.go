@@ -88,9 +88,9 @@ func (a *Arena) blockAt(p cuda.DevicePtr, sorted []Hole) blocks.Index {
 
 // Backing yields the spans of the arena's segments that a buffer occupies.
 func (a *Arena) Backing(i blocks.Index, yield func(segments.Span)) {
-	parts := []blocks.Index{i}
-	if a.set.At(i).Note != 0 && a.note(i).alias != nil {
-		parts = a.note(i).pieces
+	parts := a.peek(i).pieces
+	if len(parts) == 0 {
+		parts = []blocks.Index{i}
 	}
 	for _, part := range parts {
 		yield(segments.Span{Addr: a.set.At(part).Addr, Size: a.set.At(part).Size})

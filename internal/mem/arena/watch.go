@@ -72,11 +72,12 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
 }
 
 func (a *Arena) sawFree(i blocks.Index, b *blocks.Block, tag uint64) {
-	if a.meter != nil && (b.Note == 0 || a.note(i).holds == 0) {
+	if a.meter != nil && !a.Held(i) {
 		a.meter.Add(0, -b.Size)
 	}
 	if b.Marks != 0 {
-		a.unmark(b)
+		a.tally(-1, b)
+		b.Marks = 0
 	}
 	if a.byAddress != nil {
 		a.byAddress.remove(b.Addr, i)
