@@ -58,9 +58,7 @@ func anchoredBytes(p *Pool) (bytes int64) {
 	for c := range p.caches {
 		if anchored(c) {
 			c.Exclusive(func() {
-				for _, hole := range c.Holes(nil, c.Grain) {
-					bytes += hole.Size
-				}
+				bytes += c.holeBytes()
 				c.EachPending(func(size int64, _ timeline.Fences, _ timeline.Fence) { bytes += size })
 			})
 		}

@@ -24,7 +24,9 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	if kept := st.keptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
-	f.Stats.Limit = st.store.LimitOn(&d.Pool.account)
+	if !d.Pool.account.SharesLimit(&st.defaultPool.account) { // the second limit does not bind it
+		f.Stats.Limit = st.store.Limit()
+	}
 	countsAllPools := shortage == pages.DeviceFull || shortage == pages.OverLimit && f.Stats.Limit == st.store.Limit()
 	if kept := st.anchoredFrom(d.Pool); kept > 0 && countsAllPools {
 		f.Reason += fmt.Sprintf(", counting %dMiB that other pools have freed and a graph may still use (delete the graph, or empty those pools' caches)", kept>>20)

@@ -35,6 +35,14 @@ func (st *State) holesByAge(c *Cache) iter.Seq[arena.Hole] {
 	return st.byAge(c, st.holes)
 }
 
+// holeBytes returns the size of c's holes. The caller holds c's lock.
+func (c *Cache) holeBytes() (bytes int64) {
+	for _, hole := range c.Holes(nil, c.Grain) {
+		bytes += hole.Size
+	}
+	return bytes
+}
+
 // eachBusy calls f for each piece of c's freed memory that unfinished work keeps from
 // leaving it, with the fences of that work. It leaves out what waits for a collective,
 // since that may be waiting for us on another rank. The caller holds c's lock.

@@ -135,7 +135,7 @@ func growIdle(st *State, size int64) error {
 	if st.store.Paged {
 		return st.growHome(size, pages.UsualPageSize)
 	}
-	span, err := st.store.AllocPlain(min(size, place.PlainPiece), nil)
+	span, err := st.store.AllocWhole(snapshot.Plain, min(size, place.PlainPiece), nil)
 	if err == nil {
 		st.idlePlain = append(st.idlePlain, span)
 	}
@@ -187,7 +187,7 @@ func idleBytes(st *State) (bytes int64) {
 	for run := range st.home.Range.Idle().Runs() {
 		bytes += max(0, st.home.Range.Inner(run).Size())
 	}
-	return bytes + st.idlePlain.Bytes() + st.idleManaged.Bytes()
+	return bytes + st.idleWhole()
 }
 
 // SetLimit changes the most that the pool may hold from now on.

@@ -33,7 +33,10 @@ const (
 
 // Managed is the backing of managed memory with some advice. Pools with the same advice have equal
 // backings, and so hand segments straight to each other.
-type Managed struct{ Advice Advice }
+type Managed struct {
+	Plain
+	Advice Advice
+}
 
 // Check fails unless the advice makes sense and the device has managed memory.
 func (b Managed) Check(d *timeline.Device) error {
@@ -64,12 +67,7 @@ func (Managed) Traits(*Pool) arena.Traits {
 // Place implements [Backing].
 func (b Managed) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	advise := func(span segments.Span) error { return b.advise(st.heap.Device, span) }
-	return st.placeWhole(c, request, effort, &st.idleManaged, st.store.AllocManaged, advise)
-}
-
-// Release implements [Backing].
-func (Managed) Release(st *State, _ *Cache, spans []segments.Span) {
-	st.idleManaged = append(st.idleManaged, spans...)
+	return st.placeWhole(c, request, effort, advise)
 }
 
 // advise gives a segment the backing's advice, in place of any that it had.

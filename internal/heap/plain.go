@@ -22,17 +22,16 @@ func (Plain) Traits(*Pool) arena.Traits {
 
 // Place implements [Backing].
 func (Plain) Place(st *State, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
-	return st.placeWhole(c, request, effort, &st.idlePlain, st.store.AllocPlain, nil)
+	return st.placeWhole(c, request, effort, nil)
 }
 
 // placeWhole is [Backing.Place] for a backing of whole segments, each of which is one allocation
 // of the driver's. prepare, if set, is called before the cache gets a segment.
-func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle *place.IdlePlain,
-	allocate func(int64, *pages.Account) (segments.Span, error), prepare func(segments.Span) error,
-) (arena.Ref, error) {
+func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, prepare func(segments.Span) error) (arena.Ref, error) {
 	if ref := c.Serve(request); ref != 0 {
 		return ref, nil
 	}
+	idle := st.idleOf(c.Kind)
 	span, ok := idle.Take(request, &st.store, c.Account)
 	if !ok {
 		if !effort.Grow {
@@ -42,7 +41,7 @@ func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle
 		err := c.Account.Admit(size)
 		if err == nil {
 			st.Evict(size - st.store.Spare(c.Account))
-			span, err = allocate(size, c.Account)
+			span, err = st.store.AllocWhole(c.Kind, size, c.Account)
 		}
 		if err != nil {
 			return 0, err
@@ -62,23 +61,25 @@ func (st *State) placeWhole(c *Cache, request arena.Request, effort Effort, idle
 }
 
 // Release implements [Backing].
-func (Plain) Release(st *State, _ *Cache, spans []segments.Span) {
-	st.idlePlain = append(st.idlePlain, spans...)
+func (Plain) Release(st *State, c *Cache, spans []segments.Span) {
+	idle := st.idleOf(c.Kind)
+	*idle = append(*idle, spans...)
+}
+
+// idleOf returns the plain or the managed segments that no cache owns.
+func (st *State) idleOf(kind snapshot.SegmentKind) *place.IdlePlain {
+	if kind == snapshot.Managed {
+		return &st.idleManaged
+	}
+	return &st.idlePlain
 }
 
 // noteOutgrown is called when no idle segment could serve a request of size bytes. Where
 // requests keep growing, such segments would pile up until the device is full, so it sets
 // a bound on them.
 func (st *State) noteOutgrown(c *Cache, size int64) {
-	idle := func() int64 {
-		bytes := st.idleWhole()
-		for _, hole := range c.Holes(nil, c.Grain) {
-			bytes += hole.Size
-		}
-		return bytes
-	}
 	// Once there is a bound, there may be too many to count at every miss.
-	if keep := max(size, 2*place.PlainPiece, st.store.Reserved()/8); st.heap.plainToKeep.Load() > 0 || idle() > keep {
+	if keep := max(size, 2*place.PlainPiece, st.store.Reserved()/8); st.heap.plainToKeep.Load() > 0 || st.idleWhole()+c.holeBytes() > keep {
 		st.heap.plainToKeep.Store(keep)
 	}
 }
@@ -100,18 +101,15 @@ func (st *State) shedOutgrown() {
 // freeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
 func (st *State) freeIdlePlain(keep, floor int64) (released int64) {
-	for _, idle := range [...]*place.IdlePlain{&st.idleManaged, &st.idlePlain} {
+	for _, kind := range [...]snapshot.SegmentKind{snapshot.Managed, snapshot.Plain} {
+		idle := st.idleOf(kind)
 		for len(*idle) > 0 && st.store.Reserved() > keep {
 			span, ok := idle.TakeSmallest(st.store.Reserved() - floor)
 			if !ok {
 				break
 			}
 			st.leavingPlain++
-			if idle == &st.idleManaged {
-				st.store.FreeManaged(span, st.Unlocked)
-			} else {
-				st.store.FreePlain(span, st.Unlocked)
-			}
+			st.store.FreeWhole(kind, span, st.Unlocked)
 			st.leavingPlain--
 			st.progress()
 			released += span.Size

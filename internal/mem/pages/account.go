@@ -221,11 +221,11 @@ func (s *Store) KeepFloors() { _ = s.fillFloors() }
 
 func (s *Store) fillFloors() error {
 	for gap := -s.Spare(nil); s.Paged && gap > 0; {
-		size := min(s.largestAfter(s.reserved), UsualPageSize)
+		size := min(s.Largest(), UsualPageSize)
 		if gap < size {
 			size = UnitSize
 		}
-		if s.limit > 0 && s.reserved+size > s.limit {
+		if s.limit > 0 && s.Reserved()+size > s.limit {
 			return OverLimit
 		}
 		page, err := s.create(size)

@@ -59,12 +59,7 @@ func (r *Range) Extend(n int) error {
 }
 
 // Base returns the first address, or 0.
-func (r *Range) Base() cuda.DevicePtr {
-	if len(r.extents) == 0 {
-		return 0
-	}
-	return r.extents[0].Addr
-}
+func (r *Range) Base() cuda.DevicePtr { return r.FirstExtent().Addr }
 
 // Contains reports whether an address is in the range.
 func (r *Range) Contains(p cuda.DevicePtr) bool {

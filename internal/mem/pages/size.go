@@ -33,14 +33,12 @@ func LargestFor(a *Account, taken int64) int64 {
 func (s *Store) ScaleRoom(times int64) { s.roomScale = times }
 
 // Largest returns the size of the largest page that the room which is left allows.
-func (s *Store) Largest() int64 { return s.largestAfter(s.reserved) }
+func (s *Store) Largest() int64 { return s.largest(s.Reserved(), s.outside) }
 
 // LargestAtStart returns the size of the largest page to make when nobody holds any memory.
 func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
 
-// largestAfter returns the size of the largest page to make when so many bytes are taken.
-func (s *Store) largestAfter(taken int64) int64 { return s.largest(taken, s.outside) }
-
+// largest returns the size of the largest page to make when we have taken so many bytes, and others hold outside.
 func (s *Store) largest(taken, outside int64) int64 {
 	scale := max(s.roomScale, 1)
 	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
@@ -61,20 +59,20 @@ func largestIn(room, parts int64) int64 {
 // so many bytes of it are idle.
 func (s *Store) NearlyFull(idle int64) bool {
 	// It is asked for each new mapping, so it spares the driver call where it can.
-	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.reserved, s.underLimit(nil))
+	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.Reserved(), s.underLimit(nil))
 	if idle+roughRoom >= s.Device.Total/8 {
 		return false
 	}
 	underLimit, onDevice, err := s.Room(nil)
 	room := min(underLimit, onDevice)
-	return err == nil && idle+room+s.Spare(nil) < (s.reserved+room)/32
+	return err == nil && idle+room+s.Spare(nil) < (s.Reserved()+room)/32
 }
 
 // noteOutside records how much of the device others hold. It keeps only a rough figure,
 // so that the same calls make the same pages on devices that differ by a little.
 func (s *Store) noteOutside(deviceFree int64) {
 	step := max(s.Device.Total/16, 1)
-	s.outside = max(0, s.Device.Total-deviceFree-s.reserved) / step * step
+	s.outside = max(0, s.Device.Total-deviceFree-s.Reserved()) / step * step
 }
 
 // cut returns the sizes of pages that add up to each length in turn. It picks the sizes
@@ -82,10 +80,10 @@ func (s *Store) noteOutside(deviceFree int64) {
 func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int64) {
 	var picked [len(s.spare)]int
 	spareLeft := s.Spare(payer)
-	taken := s.reserved - spareLeft
+	taken := s.Reserved() - spareLeft
 	for _, left := range lengths {
 		for left > 0 {
-			most := s.largestAfter(taken)
+			most := s.largest(taken, s.outside)
 			if largest == UnitSize {
 				most = UnitSize
 			}

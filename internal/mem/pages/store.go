@@ -36,11 +36,10 @@ type Store struct {
 
 	limit int64 // the most to reserve, or 0
 	// main and apart are the two sides that pools are on: see [Store.Open]. Only main has a limit.
-	main, apart    Account
-	reserved, peak int64
+	main, apart Account
 	// allocations counts the driver's, each of which is a page or a whole segment, and bytes their sizes.
 	allocations, bytes Counter
-	managed            int64 // the part of reserved that is managed memory
+	managed            int64 // the part of bytes that is managed memory
 	roomScale          int64 // see ScaleRoom
 
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
@@ -67,20 +66,18 @@ func (s *Store) count(delta int64) {
 	}
 	s.allocations.Change(int64(cmp.Compare(delta, 0)))
 	s.bytes.Change(delta)
-	s.reserved += delta
-	s.peak = max(s.peak, s.reserved)
 	s.Events.Add(snapshot.Event{Action: action, Size: max(delta, -delta), Stream: snapshot.NoStream})
 }
 
 // Reserved returns the bytes that are held from the driver.
-func (s *Store) Reserved() int64 { return s.reserved }
+func (s *Store) Reserved() int64 { return s.bytes.Current }
 
 // Peak returns the most that has been reserved since [Store.ResetPeaks].
-func (s *Store) Peak() int64 { return s.peak }
+func (s *Store) Peak() int64 { return s.bytes.Peak }
 
 // ResetPeaks makes each peak the current value.
 func (s *Store) ResetPeaks() {
-	s.peak, s.allocations.Peak, s.bytes.Peak = s.reserved, s.allocations.Current, s.reserved
+	s.allocations.Peak, s.bytes.Peak = s.allocations.Current, s.bytes.Current
 }
 
 // Counters returns the count of the driver's allocations, which are pages and whole segments, and of their bytes.
@@ -101,14 +98,6 @@ func (s *Store) SetDefaultLimit(bytes int64) { s.main.limit = bytes }
 // Limit returns the limit that all pools share, or 0.
 func (s *Store) Limit() int64 { return s.limit }
 
-// LimitOn returns the least limit that binds an account, other than its own, or 0.
-func (s *Store) LimitOn(a *Account) int64 {
-	if a.side == &s.apart {
-		return s.limit
-	}
-	return s.LeastLimit()
-}
-
 // LeastLimit returns the smaller of the store's two limits, or 0 if there is neither.
 func (s *Store) LeastLimit() int64 {
 	return min(cmp.Or(s.limit, s.main.limit), cmp.Or(s.main.limit, s.limit))
@@ -120,7 +109,7 @@ func (s *Store) DefaultBytes() int64 {
 	if s.apart.bytes > 0 {
 		return s.main.bytes
 	}
-	return s.reserved
+	return s.Reserved()
 }
 
 // LimitFor returns the most that may be reserved for the sake of payer, which may be nil, or 0 if there is no limit.
@@ -133,7 +122,7 @@ func (s *Store) LimitFor(payer *Account) int64 {
 
 // underLimit returns how much more may be reserved for the sake of payer.
 func (s *Store) underLimit(payer *Account) int64 {
-	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.reserved
+	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.Reserved()
 }
 
 // Room returns how much more the limits allow payer, which may be nil, and how much the device has
@@ -147,9 +136,9 @@ func (s *Store) Room(payer *Account) (underLimit, onDevice int64, err error) {
 	if err == nil {
 		// The driver calls managed memory free until it has moved to the device, and does not
 		// say how much has. So others are taken to hold what they did, as far as that can be.
-		least := total - onDevice - s.reserved
+		least := total - onDevice - s.Reserved()
 		s.others = min(max(s.others, least), least+s.managed)
-		onDevice = total - s.reserved - s.others
+		onDevice = total - s.Reserved() - s.others
 	}
 	return s.underLimit(payer), onDevice - s.Headroom, err
 }
@@ -270,7 +259,7 @@ func (s *Store) dropSpare(bytes int64) {
 // Trim releases spare pages that are not set aside, until at most keep bytes
 // are reserved.
 func (s *Store) Trim(keep int64) {
-	if excess := min(s.reserved-keep, s.Spare(nil)); excess > 0 {
+	if excess := min(s.Reserved()-keep, s.Spare(nil)); excess > 0 {
 		s.dropSpare(excess)
 		s.KeepFloors() // a large page may have gone where a part of it was set aside
 	}
@@ -279,7 +268,7 @@ func (s *Store) Trim(keep int64) {
 // Close releases the spare pages and forgets the rest, which the caller frees.
 func (s *Store) Close() {
 	s.dropSpare(s.spareBytes)
-	s.reserved, s.managed, s.floors = 0, 0, nil
+	s.bytes.Current, s.managed, s.floors = 0, 0, nil
 }
 
 func (s *Store) create(size int64) (*Page, error) {
@@ -345,50 +334,37 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 	return err
 }
 
-// AllocPlain returns memory that has its own addresses.
-func (s *Store) AllocPlain(size int64, payer *Account) (segments.Span, error) {
+// AllocWhole returns a plain or a managed segment, which has its own addresses. The driver would grant
+// more managed memory than the device has, which can hang it, so this never does.
+func (s *Store) AllocWhole(kind snapshot.SegmentKind, size int64, payer *Account) (segments.Span, error) {
 	if err := s.Admit(size, payer); err != nil {
 		return segments.Span{}, err
 	}
 	s.dropSpare(min(size, s.Spare(payer)))
-	span := segments.Span{Size: size}
-	err := s.acquire("allocate a plain segment", size, func() (err error) {
-		span.Addr, err = s.Device.Driver.MemAlloc(size)
-		return err
-	})
-	return span, err
-}
-
-// AllocManaged is AllocPlain for managed memory. The driver would grant more than the device
-// has, which can hang it, so this never does.
-func (s *Store) AllocManaged(size int64, payer *Account) (segments.Span, error) {
-	if err := s.Admit(size, payer); err != nil {
-		return segments.Span{}, err
-	}
-	s.dropSpare(min(size, s.Spare(payer)))
-	if err := s.checkRoom(size); err != nil {
-		return segments.Span{}, err
+	what, allocate := "allocate a plain segment", s.Device.Driver.MemAlloc
+	if kind == snapshot.Managed {
+		if err := s.checkRoom(size); err != nil {
+			return segments.Span{}, err
+		}
+		what, allocate = "allocate managed memory", s.Device.Driver.MemAllocManaged
 	}
 	span := segments.Span{Size: size}
-	err := s.acquire("allocate managed memory", size, func() (err error) {
-		span.Addr, err = s.Device.Driver.MemAllocManaged(size)
+	err := s.acquire(what, size, func() (err error) {
+		span.Addr, err = allocate(size)
 		return err
 	})
-	if err == nil {
+	if err == nil && kind == snapshot.Managed {
 		s.managed += size
 	}
 	return span, err
 }
 
-// FreePlain frees plain memory. That waits for the device, so it happens inside
+// FreeWhole undoes AllocWhole. That waits for the device, so it happens inside
 // unlocked, which must drop the caller's locks around the call that it is given.
-func (s *Store) FreePlain(span segments.Span, unlocked func(func())) {
+func (s *Store) FreeWhole(kind snapshot.SegmentKind, span segments.Span, unlocked func(func())) {
 	unlocked(func() { s.Device.Undo(func() error { return s.Device.Driver.MemFree(span.Addr) }) })
 	s.count(-span.Size)
-}
-
-// FreeManaged is FreePlain for managed memory.
-func (s *Store) FreeManaged(span segments.Span, unlocked func(func())) {
-	s.FreePlain(span, unlocked)
-	s.managed -= span.Size
+	if kind == snapshot.Managed {
+		s.managed -= span.Size
+	}
 }

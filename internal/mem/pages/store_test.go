@@ -133,7 +133,7 @@ func TestStoreRefusesBeforeItMakesAnything(t *testing.T) {
 		b.store.Headroom = c.headroom
 		b.store.SetLimit(c.limit)
 		b.refuse(nil, c.want, page, page, unit)
-		_, err := b.store.AllocPlain(2*page+unit, nil)
+		_, err := b.store.AllocWhole(snapshot.Plain, 2*page+unit, nil)
 		if !errors.Is(err, c.want) || err.Error() != name {
 			t.Errorf("a plain segment: got error %v, want %q", err, name)
 		}
@@ -155,10 +155,10 @@ func TestPlainSegmentsDisplaceSparePages(t *testing.T) {
 	b := newBench(t, sim.Config{})
 	b.store.SetLimit(2 * page)
 	b.Put(b.take(nil, page, page)...)
-	span, err := b.store.AllocPlain(page, nil)
+	span, err := b.store.AllocWhole(snapshot.Plain, page, nil)
 	b.must(err)
 	b.want(2*page, page)
-	b.store.FreePlain(span, func(free func()) {
+	b.store.FreeWhole(snapshot.Plain, span, func(free func()) {
 		b.want(2*page, page)
 		free()
 	})
@@ -214,9 +214,9 @@ func TestFloorWithNoVirtualMemoryKeepsRoom(t *testing.T) {
 	b.store.SetLimit(2 * page)
 	b.must(b.store.SetFloor(account, 2*page))
 	b.want(0, 0)
-	_, err := b.store.AllocPlain(unit, nil)
+	_, err := b.store.AllocWhole(snapshot.Plain, unit, nil)
 	wantError(t, "another's allocation", err, pages.OverLimit)
-	span, err := b.store.AllocPlain(2*page, account)
+	span, err := b.store.AllocWhole(snapshot.Plain, 2*page, account)
 	b.must(err)
-	b.store.FreePlain(span, func(free func()) { free() })
+	b.store.FreeWhole(snapshot.Plain, span, func(free func()) { free() })
 }

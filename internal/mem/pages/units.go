@@ -105,7 +105,7 @@ func (u Units) Len() (n int) {
 }
 
 // Has reports whether a unit is in the set.
-func (u Units) Has(unit int) bool { return unit/64 < len(u) && u[unit/64]>>(unit%64)&1 != 0 }
+func (u Units) Has(unit int) bool { return u.word(unit/64)>>(unit%64)&1 != 0 }
 
 // Without appends to dst[:0] the units that are not in other.
 func (u Units) Without(other, dst Units) Units {
@@ -210,10 +210,7 @@ func (u Units) LongRuns(n int) iter.Seq[Run] {
 
 // startsOf returns the bits of a word at which n units in a row begin, for n up to 64.
 func (u Units) startsOf(n, word int) uint64 {
-	low, high := u[word], uint64(0)
-	if word+1 < len(u) {
-		high = u[word+1]
-	}
+	low, high := u[word], u.word(word+1)
 	for have := 1; have < n && low != 0; {
 		step := min(have, n-have)
 		low &= low>>step | high<<(64-step)
