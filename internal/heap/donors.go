@@ -60,6 +60,8 @@ func familyOf(c *Cache) family {
 // donorNotes are what the list remembers of one cache.
 type donorNotes struct {
 	slackPolicy
+	// family is the one that the cache was listed in. A caller-ordered pool's cache may have changed its line since.
+	family family
 	// nextLook is the first work to end under its holes, if too many are busy to list at every
 	// miss, or if they wait for the whole device, which can take long.
 	nextLook timeline.Fence

@@ -1,9 +1,12 @@
 package heap_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
@@ -42,4 +45,31 @@ func TestStreamTakesItsOtherPoolsMemoryWithNoWait(t *testing.T) {
 	f.Free(b)
 	testalloc.Equal(t, "reserved", f.Stats().Reserved, 64*mib)
 	testalloc.Equal(t, "waits", f.Sim.Calls("StreamWaitEvent")+f.Sim.Calls("EventSynchronize"), 0)
+}
+
+// A caller-ordered pool's cache becomes a donor on a capture's lane, and is back on its stream when it stops being one.
+func TestDonorThatChangedItsLineIsForgotten(t *testing.T) {
+	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	for range 10 {
+		pool, err := capture.NewPool(f.Allocator, "ordered", capture.CallerOrdered())
+		f.Must(err)
+		foreign, err := capture.Announce(s, pool)
+		f.Must(err)
+		var graph cuda.Graph
+		f.Must(s.Do(func(raw cuda.Stream) (err error) {
+			f.Must(f.Sim.StreamBeginCapture(raw, cuda.CaptureRelaxed))
+			f.Churn(s, 2*mib)
+			f.Churn(s, 8*mib) // a miss after a free
+			graph, err = f.Sim.StreamEndCapture(raw)
+			return err
+		}))
+		f.Must(foreign.End(graph))
+		f.Must(errors.Join(f.Do(func() error { return f.Sim.GraphDestroy(graph) }), foreign.Close(), pool.Close()))
+	}
+	f.Sync(s)
+	f.Heap.Inspect(func(st *heap.State) {
+		st.SweepAll()
+		testalloc.Equal(t, "families", st.Families(), 0)
+	})
 }

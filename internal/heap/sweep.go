@@ -43,7 +43,8 @@ func (st *State) sweep(except *Cache, all bool) {
 		if c == nil { // it has been removed since
 			continue
 		}
-		st.families[familyOf(c)] = append(st.families[familyOf(c)], c)
+		key := familyOf(c)
+		c.asDonor.family, st.families[key] = key, append(st.families[key], c)
 		if _, stays := visit(c); stays {
 			st.listed = append(st.listed, c)
 		}
@@ -52,7 +53,7 @@ func (st *State) sweep(except *Cache, all bool) {
 }
 
 func (st *State) leaveFamily(c *Cache) {
-	key := familyOf(c)
+	key := c.asDonor.family
 	if rest := slices.DeleteFunc(st.families[key], func(other *Cache) bool { return other == c }); len(rest) > 0 {
 		st.families[key] = rest
 	} else {
