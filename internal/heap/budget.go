@@ -65,7 +65,7 @@ func allowance(transient int64) int64 {
 
 // settle waits for every stream's work, and takes the caches' idle memory from them.
 func settle(ctx context.Context, st *State) (err error) {
-	h := st.Heap()
+	h := st.heap
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
 		return err
 	}
@@ -87,30 +87,25 @@ func setAside(st *State, workingSet int64) (left int64, err error) {
 	}
 	kept := min(max(0, workingSet-st.workBytes()), free)
 	if size := max(kept, promised-st.store.Reserved()); size > 0 && st.store.Paged {
-		if err := st.growHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize); err != nil {
-			return 0, shortageAsError(err)
+		err := st.growHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize)
+		if _, short := errors.AsType[pages.Shortage](err); short {
+			err = fmt.Errorf("%w: set the warm-up's memory aside: %w", fault.ErrOutOfMemory, err)
+		}
+		if err != nil {
+			return 0, err
 		}
 	}
 	st.workingSet = workingSet
 	return free - kept + elasticBytes(st), nil
 }
 
-func shortageAsError(err error) error {
-	if _, short := errors.AsType[pages.Shortage](err); short {
-		return fmt.Errorf("%w: set the warm-up's memory aside: %w", fault.ErrOutOfMemory, err)
-	}
-	return err
-}
-
 // elasticBytes returns the memory of the elastic buffers that are awake.
 func elasticBytes(st *State) (bytes int64) {
-	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) {
-			if c.Role == Elastic && !p.account.Suspended() {
-				bytes += c.Counts().Live
-			}
-		})
-	}
+	st.index.each(func(c *Cache) {
+		if c.Role == Elastic && !c.Account.Suspended() {
+			bytes += c.Counts().Live
+		}
+	})
 	return bytes
 }
 

@@ -77,7 +77,7 @@ const (
 func (st *State) addCache(p *Pool, role Role, backing Backing, line *timeline.Timeline) *Cache {
 	c := st.index.add(p, backing.Traits(p), line)
 	if c.Role, c.backing = role, backing; p.keepers.watching {
-		c.SetReaders(&p.keepers)
+		c.SetReaders(p)
 	}
 	st.watch(c)
 	p.caches[c] = struct{}{}

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -33,7 +32,7 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 			}
 		}
 	}
-	same("the home range's owned units", mapped, int64(st.home.Range.Owned().Len())*pages.UnitSize)
+	same("the home range's owned units", mapped, st.home.Range.Owned().Size())
 	for _, p := range stats.Pools {
 		same(fmt.Sprintf("pool %v reserved", p.ID), byPool[p.ID].Reserved(), p.Reserved)
 		same(fmt.Sprintf("pool %v live", p.ID), live[uint64(p.ID)], p.Live)

@@ -64,13 +64,11 @@ func (st *State) AwaitCallers() {
 // finished. It returns the releases that may wait for the device, which the caller
 // makes without the lock.
 func (st *State) Empty() (releases []func() error) {
-	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) {
-			if sparse, ok := c.backing.(Sparse); ok {
-				sparse.Close()
-			}
-		})
-	}
+	st.index.each(func(c *Cache) {
+		if sparse, ok := c.backing.(Sparse); ok {
+			sparse.Close()
+		}
+	})
 	for _, annex := range st.annexes {
 		annex.Close()
 	}

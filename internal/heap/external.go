@@ -84,9 +84,7 @@ func (st *State) Layout() Layout {
 	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls
 	if count <= few || since < 0 || since >= count/16 || st.store.Reserved() != e.measuredAt.reserved {
 		var free int64
-		for _, p := range st.pools {
-			free += p.FreeBlocks()
-		}
+		st.index.each(func(c *Cache) { free += int64(c.FreeBlocks()) })
 		e.freeBlocks.Change(free - e.freeBlocks.Current)
 		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)
 		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved()

@@ -44,7 +44,7 @@ func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
 	kept, stats := &snapshot.Failure{DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures}, f.Stats
 	switch shortage {
 	case pages.DeviceFull:
-		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.Heap().Device.Total-st.store.Headroom)
+		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.heap.Device.Total-st.store.Headroom)
 	case pages.OverLimit:
 		kept.Bound, kept.Limit = snapshot.AllocatorLimit, stats.Limit
 	case pages.OverPoolLimit:

@@ -25,14 +25,12 @@ func (g *grace) await(st *State, d Demand, only *Pool, held int64) (waited bool,
 
 // heldDuringCapture returns the freed bytes that are held, or 0 if no open capture could let any go.
 func heldDuringCapture(st *State) (bytes int64) {
-	if h := st.Heap(); !h.Device.Watched() || !h.Captures.MayLetGo() {
+	if h := st.heap; !h.Device.Watched() || !h.Captures.MayLetGo() {
 		return 0
 	}
-	for _, p := range st.pools {
-		p.EachCache(func(c *Cache) {
-			_, held := c.Parked()
-			bytes += held
-		})
-	}
+	st.index.each(func(c *Cache) {
+		_, held := c.Parked()
+		bytes += held
+	})
 	return bytes
 }

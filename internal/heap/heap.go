@@ -59,10 +59,9 @@ type Heap struct {
 	// Sites are the call stacks and labels of buffers.
 	Sites history.Sites
 
-	config    Config
-	finder    Finder
-	externals arena.Externals
-	streams   sync.Map // the streamState of each entry of Leases
+	config  Config
+	finder  Finder
+	streams sync.Map // the streamState of each entry of Leases
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	peersGraph  atomic.Bool

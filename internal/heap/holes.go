@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
-	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -57,13 +56,18 @@ func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 			f(bytes, work)
 		}
 	}
+	reportBlock := report
 	if sparse, ok := c.backing.(Sparse); ok {
-		report = sparseReport(c, sparse, report)
+		sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
+		// The size of its one block is that of its addresses, not of its memory.
+		reportBlock = func(_ int64, others timeline.Fences, own timeline.Fence) {
+			report(c.Sparse.Owned().Size(), others, own)
+		}
 	}
 	for hole := range st.holesByAge(c) {
-		report(hole.Size, nil, c.After(hole))
+		reportBlock(hole.Size, nil, c.After(hole))
 	}
-	c.EachPending(report)
+	c.EachPending(reportBlock)
 }
 
 // workOnIdle returns the work that keeps freed memory from going back to the driver.
@@ -84,13 +88,4 @@ func (st *State) workOnIdle() (all timeline.Fences) {
 // isLeaving reports whether the cache has memory that was given back and is still mapped.
 func isLeaving(c *Cache) bool {
 	return c.Role == Elastic && c.Sparse.IdleBytes() > 0
-}
-
-// sparseReport reports the memory that is leaving a sparse cache. It returns how to report
-// the cache's one block, whose size is that of its addresses.
-func sparseReport(c *Cache, sparse Sparse, report func(int64, timeline.Fences, timeline.Fence)) func(int64, timeline.Fences, timeline.Fence) {
-	sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
-	return func(_ int64, others timeline.Fences, own timeline.Fence) {
-		report(int64(c.Sparse.Owned().Len())*pages.UnitSize, others, own)
-	}
 }

@@ -24,7 +24,7 @@ type Index struct {
 // NewIndex returns an index with no cache.
 func (h *Heap) NewIndex() *Index {
 	x := &Index{caches: map[*arena.Arena]*Cache{}}
-	x.shared.Index, x.shared.Sites, x.shared.Externals = segments.NewIndex[arena.Owner](), &h.Sites, &h.externals
+	x.shared.Index, x.shared.Sites, x.shared.Externals = segments.NewIndex[arena.Owner](), &h.Sites, new(arena.Externals)
 	return x
 }
 
@@ -58,9 +58,7 @@ func (x *Index) Drop(c *Cache, p cuda.DevicePtr) {
 
 // Clear closes every cache, and forgets all segments.
 func (x *Index) Clear() {
-	for _, c := range x.caches {
-		c.Exclusive(c.Close)
-	}
+	x.each((*Cache).Close)
 	clear(x.caches)
 	x.shared.Index.Clear()
 }
@@ -70,6 +68,13 @@ func (x *Index) Caches() []*Cache { return inOrder(maps.Values(x.caches)) }
 
 func inOrder(caches iter.Seq[*Cache]) []*Cache {
 	return slices.SortedFunc(caches, func(a, b *Cache) int { return cmp.Compare(a.Serial, b.Serial) })
+}
+
+// each calls f under the lock of each cache, in no fixed order.
+func (x *Index) each(f func(*Cache)) {
+	for _, c := range x.caches {
+		c.Exclusive(func() { f(c) })
+	}
 }
 
 // together runs f under the locks of all caches.

@@ -27,7 +27,7 @@ type keepers struct {
 func (*State) AddKeeper(p *Pool, g Launcher) {
 	k := &p.keepers
 	k.watching = true
-	p.EachCache(func(c *Cache) { c.SetReaders(k) })
+	p.EachCache(func(c *Cache) { c.SetReaders(p) })
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	k.graphs = append(k.graphs, g)
@@ -43,9 +43,6 @@ func (*State) RemoveKeeper(p *Pool, g Launcher, last timeline.Fences) {
 	k.closed.Merge(last)
 }
 
-// Launches returns fences after the launches so far of the pool's keepers, present and past.
-func (p *Pool) Launches() timeline.Fences { return p.keepers.Work() }
-
 // LaunchesOver returns fences after the launches so far of every graph that may use a buffer.
 func (st *State) LaunchesOver(b Buffer) timeline.Fences {
 	fences := b.Pool().Launches()
@@ -53,8 +50,9 @@ func (st *State) LaunchesOver(b Buffer) timeline.Fences {
 	return fences
 }
 
-// Work implements [arena.Readers].
-func (k *keepers) Work() (fences timeline.Fences) {
+// Launches returns fences after the launches so far of the pool's keepers, present and past. It implements [arena.Readers].
+func (p *Pool) Launches() (fences timeline.Fences) {
+	k := &p.keepers
 	k.mu.Lock()
 	defer k.mu.Unlock()
 	fences.Merge(k.closed)

@@ -52,7 +52,7 @@ func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (
 }
 
 func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
-	h := st.Heap()
+	h := st.heap
 	released = trim(st, keep)
 	if st.store.Reserved() <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
@@ -209,12 +209,12 @@ func (p *Handle) Reserve(total int64) error {
 	return p.Exclusive(func(st *State, pool *Pool) error {
 		account := &pool.account
 		return st.Satisfy(Demand{Size: max(0, total-account.Bytes()), Pool: pool, Stream: snapshot.NoStream}, func(bool) error {
-			switch _, err := p.PoolIn(st.Heap()); {
+			switch _, err := p.PoolIn(st.heap); {
 			case err != nil: // it was closed while the lock was dropped
 				return err
 			case !account.Awake():
 				return fault.ErrAsleep
-			case total > st.Heap().Device.Total:
+			case total > st.heap.Device.Total:
 				return pages.DeviceFull
 			}
 			st.Sweep()

@@ -66,6 +66,9 @@ func (Plain) Release(st *State, c *Cache, spans []segments.Span) {
 	*idle = append(*idle, spans...)
 }
 
+// wholeKinds are the kinds of whole segments, in the order that idle ones are freed.
+var wholeKinds = [...]snapshot.SegmentKind{snapshot.Managed, snapshot.Plain}
+
 // idleOf returns the plain or the managed segments that no cache owns.
 func (st *State) idleOf(kind snapshot.SegmentKind) *place.IdlePlain {
 	if kind == snapshot.Managed {
@@ -101,7 +104,7 @@ func (st *State) shedOutgrown() {
 // freeIdlePlain frees unowned plain and managed segments until at most keep bytes are
 // reserved, but never fewer than floor. It drops the heap's lock at times.
 func (st *State) freeIdlePlain(keep, floor int64) (released int64) {
-	for _, kind := range [...]snapshot.SegmentKind{snapshot.Managed, snapshot.Plain} {
+	for _, kind := range wholeKinds {
 		idle := st.idleOf(kind)
 		for len(*idle) > 0 && st.store.Reserved() > keep {
 			span, ok := idle.TakeSmallest(st.store.Reserved() - floor)

@@ -24,7 +24,7 @@ func relieve(st *State, d Demand, job Job) error {
 	hook := st.heap.config.OnOutOfMemory
 	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {
-		if err := st.Heap().Err(); err != nil {
+		if err := st.heap.Err(); err != nil {
 			return err
 		}
 		err := st.try(d, job, true)

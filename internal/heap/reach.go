@@ -17,7 +17,7 @@ func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	}
 	underLimit, onDevice, err := st.store.Room(&d.Pool.account)
 	if err != nil {
-		onDevice = st.Heap().Device.Total
+		onDevice = st.heap.Device.Total
 	}
 	all = st.store.Reserved() + min(underLimit, onDevice)
 	onSide := d.Pool.account.SharedLimit()

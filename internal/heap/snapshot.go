@@ -28,37 +28,37 @@ type GraphInfo struct {
 // rest with none, so that a long history holds nobody up. It must be called once.
 func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snapshot) {
 	var events history.View
-	h, s, all := st.Heap(), st.emptySnapshot(), st.sortedPools()
+	s, windows, unowned := st.outline(st.sortedPools(), graphs)
 	if free, _, err := st.DeviceUse(); err == nil {
 		s.Device.Free = free
 	}
-	for _, p := range all {
-		s.Pools = append(s.Pools, describePool(p))
-	}
-	windows := st.describeGraphs(s, graphs)
-	unowned := st.unowned(all, windows)
 	st.index.together(func() {
 		s.Time = time.Now()
 		s.Segments = st.index.list(st.index.shared.Segments(), st.index.shared.Index.Len(), windows, unowned)
 		if st.log != nil {
-			h.Events.Paused(func() { events = st.log.View() })
+			st.heap.Events.Paused(func() { events = st.log.View() })
 		}
 	})
 	st.describePages(s.Segments, windows)
 	st.describeRequests(s)
 	return func() *snapshot.Snapshot {
-		s.History, s.Sites = events.Events(), h.Sites.Table()
+		s.History, s.Sites = events.Events(), st.heap.Sites.Table()
 		return s
 	}
 }
 
-func (st *State) emptySnapshot() *snapshot.Snapshot {
-	d := st.Heap().Device
-	s := &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.store.LeastLimit()}}
+// outline begins a snapshot of some pools and their graphs, with all that needs no arena's lock.
+func (st *State) outline(of []*Pool, graphs []GraphInfo) (s *snapshot.Snapshot, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) {
+	d := st.heap.Device
+	s = &snapshot.Snapshot{Device: snapshot.Device{Index: int(d.Ordinal), Name: d.Name, Total: d.Total, Limit: st.store.LeastLimit()}}
 	if st.sparsestStacks > 1 {
 		s.StackRate = st.sparsestStacks
 	}
-	return s
+	for _, p := range of {
+		s.Pools = append(s.Pools, describePool(p))
+	}
+	windows = st.describeGraphs(s, graphs)
+	return s, windows, st.unowned(of, windows)
 }
 
 // A windowShare is the part of a pool's pages that one window counts: those that it is
@@ -157,11 +157,10 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 		for run := range st.home.Range.Idle().Runs() {
 			add(st.home.Range.Span(run), snapshot.Mapped, pools.Default)
 		}
-		for _, span := range st.idlePlain {
-			add(span, snapshot.Plain, pools.Default)
-		}
-		for _, span := range st.idleManaged {
-			add(span, snapshot.Managed, pools.Default)
+		for _, kind := range wholeKinds {
+			for _, span := range *st.idleOf(kind) {
+				add(span, kind, pools.Default)
+			}
 		}
 		if spare := st.store.Spare(nil); spare > 0 {
 			add(segments.Span{Size: spare}, snapshot.Spare, pools.Default)

@@ -13,7 +13,6 @@ import (
 // SnapshotOf returns some pools, with their graphs, at one instant, and looks at no others. It skips the ids
 // of pools that are gone.
 func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapshot {
-	s := st.emptySnapshot()
 	var chosen []*Pool
 	var arenas []*arena.Arena
 	for _, id := range slices.Compact(slices.Sorted(slices.Values(ids))) {
@@ -21,14 +20,13 @@ func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapsh
 		if p == nil {
 			continue
 		}
-		chosen, s.Pools = append(chosen, p), append(s.Pools, describePool(p))
+		chosen = append(chosen, p)
 		for _, c := range p.Caches() {
 			arenas = append(arenas, &c.Arena)
 		}
 	}
 	slices.SortFunc(graphs, func(a, b GraphInfo) int { return cmp.Compare(a.ID, b.ID) })
-	windows := st.describeGraphs(s, graphs)
-	unowned := st.unowned(chosen, windows)
+	s, windows, unowned := st.outline(chosen, graphs)
 	arena.Together(arenas, func() {
 		var owned []*arena.Segment
 		for _, a := range arenas {
@@ -40,7 +38,7 @@ func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapsh
 	})
 	st.describePages(s.Segments, windows)
 	if used := renumberSites(s.Segments); len(used) > 1 {
-		s.Sites = st.Heap().Sites.Pick(used)
+		s.Sites = st.heap.Sites.Pick(used)
 	}
 	return s
 }

@@ -1,6 +1,7 @@
 package heap
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -67,11 +68,7 @@ func (st *State) PoolStats(p *Pool) snapshot.PoolStats {
 }
 
 func (st *State) sortedPools() []*Pool {
-	sorted := make([]*Pool, 0, len(st.pools))
-	for _, id := range slices.Sorted(maps.Keys(st.pools)) {
-		sorted = append(sorted, st.pools[id])
-	}
-	return sorted
+	return slices.SortedFunc(maps.Values(st.pools), func(a, b *Pool) int { return cmp.Compare(a.ID(), b.ID()) })
 }
 
 // Stats returns the allocator's counters, but for those of pinned memory.
@@ -96,7 +93,7 @@ func (st *State) Stats() snapshot.Stats {
 		s.Cached += unowned
 	}
 	s.PeakLive = max(s.Live, min(s.PeakLive, s.PeakReserved))
-	s.Streams, s.LeasedStreams = st.Heap().Leases.Count()
+	s.Streams, s.LeasedStreams = st.heap.Leases.Count()
 	return s
 }
 

@@ -54,11 +54,11 @@ func (a *Arena) Memory() int64 {
 	if a.Sparse == nil {
 		return a.size
 	}
-	return int64(a.Sparse.Backed().Len()) * pages.UnitSize
+	return a.Sparse.Backed().Size()
 }
 
 func (a *Arena) sparseParked() (pending, held int64) {
-	owned := int64(a.Sparse.Owned().Len()) * pages.UnitSize
+	owned := a.Sparse.Owned().Size()
 	return a.Memory() - owned + min(a.pendingBytes, owned), min(a.heldBytes, owned)
 }
 

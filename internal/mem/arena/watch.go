@@ -26,8 +26,8 @@ type watch struct {
 
 // Readers may use any of an arena's buffers with no note.
 type Readers interface {
-	// Work returns fences after what they have queued so far. It runs under the arena's lock.
-	Work() timeline.Fences
+	// Launches returns fences after what they have queued so far. It runs under the arena's lock.
+	Launches() timeline.Fences
 }
 
 // SetReaders makes each buffer that is freed from now on wait for the work of r, which may be nil.
@@ -83,7 +83,7 @@ func (a *Arena) sawFree(i blocks.Index, b *blocks.Block, tag uint64) {
 		a.byAddress.remove(b.Addr, i)
 	}
 	if a.readers != nil {
-		for _, fence := range a.readers.Work() {
+		for _, fence := range a.readers.Launches() {
 			_ = fence.Seal() // or later launches would delay reuse; whoever polls it tries again
 			a.note(i).fences.Add(fence)
 		}

@@ -104,6 +104,9 @@ func (u Units) Len() (n int) {
 	return n
 }
 
+// Size returns the number of bytes in the set.
+func (u Units) Size() int64 { return int64(u.Len()) * UnitSize }
+
 // Has reports whether a unit is in the set.
 func (u Units) Has(unit int) bool { return u.word(unit/64)>>(unit%64)&1 != 0 }
 

@@ -84,7 +84,7 @@ func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 		largest = onePage
 	case j.Regrowing:
 		largest = max(largest, RegrownPageSize)
-	case s.doublings == 0 && j.Size() > position(backed.Len())/hugeParts:
+	case s.doublings == 0 && j.Size() > backed.Size()/hugeParts:
 		largest /= 2
 	}
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
