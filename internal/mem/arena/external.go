@@ -11,8 +11,8 @@ import (
 
 // An external buffer is one that the caller knows only by its address, as a C program does. Such
 // callers expect what cudaMalloc and PyTorch give: a coarser step of size, and exact peaks.
-//
-// ExternalStep divides the size of its block.
+
+// ExternalStep divides the size of an external buffer's block.
 const ExternalStep = 512
 
 // The bits of Block.Marks, which is 0 unless the block is live.
