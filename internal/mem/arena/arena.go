@@ -310,12 +310,7 @@ func (a *Arena) Serve(r Request) Ref {
 	if i == blocks.None || !a.Account.Awake() {
 		return 0
 	}
-	return a.serveIn(i, r.start(a.set.At(i)), r)
-}
-
-// serveIn serves a request at an address in free block i.
-func (a *Arena) serveIn(i blocks.Index, p cuda.DevicePtr, r Request) Ref {
-	i = a.set.TakeAt(i, p, r.Size())
+	i = a.set.TakeAt(i, r.start(a.set.At(i)), r.Size())
 	a.set.At(i).Note = 0
 	return a.begin(i, r)
 }

@@ -74,7 +74,9 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 // ServeFrom serves a request at the start of some free memory of any class. The caller holds
 // the heap's lock too.
 func (a *Arena) ServeFrom(r Request, p cuda.DevicePtr) Ref {
-	return a.serveIn(a.blockAt(p, nil), p, r)
+	i := a.set.TakeAt(a.blockAt(p, nil), p, r.Size())
+	a.set.At(i).Note = 0
+	return a.begin(i, r)
 }
 
 // blockAt returns the block that contains p.
