@@ -34,7 +34,7 @@ type Capture struct {
 	// It comes between the heap's lock and the arenas'.
 	reading sync.Mutex
 	reader  nodes.Reader
-	leaving []Block // no longer held in the ledger, and still to be let go
+	leaving []heap.Block // no longer held in the ledger, and still to be let go
 
 	// asking keeps our cuStreamEndCapture apart from the questions of frontier.
 	asking  sync.RWMutex
@@ -254,7 +254,7 @@ func (c *Capture) endPiece(last bool) {
 	c.reading.Lock()
 	defer c.reading.Unlock()
 	c.reader = nodes.Reader{Device: c.reader.Device}
-	var dropped []Block
+	var dropped []heap.Block
 	c.set.locked(func() {
 		c.driverID, c.allRead = 0, true
 		for _, p := range c.parts {
@@ -263,7 +263,7 @@ func (c *Capture) endPiece(last bool) {
 				p.leave()
 			}
 		}
-		dropped = c.ledger.EndPiece()
+		dropped = c.ledger.endPiece()
 	})
 	LetGo(append(c.leaving, dropped...), nil)
 	c.leaving = nil

@@ -40,7 +40,7 @@ type footprint struct {
 	declared []*heap.Pool // those whose every buffer it may use
 
 	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
-	ledger Ledger           // its holds on blocks outside its own caches
+	ledger ledger           // its holds on blocks outside its own caches
 	needs  []*heap.Pool     // those that must be awake for a launch
 	reads  []*launch.Member // the graphs whose transient outputs it uses
 	before timeline.Fences  // what its first launch must follow
@@ -94,8 +94,8 @@ func (f *footprint) letGo(last timeline.Fences) {
 	for _, fence := range last {
 		_ = fence.Seal() // or work that the stream is given later would keep the memory
 	}
-	var held []Block
-	f.set.locked(func() { held = f.ledger.Close() })
+	var held []heap.Block
+	f.set.locked(func() { held = f.ledger.close() })
 	LetGo(held, last)
 }
 

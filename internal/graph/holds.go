@@ -15,7 +15,7 @@ import (
 
 // hold holds a block firmly. The caller holds the cache's lock and the set's, as for keep.
 func (c *Capture) hold(cache *heap.Cache, i blocks.Index) {
-	if c.ledger.Hold(Block{Cache: cache, Index: i}) {
+	if c.ledger.hold(heap.Block{Cache: cache, Index: i}) {
 		c.before.Add(cache.BeforeFirstUse(i, false))
 		c.need(cache.Pool)
 	}

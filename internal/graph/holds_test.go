@@ -26,18 +26,18 @@ func TestEachHoldEndsOnce(t *testing.T) {
 	a, _ := open(t)
 	s := must(a.Heap().Lease(t.Context(), lease.Options{}))
 	var ledger graph.Ledger
-	var freed []graph.Block
+	var freed []heap.Block
 	for size := int64(1 << 10); size <= 8<<10; size *= 2 {
 		b := must(s.Alloc(size))
 		must(0, b.With(func(c *heap.Cache, i blocks.Index) error {
-			freed = append(freed, graph.Block{Cache: c, Index: i})
-			ledger.Freeing(b, graph.Block{Cache: c, Index: i})
+			freed = append(freed, heap.Block{Cache: c, Index: i})
+			ledger.Freeing(b, heap.Block{Cache: c, Index: i})
 			return nil
 		}))
 		must(0, b.Free())
 	}
 	cache := freed[0].Cache
-	wantHeld := func(when string, dropped []graph.Block, kib int64) {
+	wantHeld := func(when string, dropped []heap.Block, kib int64) {
 		graph.LetGo(dropped, nil)
 		cache.Exclusive(func() {
 			if _, held := cache.Parked(); held != kib<<10 {

@@ -11,45 +11,44 @@ import (
 
 // A hold lets a buffer be freed, but parks its block until the hold is let go.
 
-// Block is what a graph holds.
-type Block = heap.Block
-
 // LetGo undoes a hold on each block, all of whose work is before last. It takes their
 // caches' locks.
-func LetGo(held []Block, last timeline.Fences) {
+func LetGo(held []heap.Block, last timeline.Fences) {
 	for _, b := range held {
 		b.Cache.LetGo(b.Index, last)
 	}
 }
 
-// A Doubt is a block that was freed during a capture, and that nodes which have not been
+// A doubt is a block that was freed during a capture, and that nodes which have not been
 // read yet may name.
-type Doubt struct {
-	Block
+type doubt struct {
+	heap.Block
 	Span segments.Span
 }
 
-// Ledger is one graph's holds. A firm hold lasts as long as the graph. A provisional one
+// A ledger is one graph's holds. A firm hold lasts as long as the graph. A provisional one
 // lasts until the nodes show that the graph does not use the block.
 //
-// Its owner guards it with a lock. Methods that take a Block need its cache's lock too,
+// Its owner guards it with a lock. Methods that take a block need its cache's lock too,
 // and those that return blocks leave it to the caller to [LetGo] of them.
-type Ledger struct {
-	firm    map[Block]bool // has a key for each hold of either kind
-	held    []Block        // the firm holds, in order
-	doubt   []Doubt        // provisional holds, oldest first; some may have become firm
-	named   []Doubt        // likewise, those that a node may name
-	doubted bool
+type ledger struct {
+	firm map[heap.Block]bool // has a key for each hold of either kind
+	held []heap.Block        // the firm holds, in order
+	// doubts are the provisional holds that no reading of the nodes has judged, oldest first. Some
+	// may have become firm. Its elements never change, so a copy stays valid without the lock.
+	doubts  []doubt
+	named   []heap.Block // those of them that a node turned out to name
+	doubted bool         // it has had a provisional hold, which its owner may still be letting go of
 
 	// young are the buffers that were allocated while the capture stood at frontier. No
 	// node can name them as long as it stays there.
-	young    map[heap.Buffer]struct{}
+	young    map[heap.Buffer]bool
 	frontier nodes.Frontier
 }
 
-func (l *Ledger) add(b Block, firm bool) {
+func (l *ledger) add(b heap.Block, firm bool) {
 	if l.firm == nil {
-		l.firm = map[Block]bool{}
+		l.firm = map[heap.Block]bool{}
 	}
 	if _, held := l.firm[b]; !held {
 		b.Cache.Hold(b.Index)
@@ -57,8 +56,8 @@ func (l *Ledger) add(b Block, firm bool) {
 	l.firm[b] = firm
 }
 
-// Hold holds a block firmly, and reports whether that is new.
-func (l *Ledger) Hold(b Block) bool {
+// hold holds a block firmly, and reports whether that is new.
+func (l *ledger) hold(b heap.Block) bool {
 	if l.firm[b] {
 		return false
 	}
@@ -67,77 +66,52 @@ func (l *Ledger) Hold(b Block) bool {
 	return true
 }
 
-// Holds reports whether it holds a block firmly.
-func (l *Ledger) Holds(b Block) bool { return l.firm[b] }
-
-// HoldsElastic reports whether it holds an elastic buffer firmly.
-func (l *Ledger) HoldsElastic() bool {
-	return slices.ContainsFunc(l.held, func(b Block) bool { return b.Cache.Role == heap.Elastic })
-}
-
-// Len returns the number of firm holds.
-func (l *Ledger) Len() int { return len(l.held) }
-
-// Observe notes where the capture stands now.
-func (l *Ledger) Observe(now nodes.Frontier) {
+// observe notes where the capture stands now.
+func (l *ledger) observe(now nodes.Frontier) {
 	if !now.Same(l.frontier) {
 		l.young, l.frontier = nil, now
 	}
 }
 
-// Allocated notes a buffer that nobody had the address of when the capture stood at now.
-func (l *Ledger) Allocated(b heap.Buffer, now nodes.Frontier) {
-	l.Observe(now)
+// allocated notes a buffer that nobody had the address of when the capture stood at now.
+func (l *ledger) allocated(b heap.Buffer, now nodes.Frontier) {
+	l.observe(now)
 	if !now.Open() {
 		return
 	}
 	if l.young == nil {
-		l.young = map[heap.Buffer]struct{}{}
+		l.young = map[heap.Buffer]bool{}
 	}
-	l.young[b] = struct{}{}
+	l.young[b] = true
 }
 
-// Young reports whether the capture had added no node in b's life at the last Observe.
-func (l *Ledger) Young(b heap.Buffer) bool {
-	_, young := l.young[b]
-	return young
-}
-
-// Freeing holds a buffer's block provisionally, unless it is held already or young.
-func (l *Ledger) Freeing(buffer heap.Buffer, b Block) {
-	if l.Young(buffer) {
+// freeing holds a buffer's block provisionally, unless it is held already or young.
+func (l *ledger) freeing(buffer heap.Buffer, b heap.Block) {
+	if l.young[buffer] {
 		delete(l.young, buffer)
 	} else if _, held := l.firm[b]; !held {
 		l.add(b, false)
 		l.doubted = true
 		record := b.Cache.At(b.Index)
-		l.doubt = append(l.doubt, Doubt{b, segments.Span{Addr: record.Addr, Size: record.Size}})
+		l.doubts = append(l.doubts, doubt{b, segments.Span{Addr: record.Addr, Size: record.Size}})
 	}
 }
 
-// HasDoubted reports whether it has ever had a provisional hold. Unlike Doubts, it stays
-// true while the caller lets go of them.
-func (l *Ledger) HasDoubted() bool { return l.doubted }
-
-// Doubts returns the provisional holds that no reading of the nodes has judged. The
-// result stays valid without the lock.
-func (l *Ledger) Doubts() []Doubt { return l.doubt }
-
-// Judge settles the first of Doubts, by whether a node may name each. It returns those
+// judge settles the first of the doubts, by whether a node may name each. It returns those
 // that are no longer held.
-func (l *Ledger) Judge(named []bool) (dropped []Block) {
-	for i, d := range l.doubt[:len(named)] {
+func (l *ledger) judge(named []bool) (dropped []heap.Block) {
+	for i, d := range l.doubts[:len(named)] {
 		if named[i] {
-			l.named = append(l.named, d)
+			l.named = append(l.named, d.Block)
 		} else {
 			dropped = l.drop(dropped, d.Block)
 		}
 	}
-	l.doubt = l.doubt[len(named):]
+	l.doubts = l.doubts[len(named):]
 	return dropped
 }
 
-func (l *Ledger) drop(dropped []Block, b Block) []Block {
+func (l *ledger) drop(dropped []heap.Block, b heap.Block) []heap.Block {
 	if l.firm[b] {
 		return dropped
 	}
@@ -145,27 +119,26 @@ func (l *Ledger) drop(dropped []Block, b Block) []Block {
 	return append(dropped, b)
 }
 
-// Provisional returns the blocks that are held provisionally, and some that once were.
-func (l *Ledger) Provisional() (all []Block) {
-	for _, list := range [...][]Doubt{l.named, l.doubt} {
-		for _, d := range list {
-			all = append(all, d.Block)
-		}
+// provisional returns the blocks that are held provisionally, and some that once were.
+func (l *ledger) provisional() []heap.Block {
+	all := slices.Clone(l.named)
+	for _, d := range l.doubts {
+		all = append(all, d.Block)
 	}
 	return all
 }
 
-// EndPiece ends the provisional holds, once all of a piece's nodes have been read.
-func (l *Ledger) EndPiece() (dropped []Block) {
-	for _, b := range l.Provisional() {
+// endPiece ends the provisional holds, once all of a piece's nodes have been read.
+func (l *ledger) endPiece() (dropped []heap.Block) {
+	for _, b := range l.provisional() {
 		dropped = l.drop(dropped, b)
 	}
-	l.doubt, l.named, l.young, l.frontier = nil, nil, nil, nodes.Frontier{}
+	l.doubts, l.named, l.young, l.frontier = nil, nil, nil, nodes.Frontier{}
 	return dropped
 }
 
-// Close ends the firm holds. There must be no provisional one.
-func (l *Ledger) Close() (dropped []Block) {
-	dropped, *l = l.held, Ledger{}
+// close ends the firm holds. There must be no provisional one.
+func (l *ledger) close() (dropped []heap.Block) {
+	dropped, *l = l.held, ledger{}
 	return dropped
 }

@@ -80,7 +80,7 @@ func (s *Set) Allocated(b heap.Buffer) {
 		}
 		now := c.frontier()
 		_ = c.whileOpen(func() error { // or it has ended, and can name nothing more
-			c.ledger.Allocated(b, now)
+			c.ledger.allocated(b, now)
 			return nil
 		})
 	}
@@ -90,10 +90,10 @@ func (s *Set) Allocated(b heap.Buffer) {
 func (s *Set) Freeing(b heap.Buffer) {
 	for _, c := range s.watchers() {
 		var young bool
-		c.set.locked(func() { young = c.ledger.Young(b) })
+		c.set.locked(func() { young = c.ledger.young[b] })
 		if young {
 			now := c.frontier()
-			c.set.locked(func() { c.ledger.Observe(now) })
+			c.set.locked(func() { c.ledger.observe(now) })
 		}
 		_ = c.onAnyBuffer(b, func(cache *heap.Cache, i blocks.Index) error { // the free itself reports a stale buffer
 			switch {
@@ -102,7 +102,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 			case slices.ContainsFunc(c.parts, func(p *part) bool { return p.stream.Line == cache.Line() && c.set.joined[p.stream] == p }):
 				c.hold(cache, i) // the free is a part of the capture
 			case !c.allRead:
-				c.ledger.Freeing(b, Block{Cache: cache, Index: i})
+				c.ledger.freeing(b, heap.Block{Cache: cache, Index: i})
 			}
 			return nil
 		})
@@ -112,7 +112,7 @@ func (s *Set) Freeing(b heap.Buffer) {
 // MayLetGo implements [heap.Captures].
 func (s *Set) MayLetGo() (may bool) {
 	for _, c := range s.watchers() {
-		c.set.locked(func() { may = may || c.ledger.HasDoubted() })
+		c.set.locked(func() { may = may || c.ledger.doubted })
 	}
 	return may
 }
@@ -126,14 +126,14 @@ func (p *part) ReadNodes() {
 	}
 	defer c.reading.Unlock()
 	c.judgeDoubts()
-	c.leaving = slices.DeleteFunc(c.leaving, func(b Block) bool { return b.Cache.TryLetGo(b.Index) })
+	c.leaving = slices.DeleteFunc(c.leaving, func(b heap.Block) bool { return b.Cache.TryLetGo(b.Index) })
 }
 
 // judgeDoubts reads the new nodes if any hold depends on them. If the driver fails, the
 // holds stay.
 func (c *Capture) judgeDoubts() {
-	var doubts []Doubt
-	c.set.locked(func() { doubts = c.ledger.Doubts() })
+	var doubts []doubt
+	c.set.locked(func() { doubts = c.ledger.doubts })
 	if len(doubts) == 0 {
 		return
 	}
@@ -144,7 +144,7 @@ func (c *Capture) judgeDoubts() {
 	for i, d := range doubts {
 		named[i] = reaches(c.reader.Unread, d.Cache) || c.reader.Names(d.Span)
 	}
-	c.set.locked(func() { c.leaving = append(c.leaving, c.ledger.Judge(named)...) })
+	c.set.locked(func() { c.leaving = append(c.leaving, c.ledger.judge(named)...) })
 }
 
 func reaches(reach nodes.Reach, cache *heap.Cache) bool {
@@ -206,8 +206,8 @@ func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
 func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 	c.reading.Lock() // so that none is let go meanwhile
 	defer c.reading.Unlock()
-	var freed []Block
-	c.set.locked(func() { freed = c.ledger.Provisional() })
+	var freed []heap.Block
+	c.set.locked(func() { freed = c.ledger.provisional() })
 	for _, b := range freed {
 		if reaches(reach, b.Cache) {
 			b.Cache.Exclusive(func() {
@@ -226,12 +226,15 @@ func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 // checkNCCL refuses a graph in which NCCL may have registered pages that can change. NCCL
 // passes most addresses through device memory, so any pool that the graph needs counts.
 func (c *Capture) checkNCCL() error {
-	if c.nccl != "" && c.ledger.HoldsElastic() {
+	if c.nccl == "" {
+		return nil
+	}
+	if slices.ContainsFunc(c.ledger.held, func(b heap.Block) bool { return b.Cache.Role == heap.Elastic }) {
 		return fmt.Errorf("%w: the graph has NCCL's kernel %.60q and uses an elastic buffer, whose pages can change after NCCL has registered them; "+
 			"set %s=0 on every rank before the process starts", fault.ErrUnsupported, c.nccl, nodes.GraphRegister)
 	}
 	i := slices.IndexFunc(c.needs, func(p *heap.Pool) bool { return p.Sleepable && !p.Plain })
-	if c.nccl == "" || i < 0 {
+	if i < 0 {
 		return nil
 	}
 	return fmt.Errorf("%w: the graph has NCCL's kernel %.60q and uses pool %q, whose pages can change after NCCL has registered them; "+

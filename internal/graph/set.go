@@ -116,8 +116,8 @@ func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err e
 }
 
 // LaunchesOver implements [heap.Captures].
-func (s *Set) LaunchesOver(_ *heap.State, b Block) (fences timeline.Fences) {
-	for _, f := range s.unclosed(func(f *footprint) bool { return f.ledger.Holds(b) }) {
+func (s *Set) LaunchesOver(_ *heap.State, b heap.Block) (fences timeline.Fences) {
+	for _, f := range s.unclosed(func(f *footprint) bool { return f.ledger.firm[b] }) {
 		fences.Merge(f.stage.Launches())
 	}
 	return fences
@@ -151,7 +151,7 @@ func (s *Set) describe(footprints []*footprint) (all []heap.GraphInfo) {
 		d := heap.GraphInfo{Closed: f.stage == nil || f.role == heap.Lent, Graph: snapshot.Graph{
 			ID: f.id, Pool: f.pool.ID(), Name: f.name.Load(), Began: f.began, Origin: f.caller,
 		}}
-		s.locked(func() { d.Holds = f.ledger.Len() })
+		s.locked(func() { d.Holds = len(f.ledger.held) })
 		if f.stage != nil {
 			f.stage.describe(&d.Graph)
 		}
