@@ -28,7 +28,10 @@ type Capture struct {
 	stream  heap.Stream     // the lease that it began on
 	ctx     context.Context // ends its waits for memory; nil if it is foreign
 	overdue atomic.Bool
-	recorder
+
+	// These belong to the goroutine that captures, and matter only where we make the driver's calls.
+	inDriver bool  // the driver's capture is open
+	broken   error // why a Split failed
 
 	// reading is held while the nodes so far are read, and while provisional holds end.
 	// It comes between the heap's lock and the arenas'.
@@ -106,8 +109,7 @@ func (c *Capture) sealOthers() {
 // foreign reports whether other code makes the driver's calls.
 func (c *Capture) foreign() bool { return c.role != heap.Recorded }
 
-func (*Capture) busy() bool     { return true }
-func (*Capture) discard() error { return fault.ErrBusy }
+func (*Capture) busy() bool { return true }
 
 // Launches implements [heap.Launcher].
 func (*Capture) Launches() timeline.Fences { return nil }

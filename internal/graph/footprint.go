@@ -1,14 +1,12 @@
 package graph
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"time"
 
 	"go.uber.org/atomic"
 
-	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -36,8 +34,8 @@ type footprint struct {
 	stage    stage // nil once the graph is closed
 	caches   []*heap.Cache
 	window   *window.Window // made by the first allocation
-	execs    []cuda.GraphExec
-	declared []*heap.Pool // those whose every buffer it may use
+	pieces   []piece        // if we launch it; a launch reads them without the lock, since they stay until the last has returned
+	declared []*heap.Pool   // those whose every buffer it may use
 
 	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
 	ledger ledger           // its holds on blocks outside its own caches
@@ -52,17 +50,12 @@ type stage interface {
 	busy() bool
 	heap.Launcher
 	describe(*snapshot.Graph)
-	// discard closes it, unless its capture is open.
-	discard() error
 }
 
 var (
 	errZero   = fmt.Errorf("%w: the capture or graph is nil or zero", fault.ErrInvalid)
 	errClosed = fmt.Errorf("%w: the graph", fault.ErrClosed)
 )
-
-// errStranger is the error for a stream, buffer or pool of another allocator.
-func (f *footprint) errStranger() error { return cmp.Or(f.set.heap.Err(), fault.ErrOtherAllocator) }
 
 func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 	f.set.heap.Events.Add(snapshot.Event{Action: action, Addr: uint64(f.id), Pool: f.pool.ID(), Stream: stream.Line.ID})
@@ -101,10 +94,10 @@ func (f *footprint) letGo(last timeline.Fences) {
 
 // detachExecs returns the calls that destroy the graph in the driver.
 func (f *footprint) detachExecs() (calls []func() error) {
-	for _, exec := range f.execs {
-		calls = append(calls, func() error { return f.set.heap.Device.Driver.GraphExecDestroy(exec) })
+	for _, piece := range f.pieces {
+		calls = append(calls, func() error { return f.set.heap.Device.Driver.GraphExecDestroy(piece.exec) })
 	}
-	f.execs = nil
+	f.pieces = nil
 	return calls
 }
 

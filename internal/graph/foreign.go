@@ -32,7 +32,6 @@ func Announce(s heap.Stream, pool *Pool) (*Foreign, error) {
 
 func (*Foreign) busy() bool               { return false }
 func (*Foreign) describe(*snapshot.Graph) {}
-func (f *Foreign) discard() error         { return f.Close() }
 
 // Launches follows every stream that we know, since the graph may have been launched on any.
 // If it was captured on a stream with undeclared uses, those that we do not know count too.

@@ -18,7 +18,6 @@ import (
 // Graph is a graph that we captured, and can launch.
 type Graph struct {
 	*footprint
-	pieces []piece
 
 	closed    atomic.Bool  // Close has been called
 	users     atomic.Int32 // 1 until then, plus 1 for each launch in progress
@@ -26,15 +25,8 @@ type Graph struct {
 	count     atomic.Int64
 }
 
-func newGraph(f *footprint, pieces []piece) *Graph {
-	g := &Graph{footprint: f, pieces: pieces}
-	g.users.Store(1)
-	return g
-}
-
 func (g *Graph) zero() bool                   { return g == nil || g.footprint == nil }
 func (g *Graph) busy() bool                   { return g.launching.Load() }
-func (g *Graph) discard() error               { return g.Close() }
 func (g *Graph) describe(out *snapshot.Graph) { out.Launches = g.count.Load() }
 
 // Launches implements [heap.Launcher].
@@ -57,7 +49,7 @@ func (g *Graph) Launch(ctx context.Context, s heap.Stream) error {
 	case g.zero():
 		return errZero
 	case s.Heap() != g.set.heap:
-		return g.errStranger()
+		return cmp.Or(g.set.heap.Err(), fault.ErrOtherAllocator)
 	case !g.addUser():
 		return errClosed
 	}

@@ -37,7 +37,6 @@ type lender struct {
 }
 
 func (l *lender) busy() bool             { return l.open.Load() }
-func (*lender) discard() error           { return nil }
 func (*lender) describe(*snapshot.Graph) {}
 
 // Launches implements [heap.Launcher]. The lender's caches know of all its work.

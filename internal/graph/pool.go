@@ -2,6 +2,7 @@ package graph
 
 import (
 	"fmt"
+	"io"
 	"slices"
 
 	"go.uber.org/atomic"
@@ -88,11 +89,11 @@ func (p *Pool) AllocLasting(s heap.Stream, request arena.Request) (heap.Buffer, 
 
 // Discard closes every graph of the pool and frees every buffer in it.
 func (p *Pool) Discard() error {
-	var stages []stage
+	var graphs []io.Closer
 	err := p.Handle().Exclusive(func(_ *heap.State, pool *heap.Pool) error {
 		for _, f := range p.common.set.of(pool) {
-			if f.stage != nil {
-				stages = append(stages, f.stage)
+			if g, ended := f.stage.(io.Closer); ended { // a Graph or a Foreign
+				graphs = append(graphs, g)
 			}
 		}
 		return nil
@@ -104,8 +105,8 @@ func (p *Pool) Discard() error {
 	for _, b := range p.common.set.heap.LiveBuffers(p.common.pool) {
 		_ = b.Free()
 	}
-	for _, s := range stages {
-		_ = s.discard()
+	for _, g := range graphs {
+		_ = g.Close()
 	}
 	return p.common.set.heap.Err()
 }

@@ -13,14 +13,6 @@ import (
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
-// A recorder is the state of the driver's capture, where we make its calls. It belongs
-// to the goroutine that captures.
-type recorder struct {
-	inDriver bool  // the driver's capture is open
-	broken   error // why a Split failed
-	pieces   []piece
-}
-
 // A piece is one of the driver's graphs, and the eager work that follows it, or nil.
 type piece struct {
 	exec  cuda.GraphExec
@@ -50,7 +42,7 @@ func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) err
 			c.abort()
 		}
 	}()
-	g, err := c.record(ctx, body)
+	g, err := c.record(body)
 	if err != nil {
 		return nil, fmt.Errorf("gpumem: capture %q: %w", c.name.Load(), err)
 	}
@@ -58,7 +50,7 @@ func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) err
 	return g, nil
 }
 
-func (c *Capture) record(ctx context.Context, body func(*Capture) error) (*Graph, error) {
+func (c *Capture) record(body func(*Capture) error) (*Graph, error) {
 	err := c.whileOpen(func() error { return c.parts[0].freeze() })
 	if err == nil {
 		err = c.recordPiece()
@@ -66,13 +58,14 @@ func (c *Capture) record(ctx context.Context, body func(*Capture) error) (*Graph
 	if err == nil {
 		err = body(c)
 	}
-	if err = cmp.Or(err, c.broken, context.Cause(ctx)); err == nil {
+	if err = cmp.Or(err, c.broken, context.Cause(c.ctx)); err == nil {
 		err = c.instantiatePiece(nil)
 	}
 	if err != nil {
 		return nil, err
 	}
-	g := newGraph(c.footprint, c.pieces)
+	g := &Graph{footprint: c.footprint}
+	g.users.Store(1)
 	return g, c.finish(g)
 }
 
@@ -129,8 +122,9 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	if err != nil {
 		return fmt.Errorf("instantiate: %w", err)
 	}
-	c.set.locked(func() { c.pieces = append(c.pieces, piece{exec, c.reads, then}) })
-	c.set.heap.Inspect(func(*heap.State) { c.execs = append(c.execs, exec) })
+	made := piece{exec: exec, then: then}
+	c.set.locked(func() { made.reads = c.reads })
+	c.set.heap.Inspect(func(*heap.State) { c.pieces = append(c.pieces, made) })
 	return nil
 }
 
