@@ -68,7 +68,7 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 			return errOrdered
 		case !pool.Awake():
 			return fault.ErrAsleep
-		case set.announced[origin] != nil || set.joined[origin] != nil:
+		case set.announced(origin) || set.joined[origin] != nil:
 			return fmt.Errorf("%w: the stream has a capture already", fault.ErrCapturing)
 		}
 		p.common.captured.Store(true)
@@ -80,7 +80,6 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 		c = &Capture{footprint: f, stream: s, reader: nodes.Reader{Device: h.Device}}
 		c.partOf(origin)
 		if c.foreign() {
-			set.announced[origin] = c
 			origin.CountCapture(1)
 		}
 		set.add(f, c)
@@ -184,7 +183,7 @@ func (c *Capture) finish(next stage) error {
 	}
 	return c.withHeap(func(st *heap.State) error {
 		for _, p := range c.declared {
-			if err := c.onLive(p, c.keep); err != nil {
+			if err := c.onLive(p.Caches(), c.keep); err != nil {
 				return err
 			}
 		}
@@ -241,7 +240,6 @@ func (c *Capture) end(st *heap.State) {
 	s.locked(func() {
 		c.parts = nil
 		if c.foreign() {
-			delete(s.announced, c.origin)
 			c.origin.CountCapture(-1)
 		}
 		s.open = slices.DeleteFunc(slices.Clone(s.open), func(other *Capture) bool { return other == c })

@@ -85,21 +85,18 @@ func (c *Capture) KeepPool(handle *heap.Handle) error {
 			c.declared = append(c.declared, p)
 		}
 		c.set.locked(func() { c.need(p) })
-		return c.onLive(p, c.keep)
+		return c.onLive(p.Caches(), c.keep)
 	})
 }
 
-// onLive is onBuffer for each live buffer of a pool. The caller holds the heap's lock.
-func (c *Capture) onLive(p *heap.Pool, f func(*heap.Cache, blocks.Index) error) (err error) {
-	for _, cache := range p.Caches() {
-		cache.Exclusive(func() { err = cmp.Or(err, c.onLiveIn(cache, f)) })
-	}
-	return err
-}
-
-func (c *Capture) onLiveIn(cache *heap.Cache, f func(*heap.Cache, blocks.Index) error) (err error) {
-	for i := range cache.LiveBlocks() {
-		err = cmp.Or(err, c.whileOpen(func() error { return f(cache, i) }))
+// onLive is onBuffer for each live buffer of some caches. The caller holds the heap's lock.
+func (c *Capture) onLive(caches []*heap.Cache, f func(*heap.Cache, blocks.Index) error) (err error) {
+	for _, cache := range caches {
+		cache.Exclusive(func() {
+			for i := range cache.LiveBlocks() {
+				err = cmp.Or(err, c.whileOpen(func() error { return f(cache, i) }))
+			}
+		})
 	}
 	return err
 }

@@ -185,21 +185,17 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 
 // keepLive holds the live buffers that an unreadable node could be using. It leaves out
 // those that no capture may use now.
-func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) (err error) {
-	keep := func(cache *heap.Cache, i blocks.Index) error {
-		if cache.Capturing() || cache.Role == heap.Lent || cache.Guard(i) != nil || !cache.Pool.Awake() {
-			return nil
-		}
-		return c.keep(cache, i)
-	}
+func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) error {
 	caches := c.set.host.Caches()
 	if reach == nodes.AllMemory {
 		caches = append(caches, st.Caches()...)
 	}
-	for _, cache := range caches {
-		cache.Exclusive(func() { err = cmp.Or(err, c.onLiveIn(cache, keep)) })
-	}
-	return err
+	return c.onLive(caches, func(cache *heap.Cache, i blocks.Index) error {
+		if cache.Capturing() || cache.Role == heap.Lent || cache.Guard(i) != nil || !cache.Pool.Awake() {
+			return nil
+		}
+		return c.keep(cache, i)
+	})
 }
 
 // keepFreed makes the provisional holds within a reach firm.

@@ -116,7 +116,7 @@ func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
 	var p *part
 	var announced bool
 	if s.heap.Device.Capturing() {
-		s.locked(func() { p, announced = s.joined[stream], s.announced[stream] != nil })
+		s.locked(func() { p, announced = s.joined[stream], s.announced(stream) })
 	}
 	if p != nil {
 		return p, nil
@@ -126,15 +126,11 @@ func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
 			return nil, err
 		}
 	}
-	p, err := s.discover(stream)
-	if p == nil {
-		return nil, err
-	}
-	return p, nil
+	return s.discover(stream)
 }
 
 // discover finds the capture that a stream has joined by raw driver calls.
-func (s *Set) discover(stream *lease.Stream) (*part, error) {
+func (s *Set) discover(stream *lease.Stream) (heap.Part, error) {
 	info, err := s.heap.Device.CaptureInfo(stream.Line.Raw)
 	if err != nil || info.Status == cuda.CaptureNone {
 		return nil, err

@@ -44,10 +44,9 @@ type Set struct {
 	// mu guards the fields below, open captures, and the holds of every footprint. Cache
 	// hits take it while a capture is open, so it comes after the arenas' locks, and its
 	// holder never waits for one: an arena stays locked while its miss calls the driver.
-	mu        sync.Mutex
-	open      []*Capture                 // replaced and never changed, so a copy needs no lock
-	joined    map[*lease.Stream]*part    // the streams known to be in one of our captures
-	announced map[*lease.Stream]*Capture // those that other code may capture
+	mu     sync.Mutex
+	open   []*Capture              // replaced and never changed, so a copy needs no lock
+	joined map[*lease.Stream]*part // the streams known to be in one of our captures
 }
 
 // sets has a key for the set of each open allocator, since a graph can use the buffers of peers.
@@ -58,7 +57,7 @@ func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
 		heap: h, host: host, registration: nodes.NCCLRegistration(),
 		all: map[snapshot.GraphID]*footprint{}, byPool: map[pools.ID][]*footprint{},
-		joined: map[*lease.Stream]*part{}, announced: map[*lease.Stream]*Capture{},
+		joined: map[*lease.Stream]*part{},
 	}
 	h.Captures = s
 	sets.Store(s, nil)
@@ -69,6 +68,11 @@ func (s *Set) locked(f func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	f()
+}
+
+// announced reports whether other code has said that it will capture a stream. The caller holds the set's lock.
+func (s *Set) announced(stream *lease.Stream) bool {
+	return slices.ContainsFunc(s.open, func(c *Capture) bool { return c.foreign() && c.origin == stream })
 }
 
 // add numbers a new footprint, and names it after its pool. The caller holds the heap's lock.
