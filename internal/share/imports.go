@@ -66,13 +66,7 @@ func (m *Import) Close() error {
 		if err := st.Await(context.Background(), work...); err != nil || !isOpen() {
 			return cmp.Or(err, fault.ErrClosed)
 		}
-		var undo []func() error // the calls that may wait for the device, and so run without the lock
-		if m.mappings == nil {
-			undo = m.release()
-		} else {
-			h.Device.UndoAll(m.release()) // before another import can take the addresses
-		}
-		undo = append(undo, m.set.dropBallast()...)
+		undo := m.release()
 		st.Unlocked(func() { h.Device.UndoAll(undo) })
 		return h.Device.Failure()
 	})
@@ -89,31 +83,28 @@ func (s *Imports) cheapenWaits(work timeline.Fences) {
 	}
 }
 
-// dropBallast returns the call that frees the ballast, once no import is left.
-func (s *Imports) dropBallast() []func() error {
-	ballast := s.ballast
-	if ballast == 0 || len(s.open) > 0 {
-		return nil
-	}
-	s.ballast = 0
-	return []func() error{func() error { return s.heap.Device.Driver.MemFree(ballast) }}
-}
-
-// release forgets an import, and returns the calls that close it in the driver.
-func (m *Import) release() []func() error {
-	delete(m.set.open, m)
+// release forgets an import. It unmaps pages at once, before another import can take their addresses.
+// It returns the calls that may wait for the device, which the caller makes without the heap's lock.
+func (m *Import) release() (undo []func() error) {
+	s, driver := m.set, m.set.heap.Device.Driver
+	delete(s.open, m)
+	s.letGo(m.mappings)
 	if m.mappings == nil {
-		return []func() error{func() error { return m.set.heap.Device.Driver.IpcCloseMemHandle(m.Base) }}
+		undo = append(undo, func() error { return driver.IpcCloseMemHandle(m.Base) })
 	}
-	return m.set.letGo(m.mappings)
+	if ballast := s.ballast; ballast != 0 && len(s.open) == 0 {
+		s.ballast = 0
+		undo = append(undo, func() error { return driver.MemFree(ballast) })
+	}
+	return undo
 }
 
-// Empty forgets every import, and returns the calls that close them in the driver. All
+// Empty releases every import, and returns the driver calls that are left to make. All
 // work must have finished.
 func (s *Imports) Empty(*heap.State) (undo []func() error) {
 	s.awaitClosing()
 	for m := range s.open {
 		undo = append(undo, m.release()...)
 	}
-	return append(undo, s.dropBallast()...)
+	return undo
 }

@@ -129,17 +129,18 @@ func fileOf(device *timeline.Device, page *pages.Page) (file *os.File, err error
 		}
 		return err
 	})
-	if err != nil && file != nil {
-		return nil, errors.Join(err, file.Close())
-	}
 	return file, err
 }
 
 // callWith hides that a descriptor has another type on Windows.
 func callWith[Descriptor ~int | ~uintptr](f func(Descriptor), fd int) { f(Descriptor(fd)) }
 
-// total checks what another process sent, and returns the bytes of all its pages.
-func (l Layout) total(granularity int64) (total int64, err error) {
+// check checks what another process sent, and returns the bytes of all its pages.
+func (s *Imports) check(l Layout) (total int64, err error) {
+	if !s.heap.Device.PageOptions.Exportable {
+		return 0, fmt.Errorf("%w: this device cannot share pages by file descriptor", fault.ErrUnsupported)
+	}
+	granularity := s.heap.Device.Granularity
 	if len(l.Sizes) == 0 || len(l.Serials) != len(l.Sizes) || uint64(l.Start)%uint64(granularity) != 0 {
 		return 0, fmt.Errorf("%w: %d pages with %d sizes, starting at %#x", fault.ErrInvalid, len(l.Serials), len(l.Sizes), l.Start)
 	}
@@ -222,13 +223,6 @@ func (s *Imports) awaitClosing() {
 	<-s.closing
 }
 
-func (s *Imports) check(l Layout) (total int64, err error) {
-	if !s.heap.Device.PageOptions.Exportable {
-		return 0, fmt.Errorf("%w: this device cannot share pages by file descriptor", fault.ErrUnsupported)
-	}
-	return l.total(s.heap.Device.Granularity)
-}
-
 func (m *Import) open(exporter string, l Layout, total, reach int64, files []*os.File) error {
 	device := m.set.heap.Device
 	err := device.Do(func() (err error) {
@@ -236,7 +230,7 @@ func (m *Import) open(exporter string, l Layout, total, reach int64, files []*os
 		return err
 	})
 	if err != nil {
-		device.UndoAll(m.set.letGo(m.mappings))
+		m.set.letGo(m.mappings)
 		return fmt.Errorf("gpumem: import pages: %w", err)
 	}
 	m.set.open[m] = struct{}{}

@@ -99,7 +99,7 @@ func (m *Import) place(exporter string, l Layout, total, reach int64, files []*o
 	if err != nil {
 		return 0, err
 	}
-	defer func() { device.UndoAll(s.tidyWindow(w)) }()
+	defer s.tidyWindow(w)
 	var fresh []*mapping
 	start := int64(l.Start - w.theirs)
 	for i, offset := 0, start; i < len(l.Sizes); i, offset = i+1, offset+l.Sizes[i] {
@@ -137,7 +137,7 @@ func (s *Imports) mapPage(w *window, offset int64, serial uint64, size int64, fi
 		s.pages[id] = p
 	}
 	if err := device.Driver.MemMap(w.base.Add(offset), size, p.handle); err != nil {
-		device.UndoAll(s.tidyPage(p))
+		s.tidyPage(p)
 		return nil, err
 	}
 	m := &mapping{page: p, window: w, offset: offset}
@@ -149,8 +149,8 @@ func (s *Imports) mapPage(w *window, offset int64, serial uint64, size int64, fi
 	return m, nil
 }
 
-// letGo ends one import's hold on mappings, and returns the driver calls that undo what nothing holds any more.
-func (s *Imports) letGo(mappings []*mapping) (undo []func() error) {
+// letGo ends one import's hold on mappings, and gives the driver back what nothing holds any more.
+func (s *Imports) letGo(mappings []*mapping) {
 	var unused []*mapping
 	for _, m := range mappings {
 		if m.imports--; m.imports == 0 {
@@ -158,36 +158,35 @@ func (s *Imports) letGo(mappings []*mapping) (undo []func() error) {
 		}
 	}
 	for addr, size := range runs(unused) {
-		undo = append(undo, func() error { return s.heap.Device.Driver.MemUnmap(addr, size) })
+		s.heap.Device.Undo(func() error { return s.heap.Device.Driver.MemUnmap(addr, size) })
 	}
 	for _, m := range unused {
 		clear(m.window.under(m.offset, m.page.size))
 		m.page.mappings--
 		m.window.mappings--
-		undo = append(append(undo, s.tidyPage(m.page)...), s.tidyWindow(m.window)...)
+		s.tidyPage(m.page)
+		s.tidyWindow(m.window)
 	}
-	return undo
 }
 
-// tidyPage forgets a page if it is mapped nowhere, and then returns the call that releases it.
-func (s *Imports) tidyPage(p *page) []func() error {
-	if p.mappings > 0 {
-		return nil
+// tidyPage releases a page if it is mapped nowhere.
+func (s *Imports) tidyPage(p *page) {
+	if p.mappings == 0 {
+		delete(s.pages, p.id)
+		s.heap.Device.Undo(func() error { return s.heap.Device.Driver.MemRelease(p.handle) })
 	}
-	delete(s.pages, p.id)
-	return []func() error{func() error { return s.heap.Device.Driver.MemRelease(p.handle) }}
 }
 
 // tidyWindow is tidyPage for a window.
-func (s *Imports) tidyWindow(w *window) []func() error {
+func (s *Imports) tidyWindow(w *window) {
 	if w.mappings > 0 {
-		return nil
+		return
 	}
 	s.windows[w.exporter] = slices.DeleteFunc(s.windows[w.exporter], func(other *window) bool { return other == w })
 	if len(s.windows[w.exporter]) == 0 {
 		delete(s.windows, w.exporter)
 	}
-	return []func() error{func() error { return s.heap.Device.Driver.MemAddressFree(w.base, w.size) }}
+	s.heap.Device.Undo(func() error { return s.heap.Device.Driver.MemAddressFree(w.base, w.size) })
 }
 
 // runs yields the address and size of each run of adjacent mappings, which takes one driver call. They must be in order.
