@@ -273,11 +273,16 @@ func (p *Cache) Freed() {
 
 // Bytes returns how much memory is pinned, and how much of that is live.
 func (p *Cache) Bytes() (reserved, live int64) {
-	u := p.survey(false)
-	reserved, live = u.reserved, u.live
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.eachRegistered(func(c *heap.Cache) { reserved, live = reserved+c.Size(), live+c.Counts().Live })
+	return p.count()
+}
+
+// count is Bytes for a caller that holds mu.
+func (p *Cache) count() (reserved, live int64) {
+	for _, c := range p.index.Caches() {
+		c.Exclusive(func() { reserved, live = reserved+c.Size(), live+c.Counts().Live })
+	}
 	return reserved, live
 }
 
@@ -299,14 +304,11 @@ func (p *Cache) Caches() []*heap.Cache {
 func (p *Cache) Check() error {
 	p.mu.Lock() // it may be trimming in the background
 	defer p.mu.Unlock()
-	var inSegments, counted int64
+	var inSegments int64
 	for _, seg := range p.index.Segments() {
 		inSegments += seg.Size
 	}
-	for _, c := range p.index.Caches() {
-		c.Exclusive(func() { counted += c.Size() })
-	}
-	if inSegments != counted {
+	if counted, _ := p.count(); inSegments != counted {
 		return fmt.Errorf("pinned: the segments hold %d bytes, the counters say %d", inSegments, counted)
 	}
 	return nil

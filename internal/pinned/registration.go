@@ -28,7 +28,6 @@ type Registration struct {
 	// span is the memory, widened to whole granules as an arena needs.
 	span     segments.Span
 	unmoving *runtime.Pinner // for memory of Go's heap
-	cache    *heap.Cache     // nil until the driver has pinned the memory; set under the owner's lock
 	whole    heap.Buffer
 	view     Buffer // what the user gave
 }
@@ -68,11 +67,11 @@ func (p *Cache) Register(memory []byte, readOnly bool) (*Registration, error) {
 		return nil, err
 	}
 	request := arena.Request{N: offset + size, Thorough: true, Missed: true}
-	r.cache = p.heap.NewHostCache(p.index, arena.Traits{Kind: snapshot.Pinned, Grain: blocks.Granule, Whole: true}, nil)
-	r.cache.Exclusive(func() {
-		r.cache.Watch(nil, p.stackEvery)
-		r.cache.Adopt(r.span, request.Class(), 0)
-		r.whole = r.cache.Hit(request)
+	c := p.heap.NewHostCache(p.index, arena.Traits{Kind: snapshot.Pinned, Grain: blocks.Granule, Whole: true}, nil)
+	c.Exclusive(func() {
+		c.Watch(nil, p.stackEvery)
+		c.Adopt(r.span, request.Class(), 0)
+		r.whole = c.Hit(request)
 	})
 	p.mu.Unlock()
 	r.view, err = Buffer{r.whole, readOnly}.Slice(offset, size)
@@ -134,15 +133,6 @@ func (r *Registration) unregister() {
 func (r *Registration) letGo() {
 	r.unmoving.Unpin()
 	pinners.Delete(r.unmoving)
-}
-
-// eachRegistered calls f under the lock of each registration's arena. The caller holds mu.
-func (p *Cache) eachRegistered(f func(*heap.Cache)) {
-	for r := range p.registered {
-		if c := r.cache; c != nil {
-			c.Exclusive(func() { f(c) })
-		}
-	}
 }
 
 // Buffer returns a view of the memory, or the empty buffer if r is nil or zero.
