@@ -87,7 +87,7 @@ func (a *Allocator) AddPeer(peer cuda.Device) error {
 
 // Lookup returns the live buffer that contains an address.
 func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
-	b, err := a.inner().Heap().Lookup(p)
+	b, err := a.heap().Lookup(p)
 	return Buffer(b), err
 }
 
@@ -96,7 +96,7 @@ func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
 //
 // It cannot catch a stale pointer: if the buffer was freed and its address handed
 // out again, it frees the new buffer. [Buffer.Free] does catch that.
-func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.inner().Heap().FreeAddress(p) }
+func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.heap().FreeAddress(p) }
 
 // Trim gives idle memory back to the driver until at most keep bytes are
 // reserved, and returns how much it gave. Memory that unfinished work may still

@@ -96,7 +96,7 @@ const (
 // used, and graphs that use them cannot be launched. Stop queuing such work first:
 // during a capture or a launch that uses the pool, the error is [ErrBusy].
 func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
-	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
+	return core.SleeperOf(p.inner()).Sleep(ctx, p.inner(), bool(contents))
 }
 
 // MarkChanged makes the next sleep of a [ReadOnly] pool copy buffers whatever their checksums
@@ -107,7 +107,7 @@ func (p *Pool) MarkChanged(buffers ...Buffer) error {
 	for i, b := range buffers {
 		changed[i] = heap.Buffer(b)
 	}
-	return core.OfPool(p.inner()).Sleeper().MarkChanged(p.inner(), changed)
+	return core.SleeperOf(p.inner()).MarkChanged(p.inner(), changed)
 }
 
 // Wake puts pages under the same addresses again. If it fails, the whole pool is
@@ -116,5 +116,5 @@ func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
 
 // WakeContext is Wake that stops waiting for memory when ctx ends.
 func (p *Pool) WakeContext(ctx context.Context) error {
-	return core.OfPool(p.inner()).Sleeper().Wake(ctx, p.inner())
+	return core.SleeperOf(p.inner()).Wake(ctx, p.inner())
 }

@@ -69,7 +69,7 @@ func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 // Sleep is as [alloc.Pool.Sleep]. The contents are the graphs' outputs and
 // lasting buffers; scratch is never kept.
 func (p *Pool) Sleep(ctx context.Context, contents alloc.Contents) error {
-	return core.OfPool(p.inner()).Sleeper().Sleep(ctx, p.inner(), bool(contents))
+	return core.SleeperOf(p.inner()).Sleep(ctx, p.inner(), bool(contents))
 }
 
 // Wake is as [alloc.Pool.Wake]. The graphs need no new capture.
@@ -77,7 +77,7 @@ func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
 
 // WakeContext is Wake that stops waiting for memory when ctx ends.
 func (p *Pool) WakeContext(ctx context.Context) error {
-	return core.OfPool(p.inner()).Sleeper().Wake(ctx, p.inner())
+	return core.SleeperOf(p.inner()).Wake(ctx, p.inner())
 }
 
 // Budget is what a set of captures costs.

@@ -110,12 +110,12 @@ func Of(h *heap.Heap) *Allocator {
 	return h.Owner.(*Allocator)
 }
 
-// OfPool returns the allocator of a handle, or one that refuses every call.
-func OfPool(handle *heap.Handle) *Allocator {
+// SleeperOf returns what puts a pool to sleep. For a nil or zero handle, that refuses every call.
+func SleeperOf(handle *heap.Handle) *sleep.Sleeper {
 	if p := handle.Pool(); p != nil {
-		return Of(p.Heap())
+		return Of(p.Heap()).sleeper
 	}
-	return refusing()
+	return refusing().sleeper
 }
 
 // ClosePool closes a handle of any kind of pool.
@@ -135,9 +135,6 @@ func (a *Allocator) Host() *pinned.Cache { return a.host }
 
 // Graphs returns the captures and graphs.
 func (a *Allocator) Graphs() *graph.Set { return a.graphs }
-
-// Sleeper returns what puts the pools to sleep.
-func (a *Allocator) Sleeper() *sleep.Sleeper { return a.sleeper }
 
 // Imports returns the memory of other processes that is open here.
 func (a *Allocator) Imports() *share.Imports { return a.imports }

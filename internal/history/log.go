@@ -198,15 +198,12 @@ func (v View) Events() []snapshot.Event {
 	}
 	var all []stretch
 	total := 0
-	gather := func(c chunk) {
+	for _, c := range v.chunks {
 		total += len(c.entries)
 		for i := range slices.Backward(c.runs) {
 			r := &c.runs[i]
 			all, c.entries = append(all, stretch{r, c.entries[r.start:]}), c.entries[:r.start]
 		}
-	}
-	for _, c := range v.chunks {
-		gather(c)
 	}
 	slices.SortFunc(all, func(a, b stretch) int { return cmp.Compare(a.turn, b.turn) })
 	skip, now := max(0, total-l.capacity), int64(0)

@@ -75,10 +75,8 @@ func (d *Device) Do(f func() error) error {
 	if err := d.Err(); err != nil {
 		return err
 	}
-	return d.do(f)
+	return d.doIn(d.Context, f)
 }
-
-func (d *Device) do(f func() error) error { return d.doIn(d.Context, f) }
 
 func (d *Device) doIn(ctx cuda.Context, f func() error) error {
 	thread, err := cuda.Enter(d.Driver, ctx)
@@ -114,10 +112,10 @@ func (d *Device) leave(thread cuda.Thread) {
 // already let go of it, so a call that fails again on a second try ends the
 // device's use rather than leave the two in disagreement.
 func (d *Device) Undo(f func() error) {
-	if d.do(f) == nil {
+	if d.doIn(d.Context, f) == nil {
 		return
 	}
-	if err := d.do(f); err != nil {
+	if err := d.doIn(d.Context, f); err != nil {
 		d.fail(err)
 	}
 }
