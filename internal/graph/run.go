@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/graph/launch"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // A piece is one of the driver's graphs, and the eager work that follows it, or nil.
@@ -100,11 +101,7 @@ func (c *Capture) recordPiece() error {
 // instantiatePiece ends the driver's capture and adds what it caught to the graph.
 func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	d := c.set.heap.Device
-	var graph cuda.Graph
-	err := d.Do(func() (err error) {
-		graph, err = c.endInDriver()
-		return err
-	})
+	graph, err := timeline.Call(d, c.endInDriver)
 	if err != nil {
 		return err
 	}
@@ -114,11 +111,7 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 		return err
 	}
 	c.endPiece(false) // first, since instantiating is slow, and other streams need their freed memory
-	var exec cuda.GraphExec
-	err = d.Do(func() (err error) {
-		exec, err = cuda.InstantiateCaptured(d.Driver, graph, c.origin.Line.Raw)
-		return err
-	})
+	exec, err := timeline.Call(d, func() (cuda.GraphExec, error) { return cuda.InstantiateCaptured(d.Driver, graph, c.origin.Line.Raw) })
 	if err != nil {
 		return fmt.Errorf("instantiate: %w", err)
 	}

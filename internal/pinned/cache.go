@@ -21,6 +21,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -187,13 +188,9 @@ func (p *Cache) grow(request arena.Request) (b heap.Buffer, err error) {
 	return b, err
 }
 
-func (p *Cache) pin(size int64) (region Region, err error) {
+func (p *Cache) pin(size int64) (Region, error) {
 	d := p.heap.Device
-	err = d.Do(func() (err error) {
-		region, err = Pin(d.Driver, d.Ordinal, size)
-		return err
-	})
-	return region, err
+	return timeline.Call(d, func() (Region, error) { return Pin(d.Driver, d.Ordinal, size) })
 }
 
 func (p *Cache) unpin(region Region) {

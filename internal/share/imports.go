@@ -76,10 +76,7 @@ func (m *Import) Close() error {
 // bytes. That takes 70 µs if the driver must make a page for them, and 2 µs if the ballast keeps such a page.
 func (s *Imports) cheapenWaits(work timeline.Fences) {
 	if device := s.heap.Device; s.ballast == 0 && len(s.open) > 2 && slices.ContainsFunc(work, timeline.Fence.NeedsWholeDevice) {
-		_ = device.Do(func() (err error) { // the waits work without it
-			s.ballast, err = device.Driver.MemAlloc(256)
-			return err
-		})
+		s.ballast, _ = timeline.Call(device, func() (cuda.DevicePtr, error) { return device.Driver.MemAlloc(256) }) // the waits work without it
 	}
 }
 

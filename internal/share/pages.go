@@ -120,16 +120,13 @@ func pagesUnder(home *pages.Range, c *heap.Cache, i blocks.Index, view heap.Buff
 	return under, offset
 }
 
-func fileOf(device *timeline.Device, page *pages.Page) (file *os.File, err error) {
-	err = device.Do(func() error {
-		fd, err := device.Driver.MemExportToShareableHandle(page.Handle())
-		if err == nil {
-			callWith(syscall.CloseOnExec, fd) // or an unrelated child would keep the memory
-			file = os.NewFile(uintptr(fd), "gpumem page")
-		}
-		return err
-	})
-	return file, err
+func fileOf(device *timeline.Device, page *pages.Page) (*os.File, error) {
+	fd, err := timeline.Call(device, func() (int, error) { return device.Driver.MemExportToShareableHandle(page.Handle()) })
+	if err != nil {
+		return nil, err
+	}
+	callWith(syscall.CloseOnExec, fd) // or an unrelated child would keep the memory
+	return os.NewFile(uintptr(fd), "gpumem page"), nil
 }
 
 // callWith hides that a descriptor has another type on Windows.
@@ -223,12 +220,8 @@ func (s *Imports) awaitClosing() {
 	<-s.closing
 }
 
-func (m *Import) open(exporter string, l Layout, total, reach int64, files []*os.File) error {
-	device := m.set.heap.Device
-	err := device.Do(func() (err error) {
-		m.Base, err = m.place(exporter, l, total, reach, files)
-		return err
-	})
+func (m *Import) open(exporter string, l Layout, total, reach int64, files []*os.File) (err error) {
+	m.Base, err = timeline.Call(m.set.heap.Device, func() (cuda.DevicePtr, error) { return m.place(exporter, l, total, reach, files) })
 	if err != nil {
 		m.set.letGo(m.mappings)
 		return fmt.Errorf("gpumem: import pages: %w", err)

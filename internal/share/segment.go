@@ -31,10 +31,8 @@ func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err erro
 		}
 		base, device := st.SegmentStart(c.At(i).Addr), b.Heap().Device
 		offset, past = int64(b.Addr()-base), c.Past(i)
-		return device.Do(func() (err error) {
-			handle, err = device.Driver.IpcGetMemHandle(base)
-			return err
-		})
+		handle, err = timeline.Call(device, func() (cuda.IPCHandle, error) { return device.Driver.IpcGetMemHandle(base) })
+		return err
 	})
 	if err == nil { // the other process cannot be ordered after the block's previous life
 		err = past.Wait(context.Background())
@@ -47,10 +45,7 @@ func (s *Imports) OpenSegment(handle cuda.IPCHandle) (*Import, error) {
 	m, device := &Import{set: s}, s.heap.Device
 	return m, s.heap.Exclusive(func(st *heap.State) (err error) {
 		st.Unlocked(func() {
-			err = device.Do(func() (err error) {
-				m.Base, err = device.Driver.IpcOpenMemHandle(handle)
-				return err
-			})
+			m.Base, err = timeline.Call(device, func() (cuda.DevicePtr, error) { return device.Driver.IpcOpenMemHandle(handle) })
 		})
 		if err != nil {
 			return fmt.Errorf("gpumem: open an IPC handle: %w", err)

@@ -102,10 +102,8 @@ func (t *Table) Forfeit() {
 func (t *Table) Create(s *Stream, options Options) error {
 	d := t.device
 	s.options, s.ours = t.normalize(options), true
-	var raw cuda.Stream
-	err := d.Do(func() (err error) {
-		raw, err = d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, s.options.Priority)
-		return err
+	raw, err := timeline.Call(d, func() (cuda.Stream, error) {
+		return d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, s.options.Priority)
 	})
 	if err != nil {
 		return fmt.Errorf("gpumem: create a stream: %w", err)

@@ -78,6 +78,15 @@ func (d *Device) Do(f func() error) error {
 	return d.doIn(d.Context, f)
 }
 
+// Call is [Device.Do] for a function that has a result.
+func Call[T any](d *Device, f func() (T, error)) (result T, err error) {
+	err = d.Do(func() (err error) {
+		result, err = f()
+		return err
+	})
+	return result, err
+}
+
 func (d *Device) doIn(ctx cuda.Context, f func() error) error {
 	thread, err := cuda.Enter(d.Driver, ctx)
 	if err == nil {

@@ -26,10 +26,7 @@ func (t *Timeline) EndVisit() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.frozen && (t.wanted || !t.Undeclared) {
-		_ = t.device.Do(func() error { // after a failure, the whole device stands in
-			_, err := t.seal()
-			return err
-		})
+		_, _ = Call(t.device, t.seal) // after a failure, the whole device stands in
 	}
 	t.visits.Dec()
 }

@@ -293,10 +293,7 @@ func (t *Timeline) borrowMark(epoch uint64) (m mark, err error) {
 	if n := len(t.marks); n > 0 && t.marks[n-1].epoch >= epoch { // it needs no driver call
 		m, err = t.cover(epoch)
 	} else {
-		err = t.device.Do(func() (err error) {
-			m, err = t.cover(epoch)
-			return err
-		})
+		m, err = Call(t.device, func() (mark, error) { return t.cover(epoch) })
 	}
 	if m.event != 0 {
 		t.lent = append(t.lent, m.event)

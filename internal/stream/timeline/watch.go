@@ -84,11 +84,7 @@ func (t *Timeline) Capturing() (bool, error) {
 			return status != cuda.CaptureNone, nil
 		}
 	}
-	var status cuda.CaptureStatus
-	err := d.Do(func() (err error) {
-		status, err = d.Driver.StreamIsCapturing(t.Raw)
-		return err
-	})
+	status, err := Call(d, func() (cuda.CaptureStatus, error) { return d.Driver.StreamIsCapturing(t.Raw) })
 	return status != cuda.CaptureNone, err
 }
 
@@ -106,17 +102,13 @@ func (d *Device) Identify(raw cuda.Stream) (id uint64, capturing bool, err error
 }
 
 // CaptureInfo asks the driver which capture a stream is in. No other thread may be ending that capture.
-func (d *Device) CaptureInfo(raw cuda.Stream) (info cuda.CaptureInfo, err error) {
+func (d *Device) CaptureInfo(raw cuda.Stream) (cuda.CaptureInfo, error) {
 	if raw > cuda.StreamPerThread && d.Err() == nil { // as in Capturing
-		if info, err = d.Driver.StreamGetCaptureInfo(raw, nil); err == nil {
+		if info, err := d.Driver.StreamGetCaptureInfo(raw, nil); err == nil {
 			return info, nil
 		}
 	}
-	err = d.Do(func() (err error) {
-		info, err = d.Driver.StreamGetCaptureInfo(raw, nil)
-		return err
-	})
-	return info, err
+	return Call(d, func() (cuda.CaptureInfo, error) { return d.Driver.StreamGetCaptureInfo(raw, nil) })
 }
 
 // checkRunning comes before we put anything on the stream. It asks about every adopted stream,
