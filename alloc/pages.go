@@ -36,8 +36,8 @@ func (p Pages) Close() error { return share.Pages(p).Close() }
 // The error is [ErrUnsupported] for plain segments (see [Buffer.Export]), and where the
 // pages can change: in a [Sleepable] pool, and in a graph pool that is not caller-ordered.
 func (b Buffer) ExportPages() (Pages, error) {
-	p, err := share.ExportPages(heap.Buffer(b))
-	return Pages(p), err
+	l, files, err := share.Export(heap.Buffer(b), func(int) bool { return true })
+	return Pages{files, l.Sizes, l.Offset, l.Size}, err
 }
 
 // ImportPages maps a buffer that another process exported. It neither keeps nor closes

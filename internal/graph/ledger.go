@@ -35,9 +35,9 @@ type ledger struct {
 	firm map[heap.Block]bool // has a key for each hold of either kind
 	held []heap.Block        // the firm holds, in order
 	// doubts are the provisional holds that no reading of the nodes has judged, oldest first. Some
-	// may have become firm. Its elements never change, so a copy stays valid without the lock.
+	// may have become firm. The elements never change, so a copy stays valid without the lock.
 	doubts  []doubt
-	named   []heap.Block // those of them that a node turned out to name
+	named   []heap.Block // the provisional holds that a node may name
 	doubted bool         // it has had a provisional hold, which its owner may still be letting go of
 
 	// young are the buffers that were allocated while the capture stood at frontier. No

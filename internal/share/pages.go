@@ -40,12 +40,6 @@ type Layout struct {
 	Offset, Size int64
 }
 
-// ExportPages returns a file for each page under a buffer or a view.
-func ExportPages(b heap.Buffer) (Pages, error) {
-	l, files, err := Export(b, func(int) bool { return true })
-	return Pages{files, l.Sizes, l.Offset, l.Size}, err
-}
-
 // Export returns the layout of a buffer or a view, and a file for each page whose index is wanted.
 func Export(b heap.Buffer, wanted func(index int) bool) (l Layout, files []*os.File, err error) {
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
