@@ -170,10 +170,15 @@ func (c *Capture) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	if err != nil {
 		return heap.Buffer{}, err
 	}
-	return b, c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
+	err = c.onBuffer(b, func(cache *heap.Cache, i blocks.Index) error {
 		c.lasting = append(c.lasting, b)
 		return c.keep(cache, i)
 	})
+	if err != nil { // the capture has ended meanwhile
+		b.Discard()
+		return heap.Buffer{}, err
+	}
+	return b, nil
 }
 
 // finish ends the capture and hands its footprint to next. After an error the caller aborts.

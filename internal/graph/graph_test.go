@@ -7,6 +7,8 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/core"
@@ -16,6 +18,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/stream/lease"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
 
@@ -175,4 +178,18 @@ func TestAnOrderedCacheGoesBackToItsStream(t *testing.T) {
 	if onLane() {
 		t.Error("the cache is still on the lane of a capture that was given up")
 	}
+}
+
+func TestALastingBufferIsFreedIfItsCaptureEndsDuringTheCall(t *testing.T) {
+	var meanwhile func()
+	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{Limit: 8 * mib, OnOutOfMemory: func(int64) { meanwhile() }})
+	s := f.Lease()
+	inTheWay := f.Alloc(s, 8*mib)
+	pool := must(capture.NewPool(f.Allocator, "graphs"))
+	foreign := must(capture.Announce(s, pool))
+	meanwhile = func() { f.Must(errors.Join(foreign.Close(), inTheWay.Free())) }
+	_, err := foreign.Scope().AllocLasting(4 * mib)
+	testalloc.WantError(t, "AllocLasting", err, alloc.ErrOutsideCapture)
+	testalloc.Equal(t, "live", f.Stats().Live, 0)
+	f.Must(pool.Close())
 }
