@@ -167,6 +167,9 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 				for _, p := range addresses {
 					st.Locate(p, keep)
 				}
+				if reader.Unread == nodes.AllMemory {
+					err = cmp.Or(err, c.keepLive(st.Caches()))
+				}
 			})
 		}
 	}
@@ -179,19 +182,22 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 		if err != nil || reader.Unread == nodes.Nothing {
 			return err
 		}
-		return cmp.Or(c.keepLive(st, reader.Unread), c.keepFreed(reader.Unread))
+		caches := c.set.host.Caches()
+		if reader.Unread == nodes.AllMemory {
+			caches = append(caches, st.Caches()...)
+		}
+		return cmp.Or(c.keepLive(caches), c.keepFreed(reader.Unread))
 	})
 }
 
-// keepLive holds the live buffers that an unreadable node could be using. It leaves out
+// keepLive holds the live buffers of caches that an unreadable node could reach. It leaves out
 // those that no capture may use now.
-func (c *Capture) keepLive(st *heap.State, reach nodes.Reach) error {
-	caches := c.set.host.Caches()
-	if reach == nodes.AllMemory {
-		caches = append(caches, st.Caches()...)
-	}
+func (c *Capture) keepLive(caches []*heap.Cache) error {
 	return c.onLive(caches, func(cache *heap.Cache, i blocks.Index) error {
 		if cache.Capturing() || cache.Role == heap.Lent || cache.Guard(i) != nil || !cache.Pool.Awake() {
+			return nil
+		}
+		if cache.Pool.Heap() != c.set.heap && cache.Recycles() {
 			return nil
 		}
 		return c.keep(cache, i)

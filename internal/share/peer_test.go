@@ -112,3 +112,19 @@ func TestAGraphKeepsAPeersBufferWhicheverClosesFirst(t *testing.T) {
 		testalloc.Equal(t, "held in the end", owner.Stats().Held, 0)
 	}
 }
+
+// The driver does not show a conditional's body, which may use a peer's memory too.
+func TestAGraphWithAConditionalKeepsAPeersLiveBuffers(t *testing.T) {
+	d := testdevice.Sim(t, sim.Config{Devices: 2, Lazy: true})
+	owner, peer := testalloc.Open(t, d, alloc.Config{Peers: []cuda.Device{1}}), testalloc.Open(t, d, alloc.Config{Device: 1})
+	input, far := owner.Alloc(owner.Lease(), MiB), peer.Lease()
+	pool, err := capture.NewPool(peer.Allocator, "graphs")
+	peer.Must(err)
+	g, err := capture.Run(t.Context(), far, pool, func(*capture.Scope) error {
+		return far.Do(func(raw cuda.Stream) error { return d.CaptureNode(raw, cuda.NodeConditional) })
+	})
+	peer.Must(errors.Join(err, input.Free()))
+	testalloc.Equal(t, "held", owner.Stats().Held, MiB)
+	peer.Must(g.Close())
+	testalloc.Equal(t, "held once the graph is closed", owner.Stats().Held, 0)
+}
