@@ -51,6 +51,17 @@ func TestSmallAndLargeBuffersTakeOverEachOthersMemory(t *testing.T) {
 	atMost(t, "peak reserved", f.Stats().PeakReserved, GiB+GiB/32)
 }
 
+func TestSmallBuffersTakeManyFreeUnitsInAMiss(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	f.Free(f.allocMany(s, 512, MiB)...)
+	f.churn(s, 480*MiB)
+	before := f.Stats()
+	f.Free(f.allocMany(s, 512, MiB)...)
+	atMost(t, "misses for 240 units", f.Stats().Misses-before.Misses, 16)
+	equal(t, "reserved", f.Stats().Reserved, before.Reserved)
+}
+
 // A snapshot tells stranded from idle by the bounds of its pages, whatever their sizes.
 func TestTrimReleasesWhatASnapshotCallsIdle(t *testing.T) {
 	f := openSim(t, sim.Config{}, alloc.Config{})

@@ -2,6 +2,7 @@ package place
 
 import (
 	"cmp"
+	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -38,6 +39,15 @@ func (j *Job) firstUnit() int {
 // Otherwise the two classes could pass memory back and forth for ever.
 func (j *Job) smallShare() int64 { return max(leastSmallShare, j.Arena.Size()/smallShareParts) }
 
+// smallBatch returns how many free units a small job takes at once. A forward pass can fill hundreds that
+// the last backward pass has left, and each would cost a miss. A pool with a limit would pay for the surplus.
+func (j *Job) smallBatch() int {
+	if j.Tight || j.Arena.Account.Room() != math.MaxInt64 {
+		return 1
+	}
+	return max(1, int(j.Arena.SmallBytes()/4/unit))
+}
+
 // spareSmallZone hides the idle fine pages of the small zone from a large job, if they are within the small
 // buffers' share. Streams that take turns leave them idle between turns. If large buffers took them, the next
 // small ones would land among the large, somewhere else each time, and no stitched mapping would fit again.
@@ -60,7 +70,8 @@ func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
 		r.free.addHoles(r.Range, j, class)
 		r.free.fine = r.free.units.Within(r.Range.Fine(), r.free.fine)
 		for run := range r.free.fine.Runs() {
-			return r.fromUnit(j, run.Start, pages.Run{})
+			run.End = min(run.End, run.Start+j.smallBatch())
+			return r.contiguous(j, stretchOf(run), pages.Run{})
 		}
 	}
 	if r.mayExchange(j) && (j.Tight || j.Arena.SmallBytes() >= j.smallShare()) {
