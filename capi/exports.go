@@ -186,6 +186,11 @@ func gpumemPoolUsage(pool C.gpumem_pool, usage *C.gpumem_pool_usage) C.gpumem_st
 	})
 }
 
+//export gpumemPoolFreeBlocks
+func gpumemPoolFreeBlocks(pool C.gpumem_pool, count *C.int64_t) C.gpumem_status {
+	return callFor(count, func(s *service.Service) (int64, error) { return s.FreeBlocks(service.ID(pool)) })
+}
+
 //export gpumemPoolBuffers
 func gpumemPoolBuffers(pool C.gpumem_pool, buffers **C.gpumem_addresses) C.gpumem_status {
 	return call(func(s *service.Service) error {

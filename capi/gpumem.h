@@ -166,8 +166,6 @@ typedef struct gpumem_pool_usage {
   /* The bytes of the pool's live buffers, the bytes that it holds in all, and its limit
    * from pool_set_live_limit or 0. */
   int64_t live, reserved, live_limit;
-  /* How many blocks of it are free. */
-  int64_t free_blocks;
 } gpumem_pool_usage;
 
 typedef struct gpumem_addresses {
@@ -385,9 +383,12 @@ typedef struct gpumem_api {
    * pools may grow past it. The limit in stats is the smaller of the two. */
   gpumem_status (*set_default_limit)(int32_t device, int64_t bytes);
   /* alloc and free for a caller that must not wait, such as one that holds Python's lock. They only keep a freed
-   * buffer for the next request of its size, and never fail. If they return NULL or 0 they have done nothing, and alloc or free must follow. */
+   * buffer for the next request of about its size, and never fail. If they return NULL or 0 they have done nothing,
+   * and alloc or free must follow. */
   void *(*try_alloc)(gpumem_stream stream, size_t size, gpumem_pool pool);
   int32_t (*try_free)(void *address);
+  /* Counts the pool's free blocks. Unlike pool_usage, it takes time in proportion to the pool's buffers. */
+  gpumem_status (*pool_free_blocks)(gpumem_pool pool, int64_t *count);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

@@ -123,7 +123,7 @@ func TestARequestTakesASomewhatLargerBuffer(t *testing.T) {
 		table.FreeQuickly(p)
 		same("a last request", table.TryAlloc(on, 90<<10-1, pool), p)
 		same("the device's bytes", get(table.Stats(0)).All[1].Current, 90<<10+512)
-		same("the pool", get(table.PoolUsage(pool)), ctable.Usage{Live: 90<<10 + 512, Reserved: 2 * miB, FreeBlocks: 2})
+		same("the pool", get(table.PoolUsage(pool)), ctable.Usage{Live: 90<<10 + 512, Reserved: 2 * miB})
 
 		same("the surplus", get(table.Alloc(on, 10<<10, pool, 0)), next-10<<10)
 		table.FreeQuickly(p)

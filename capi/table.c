@@ -189,6 +189,7 @@ static gpumem_status alloc_cached(gpumem_stream stream, size_t size, gpumem_tag 
 }
 static gpumem_status layout(int32_t device, gpumem_layout *result) { return GO_WITH(result, gpumemLayout(device, result)); }
 static gpumem_status pool_usage(gpumem_pool pool, gpumem_pool_usage *usage) { return GO_WITH(usage, gpumemPoolUsage(pool, usage)); }
+static gpumem_status pool_free_blocks(gpumem_pool pool, int64_t *count) { return GO_WITH(count, gpumemPoolFreeBlocks(pool, count)); }
 static gpumem_status pool_set_live_limit(gpumem_pool pool, int64_t bytes) { return GO(gpumemPoolSetLiveLimit(pool, bytes)); }
 
 static gpumem_status alloc_at(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void *address) {
@@ -215,7 +216,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       pool_sleep, pool_wake, pool_mark_changed,
       graph_record, graph_launch, graph_close, lend, transient,
       synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for, set_default_limit,
-      try_alloc, try_free,
+      try_alloc, try_free, pool_free_blocks,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

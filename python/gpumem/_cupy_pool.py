@@ -105,7 +105,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def n_free_blocks(self) -> int:
         """Counts the pool's blocks that are ready for a new array."""
-        return int(super().n_free_blocks() + _usage().free_blocks)
+        count = ctypes.c_int64()
+        if pool := ids.get(_get_device()):
+            _library.load().call("pool_free_blocks", pool, count)
+        return int(super().n_free_blocks() + count.value)
 
     def used_bytes(self) -> int:
         """Returns the bytes of CuPy's arrays."""

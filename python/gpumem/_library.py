@@ -47,7 +47,7 @@ class Stats(ctypes.Structure):
 class PoolUsage(ctypes.Structure):
     """gpumem_pool_usage"""
 
-    _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit", "free_blocks"))
+    _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit"))
 
 
 _PROTOTYPES = {
@@ -66,6 +66,7 @@ _PROTOTYPES = {
     "snapshot_save": ctypes.CFUNCTYPE(c_int, c_char_p, c_int),
     "synchronize": ctypes.CFUNCTYPE(c_int, c_int32),
     "pool_usage": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(PoolUsage)),
+    "pool_free_blocks": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(c_int64)),
     "pool_set_live_limit": ctypes.CFUNCTYPE(c_int, c_uint64, c_int64),
     "trim_for": ctypes.CFUNCTYPE(c_int, c_uint64, c_uint64),
 }

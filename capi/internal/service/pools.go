@@ -262,20 +262,26 @@ func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
 }
 
 // Usage is a gpumem_pool_usage.
-type Usage struct{ Live, Reserved, LiveLimit, FreeBlocks int64 }
+type Usage struct{ Live, Reserved, LiveLimit int64 }
 
 // PoolUsage returns what a pool holds.
 func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
 	err = s.withPool(id, func(p *pool) error {
-		usage = Usage{Live: p.live.Load(), LiveLimit: p.liveLimit.Load()}
-		p.device.heap.Inspect(func(st *heap.State) {
-			// A capture that nobody announced takes its buffers from a pool of its own.
-			usage.Reserved = max(st.PoolStats(p.handle.Pool()).Reserved, usage.Live)
-			usage.FreeBlocks = p.handle.Pool().FreeBlocks()
-		})
+		// A capture that nobody announced takes its buffers from a pool of its own.
+		live := p.live.Load()
+		usage = Usage{live, max(core.PoolStats(p.handle).Reserved, live), p.liveLimit.Load()}
 		return nil
 	})
 	return usage, err
+}
+
+// FreeBlocks returns the number of a pool's free blocks.
+func (s *Service) FreeBlocks(id ID) (count int64, err error) {
+	err = s.withPool(id, func(p *pool) error {
+		p.device.heap.Inspect(func(*heap.State) { count = p.handle.Pool().FreeBlocks() })
+		return nil
+	})
+	return count, err
 }
 
 // PoolBuffers returns the addresses of a pool's live buffers, in order.

@@ -26,13 +26,13 @@ func (t Table) PoolFind(device int, name string) (pool uint64, opens int, err er
 }
 
 // Usage is a gpumem_pool_usage.
-type Usage struct{ Live, Reserved, LiveLimit, FreeBlocks int64 }
+type Usage struct{ Live, Reserved, LiveLimit int64 }
 
 // PoolUsage calls pool_usage.
 func (t Table) PoolUsage(pool uint64) (Usage, error) {
 	var u C.gpumem_pool_usage
 	err := t.err(C.call_pool_usage(t.api, C.uint64_t(pool), &u))
-	return Usage{int64(u.live), int64(u.reserved), int64(u.live_limit), int64(u.free_blocks)}, err
+	return Usage{int64(u.live), int64(u.reserved), int64(u.live_limit)}, err
 }
 
 // PoolBuffers calls pool_buffers.
