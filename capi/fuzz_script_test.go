@@ -167,7 +167,7 @@ var idioms = []string{
 	"retire T; stream T D fleeting declared; retire S; stream S D plain; pool P S graph; alloc B T; capture G S P announced; check B S undeclared; free B; end G well; launch G",
 	// In these, the second buffer could come from a shelf.
 	"alloc B S 4 filled; free B; alloc B S 500 unwritten; fill B T declared; verify; free B; misuse; alloc B S 4",
-	"alloc B S 1M filled; free B; alloc B S 900K unwritten; verify; alloc C S 100K unwritten; fill C T declared; free B; alloc B S 1M filled",
+	"retire S; stream S D announced; alloc B S 1M filled; free B; alloc B S 900K unwritten; verify; alloc C S 100K unwritten; fill C T declared; free B; alloc B S 1M filled",
 	"alloc B S 1M+4 filled; free B; alloc B S 1M+260 unwritten; verify; free B; alloc B S 1M+4 unwritten; fill B T declared",
 	"alloc B S 100K filled; alloc C S 100K filled; free B; check C T declared; free C; alloc B T 100K filled; alloc C S 100K filled",
 	"retire S; stream S D fleeting undeclared; alloc B S 1M filled; free B; retire S unsaid; stream S D fleeting undeclared; alloc B S 1M filled",

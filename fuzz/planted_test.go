@@ -105,6 +105,9 @@ var caughtByTest = map[string]struct{ pkg, test string }{
 	"table-shelf-ignores-a-live-limit": {"capi", "TestKeptScripts"},
 	// No script revives a buffer while a graph lives.
 	"table-shelf-takes-a-revived-buffer": {"capi", "TestARevivedBufferThatAGraphKeepsIsNotShelved"},
+	// A smaller request must take a shelved buffer, and the next must land in its surplus.
+	"table-shelf-surplus-keeps-the-old-stamp": {"capi", "TestKeptScripts"},
+	"table-shelf-forgets-a-cut":               {"capi", "TestKeptScripts"},
 	// It takes a rare wait, in a script with the option that looks for held locks.
 	"table-capture-end-waits-under-the-lock": {"capi", "TestKeptScripts"},
 	// A script cannot act between two driver calls of one step.
