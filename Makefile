@@ -9,9 +9,10 @@ DIST     ?= dist
 LIB      ?= dist/lib
 PYTHON   ?= python3
 PACKAGE  ?= python/gpumem
+CUDA_HOME ?= /usr/local/cuda
 RELEASE  := gpumem-$(GOOS)-$(GOARCH)
 
-.PHONY: bench-models test-python test-python-gpu lib python wheel run test test-race test-gpu lint bench fuzz dist
+.PHONY: bench-c bench-models test-python test-python-gpu lib python wheel run test test-race test-gpu lint bench fuzz dist
 
 run:
 	go run ./cmd/gpumem replay $(TRACE)
@@ -33,7 +34,11 @@ lint:
 
 bench:
 	go run ./bench
-	$(MAKE) bench-models
+	$(MAKE) bench-c bench-models
+
+bench-c: lib
+	$(CXX) -std=c++20 -O2 -Icapi -I$(CUDA_HOME)/include bench/peers/c_calls.cpp -L$(LIB) -L$(CUDA_HOME)/lib64/stubs -lgpumem -lcuda -o $(LIB)/c_calls
+	LD_LIBRARY_PATH=$(LIB):$$LD_LIBRARY_PATH $(LIB)/c_calls
 
 bench-models: python
 	PYTHONPATH=python $(PYTHON) bench/models/compare.py $(ARGS)

@@ -19,7 +19,11 @@ func CallerOrdered() alloc.PoolOption { return func(o *heap.PoolOptions) { o.Ord
 
 // Alloc allocates from a [CallerOrdered] pool, whether s is running or capturing.
 func (p *Pool) Alloc(s alloc.Stream, size int64) (alloc.Buffer, error) {
-	b, err := (*graph.Pool)(p).Alloc(heap.Stream(s), arena.Request{N: size})
+	part, err := heap.Stream(s).Route()
+	if err != nil {
+		return alloc.Buffer{}, err
+	}
+	b, err := (*graph.Pool)(p).Alloc(heap.Stream(s), part, arena.Request{N: size})
 	return alloc.Buffer(b), err
 }
 

@@ -27,16 +27,14 @@ func (p *Pool) orderedPool() (*heap.Pool, error) {
 	return pool, err
 }
 
-// Alloc allocates from the pool on a running or capturing stream.
-func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) {
+// Alloc allocates from the pool on a running or capturing stream. routed is what [heap.Stream.Route] has just returned.
+func (p *Pool) Alloc(s heap.Stream, routed heap.Part, request arena.Request) (heap.Buffer, error) {
 	pool, err := p.orderedPool()
 	if err != nil {
 		return heap.Buffer{}, err
 	}
-	part, err := partIn(s)
+	part, _ := routed.(*part)
 	switch {
-	case err != nil:
-		return heap.Buffer{}, err
 	case s.Heap() != pool.Heap():
 		return heap.Buffer{}, fault.ErrOtherAllocator
 	case part != nil && part.capture.pool == pool:
@@ -44,7 +42,7 @@ func (p *Pool) Alloc(s heap.Stream, request arena.Request) (heap.Buffer, error) 
 	case part != nil:
 		pool.KeepMappings()
 	}
-	b, err := s.Allocate(pool, request)
+	b, err := s.AllocateIn(routed, pool, request)
 	if part == nil && p.common.captured.Load() {
 		_ = b.With(func(c *heap.Cache, i blocks.Index) error { // the next call reports a failed device
 			followLaunches(c, i)

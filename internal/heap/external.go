@@ -22,12 +22,6 @@ var ErrBeyondMeans = errors.New("gpumem: the request needs more than it was allo
 // Ordinary reports whether the buffer, which is not empty, is neither a graph's nor lent work's.
 func (b Buffer) Ordinary() bool { return b.cache.direct != nil }
 
-// Captured reports whether the buffer, which is not empty, is in a cache that a capture is using.
-func (b Buffer) Captured() (is bool) {
-	b.cache.Exclusive(func() { is = b.cache.Line().IsLane() })
-	return is
-}
-
 // TryExternal returns an external buffer from the default pool, if a cached block serves it
 // and nothing calls for a slow path. Otherwise it returns the zero Buffer.
 func (s Stream) TryExternal(n int64, tag uint64) Buffer {
@@ -84,7 +78,9 @@ func (st *State) Layout() Layout {
 	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls
 	if count <= few || since < 0 || since >= count/16 || st.store.Reserved() != e.measuredAt.reserved {
 		var free int64
-		st.index.each(func(c *Cache) { free += int64(c.FreeBlocks()) })
+		for _, p := range st.pools {
+			free += p.FreeBlocks()
+		}
 		e.freeBlocks.Change(free - e.freeBlocks.Current)
 		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)
 		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved()

@@ -67,10 +67,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         hooks, device, address, memory_id = _get_hooks().values(), _get_device(), 0, 0
         call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=memory.size)
         try:
-            before = _usage().reserved
+            before = _usage().reserved if hooks else 0
             self._recover(memory, _cupy_native.fill(self, memory))
             # These two tell of memory that the pool acquires, which is known only afterwards.
-            if (growth := _usage().reserved - before) > 0:
+            if hooks and (growth := _usage().reserved - before) > 0:
                 call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
                 call_hooks(hooks, "alloc_postprocess", device_id=device, mem_size=growth, mem_ptr=memory.ptr)
             address, memory_id = memory.ptr, id(memory)

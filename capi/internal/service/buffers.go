@@ -109,23 +109,29 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 }
 
 func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Pool) (b heap.Buffer, err error) {
+	if request.N == 0 {
+		return b, nil
+	}
+	part, err := s.Route() // once, since it can take a driver call
 	switch {
-	case request.N == 0:
+	case err != nil:
 	case source != nil:
-		b, err = source.Alloc(s, request)
+		b, err = source.Alloc(s, part, request)
 	case named == nil:
-		b, err = s.Allocate(nil, request)
+		b, err = s.AllocateIn(part, nil, request)
 	case named.kind == GraphPool:
-		b, err = named.graphs.Alloc(s, request)
+		b, err = named.graphs.Alloc(s, part, request)
 	case named.kind == ScratchPool:
 		b, err = named.graphs.AllocLasting(s, request)
 	default:
-		b, err = s.Allocate(named.handle.Pool(), request)
+		b, err = s.AllocateIn(part, named.handle.Pool(), request)
 	}
-	if b.Size() == 0 {
-		return b, err
+	if err != nil {
+		return heap.Buffer{}, err
 	}
-	if err == nil && !b.Captured() { // a capture's own buffer needs no note, which would take a driver call
+	if part != nil {
+		err = part.Use(b)
+	} else {
 		_, err = b.On(s)
 	}
 	if err != nil {

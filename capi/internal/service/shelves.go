@@ -150,11 +150,7 @@ func (d shelved) Release(p cuda.DevicePtr) {
 func (d shelved) Reissue(p cuda.DevicePtr, requested int64) {
 	var done bool
 	if c := d.service.finder.Near(p); !d.behind.Load() {
-		c.TryExclusive(func() {
-			if done = c.ByAddress(p) != blocks.None; done { // it may be a neighbour's cache, as locate explains
-				c.Reissue(p, requested)
-			}
-		})
+		c.TryExclusive(func() { done = c.Reissue(p, requested) }) // it may be a neighbour's cache, as locate explains
 	}
 	if done {
 		return

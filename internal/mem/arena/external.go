@@ -86,10 +86,10 @@ func (a *Arena) MarkFreeCounted(i blocks.Index) { a.set.At(i).Marks |= freeCount
 
 // Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n bytes,
 // and counted both. It frees the part of the block that n does not need. The work of the earlier life may be any that is queued so far.
-func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
+func (a *Arena) Reissue(p cuda.DevicePtr, n int64) (found bool) {
 	i := a.ByAddress(p)
-	if i == blocks.None { // the arena has closed
-		return
+	if i == blocks.None {
+		return false
 	}
 	b := a.set.At(i)
 	a.counts.Frees++
@@ -105,6 +105,7 @@ func (a *Arena) Reissue(p cuda.DevicePtr, n int64) {
 		a.put(a.set.Split(i, size), a.epoch.Load())
 	}
 	a.setSlack(i, uint32(size-n))
+	return true
 }
 
 func (a *Arena) tally(sign int64, b *blocks.Block) {
