@@ -1,8 +1,9 @@
 package metrics
 
 import (
-	"slices"
 	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -15,17 +16,20 @@ type field[T any] struct {
 
 func (f field[T]) isCounter() bool { return strings.HasSuffix(f.name, "_total") }
 
-// poolMetrics are the metrics of each series of pools.
-var poolMetrics = slices.Concat(
-	ofPoolStats(tallyFields, func(p *snapshot.PoolStats) *snapshot.Tally { return &p.Tally }),
-	ofPoolStats(poolFields, func(p *snapshot.PoolStats) *snapshot.Pool { return &p.Pool }),
-)
-
-func ofPoolStats[T any](fields []field[T], part func(*snapshot.PoolStats) *T) (all []field[snapshot.PoolStats]) {
-	for _, f := range fields {
-		all = append(all, field[snapshot.PoolStats]{f.name, f.help, func(p *snapshot.PoolStats) int64 { return f.read(part(p)) }})
+func (f field[T]) metric(desc *prometheus.Desc, value int64, labels ...string) prometheus.Metric {
+	kind := prometheus.GaugeValue
+	if f.isCounter() {
+		kind = prometheus.CounterValue
 	}
-	return all
+	return prometheus.MustNewConstMetric(desc, kind, float64(value), labels...)
+}
+
+// withTally returns fields, and tallyFields as read from the tally of a T.
+func withTally[T any](tally func(*T) *snapshot.Tally, fields []field[T]) []field[T] {
+	for _, f := range tallyFields {
+		fields = append(fields, field[T]{f.name, f.help, func(from *T) int64 { return f.read(tally(from)) }})
+	}
+	return fields
 }
 
 // tallyFields exist both for the allocator and for each pool.
@@ -43,7 +47,7 @@ var tallyFields = []field[snapshot.Tally]{
 	{"frees_total", "Buffers freed.", func(t *snapshot.Tally) int64 { return t.Frees }},
 }
 
-var allocatorFields = []field[snapshot.Stats]{
+var allocatorFields = withTally(func(s *snapshot.Stats) *snapshot.Tally { return &s.Tally }, []field[snapshot.Stats]{
 	{"limit_bytes", "The most that the allocator may reserve, or 0 for no limit.", func(s *snapshot.Stats) int64 { return s.Limit }},
 	{"graph_peak_reserved_bytes", "The most that all graph pools have used at once since the peaks were reset.", func(s *snapshot.Stats) int64 { return s.GraphPeakReserved }},
 	{"cache_misses_total", "Allocations that found no cached block.", func(s *snapshot.Stats) int64 { return s.Misses }},
@@ -54,17 +58,18 @@ var allocatorFields = []field[snapshot.Stats]{
 	{"leased_streams", "Streams that have a holder.", func(s *snapshot.Stats) int64 { return int64(s.LeasedStreams) }},
 	{"pinned_reserved_bytes", "Host memory that is pinned.", func(s *snapshot.Stats) int64 { return s.PinnedReserved }},
 	{"pinned_live_bytes", "Pinned host memory in buffers that are not freed.", func(s *snapshot.Stats) int64 { return s.PinnedLive }},
-}
+})
 
-var poolFields = []field[snapshot.Pool]{
-	{"limit_bytes", "The most that the pool may reserve, or 0 for no limit.", func(p *snapshot.Pool) int64 { return p.Limit }},
-	{"handles", "Open handles to the pool.", func(p *snapshot.Pool) int64 { return int64(p.Handles) }},
-	{"captures", "Open captures into the pool.", func(p *snapshot.Pool) int64 { return int64(p.Captures) }},
-	{"graphs", "Live graphs of the pool.", func(p *snapshot.Pool) int64 { return int64(p.Graphs) }},
-	{"asleep", "Pools that have given their pages back.", func(p *snapshot.Pool) int64 {
+// poolFields are the metrics of each series of pools.
+var poolFields = withTally(func(p *snapshot.PoolStats) *snapshot.Tally { return &p.Tally }, []field[snapshot.PoolStats]{
+	{"limit_bytes", "The most that the pool may reserve, or 0 for no limit.", func(p *snapshot.PoolStats) int64 { return p.Limit }},
+	{"handles", "Open handles to the pool.", func(p *snapshot.PoolStats) int64 { return int64(p.Handles) }},
+	{"captures", "Open captures into the pool.", func(p *snapshot.PoolStats) int64 { return int64(p.Captures) }},
+	{"graphs", "Live graphs of the pool.", func(p *snapshot.PoolStats) int64 { return int64(p.Graphs) }},
+	{"asleep", "Pools that have given their pages back.", func(p *snapshot.PoolStats) int64 {
 		if p.Asleep {
 			return 1
 		}
 		return 0
 	}},
-}
+})

@@ -7,6 +7,7 @@
 package metrics
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -23,9 +24,8 @@ func NewCollector(allocator string, stats func() snapshot.Stats) prometheus.Coll
 	fixed := prometheus.Labels{"allocator": labelValue(allocator)}
 	return &collector{
 		stats:     stats,
-		total:     describe(tallyFields, "gpumem_", nil, fixed),
 		allocator: describe(allocatorFields, "gpumem_", nil, fixed),
-		pool:      describe(poolMetrics, "gpumem_pool_", []string{"pool", "kind"}, fixed),
+		pool:      describe(poolFields, "gpumem_pool_", []string{"pool", "kind"}, fixed),
 		series:    poolSeries{counters: map[series]map[string]int64{}},
 	}
 }
@@ -34,56 +34,32 @@ func NewCollector(allocator string, stats func() snapshot.Stats) prometheus.Coll
 func labelValue(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }
 
 type collector struct {
-	stats     func() snapshot.Stats
-	total     family[snapshot.Tally]
-	allocator family[snapshot.Stats]
-	pool      family[snapshot.PoolStats]
-	series    poolSeries
+	stats           func() snapshot.Stats
+	allocator, pool []*prometheus.Desc // of allocatorFields and poolFields, in order
+	series          poolSeries
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
-	for _, descs := range [][]*prometheus.Desc{c.total.descs, c.allocator.descs, c.pool.descs} {
-		for _, desc := range descs {
-			out <- desc
-		}
+	for _, desc := range slices.Concat(c.allocator, c.pool) {
+		out <- desc
 	}
 }
 
 func (c *collector) Collect(out chan<- prometheus.Metric) {
 	stats, bySeries := c.series.scrape(c.stats)
-	c.total.collect(out, &stats.Tally)
-	c.allocator.collect(out, &stats)
+	for i, f := range allocatorFields {
+		out <- f.metric(c.allocator[i], f.read(&stats))
+	}
 	for in, values := range bySeries {
-		for i, value := range values {
-			out <- c.pool.metric(i, value, in.name, in.kind.String())
+		for i, f := range poolFields {
+			out <- f.metric(c.pool[i], values[i], in.name, in.kind.String())
 		}
 	}
 }
 
-// family is the metrics that are read from one T.
-type family[T any] struct {
-	fields []field[T]
-	descs  []*prometheus.Desc
-}
-
-func describe[T any](fields []field[T], prefix string, labels []string, fixed prometheus.Labels) family[T] {
-	f := family[T]{fields: fields}
-	for _, field := range fields {
-		f.descs = append(f.descs, prometheus.NewDesc(prefix+field.name, field.help, labels, fixed))
+func describe[T any](fields []field[T], prefix string, labels []string, fixed prometheus.Labels) (descs []*prometheus.Desc) {
+	for _, f := range fields {
+		descs = append(descs, prometheus.NewDesc(prefix+f.name, f.help, labels, fixed))
 	}
-	return f
-}
-
-func (f family[T]) collect(out chan<- prometheus.Metric, from *T) {
-	for i, field := range f.fields {
-		out <- f.metric(i, field.read(from))
-	}
-}
-
-func (f family[T]) metric(i int, value int64, labels ...string) prometheus.Metric {
-	kind := prometheus.GaugeValue
-	if f.fields[i].isCounter() {
-		kind = prometheus.CounterValue
-	}
-	return prometheus.MustNewConstMetric(f.descs[i], kind, float64(value), labels...)
+	return descs
 }

@@ -37,7 +37,7 @@ type seenPool struct {
 	scrapes int
 }
 
-// scrape returns the value of each of poolMetrics for each series that has a pool. It
+// scrape returns the value of each of poolFields for each series that has a pool. It
 // calls stats under the lock, so that overlapping scrapes cannot make a counter fall.
 func (s *poolSeries) scrape(stats func() snapshot.Stats) (snapshot.Stats, map[series][]int64) {
 	s.mu.Lock()
@@ -49,9 +49,9 @@ func (s *poolSeries) scrape(stats func() snapshot.Stats) (snapshot.Stats, map[se
 		seen[p.ID] = seenPool{p, before.scrapes + 1}
 		in := s.seriesOf(seen[p.ID])
 		if values[in] == nil {
-			values[in] = make([]int64, len(poolMetrics))
+			values[in] = make([]int64, len(poolFields))
 		}
-		for i, f := range poolMetrics {
+		for i, f := range poolFields {
 			if f.isCounter() {
 				s.counters[in][f.name] += max(0, f.read(&p)-f.read(&before.PoolStats))
 				values[in][i] = s.counters[in][f.name]
