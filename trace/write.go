@@ -2,16 +2,12 @@ package trace
 
 import (
 	"bufio"
-	"bytes"
-	"compress/gzip"
-	"errors"
 	"fmt"
 	"io"
-	"os"
 	"strconv"
-	"strings"
 
-	"github.com/moby/sys/atomicwriter"
+	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/snapshot/snapfile"
 )
 
 // Write writes the trace as text. Buffers are numbered from 0 in the order of
@@ -58,23 +54,6 @@ func (t *Trace) Write(w io.Writer) error {
 
 // Save writes the trace to the named file, whole or not at all, and gzipped if
 // the name ends in ".gz". A file that it replaces keeps its permissions.
-func (t *Trace) Save(path string) (err error) {
-	var data bytes.Buffer
-	if strings.HasSuffix(strings.ToLower(path), ".gz") {
-		zipped := gzip.NewWriter(&data)
-		err = errors.Join(t.Write(zipped), zipped.Close())
-	} else {
-		err = t.Write(&data)
-	}
-	permissions := os.FileMode(0o644)
-	if replaced, err := os.Stat(path); err == nil {
-		permissions = replaced.Mode().Perm()
-	}
-	if err == nil {
-		err = atomicwriter.WriteFile(path, data.Bytes(), permissions)
-	}
-	if err != nil {
-		return fmt.Errorf("saving the trace as %s: %w", path, err)
-	}
-	return nil
+func (t *Trace) Save(path string) error {
+	return snapfile.Save(path, func(w io.Writer, _ ...*snapshot.Snapshot) error { return t.Write(w) })
 }
