@@ -42,13 +42,10 @@ func (p *player) lend(o op) error {
 		if err := p.play(int(o.size)); err != nil {
 			return err
 		}
-		var seen map[uint32]bool // slots are reused, so only the last buffer in each counts
+		seen := map[uint32]bool{} // slots are reused, so only the last buffer in each counts
 		for _, made := range slices.Backward(work) {
 			if made.kind != opAlloc || p.buffers[made.object].Size() == 0 || seen[made.object] {
 				continue
-			}
-			if seen == nil {
-				seen = map[uint32]bool{}
 			}
 			seen[made.object] = true
 			if b := p.buffers[made.object]; made.stream == o.stream {

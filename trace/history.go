@@ -56,12 +56,8 @@ func peakReserved(s *snapshot.Snapshot) int64 {
 	reserved := s.All().Reserved()
 	peak := reserved
 	for _, e := range slices.Backward(s.History) {
-		switch e.Action {
-		case snapshot.Reserve:
-			reserved -= e.Size
-		case snapshot.Release:
-			reserved += e.Size
-		}
+		_, added := e.Change()
+		reserved -= added
 		peak = max(peak, reserved)
 	}
 	return peak

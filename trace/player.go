@@ -198,12 +198,6 @@ func (p *player) allocsAndFrees(end int) (err error) {
 	return err
 }
 
-// offClock keeps the time until resume out of the pass's.
-func (p *player) offClock() (resume func()) {
-	stopped := time.Now()
-	return func() { p.origin = p.origin.Add(time.Since(stopped)) }
-}
-
 // pauseBy makes sure of a pause when so many operations are done, unless that is past.
 func (p *player) pauseBy(ops int) {
 	if ops > p.next {
@@ -215,7 +209,8 @@ func (p *player) pause() error {
 	if p.next == p.trace.halfAt {
 		p.firstHalf = time.Since(p.origin)
 	}
-	defer p.offClock()()
+	stopped := time.Now()
+	defer func() { p.origin = p.origin.Add(time.Since(stopped)) }() // a pause is no part of the pass's time
 	length := len(p.trace.ops)
 	p.pauseAt = p.next + pauseEvery
 	p.pauseBy(length)
