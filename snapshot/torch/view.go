@@ -15,8 +15,5 @@ func View(snap *snapshot.Snapshot) (segments []snapshot.Segment, history []Step)
 	if len(snap.History) == 0 {
 		return segments, nil
 	}
-	for _, s := range viewerHistory(snap.History, segments) {
-		history = append(history, Step{s.Event, s.action})
-	}
-	return segments, history
+	return segments, viewerHistory(snap.History, segments)
 }

@@ -58,7 +58,7 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	out.Dict(func() {
 		out.Key("segments").List(len(segments), func(i int) { segments[i]() })
 		out.Key("device_traces").List(len(devices), func(i int) {
-			var steps []step
+			var steps []Step
 			if d := devices[i]; d != nil {
 				steps = viewerHistory(withFailure(d.snap), d.segments)
 			}
@@ -167,10 +167,10 @@ func (d *deviceWriter) block(b snapshot.Block) {
 	})
 }
 
-func (d *deviceWriter) event(s step) {
+func (d *deviceWriter) event(s Step) {
 	d.Dict(func() {
-		d.Key("action").String(s.action)
-		if s.action == actionOutOfMemory {
+		d.Key("action").String(s.Name)
+		if s.Name == actionOutOfMemory {
 			d.Key("device_free").Int(d.freeAtFailure())
 		} else {
 			d.Key("addr").Int(int64(s.Addr))
@@ -179,7 +179,7 @@ func (d *deviceWriter) event(s step) {
 		d.Key("stream").Int(int64(s.Stream))
 		d.Key("time_us").Int(s.Time)
 		d.pool("pool_id", s.Pool)
-		if s.action == actionOutOfMemory && len(d.snap.History) == 0 {
+		if s.Name == actionOutOfMemory && len(d.snap.History) == 0 {
 			d.stack(d.snap.Failure.Site, new(pickle.Ref))
 		} else {
 			d.site(s.Site)

@@ -6,18 +6,12 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// step is an event under one of PyTorch's action names.
-type step struct {
-	snapshot.Event
-	action string
-}
-
 // viewerHistory returns a history that PyTorch's viewer can undo from the final
 // segments, which it does only if every block lies in a segment at all times.
 // Ours need not say so: a window comes and goes with no event, and pages may be
 // reserved with no address. So this undoes the history as the viewer will, and
 // leaves out or adds changes to segments where it must.
-func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []step {
+func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []Step {
 	history = unstitched(history)
 	u := undoer{segments: newSpans(), blocks: newSpans(), growth: newGrowth(history, final)}
 	for _, seg := range final {
@@ -90,11 +84,11 @@ func piecesOf(alloc snapshot.Event, next []snapshot.Event) (pieces []snapshot.Ev
 // undoer is the viewer's state, and the steps so far, latest first.
 type undoer struct {
 	segments, blocks spans
-	steps            []step
+	steps            []Step
 	growth           *growth // or nil
 }
 
-func (u *undoer) emit(action string, e snapshot.Event) { u.steps = append(u.steps, step{e, action}) }
+func (u *undoer) emit(action string, e snapshot.Event) { u.steps = append(u.steps, Step{e, action}) }
 
 func (u *undoer) emitSegment(action string, at int64, s span) {
 	if size := int64(s.end - s.start); u.growth != nil && action == actionSegmentFree {

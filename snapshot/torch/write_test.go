@@ -96,9 +96,9 @@ func (v *viewer) segmentOf(addr uint64) int {
 	return slices.IndexFunc(v.segments, func(s span) bool { return s.start <= addr && addr < s.end })
 }
 
-func (v *viewer) undo(s step) {
+func (v *viewer) undo(s Step) {
 	changed := span{start: s.Addr, end: s.Addr + uint64(s.Size)}
-	switch s.action {
+	switch s.Name {
 	case actionAlloc:
 		delete(v.blocks, s.Addr)
 	case actionFreeCompleted:
@@ -114,7 +114,7 @@ func (v *viewer) undo(s step) {
 		v.segments = append(v.segments, changed)
 	case actionSegmentAlloc, actionSegmentMap:
 		i := v.segmentOf(s.Addr)
-		if i < 0 || changed.end > v.segments[i].end || s.action == actionSegmentAlloc && v.segments[i] != changed {
+		if i < 0 || changed.end > v.segments[i].end || s.Name == actionSegmentAlloc && v.segments[i] != changed {
 			v.Fatalf("%+v matches no segment", s)
 		}
 		v.segments = append(v.segments, span{start: changed.end, end: v.segments[i].end})
