@@ -80,15 +80,15 @@ func (s Selection) Reserved() int64 {
 func (s Selection) Live() int64 { return s.Bytes(Live) }
 
 // Requested returns the part of Live that callers asked for.
-func (s Selection) Requested() int64 {
-	return s.sum(func(seg *Segment) (n int64) {
-		for _, b := range seg.Blocks {
-			if b.State == Live {
-				n += b.Requested
-			}
+func (s Selection) Requested() int64 { return s.sum((*Segment).requested) }
+
+func (s *Segment) requested() (n int64) {
+	for _, b := range s.Blocks {
+		if b.State == Live {
+			n += b.Requested
 		}
-		return n
-	})
+	}
+	return n
 }
 
 // Bytes returns the bytes in one state, as Segment.Bytes counts them.

@@ -39,21 +39,16 @@ func (s Selection) UsageByPool() map[pools.ID]Usage {
 	byPool := map[pools.ID]Usage{}
 	for _, seg := range s.segments {
 		var in [Scratch + 1]int64
-		var backed, requested int64
+		var backed int64
 		for b := range seg.Backed() {
 			in[b.State] += b.Size
 			if b.State == Live {
 				backed += b.Requested
 			}
 		}
-		for _, b := range seg.Blocks {
-			if b.State == Live {
-				requested += b.Requested
-			}
-		}
 		byPool[seg.Pool] = byPool[seg.Pool].Plus(Usage{
 			Reserved: seg.Reserved, Live: backed, Padding: in[Live] - backed, Pending: in[Pending], Held: in[Held],
-			Scratch: in[Scratch], Idle: in[Idle], Asleep: requested - backed,
+			Scratch: in[Scratch], Idle: in[Idle], Asleep: seg.requested() - backed,
 		})
 	}
 	for id, stranded := range s.searchObstacles().stranded {
