@@ -132,19 +132,14 @@ func (d *device) bySize(moment int) []share {
 
 func sizeGroup(size int64) string { return "buffers of " + Size(size) }
 
-// hasStacks reports whether any buffer has a stack.
-func (d *device) hasStacks() bool {
-	return slices.ContainsFunc(d.timeline.Buffers, func(b timeline.Buffer) bool { return len(d.whole.Site(b.Site).Frames) > 0 })
-}
-
 // judgeSites finds that sites tell little if no buffer has one, or if many buffers
 // have only a label of their own, as in a replay.
 func (d *device) judgeSites() bool {
-	if d.hasStacks() {
-		return true
-	}
 	labelled := 0
 	for _, b := range d.timeline.Buffers {
+		if len(d.whole.Site(b.Site).Frames) > 0 {
+			return true
+		}
 		if b.Site != 0 {
 			labelled++
 		}

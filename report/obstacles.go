@@ -12,7 +12,7 @@ import (
 
 // obstacles returns what keeps memory from being released, with the largest first.
 func (d *device) obstacles() []snapshot.Obstacle {
-	return d.joinedByPlace(d.withScratchByPool(d.memory.Obstacles()))
+	return d.joinedByPlace(d.scratchOnHungriest(d.memory.Obstacles()))
 }
 
 // siteOf returns the site of an obstacle's buffers, or where its graph began.
@@ -67,27 +67,21 @@ func (d *device) joinedByPlace(obstacles []snapshot.Obstacle) (joined []snapshot
 	return joined
 }
 
-// withScratchByPool joins the scratch of each pool's graphs, and lays it to the
-// hungriest: they share it, so closing any other releases nothing.
-func (d *device) withScratchByPool(obstacles []snapshot.Obstacle) (joined []snapshot.Obstacle) {
-	hungriest, places := map[pools.ID]snapshot.Graph{}, map[pools.ID]int{}
+// scratchOnHungriest lays the scratch of each pool's graphs to the hungriest of
+// them: they share it, so closing any other releases nothing.
+func (d *device) scratchOnHungriest(obstacles []snapshot.Obstacle) []snapshot.Obstacle {
+	hungriest := map[pools.ID]snapshot.Graph{}
 	for _, g := range d.whole.Graphs {
 		if g.Shared > hungriest[g.Pool].Shared {
 			hungriest[g.Pool] = g
 		}
 	}
-	for _, o := range obstacles {
+	for i, o := range obstacles {
 		if g, shared := hungriest[o.Pool]; shared && o.Reason == snapshot.GraphScratch {
-			if i, seen := places[o.Pool]; seen {
-				joined[i].Bytes += o.Bytes
-				joined[i].Idle += o.Idle
-				continue
-			}
-			o.Graph, places[o.Pool] = g.ID, len(joined)
+			obstacles[i].Graph = g.ID
 		}
-		joined = append(joined, o)
 	}
-	return joined
+	return obstacles
 }
 
 // reasonWords has the word that each reason's text uses.

@@ -121,7 +121,7 @@ type stackTable struct {
 	// Stacks index Frames, innermost first. Stack 0 is empty.
 	Stacks [][]int
 
-	frameIDs map[snapshot.Frame]int
+	frameIDs numbering[snapshot.Frame]
 	stackIDs map[stackKey]int
 }
 
@@ -140,7 +140,7 @@ type pageFrame struct {
 }
 
 func newStackTable() *stackTable {
-	return &stackTable{Stacks: [][]int{{}}, frameIDs: map[snapshot.Frame]int{}, stackIDs: map[stackKey]int{}}
+	return &stackTable{Stacks: [][]int{{}}, stackIDs: map[stackKey]int{}}
 }
 
 // Add returns the index of a site's stack.
@@ -160,8 +160,8 @@ func (t *stackTable) Add(site snapshot.Site) int {
 }
 
 func (t *stackTable) frame(f snapshot.Frame) int {
-	id, known := t.frameIDs[f]
-	if !known {
+	id := t.frameIDs.of(f)
+	if id == len(t.Frames) {
 		kind, function := naming.Describe(f)
 		shown := pageFrame{Function: function, Where: strings.TrimPrefix(f.File, "??"), Telling: kind >= naming.Backward}
 		if f.Line > 0 {
@@ -170,8 +170,7 @@ func (t *stackTable) frame(f snapshot.Frame) int {
 		if function != f.Function {
 			shown.Full = f.Function
 		}
-		id = len(t.Frames)
-		t.frameIDs[f], t.Frames = id, append(t.Frames, shown)
+		t.Frames = append(t.Frames, shown)
 	}
 	return id
 }

@@ -43,18 +43,8 @@ type cell struct {
 
 // segmentMaps draws the largest pools, and sums up any others that have memory.
 func (d *device) segmentMaps(stacks *stackTable) (drawn []*poolMap, others string) {
-	type sized struct {
-		snapshot.Pool
-		reserved int64
-	}
-	byPool, total := d.memory.ByPool(), d.memory.Reserved()
-	var largest []sized
-	for _, pool := range d.part.Pools {
-		if reserved := byPool[pool.ID].Reserved(); reserved > 0 {
-			largest = append(largest, sized{pool, reserved})
-		}
-	}
-	slices.SortStableFunc(largest, func(a, b sized) int { return cmp.Compare(b.reserved, a.reserved) })
+	byPool := d.memory.ByPool()
+	largest := slices.DeleteFunc(d.poolsBySize(), func(p snapshot.Pool) bool { return d.reservedBy(p) == 0 })
 	stitched := map[uint64]snapshot.Buffer{}
 	for b := range d.memory.Buffers() {
 		if b.Pieces > 1 {
@@ -65,16 +55,17 @@ func (d *device) segmentMaps(stacks *stackTable) (drawn []*poolMap, others strin
 		return cell{Text: d.describeBlock(seg, b, stitched[b.Stitched]), Stack: stacks.Add(d.whole.Site(b.Site))}
 	}
 	var rest table
-	for _, pool := range first(&rest, largest, mappedPools, "pool", func(p sized) int64 { return p.reserved }) {
-		rows := max(1, mapRows*pool.reserved/total)
-		m := &poolMap{Title: poolTitle(pool.Pool), rowBytes: (pool.reserved + rows - 1) / rows}
+	for _, pool := range first(&rest, largest, mappedPools, "pool", d.reservedBy) {
+		size := d.reservedBy(pool)
+		rows := max(1, mapRows*size/d.usage.Reserved)
+		m := &poolMap{Title: poolTitle(pool), rowBytes: (size + rows - 1) / rows}
 		segments := 0
 		for seg := range byPool[pool.ID].Segments() {
 			m.addSegment(seg, describe)
 			segments++
 		}
 		m.drawMerged()
-		m.Caption = fmt.Sprintf("%s in %s, %s a row", Size(pool.reserved), plural(segments, "segment"), Size(m.rowBytes))
+		m.Caption = fmt.Sprintf("%s in %s, %s a row", Size(size), plural(segments, "segment"), Size(m.rowBytes))
 		drawn = append(drawn, m)
 	}
 	return drawn, strings.Join(rest.Notes, "")

@@ -45,11 +45,9 @@ func (d *device) poolTable() table {
 		}
 		t.add(append(cells, uses)...)
 	}
-	size := func(p snapshot.Pool) int64 { return d.byPool[p.ID].Reserved }
 	listed := d.part.Pools
 	if len(listed) > pageRows {
-		listed = slices.SortedStableFunc(slices.Values(listed), func(a, b snapshot.Pool) int { return cmp.Compare(size(b), size(a)) })
-		listed = first(&t, listed, pageRows, "pool", size)
+		listed = first(&t, d.poolsBySize(), pageRows, "pool", d.reservedBy)
 	}
 	for _, pool := range listed {
 		add(poolTitle(pool), poolKind(pool), d.byPool[pool.ID], useCount(pool))
@@ -64,6 +62,13 @@ func (d *device) poolTable() table {
 		t.note("The allocator may reserve up to %s.", Size(limit))
 	}
 	return t
+}
+
+func (d *device) reservedBy(p snapshot.Pool) int64 { return d.byPool[p.ID].Reserved }
+
+// poolsBySize returns the pools, largest first.
+func (d *device) poolsBySize() []snapshot.Pool {
+	return slices.SortedStableFunc(slices.Values(d.part.Pools), func(a, b snapshot.Pool) int { return cmp.Compare(d.reservedBy(b), d.reservedBy(a)) })
 }
 
 func poolKind(pool snapshot.Pool) string {

@@ -18,24 +18,21 @@ func findSteps(made []Buffer) []int {
 		site snapshot.SiteID
 		size int64 // stands in for a site that is unknown
 	}
-	births := map[kind]*[]int{}
+	births := map[kind][]int{}
 	for i, b := range made {
 		k := kind{site: b.Site}
 		if b.Site == 0 {
 			k.size = b.Size
 		}
-		if births[k] == nil {
-			births[k] = new([]int)
-		}
-		*births[k] = append(*births[k], i)
+		births[k] = append(births[k], i)
 	}
 	votes, example := map[int]int{}, map[int][]int{}
 	voters := 0
 	for _, indexes := range births {
-		if len(*indexes) > leastSteps {
+		if len(indexes) > leastSteps {
 			voters++
 		}
-		for _, starts := range [...][]int{bursts(*indexes), *indexes} {
+		for _, starts := range [...][]int{bursts(indexes), indexes} {
 			if n := len(starts); evenlySpaced(starts, len(made)) {
 				if votes[n]++; example[n] == nil || starts[0] < example[n][0] {
 					example[n] = starts
