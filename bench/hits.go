@@ -19,41 +19,32 @@ func (b *bench) hits() error {
 	rows := [][]string{{"Beside", "That work", "The slowest hit"}}
 	for _, beside := range []struct {
 		name string
-		run  func(*rig) (figures, error)
+		run  func(*rig) error
 	}{
-		{"a goroutine that sleeps", func(r *rig) (figures, error) {
+		{"a goroutine that sleeps", func(r *rig) error {
 			return r.hitsBeside(func() error { time.Sleep(100 * time.Millisecond); return nil })
 		}},
 		{"a snapshot with " + humanize.Comma(int64(b.events)) + " events", b.hitsBesideSnapshot},
 		{"another stream's miss of 8 GiB", hitsBesideMiss},
 		{"the same while a third stream captures", hitsBesideMissInCapture},
 	} {
-		best := figures{}
-		for range b.Rounds {
-			b.fail(beside.name, withRig(b.config(), func(r *rig) error {
-				round, err := beside.run(r)
-				if err == nil {
-					best.keepLeast(round)
-				}
-				return err
-			}))
-		}
+		best, _ := b.fastest(beside.name, beside.run)
 		rows = append(rows, row(beside.name, best.get(otherWork), best.get(slowestHit)))
 	}
 	return b.table("Microseconds for the slowest cache hit, beside other work", rows)
 }
 
 // hitsBeside allocates and frees without pause on a stream of its own, while work runs.
-func (r *rig) hitsBeside(work func() error) (figures, error) {
+func (r *rig) hitsBeside(work func() error) error {
 	const size = 4 * kib
 	hot, err := r.Stream(context.Background())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	// A live neighbour keeps other streams from taking the memory, which would make a hit a miss.
 	neighbour, err := hot.Alloc(size)
 	if err := errors.Join(err, allocAndFree(hot, size)); err != nil {
-		return nil, err
+		return err
 	}
 	var longest time.Duration
 	var stop atomic.Bool
@@ -73,40 +64,38 @@ func (r *rig) hitsBeside(work func() error) (figures, error) {
 	err = r.time(otherWork, work)
 	stop.Store(true)
 	err = errors.Join(err, <-stopped, neighbour.Free())
-	f := r.medians()
-	f[slowestHit] = microseconds(longest)
-	return f, err
+	r.times[slowestHit] = []time.Duration{longest}
+	return err
 }
 
-func (b *bench) hitsBesideSnapshot(r *rig) (figures, error) {
+func (b *bench) hitsBesideSnapshot(r *rig) error {
 	err := r.SetHistory(b.events)
 	for i := 0; i < b.events/2 && err == nil; i++ {
 		err = allocAndFree(r.s, kib)
 	}
 	if err != nil {
-		return nil, err
+		return err
 	}
 	return r.hitsBeside(func() error { r.Snapshot(); return nil })
 }
 
-func hitsBesideMiss(r *rig) (figures, error) {
+func hitsBesideMiss(r *rig) error {
 	missing, err := r.Stream(context.Background())
 	if err != nil {
-		return nil, err
+		return err
 	}
 	var large alloc.Buffer
-	f, err := r.hitsBeside(func() (err error) { large, err = missing.Alloc(8 * gib); return err })
-	return f, errors.Join(err, large.Free())
+	err = r.hitsBeside(func() (err error) { large, err = missing.Alloc(8 * gib); return err })
+	return errors.Join(err, large.Free())
 }
 
-func hitsBesideMissInCapture(r *rig) (f figures, err error) {
+func hitsBesideMissInCapture(r *rig) error {
 	pool, err := capture.NewPool(r.Allocator, "graphs")
 	if err != nil {
-		return nil, err
+		return err
 	}
-	_, err = capture.Run(context.Background(), r.s, pool, func(*capture.Scope) (err error) {
-		f, err = hitsBesideMiss(r)
-		return errors.Join(err, r.fillScratch())
+	_, err = capture.Run(context.Background(), r.s, pool, func(*capture.Scope) error {
+		return errors.Join(hitsBesideMiss(r), r.fillScratch())
 	})
-	return f, err
+	return err
 }

@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
@@ -22,8 +21,7 @@ const (
 // benchmarks cover. Each figure is a median.
 func (b *bench) others() error {
 	const slow, quick = 5, 101
-	var names []string
-	best := figures{}
+	rows := [][]string{{"Call", "Microseconds"}}
 	for _, calls := range []struct {
 		name    string
 		repeats int
@@ -33,26 +31,15 @@ func (b *bench) others() error {
 		{"sleeping", 3, timeSleep}, {"measuring", slow, timeMeasure}, {"capturing", quick, timeCapture}, {"announcing", quick, timeAnnounce},
 		{"copying", 1, b.timeCopies}, {"ending a use", 1, timeDone}, {"recording", quick, timeRecording}, {"monitoring", slow, b.timeMonitor},
 	} {
-		for range b.Rounds {
-			b.fail(calls.name, withRig(b.config(), func(r *rig) error {
-				for range calls.repeats {
-					if err := calls.run(r); err != nil {
-						return err
-					}
-				}
-				for _, name := range r.names {
-					if !slices.Contains(names, name) {
-						names = append(names, name)
-					}
-				}
-				best.keepLeast(r.medians())
-				return nil
-			}))
+		best, names := b.fastest(calls.name, func(r *rig) (err error) {
+			for i := 0; i < calls.repeats && err == nil; i++ {
+				err = calls.run(r)
+			}
+			return err
+		})
+		for _, name := range names {
+			rows = append(rows, row(name, best[name]))
 		}
-	}
-	rows := [][]string{{"Call", "Microseconds"}}
-	for _, name := range names {
-		rows = append(rows, row(name, best[name]))
 	}
 	return b.table("Microseconds for the other calls", rows)
 }

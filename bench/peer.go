@@ -1,7 +1,6 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -35,7 +34,8 @@ func (b *bench) ask(p *peer, request string) figures {
 	}
 	answer, err := p.ask(b.PeerProgram, request)
 	if err != nil {
-		b.fail(p.name, errors.Join(err, p.stop()))
+		b.fail(p.name, err)
+		b.stop(p)
 	}
 	return answer
 }
@@ -63,18 +63,12 @@ func (p *peer) ask(program, request string) (figures, error) {
 	return found, nil
 }
 
-// stop ends the peer's process, if it has one.
-func (p *peer) stop() error {
-	process := p.process
-	if process == nil {
-		return nil
-	}
-	p.process = nil
-	return process.stop()
-}
-
+// stop ends the process of each peer that has one.
 func (b *bench) stop(peers ...*peer) {
 	for _, p := range peers {
-		b.fail(p.name, p.stop())
+		if p.process != nil {
+			b.fail(p.name, p.process.stop())
+			p.process = nil
+		}
 	}
 }

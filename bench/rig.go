@@ -30,6 +30,23 @@ func withRig(config alloc.Config, f func(*rig) error) (err error) {
 	return r.s.Scope(func(*alloc.Scope) error { return f(r) })
 }
 
+// fastest runs f on a new rig in each round. It returns the least median under each name,
+// and the names in order. A round that fails is noted under what, and gives no figures.
+func (b *bench) fastest(what string, f func(*rig) error) (best figures, names []string) {
+	best = figures{}
+	for range b.Rounds {
+		b.fail(what, withRig(b.config(), func(r *rig) error {
+			if err := f(r); err != nil {
+				return err
+			}
+			best.keepLeast(r.medians())
+			names = r.names
+			return nil
+		}))
+	}
+	return best, names
+}
+
 // time runs a call, and notes its time under a name.
 func (r *rig) time(name string, call func() error) error {
 	began := time.Now()

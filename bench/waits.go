@@ -15,18 +15,9 @@ func (b *bench) waits() error {
 		{"one fill of 16 MiB", 1, 16 * mib, 201}, {"one fill of 1 GiB", 1, gib, 101},
 		{"8 fills of 1 GiB", 8, gib, 41}, {"64 fills of 1 GiB", 64, gib, 15},
 	} {
-		best := figures{}
-		for range b.Rounds {
-			err := withRig(b.config(), func(r *rig) error {
-				err := work.timeWaits(r)
-				best.keepLeast(r.medians())
-				return err
-			})
-			if err != nil {
-				return err
-			}
-		}
-		rows = append(rows, row(work.name, best[plainWait], best[cancellableWait], best[cancellableWait]-best[plainWait]))
+		best, _ := b.fastest(work.name, work.timeWaits)
+		plain, cancellable := best.get(plainWait), best.get(cancellableWait)
+		rows = append(rows, row(work.name, plain, cancellable, cancellable-plain))
 	}
 	return b.table("Microseconds from queuing work until `Sync` returns, at the median", rows)
 }
