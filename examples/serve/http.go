@@ -42,35 +42,26 @@ func (f *fleet) handler() http.Handler {
 	return http.NewCrossOriginProtection().Handler(mux)
 }
 
-var errNoModel = errors.New("there is no such model")
-
 // jsonHandler serves the model that the query names, or the first.
-func (f *fleet) jsonHandler(serve func(*server, *http.Request) (any, error)) jsonHandler {
-	return func(r *http.Request) (any, error) {
+func (f *fleet) jsonHandler(serve func(*server, *http.Request) (any, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
 		number, err := strconv.Atoi(cmp.Or(r.URL.Query().Get("model"), "0"))
 		if err != nil || number < 0 || number >= len(f.servers) {
-			return nil, fmt.Errorf("%w: they are numbered from 0 to %d", errNoModel, len(f.servers)-1)
+			http.Error(w, fmt.Sprint("there is no such model: they are numbered from 0 to ", len(f.servers)-1), http.StatusNotFound)
+			return
 		}
-		return serve(f.servers[number], r)
-	}
-}
-
-type jsonHandler func(*http.Request) (any, error)
-
-func (h jsonHandler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	switch result, err := h(r); {
-	case errors.Is(err, errNoModel):
-		http.Error(w, err.Error(), http.StatusNotFound)
-	case errors.Is(err, errLength):
-		http.Error(w, err.Error(), http.StatusBadRequest)
-	case errors.Is(err, errFull), errors.Is(err, alloc.ErrOutOfMemory):
-		http.Error(w, err.Error(), http.StatusServiceUnavailable)
-	case err != nil:
-		http.Error(w, err.Error(), http.StatusInternalServerError)
-	default:
-		w.Header().Set("Content-Type", "application/json")
-		if err := json.NewEncoder(w).Encode(result); err != nil {
-			slog.Warn("an answer was not sent", "error", err)
+		switch result, err := serve(f.servers[number], r); {
+		case errors.Is(err, errLength):
+			http.Error(w, err.Error(), http.StatusBadRequest)
+		case errors.Is(err, errFull), errors.Is(err, alloc.ErrOutOfMemory):
+			http.Error(w, err.Error(), http.StatusServiceUnavailable)
+		case err != nil:
+			http.Error(w, err.Error(), http.StatusInternalServerError)
+		default:
+			w.Header().Set("Content-Type", "application/json")
+			if err := json.NewEncoder(w).Encode(result); err != nil {
+				slog.Warn("an answer was not sent", "error", err)
+			}
 		}
 	}
 }
