@@ -21,10 +21,7 @@ const seedBytes = 16 << 10
 func Fill[M Memory, T any](s alloc.Stream, dst M, value T) (alloc.Event, error) {
 	pattern, typeErr := bytesOf([]T{value})
 	_, sizeErr := elementsIn[T](dst.Size())
-	if err := cmp.Or(typeErr, sizeErr); err != nil {
-		return alloc.Event{}, err
-	}
-	if err := writable(dst); err != nil {
+	if err := cmp.Or(typeErr, sizeErr, writable(dst)); err != nil {
 		return alloc.Event{}, err
 	}
 	target, _ := memoryOf(dst)

@@ -16,15 +16,12 @@ import (
 // ctx ends meanwhile, a part of dst may be written.
 func Upload[M Memory, T any](ctx context.Context, s alloc.Stream, dst M, src []T) (alloc.Event, error) {
 	bytes, err := bytesOf(src)
-	if err = cmp.Or(err, sameSize(dst.Size(), int64(len(bytes)))); err != nil {
+	if err = cmp.Or(err, sameSize(dst.Size(), int64(len(bytes))), writable(dst)); err != nil {
 		return alloc.Event{}, err
 	}
 	r := relay{stream: s, slice: bytes, group: func(slot alloc.Pinned, at, size int64) Group {
 		return Parts(dst, slot, []Span{{Dst: at, Size: size}})
 	}}
-	if err := writable(dst); err != nil {
-		return alloc.Event{}, err
-	}
 	target, _ := memoryOf(dst)
 	return r.stage(ctx, alloc.Buffer(target), (*worker).upload)
 }
