@@ -118,11 +118,6 @@ type actor struct {
 	after    clock
 }
 
-// hostActor stands for something that the host does now.
-func (d *Driver) hostActor(name string) *actor {
-	return &actor{name: name, enqueued: d.tick(), epoch: &epoch{seen: d.tick()}}
-}
-
 // follows reports whether a is certain to come after b, which has already run.
 func (a *actor) follows(b *actor) bool {
 	switch {

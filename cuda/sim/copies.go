@@ -72,8 +72,8 @@ func (d *Driver) MemcpyPeerAsync(dst cuda.DevicePtr, dstCtx cuda.Context, src cu
 			return err
 		}
 		for _, ctx := range []cuda.Context{dstCtx, srcCtx} {
-			if !slices.ContainsFunc(d.devices, func(dev *device) bool { return dev.context == ctx }) {
-				return cuda.ErrInvalidContext
+			if _, err := d.context(ctx); err != nil {
+				return err
 			}
 		}
 		return d.transfer(s, copyTask(method, dst, src, size))

@@ -155,7 +155,7 @@ func New(c Config) *Driver {
 	}
 	d.progress.L = &d.mu
 	for i := range c.Devices {
-		dev := &device{id: cuda.Device(i), context: cuda.Context(d.newHandle())}
+		dev := &device{id: cuda.Device(i), context: cuda.Context(d.newHandle()), perThread: map[uint64]*stream{}}
 		dev.legacy = d.newStream(dev, cuda.StreamLegacy, false)
 		d.devices = append(d.devices, dev)
 	}

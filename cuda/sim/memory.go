@@ -106,9 +106,9 @@ func (d *Driver) MemAlloc(size int64) (cuda.DevicePtr, error) {
 		case size >= granularity:
 			unit = granularity
 		}
-		memory, err := d.newPhysical(dev, roundUp(size, unit))
-		if err != nil {
-			return 0, err
+		memory := &physical{size: roundUp(size, unit), device: dev, holders: 1}
+		if !d.makeResident(memory) {
+			return 0, cuda.ErrOutOfMemory
 		}
 		base, err := d.addresses.take(memory.size, unit, plain)
 		if err != nil {

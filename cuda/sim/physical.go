@@ -95,15 +95,6 @@ func (p *physical) store(start, end int64, r Run, offset int64) {
 	p.content.set(start, end, tiling{r.pattern, start - offset - r.phase})
 }
 
-// newPhysical takes memory from a device, with one holder.
-func (d *Driver) newPhysical(dev *device, size int64) (*physical, error) {
-	p := &physical{size: size, device: dev, holders: 1}
-	if !d.makeResident(p) {
-		return nil, cuda.ErrOutOfMemory
-	}
-	return p, nil
-}
-
 // makeResident counts p against its device, and reports whether it fits.
 func (d *Driver) makeResident(p *physical) bool {
 	if !p.resident && p.size <= d.config.Memory-p.device.used {

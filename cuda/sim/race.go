@@ -242,8 +242,6 @@ func (d *Driver) noteQueued(by *actor, accesses []Access) {
 func (d *Driver) Host(accesses ...Access) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	host := d.hostActor("the host")
-	for _, access := range accesses {
-		d.perform(nil, host, access)
-	}
+	host := Kernel{driver: d, actor: &actor{name: "the host", enqueued: d.tick(), epoch: &epoch{seen: d.tick()}}}
+	host.Declare(accesses...)
 }

@@ -74,9 +74,6 @@ func (d *Driver) stream(handle cuda.Stream) (*stream, error) {
 	if handle != cuda.StreamPerThread {
 		return dev.legacy, nil
 	}
-	if dev.perThread == nil {
-		dev.perThread = map[uint64]*stream{}
-	}
 	if dev.perThread[tid] == nil {
 		dev.perThread[tid] = d.newStream(dev, handle, true)
 	}
