@@ -43,7 +43,7 @@ func (f fixture) stepsWithTrims(s alloc.Stream, steps int) {
 }
 
 func TestOnlyTrimsAfterEachStepBringLargePagesUnderALimit(t *testing.T) {
-	const fine, large = 512, 32
+	const fine, large = 512, 16
 	f := openSim(t, sim.Config{}, alloc.Config{Limit: 2 * GiB})
 	s := f.Lease()
 	for size := range int64(4) {

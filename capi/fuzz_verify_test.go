@@ -171,6 +171,9 @@ func (m *machine) verifyAll(args) bool {
 		if slices.Sort(want); !slices.Equal(get(table.PoolBuffers(p.id)), want) {
 			failf("a pool's buffers: got %x, want %x", get(table.PoolBuffers(p.id)), want)
 		}
+		if free, usage := get(table.PoolFreeBlocks(p.id)), get(table.PoolUsage(p.id)); free > 0 && usage.Reserved == 0 && !p.asleep && p.kind != ctable.ScratchPool {
+			failf("a pool that holds nothing has %d free blocks", free)
+		}
 		id, opens, err := table.PoolFind(p.device, p.name)
 		must(err)
 		same("a pool's id and opens", [2]uint64{id, uint64(opens)}, [2]uint64{p.id, uint64(p.opens)})

@@ -161,7 +161,7 @@ func TestWorkOnAPool(t *testing.T) {
 
 func TestAnOrderedCacheGoesBackToItsStream(t *testing.T) {
 	r := newRig(t, func(o *heap.PoolOptions) { o.Ordered = true })
-	b := must(r.pool.Alloc(r.s, arena.Request{N: mib}))
+	b := must(r.pool.Alloc(r.s, nil, arena.Request{N: mib}))
 	onLane := func() (lane bool) {
 		r.heap.Inspect(func(*heap.State) { lane = r.pool.Handle().Pool().Caches()[0].Line().IsLane() })
 		return lane

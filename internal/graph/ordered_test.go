@@ -59,7 +59,7 @@ func TestCheckpointsRestore(t *testing.T) {
 				restore := func() (heap.Buffer, error) { return pool.AllocAt(old.place) }
 				if seed%3 == 0 {
 					restore = func() (heap.Buffer, error) {
-						return pool.Alloc(s, arena.Request{N: old.was.Size(), At: old.was.Addr()})
+						return pool.Alloc(s, nil, arena.Request{N: old.was.Size(), At: old.was.Addr()})
 					}
 				}
 				b, err := restore()

@@ -82,7 +82,7 @@ func (st *State) Layout() Layout {
 			free += p.FreeBlocks()
 		}
 		e.freeBlocks.Change(free - e.freeBlocks.Current)
-		e.stranded.Change(st.stranded(st.Stats().Cached) - e.stranded.Current)
+		e.stranded.Change(st.stranded(st.Totals().Cached) - e.stranded.Current)
 		e.measuredAt.calls, e.measuredAt.reserved = calls, st.store.Reserved()
 	}
 	e.hostWaits.Change(st.heap.Device.HostWaits() - e.hostWaits.Current)

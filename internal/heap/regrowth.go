@@ -35,7 +35,7 @@ func (st *State) noteTrim(released int64) {
 		return
 	}
 	const unevenSteps, unevenWeights, mostPerWeight = 4, 2, 64
-	last, stats := st.regrowth, st.Stats()
+	last, stats := st.regrowth, st.Totals()
 	st.regrowth = regrowth{allocs: stats.Allocs, live: stats.Live, released: released, eager: last.eager, maxTails: (st.store.Capacity() - stats.PeakLive) / 2}
 	keptLittle := released > mostPerWeight*stats.Live
 	if keptLittle { // what comes next may be a new program

@@ -2,6 +2,7 @@ package heap
 
 import (
 	"cmp"
+	"iter"
 	"maps"
 	"slices"
 
@@ -72,25 +73,31 @@ func (st *State) sortedPools() []*Pool {
 }
 
 // Stats returns the allocator's counters, but for those of pinned memory.
-func (st *State) Stats() snapshot.Stats {
+func (st *State) Stats() snapshot.Stats { return st.stats(slices.Values(st.sortedPools()), true) }
+
+// Totals is Stats without the list of pools, which takes most of its time.
+func (st *State) Totals() snapshot.Stats { return st.stats(maps.Values(st.pools), false) }
+
+func (st *State) stats(all iter.Seq[*Pool], listed bool) snapshot.Stats {
 	s := snapshot.Stats{
 		Tally: tallyOf(st.past), Limit: st.store.LeastLimit(), Misses: st.misses, OutOfMemory: st.failures,
 		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak(),
 	}
 	s.Reserved, s.PeakReserved = st.store.Reserved(), st.store.Peak()
 	unowned := s.Reserved
-	for _, p := range st.sortedPools() {
-		pool := st.PoolStats(p)
-		add(&s.Tally, pool.Tally)
-		unowned -= pool.Reserved
-		s.Pools = append(s.Pools, pool)
+	for p := range all {
+		tally := st.tally(p)
+		add(&s.Tally, tally)
+		if unowned -= tally.Reserved; listed {
+			s.Pools = append(s.Pools, snapshot.PoolStats{Pool: describePool(p), Tally: tally})
+		}
 	}
+	s.Cached += unowned
 	if len(s.Pools) > 0 { // the default pool is first, and counts what is nobody's
 		first := &s.Pools[0]
 		first.Reserved += unowned
 		first.Cached += unowned
 		first.PeakReserved = max(first.PeakReserved, first.Reserved)
-		s.Cached += unowned
 	}
 	s.PeakLive = max(s.Live, min(s.PeakLive, s.PeakReserved))
 	s.Streams, s.LeasedStreams = st.heap.Leases.Count()

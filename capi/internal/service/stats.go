@@ -30,9 +30,10 @@ func (s *Service) Stats(ordinal cuda.Device) (stats Stats, err error) {
 	d.keepUp()
 	err = d.locked(func() error {
 		if stats.Limit = min(cmp.Or(d.limit, d.defaultLimit), cmp.Or(d.defaultLimit, d.limit)); d.opened.Load() {
-			all, tallies := d.Stats(), d.heap.Externals().Tallies(nil)
-			stats = Stats{tallies[0], tallies[1], tallies[2], all.Reserved, all.PeakReserved, all.Pending, all.Held, all.Limit, d.failures.Load(), 0}
-			d.heap.Inspect(func(st *heap.State) { stats.Retries = st.Retries() })
+			d.heap.Inspect(func(st *heap.State) {
+				all, tallies := st.Totals(), d.heap.Externals().Tallies(nil)
+				stats = Stats{tallies[0], tallies[1], tallies[2], all.Reserved, all.PeakReserved, all.Pending, all.Held, all.Limit, d.failures.Load(), st.Retries()}
+			})
 		}
 		return nil
 	})

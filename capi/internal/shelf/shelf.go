@@ -24,6 +24,7 @@ package shelf
 import (
 	"fmt"
 	"math"
+	"math/bits"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -52,6 +53,9 @@ type Shelves struct {
 	shut   atomic.Bool // Shut has left the table for the next call to empty
 	racks  uint32
 	pauses int
+	// filled has a bit for each bucket that has had a buffer since the table was last emptied. Looking
+	// through the whole table instead would add 100 µs to each capture.
+	filled [slots / ways / 64]uint64
 
 	// mu guards the rest. It is held until the core has heard of all that was taken from the table.
 	mu     sync.Mutex
@@ -152,7 +156,8 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 		return true
 	}
 	t := s.table
-	bucket := t.bucket(p)
+	first := firstSlot(p)
+	bucket := t.slots[first:][:ways]
 	i := slices.IndexFunc(bucket, slot.empty)
 	if i < 0 || s.shut.Load() {
 		return false
@@ -162,8 +167,9 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 		return false
 	}
 	bucket[i] = slot{address: p, requested: requested, link: shelfFor(requested), rack: rack, flags: bucket[i].flags}
+	s.filled[first/ways/64] |= 1 << (first / ways % 64)
 	if s.table.known++; requested > Largest {
-		t.latest = uint16(firstSlot(p) + i + 1)
+		t.latest = uint16(first + i + 1)
 	}
 	if zone := &s.room.deviceOf[p>>zoneBits%zones]; *zone != s.device {
 		*zone = s.device
@@ -319,11 +325,17 @@ func (s *Shelves) Reset() {
 func (s *Shelves) forgetAll() {
 	s.takeReturns()
 	s.takeAbove(0)
-	for i := 0; s.table.known > 0; i++ {
-		if b := &s.table.slots[i]; b.address != 0 {
-			s.remove(b)
+	for w, word := range s.filled {
+		for ; word != 0; word &= word - 1 {
+			bucket := s.table.slots[(w*64+bits.TrailingZeros64(word))*ways:][:ways]
+			for i := range bucket {
+				if !bucket[i].empty() {
+					s.remove(&bucket[i])
+				}
+			}
 		}
 	}
+	clear(s.filled[:])
 	s.racks = 0
 	s.shut.Store(false)
 	s.publish()

@@ -17,7 +17,7 @@ import (
 // and releases them, as it does any idle page. If it may not wait, it makes them ordinary pages.
 
 // RegrownPageSize is the size of page in which a range grows back after a trim.
-const RegrownPageSize = 32 << 20
+const RegrownPageSize = pages.MaxPageSize
 
 // mayUseIntact reports whether intact pages exist or can be made, and suit the job. They save a job of
 // one unit nothing. An annex's buffers may have to come back at chosen addresses, an arena that owns whole

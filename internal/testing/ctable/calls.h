@@ -33,6 +33,7 @@ CALL(pool_find, (device, name, id, opens), int32_t device, const char *name, uin
 CALL(pool_set_limit, (id, n), uint64_t id, int64_t n)
 CALL(pool_set_live_limit, (id, n), uint64_t id, int64_t n)
 CALL(pool_usage, (id, usage), uint64_t id, gpumem_pool_usage *usage)
+CALL(pool_free_blocks, (id, n), uint64_t id, int64_t *n)
 CALL(pool_buffers, (id, list), uint64_t id, const gpumem_addresses **list)
 CALL(pool_sleep, (id, keep), uint64_t id, _Bool keep)
 CALL(pool_wake, (id), uint64_t id)

@@ -35,6 +35,13 @@ func (t Table) PoolUsage(pool uint64) (Usage, error) {
 	return Usage{int64(u.live), int64(u.reserved), int64(u.live_limit)}, err
 }
 
+// PoolFreeBlocks calls pool_free_blocks.
+func (t Table) PoolFreeBlocks(pool uint64) (int64, error) {
+	var count C.int64_t
+	err := t.err(C.call_pool_free_blocks(t.api, C.uint64_t(pool), &count))
+	return int64(count), err
+}
+
 // PoolBuffers calls pool_buffers.
 func (t Table) PoolBuffers(pool uint64) (live []cuda.DevicePtr, err error) {
 	var list *C.gpumem_addresses
