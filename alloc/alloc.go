@@ -122,6 +122,9 @@ func (a *Allocator) Reserve(total int64) error { return a.heap().Reserve(total) 
 // SetLimit replaces the limit in bytes, and trims towards it. 0 means no limit.
 func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes) }
 
+// SetHeadroom replaces Config.Headroom, and trims until that much of the device is free.
+func (a *Allocator) SetHeadroom(bytes int64) error { return a.heap().SetHeadroom(bytes) }
+
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow
 // beyond them, less what [Allocator.Budget] has set aside. Idle plain segments count too, and

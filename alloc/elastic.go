@@ -44,16 +44,17 @@ func (b Buffer) Elastic() (Elastic, error) {
 // buffer. Freeing it frees e.
 func (e Elastic) Buffer() Buffer { return Buffer(elastic.Buffer(e).Whole()) }
 
-// Backed returns how many bytes are backed.
+// Backed returns how many bytes have memory, which is a multiple of [ElasticUnit].
 func (e Elastic) Backed() int64 { return elastic.Buffer(e).Backed() }
 
-// Back gives memory to size bytes from offset, both multiples of [ElasticUnit]: to all of
-// them or, with an error, to none. What was backed already keeps its bytes, and the rest is
-// not zeroed. It waits for the device only when memory is short.
+// Back gives memory to size bytes from offset: to all of them or, with an error, to none.
+// Each [ElasticUnit] that they touch gets memory. What was backed already keeps its bytes,
+// and the rest is not zeroed. It waits for the device only when memory is short or, on a
+// stream with [UndeclaredUses], to reuse what was given back.
 //
 // The range is ready for the later work of s, which must not be capturing. Another stream
 // that uses it must first wait for an [Event] of s, since work from before a GiveBack may
-// still be running there.
+// still be running there. Back orders s after such work, but only in the units that GiveBack freed.
 func (e Elastic) Back(s Stream, offset, size int64) error {
 	return elastic.Buffer(e).Back(heap.Stream(s), offset, size)
 }
@@ -64,8 +65,8 @@ func (e Elastic) Grow(s Stream, size int64) error {
 	return elastic.Buffer(e).Grow(heap.Stream(s), size)
 }
 
-// GiveBack frees the memory of size bytes from offset, both multiples of [ElasticUnit],
-// and does not wait. The memory goes once all that is queued so far has finished: on the
+// GiveBack undoes Back for size bytes from offset, and does not wait. It frees each
+// [ElasticUnit] in which no backed byte is left. The memory goes once all that is queued so far has finished: on the
 // buffer's own stream, on those given to On or Back, and in the graphs that use it.
 // Backing the range again before then keeps the same memory.
 func (e Elastic) GiveBack(offset, size int64) error { return elastic.Buffer(e).GiveBack(offset, size) }

@@ -48,7 +48,7 @@ var (
 	// ErrTransient is a transient output used by another graph of its pool, or after
 	// such a graph's launch or lent work. It is also a buffer of lent work in any graph.
 	ErrTransient = fault.ErrTransient
-	// ErrAsleep is a use of a sleeping pool's memory.
+	// ErrAsleep is a use of the memory of a sleeping pool or allocator.
 	ErrAsleep = fault.ErrAsleep
 	// ErrBusy is a call that must wait until a capture, launch, lease or lent work has ended.
 	ErrBusy = fault.ErrBusy

@@ -33,8 +33,8 @@ func (p Pages) Close() error { return share.Pages(p).Close() }
 // writes, must follow the work queued so far on the buffer's stream, which may still be using
 // the memory for an earlier buffer. Call [Stream.Sync] before you send, or send an IPC event.
 //
-// The error is [ErrUnsupported] for plain segments (see [Buffer.Export]), and where the
-// pages can change: in a [Sleepable] pool, and in a graph pool that is not caller-ordered.
+// Until the buffer is freed, a sleep leaves its pages on the device. The error is [ErrUnsupported] for
+// plain segments (see [Buffer.Export]), elastic buffers, and the memory of a graph whose pool is not caller-ordered.
 func (b Buffer) ExportPages() (Pages, error) {
 	l, files, err := share.Export(heap.Buffer(b), func(int) bool { return true })
 	return Pages{files, l.Sizes, l.Offset, l.Size}, err

@@ -94,7 +94,8 @@ const (
 // Sleep waits for the work that uses the pool, then gives its pages back to the
 // driver and keeps its addresses. Until Wake its buffers can be freed but not
 // used, and graphs that use them cannot be launched. Stop queuing such work first:
-// during a capture or a launch that uses the pool, the error is [ErrBusy].
+// during a capture or a launch that uses the pool, the error is [ErrBusy]. The pages
+// under a buffer that was given to [Buffer.ExportPages] stay on the device.
 func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
 	return core.SleeperOf(p.inner()).Sleep(ctx, p.inner(), bool(contents))
 }

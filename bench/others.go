@@ -81,6 +81,8 @@ func timeSleep(r *rig) error {
 	return errors.Join(err,
 		r.time("`Sleep`, keeping 256 MiB", func() error { return pool.Sleep(context.Background(), alloc.KeepContents) }),
 		r.time("`Wake`, restoring 256 MiB", pool.Wake),
+		r.time("`Allocator.Sleep`, keeping 256 MiB", func() error { return errorOf(r.Sleep(context.Background())) }),
+		r.time("`Allocator.Wake`, restoring 256 MiB", func() error { return r.Wake(context.Background()) }),
 		weights.Free(), pool.Close())
 }
 

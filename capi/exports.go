@@ -17,6 +17,7 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/sleep"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
 	"github.com/gpumem/gpumem/snapshot/snapjson"
 	"github.com/gpumem/gpumem/snapshot/torch"
@@ -27,6 +28,7 @@ var (
 	_ [C.sizeof_gpumem_stats]byte      = [unsafe.Sizeof(service.Stats{})]byte{}
 	_ [C.sizeof_gpumem_layout]byte     = [unsafe.Sizeof(heap.Layout{})]byte{}
 	_ [C.sizeof_gpumem_pool_usage]byte = [unsafe.Sizeof(service.Usage{})]byte{}
+	_ [C.sizeof_gpumem_slept]byte      = [unsafe.Sizeof(sleep.Slept{})]byte{}
 	_ [C.sizeof_shelf_room]byte        = [unsafe.Sizeof(shelf.Room{})]byte{}
 )
 
@@ -271,6 +273,11 @@ func gpumemSetLimit(device C.int32_t, bytes C.int64_t) C.gpumem_status {
 //export gpumemSetDefaultLimit
 func gpumemSetDefaultLimit(device C.int32_t, bytes C.int64_t) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.SetDefaultLimit(cuda.Device(device), int64(bytes)) })
+}
+
+//export gpumemSetHeadroom
+func gpumemSetHeadroom(device C.int32_t, bytes C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.SetHeadroom(cuda.Device(device), int64(bytes)) })
 }
 
 //export gpumemAvailable

@@ -59,7 +59,10 @@ func (m *machine) watchDriver() {
 		waits := slices.Contains(waitingCalls, method)
 		if m.has(neighbour) && m.blocked == nil && (waits || m.probes < 2 && slices.Contains(mappingCalls, method)) {
 			m.probes++
-			if m.blocked = meanwhile(callNeighbour); waits && m.blocked == nil {
+			if m.step.name != "sleep-all" { // in which the neighbour sleeps too
+				m.blocked = meanwhile(callNeighbour)
+			}
+			if waits && m.blocked == nil {
 				m.blocked = meanwhile(askEveryDevice)
 			}
 		}

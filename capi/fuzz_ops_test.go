@@ -74,6 +74,8 @@ func init() {
 	add("verify", 2, (*machine).verifyAll)
 	add("misuse", 1, (*machine).misuse, aStream)
 	add("fail", 3, (*machine).fail, numbered("", 16), operand{"once", "once", "no-memory"})
+	add("sleep-all", 2, (*machine).sleepAll, aPool, aBuffer, operand{"plainly", "trim", "close-pool"})
+	add("budget", 1, (*machine).budget, aBuffer, aStream, sizes)
 	add("reopen", 1, (*machine).reopen)
 }
 

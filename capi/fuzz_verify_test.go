@@ -171,7 +171,7 @@ func (m *machine) verifyAll(args) bool {
 		if slices.Sort(want); !slices.Equal(get(table.PoolBuffers(p.id)), want) {
 			failf("a pool's buffers: got %x, want %x", get(table.PoolBuffers(p.id)), want)
 		}
-		if free, usage := get(table.PoolFreeBlocks(p.id)), get(table.PoolUsage(p.id)); free > 0 && usage.Reserved == 0 && !p.asleep && p.kind != ctable.ScratchPool {
+		if free, usage := get(table.PoolFreeBlocks(p.id)), get(table.PoolUsage(p.id)); free > 0 && usage.Reserved == 0 && !p.asleep && m.step.name != "sleep-all" && p.kind != ctable.ScratchPool {
 			failf("a pool that holds nothing has %d free blocks", free)
 		}
 		id, opens, err := table.PoolFind(p.device, p.name)

@@ -50,7 +50,7 @@ typedef enum gpumem_status {
   GPUMEM_ERROR_FORKED = 10, /* the process is a forked child of the one that loaded gpumem */
   GPUMEM_ERROR_LEAKED = 11, /* close found buffers that were never freed */
   GPUMEM_ERROR_OTHER = 12,
-  GPUMEM_ERROR_ASLEEP = 13,   /* wake the pool first */
+  GPUMEM_ERROR_ASLEEP = 13,   /* call wake or pool_wake first */
   GPUMEM_ERROR_TRANSIENT = 14 /* a transient output has been overwritten, or a graph would use one */
 } gpumem_status;
 
@@ -168,6 +168,15 @@ typedef struct gpumem_pool_usage {
   int64_t live, reserved, live_limit;
 } gpumem_pool_usage;
 
+/* What sleep has done, in bytes. */
+typedef struct gpumem_slept {
+  /* What went back to the driver, and the pinned host memory that holds contents. */
+  int64_t released, saved;
+  /* What stayed on the devices: plain segments; the pages under buffers that were given to share; and the pools
+   * of which NCCL may have its own mapping, since a graph with its kernels uses them and NCCL_GRAPH_REGISTER is not 0. */
+  int64_t plain, shared, registered;
+} gpumem_slept;
+
 typedef struct gpumem_addresses {
   size_t count;
   const uintptr_t *items;
@@ -284,7 +293,7 @@ typedef struct gpumem_api {
 
   /* Lets other processes import the buffer that starts at address, until it is
    * freed. They can reach the whole of each page that it touches. The caller orders
-   * both sides' work, and keeps the buffer until they are done. */
+   * both sides' work, and keeps the buffer until they are done. A sleep leaves those pages in place. */
   gpumem_status (*share)(const void *address, gpumem_share *share);
   gpumem_status (*import_open)(int32_t device, const gpumem_share *share, void **address);
   /* Waits for the device, and unmaps the pages that no other open import is on. Each import_open needs one. */
@@ -313,8 +322,8 @@ typedef struct gpumem_api {
   gpumem_status (*snapshot_save)(const char *path, gpumem_format format);
 
   /* An elastic buffer has a fixed address and size, and memory only where it is backed.
-   * Its size is rounded up to GPUMEM_ELASTIC_UNIT, and offsets and the other sizes must be
-   * multiples of that. Give its address to use, lookup and free as any other. Streams may
+   * Memory comes in units of GPUMEM_ELASTIC_UNIT, to which its size is rounded up. A unit has memory while
+   * any of its bytes is backed. Give its address to use, lookup and free as any other. Streams may
    * be neither fleeting nor capturing. Of stats, only the whole allocator's bytes count it. */
   gpumem_status (*elastic_alloc)(gpumem_stream stream, int64_t size, gpumem_pool pool, void **address);
   /* Gives memory to all of a range or to none of it, for the later work of stream. Any other
@@ -389,6 +398,26 @@ typedef struct gpumem_api {
   int32_t (*try_free)(void *address);
   /* Counts the pool's free blocks. Unlike pool_usage, it takes time in proportion to the pool's buffers. */
   gpumem_status (*pool_free_blocks)(gpumem_pool pool, int64_t *count);
+
+  /* pool_sleep for all pools of all devices, or for none if it fails. It waits for the devices, and is refused during a
+   * capture. It saves the live buffers, and all of a graph pool, except in the count pools to discard. Until wake,
+   * alloc fails. Buffers may be freed, but a kernel that touches one ends the context, unless its memory stayed. */
+  gpumem_status (*sleep)(const gpumem_pool *discard, size_t count, gpumem_slept *slept);
+  /* Wakes every pool, except the count pools to leave, which must be of a kind that pool_sleep takes. Cached memory comes
+   * back too if there is room. If it fails, the devices that had no room are still asleep, and it can be called again. */
+  gpumem_status (*wake)(const gpumem_pool *leave, size_t count);
+  /* Fails with GPUMEM_ERROR_ASLEEP if a launch of a graph from capture_begin would touch memory that is
+   * asleep. For 0, or an id that names no such graph, it fails if any memory is asleep. */
+  gpumem_status (*graph_check)(gpumem_graph graph);
+  /* Bounds the pinned memory that each device keeps after a wake for the next sleep, and gives the rest back now.
+   * It starts at 1 GiB. What a wake leaves beyond it goes back in the background, which stalls other CUDA calls. */
+  gpumem_status (*set_host_cache)(int64_t bytes);
+  /* Makes growth leave so many bytes of the device free, and trims until they are. It makes no context there. */
+  gpumem_status (*set_headroom)(int32_t device, int64_t bytes);
+  /* Between these two, run the largest steps that will come. budget_end then gives the bytes that all elastic
+   * buffers together may have, and keeps the rest for such steps. With bytes NULL it only cancels. Both wait for the device. */
+  gpumem_status (*budget_begin)(int32_t device);
+  gpumem_status (*budget_end)(int32_t device, int64_t *bytes);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

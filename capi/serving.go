@@ -9,10 +9,12 @@ import "C"
 
 import (
 	"errors"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/sleep"
 )
 
 //export gpumemElasticAlloc
@@ -47,6 +49,43 @@ func gpumemPoolWake(pool C.gpumem_pool) C.gpumem_status {
 //export gpumemPoolMarkChanged
 func gpumemPoolMarkChanged(pool C.gpumem_pool, address C.uintptr_t) C.gpumem_status {
 	return call(func(s *service.Service) error { return s.MarkChanged(service.ID(pool), cuda.DevicePtr(address)) })
+}
+
+func idsOf(pools *C.gpumem_pool, count C.size_t) []service.ID {
+	return unsafe.Slice((*service.ID)(pools), count)
+}
+
+//export gpumemSleep
+func gpumemSleep(discard *C.gpumem_pool, count C.size_t, slept *C.gpumem_slept) C.gpumem_status {
+	return call(func(s *service.Service) (err error) {
+		*(*sleep.Slept)(unsafe.Pointer(slept)), err = s.SleepAll(idsOf(discard, count))
+		return err
+	})
+}
+
+//export gpumemWake
+func gpumemWake(leave *C.gpumem_pool, count C.size_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.WakeAll(idsOf(leave, count)) })
+}
+
+//export gpumemGraphCheck
+func gpumemGraphCheck(graph C.gpumem_graph) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.CheckAwake(service.ID(graph)) })
+}
+
+//export gpumemSetHostCache
+func gpumemSetHostCache(bytes C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.SetHostCache(int64(bytes)) })
+}
+
+//export gpumemBudgetBegin
+func gpumemBudgetBegin(device C.int32_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.BeginBudget(cuda.Device(device)) })
+}
+
+//export gpumemBudgetEnd
+func gpumemBudgetEnd(device C.int32_t, bytes *C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.EndBudget(cuda.Device(device), (*int64)(bytes)) })
 }
 
 var errWorkFailed = errors.New("the caller's work failed")

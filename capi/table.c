@@ -199,6 +199,16 @@ static gpumem_status alloc_at(gpumem_stream stream, size_t size, gpumem_pool poo
 static gpumem_status trim_for(gpumem_pool pool, gpumem_tag tag) { return GO(gpumemTrimFor(pool, tag)); }
 static gpumem_status set_default_limit(int32_t device, int64_t bytes) { return GO(gpumemSetDefaultLimit(device, bytes)); }
 
+static gpumem_status sleep_all(const gpumem_pool *discard, size_t count, gpumem_slept *slept) {
+  return GO_WITH((discard || !count) && slept, gpumemSleep((gpumem_pool *)discard, count, slept));
+}
+static gpumem_status wake_all(const gpumem_pool *leave, size_t count) { return GO_WITH(leave || !count, gpumemWake((gpumem_pool *)leave, count)); }
+static gpumem_status graph_check(gpumem_graph graph) { return GO(gpumemGraphCheck(graph)); }
+static gpumem_status set_host_cache(int64_t bytes) { return GO(gpumemSetHostCache(bytes)); }
+static gpumem_status set_headroom(int32_t device, int64_t bytes) { return GO(gpumemSetHeadroom(device, bytes)); }
+static gpumem_status budget_begin(int32_t device) { return GO(gpumemBudgetBegin(device)); }
+static gpumem_status budget_end(int32_t device, int64_t *bytes) { return GO(gpumemBudgetEnd(device, bytes)); }
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -217,6 +227,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       graph_record, graph_launch, graph_close, lend, transient,
       synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for, set_default_limit,
       try_alloc, try_free, pool_free_blocks,
+      sleep_all, wake_all, graph_check, set_host_cache, set_headroom, budget_begin, budget_end,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

@@ -29,6 +29,7 @@ type buffer struct {
 	past      accesses
 	transient bool
 	freed     bool
+	exported  bool
 }
 
 // content says that a buffer starts with size bytes of a seed's pattern.

@@ -50,7 +50,7 @@ func (m *machine) sparesCaptures() bool {
 		return m.way() != "context"
 	case "alloc", "alloc-in", "alloc-aligned", "alloc-exported", "lasting", "lent-lasting":
 		size = sizes.bytes(m.step.args[2])
-	case "alloc-scoped", "alloc-elastic", "alloc-elastic-in", "back", "wake", "reseat", "reseat-under-work", "reserve", "reserve-pool", "stall", "intrude":
+	case "alloc-scoped", "alloc-elastic", "alloc-elastic-in", "back", "wake", "wake-all", "reseat", "reseat-under-work", "reserve", "reserve-pool", "stall", "intrude":
 	case "alloc-available", "budget": // which fill the device
 		return false
 	default:

@@ -95,7 +95,7 @@ func (m *machine) closeLost() {
 	ctx, want := context.Background(), error(cuda.ErrUnknown)
 	if m.stuck {
 		want = cuda.ErrIllegalAddress
-		_, _ = m.a.Available() // a driver call, by which the allocator learns of it
+		m.a.Snapshot() // a driver call, by which the allocator learns of it
 	}
 	_, trimErr := m.a.Trim(0)
 	_, leaseErr := m.a.Stream(ctx)

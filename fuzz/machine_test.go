@@ -46,6 +46,7 @@ type machine struct {
 	hiddenLaunches bool                // whether other code has captured on such a stream
 	launching      *stream             // that of the latest launch
 	stale          stale
+	asleep         bool // whether the whole allocator is
 	untidy         bool // whether Close is to find things as the script left them
 	closeBounded   bool // whether it gets a context that could end
 
@@ -207,7 +208,7 @@ func (m *machine) parts() *core.Allocator { return (*core.Allocator)(m.a) }
 func (m *machine) runSteps(g *graph) {
 	for m.next < len(m.steps) && (g == nil || !g.ending) {
 		st := m.steps[m.next]
-		if m.next++; !m.resolve(&st) || m.loan != nil && !slices.Contains(lentSteps, st.op.name) {
+		if m.next++; !m.resolve(&st) || m.loan != nil && !slices.Contains(lentSteps, st.op.name) || m.asleep && !slices.Contains(asleepSteps, st.op.name) {
 			continue
 		}
 		if len(st.op.operands) > 0 && st.op.operands[0].fresh && m.buffers[st.args[0]] != nil {

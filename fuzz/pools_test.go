@@ -22,6 +22,8 @@ type pool struct {
 	managed  bool
 	// size is what it had reserved when it fell asleep.
 	size int64
+	// withAll means that it sleeps with the whole allocator, and mayKeepPages that some of its pages may stay.
+	withAll, mayKeepPages bool
 
 	// These are for a pool whose caller orders the launches.
 	ordered, holdsNothing bool
@@ -125,7 +127,7 @@ const mostKept = 5 * miB
 func (m *machine) sleep(a args) {
 	h := m.handles[a[0]]
 	stats := h.Stats()
-	keep := m.way() == "keep" && (stats.Live+stats.Held <= mostKept || m.dev.Sim == nil)
+	keep := m.way() == "keep" && (savedBytes(h.pool, stats) <= mostKept || m.dev.Sim == nil)
 	err := h.Sleep(context.Background(), alloc.Contents(keep))
 	switch {
 	case h.pool.asleep:
@@ -134,12 +136,7 @@ func (m *machine) sleep(a args) {
 		m.refused("Sleep during a capture", err, alloc.ErrBusy, alloc.ErrUnsupported)
 	case len(m.open) > 0 && errors.Is(err, alloc.ErrBusy): // another pool's capture may use it
 	case m.ok(err, alloc.ErrUnsupported):
-		h.pool.asleep, h.pool.latest, h.pool.size = true, nil, stats.Reserved
-		for _, b := range h.pool.buffers {
-			if !keep || b.transient {
-				b.content = content{}
-			}
-		}
+		h.pool.fallAsleep(keep, stats.Reserved)
 	}
 }
 

@@ -131,7 +131,7 @@ func (m *machine) promisedInStall() bool {
 	case "alloc-elastic", "alloc-elastic-in", "back", "budget", "lend", "alloc-scoped", "alloc-available", "alloc-exported", "lasting", "reserve", "reserve-pool", "intrude":
 		return false
 	// These wait for streams that may have used the memory, or for all.
-	case "sync-device", "sleep", "reseat", "reseat-under-work", "trim-pinned", "pin-own":
+	case "sync-device", "sleep", "sleep-all", "wake-all", "reseat", "reseat-under-work", "trim-pinned", "pin-own":
 		return false
 	}
 	return !slices.Contains([]string{"stall", "fail", "transient"}, m.step.op.name)

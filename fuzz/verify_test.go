@@ -79,7 +79,7 @@ func (m *machine) verifyPool(p *pool, all []snapshot.PoolStats) {
 	if handles > 0 && got.Asleep != p.asleep {
 		m.failf("a pool's Asleep is %v", got.Asleep)
 	}
-	if p.asleep {
+	if p.asleep && !p.mayKeepPages {
 		m.same("a sleeping pool's reserved bytes", got.Reserved, 0)
 	}
 }
@@ -108,6 +108,7 @@ func (m *machine) tidy() {
 	}
 	m.heal(args{})
 	m.beginStep()
+	m.wakeForGood()
 	s := m.anyRunning()
 	for i, b := range m.buffers {
 		if b != nil {

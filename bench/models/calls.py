@@ -255,6 +255,56 @@ def cupy_pool(method: str, *arguments: int) -> Row:
     return lambda: seconds(functools.partial(getattr(cupy.get_default_memory_pool(), method), *arguments))
 
 
+def in_named_pool() -> float:
+    """Times a tensor in a gpumem.Pool, or in a MemPool."""
+    with gpumem.Pool("calls") if on_gpumem() else in_new_pool():
+        return seconds(empty)
+
+
+def sleep_and_wake() -> None:
+    gpumem.sleep()
+    gpumem.wake()
+
+
+def off_and_on(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Moves tensors to the host at the first `next`, and back at the second."""
+    for tensor in tensors:
+        tensor.data = tensor.data.cpu()
+    torch.cuda.empty_cache()
+    yield
+    for tensor in tensors:
+        tensor.data = tensor.data.cuda()
+    yield
+
+
+def hand_over_small() -> float:
+    tensors = [torch.ones(100_000, device=DEVICE) for _ in range(30)]
+    return ours_or(sleep_and_wake, lambda: list(off_and_on(tensors)))()
+
+
+def back_rows() -> float:
+    """Times 300 more rows of 10 kB, which without gpumem takes a larger tensor and a copy."""
+    start = 50_000
+    cache = gpumem.elastic((10**7, 2500), torch.float32) if on_gpumem() else None
+    if cache:
+        cache.back(0, start)
+
+    def grow(tensor: Tensor) -> None:
+        for stop in range(start + 300, start + 6001, 300):
+            if cache:
+                cache.back(stop - 300, stop)
+            else:
+                tensor = torch.cat([tensor, torch.empty(300, 2500, device=DEVICE)])
+
+    first = cache.tensor if cache else torch.empty(start, 2500, device=DEVICE)
+    return once(lambda: grow(first)) / 20
+
+
+def empty_budget() -> None:
+    with gpumem.budget():
+        empty()
+
+
 def save_snapshot() -> float:
     path = str(helper.FOLDER / "snapshot")
     return ours_or(lambda: gpumem.save_snapshot(path), lambda: torch.cuda.memory._dump_snapshot(path))()
@@ -320,6 +370,11 @@ OTHERS: dict[str, Row] = {
         lambda: gpumem.set_limit(None), lambda: torch.cuda.set_per_process_memory_fraction(1.0)
     ),
     "`gpumem.save_snapshot`, against `_dump_snapshot`": save_snapshot,
+    "`torch.empty` in a `gpumem.Pool`, against a `MemPool`": in_named_pool,
+    "`gpumem.sleep`, `wake` with 12 MB more, against moving those": hand_over_small,
+    "`back` of 3 MB in a cache of 500, against `cat`": back_rows,
+    "`gpumem.budget`, against `synchronize` and `empty_cache`": ours_or(empty_budget, wait_and_empty),
+    "`gpumem.set_headroom`, against `mem_get_info`": ours_or(lambda: gpumem.set_headroom(0), torch.cuda.mem_get_info),
     "CuPy's `Device.synchronize`": lambda: seconds(cupy.cuda.Device().synchronize),
     "CuPy's `malloc`": cupy_pool("malloc", 4096),
     "CuPy's `used_bytes`": cupy_pool("used_bytes"),

@@ -34,6 +34,7 @@ SECTIONS = {
     "sharing": [PAIRED, "gpumem", "default"],
     "others": ["gpumem", "default"],
     "crowded": ["gpumem", "default"],
+    "handover": ["gpumem", "default"],
     "models": [*MODES],
     "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
     "batch": [*MODES],
@@ -210,6 +211,14 @@ class Run:
         for label, name in labels.items():
             ours, theirs = (1000 * least(get(figures, name) for figures in each) for each in results)
             line([*row(label, [ours, theirs], 3), f"{theirs / ours:.2f}x"])
+
+    def handover(self, sides: Sequence[Side]) -> None:
+        reset(sides)
+        ours, theirs = (together([side], "hand_over")[0] for side in sides)
+        heading("Milliseconds, with 16 GiB live", "`sleep`, `wake`", "`.cpu()`, `.cuda()`", "Their ratio")
+        for label in () if "failed" in ours else ours:
+            mine, peer = 1000 * get(ours, label), 1000 * get(theirs, label)
+            line([*row(label, [mine, peer], 1), f"{peer / mine:.2f}x"])
 
     def models(self, sides: Sequence[Side]) -> None:
         times, sums = [], [0.0, 0.0]

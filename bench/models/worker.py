@@ -7,6 +7,7 @@ import json
 import os
 import pickle
 import random
+import statistics
 import sys
 import time
 import traceback
@@ -63,7 +64,7 @@ class Worker:
         torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.synchronize()
         cupy.get_default_memory_pool().free_all_blocks()
-        torch.cuda.empty_cache()
+        gpumem.trim() if calls.on_gpumem() else torch.cuda.empty_cache()
         if self.allocators:
             gpumem.set_limit(None)
             with self.using("default"):
@@ -153,6 +154,37 @@ class Worker:
         if wrong := [i for i, tensor in enumerate(own) if not (tensor == i).all()]:
             raise RuntimeError(f"tensors {wrong} arrived with wrong values")
         return {"opening": (middle - start) / len(own), "receiving": (end - start) / len(own)}
+
+    def hand_over(self) -> Figures:
+        """Leaves the GPU and comes back three times, in a training job with 16 GiB live. It times the steps in between too."""
+        step, tensors = workloads.job_of_16_gib()
+        times: dict[str, list[float]] = {
+            "before": [calls.once(step) for _ in range(7)][2:],
+            "away": [],
+            "back": [],
+            "first": [],
+            "later": [],
+        }
+        for _ in range(3):
+            by_hand = calls.off_and_on(tensors())
+            for name, ours in (("away", gpumem.sleep), ("back", gpumem.wake)):
+                times[name].append(calls.once(ours if calls.on_gpumem() else by_hand.__next__))
+            times["first"].append(calls.once(step))
+            times["later"] += [calls.once(step) for _ in range(3)]
+        live = torch.cuda.memory_allocated()
+        host, device = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True), torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+        return {
+            "Leaving, the first time": times["away"][0],
+            "Leaving, later": max(times["away"][1:]),
+            "Coming back, the first time": times["back"][0],
+            "Coming back, later": max(times["back"][1:]),
+            "As many bytes at the rate of a pinned copy": min(calls.once(lambda: device.copy_(host)) for _ in range(3))
+            * live
+            / host.numel(),
+            "A step before": statistics.median(times["before"]),
+            "The first step after coming back": statistics.median(times["first"]),
+            "The next three": statistics.median(times["later"]),
+        }
 
     def graph_pool(self, order: str) -> Figures:
         counts = sorted(workloads.GRAPH_TOKENS, reverse=order == "falling")

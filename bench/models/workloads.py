@@ -47,6 +47,25 @@ def llama() -> torch.nn.Module:
         return transformers.LlamaForCausalLM(config).bfloat16()
 
 
+def job_of_16_gib() -> tuple[Callable[[], object], Callable[[], list[Tensor]]]:
+    """Returns a training step, and a function that lists the weights, gradients and optimizer's state that it leaves."""
+    config = transformers.LlamaConfig(
+        hidden_size=2048, intermediate_size=5632, num_hidden_layers=18, num_attention_heads=16, vocab_size=36_000
+    )
+    with torch.device("cuda"):
+        model = transformers.LlamaForCausalLM(config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = language_loss(model, tokens(4, 1024, config.vocab_size))
+        loss.backward()
+        optimizer.step()
+
+    return step, lambda: [tensor for p in model.parameters() for tensor in (p, p.grad, *optimizer.state[p].values())]
+
+
 def varied(count: int, low: int, high: int) -> list[int]:
     return random.Random(high).sample(range(low, high + 1), count)
 

@@ -134,7 +134,12 @@ static void elastic_and_sleep() {
   auto by_hand = [&] { return all{cuMemcpyDtoH(host, d, weights), cuMemFree(d), cuMemAlloc(&d, weights), cuMemcpyHtoD(d, host, weights)}, CUDA_SUCCESS; };
   ROW("`pool_mark_changed`, `pool_sleep`, `pool_wake` of 700 MB", "copies to pinned memory and back",
       CALLS(g.pool_mark_changed(pool, p), g.pool_sleep(pool, 1), g.pool_wake(pool)), CALLS(by_hand()));
-  all{g.free(p, 0), g.pool_close(pool)};
+  gpumem_slept slept;
+  all{g.free(p, 0), g.pool_close(pool), g.alloc(s, weights, 0, 0, &p), g.set_host_cache(INT64_MAX)};
+  ROW("`sleep`, `wake` of 700 MB", "the same", CALLS(g.sleep(nullptr, 0, &slept), g.wake(nullptr, 0)), CALLS(by_hand()));
+  check(g.free(p, 0));
+  ROW("`budget_begin`, `budget_end`", "cuCtxSynchronize", CALLS(g.budget_begin(0), g.budget_end(0, &number)), CALLS(cuCtxSynchronize()));
+  ROW("`set_headroom`, `graph_check`", "cuMemPoolSetAttribute", CALLS(g.set_headroom(0, 0), g.graph_check(0)), CALLS(cuda_setting()));
 }
 
 static gpumem_status fill_scratch(void*) { return all{g.alloc(s, large, 0, 0, &p), cuMemsetD8Async(CUdeviceptr(p), 0, small, raw), g.free(p, 0)}, GPUMEM_OK; }

@@ -28,7 +28,7 @@ static void elastic(void) {
   CHECK(snap->segments[0].blocks[0].state == GPUMEM_LIVE && snap->segments[0].blocks[0].requested_bytes == unit);
   api->release(snap);
 
-  FAILS(elastic_back(kv, legacy, 1, unit), INVALID, "multiples of 2 MiB");
+  FAILS(elastic_back(kv, legacy, -1, unit), INVALID, "bounds");
   FAILS(elastic_give_back(kv, size, unit), INVALID, "bounds");
   FAILS(elastic_give_back((char *)kv + unit, 0, unit), UNKNOWN_ADDRESS, "no live buffer");
   FAILS(elastic_back(kv, foreign, 0, unit), UNSUPPORTED, "another device");

@@ -122,7 +122,7 @@ func SleeperOf(handle *heap.Handle) *sleep.Sleeper {
 func ClosePool(handle *heap.Handle) error {
 	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
 		st.CloseHandle(handle)
-		Of(p.Heap()).sleeper.DropIfUnneeded(st, p)
+		Of(p.Heap()).sleeper.DropUnneeded(st)
 		return nil
 	})
 }
@@ -132,6 +132,9 @@ func (a *Allocator) Heap() *heap.Heap { return a.heap }
 
 // Host returns the pinned memory.
 func (a *Allocator) Host() *pinned.Cache { return a.host }
+
+// Sleeper returns what puts the allocator and its pools to sleep.
+func (a *Allocator) Sleeper() *sleep.Sleeper { return a.sleeper }
 
 // Graphs returns the captures and graphs.
 func (a *Allocator) Graphs() *graph.Set { return a.graphs }

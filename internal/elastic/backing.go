@@ -1,6 +1,8 @@
 package elastic
 
 import (
+	"slices"
+
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -21,6 +23,9 @@ type backing struct {
 	all       pages.Run
 	// undeclared is the buffer's stream, if that has undeclared uses.
 	undeclared *timeline.Timeline
+
+	// wanted is the bytes that were given to Back. A unit is owned while it has any.
+	wanted byteSet
 
 	departures  arena.Waitlist[*departure]
 	departureOf map[int]*departure // for each unit that is leaving
@@ -85,6 +90,19 @@ func (b *backing) missing(run pages.Run) int64 {
 	return int64(run.Len()-b.addresses.Backed().Count(run)) * pages.UnitSize
 }
 
+// unwant takes a range, which touches run, out of wanted. It returns run without the units at its ends that are still wanted.
+func (b *backing) unwant(run pages.Run, offset, size int64) pages.Run {
+	b.wanted.set(offset, offset+size, false)
+	wanted := func(unit int) bool { return b.wanted.hasAny(int64(unit)*pages.UnitSize, int64(unit+1)*pages.UnitSize) }
+	if run.Len() > 0 && wanted(run.Start) {
+		run.Start++
+	}
+	if run.Len() > 0 && wanted(run.End-1) {
+		run.End--
+	}
+	return run
+}
+
 // mapMissing gives a page to each bare unit of a run, or to none.
 func (b *backing) mapMissing(run pages.Run) error {
 	_, err := b.addresses.Back(b.addresses.Backed().Gaps(run), pages.UnitSize, b.pool.Supply(true))
@@ -128,6 +146,17 @@ func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
 		}
 	})
 	return work
+}
+
+// workToAwait returns the work to wait for before a run gets new memory. What is given back on a stream with undeclared
+// uses goes only after a wait for the whole device. A program that makes none would otherwise fill the device with it.
+func (b *backing) workToAwait(run pages.Run) (work timeline.Fences) {
+	const mostLeavingParts = 128
+	if b.undeclared == nil || b.missing(run) <= b.pool.Supply(true).Spare() || b.addresses.IdleBytes() <= b.addresses.Owned().Size()/mostLeavingParts {
+		return nil
+	}
+	b.EachLeaving(func(_ int64, fences timeline.Fences) { work.Merge(fences) })
+	return slices.DeleteFunc(work, func(f timeline.Fence) bool { return !f.NeedsWholeDevice() })
 }
 
 // cancelLeaving keeps the pages of a run's leaving units.

@@ -112,18 +112,15 @@ func (e Buffer) Backed() (bytes int64) {
 	return bytes
 }
 
-// run returns the units of a range of bytes.
+// run returns the units that a range of bytes touches.
 func (e Buffer) run(offset, size int64) (pages.Run, error) {
 	if e.backing == nil {
 		return pages.Run{}, errZero
 	}
-	if _, err := e.whole.Slice(offset, size); err != nil {
+	if _, err := e.whole.Slice(offset, size); err != nil || size == 0 {
 		return pages.Run{}, err
 	}
-	if (offset|size)%pages.UnitSize != 0 {
-		return pages.Run{}, fmt.Errorf("%w: offset %d and size %d must be multiples of 2 MiB", fault.ErrInvalid, offset, size)
-	}
-	return pages.Run{Start: int(offset / pages.UnitSize), End: int((offset + size) / pages.UnitSize)}, nil
+	return pages.Run{Start: int(offset / pages.UnitSize), End: pages.UnitsFor(offset + size)}, nil
 }
 
 // Grow backs the first size bytes.
@@ -146,7 +143,11 @@ func (e Buffer) Back(s heap.Stream, offset, size int64) error {
 	b := e.backing
 	return s.Heap().Exclusive(func(st *heap.State) error {
 		return st.Satisfy(heap.Demand{Size: b.missing(run), Pool: b.pool, Stream: s.ID(), Elastic: true}, func(tight bool) error {
-			return e.tryBack(st, s.Entry().Line, run, tight)
+			err := e.tryBack(st, s.Entry().Line, run, tight)
+			if err == nil {
+				b.wanted.set(offset, offset+size, true)
+			}
+			return err
 		})
 	})
 }
@@ -158,6 +159,13 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	}
 	if !b.pool.Awake() {
 		return fault.ErrAsleep
+	}
+	if work := b.workToAwait(run); len(work) > 0 {
+		if err := st.Await(context.Background(), work...); err != nil {
+			return err
+		}
+		st.SweepAll()
+		return e.tryBack(st, line, run, tight)
 	}
 	if tight {
 		st.SweepAll()
@@ -218,7 +226,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 		var work timeline.Fences
 		var leaving []pages.Run
 		err := e.whole.With(func(c *heap.Cache, i blocks.Index) error {
-			for owned := range b.addresses.Owned().RunsIn(run) {
+			for owned := range b.addresses.Owned().RunsIn(b.unwant(run, offset, size)) {
 				leaving = append(leaving, owned)
 			}
 			for _, owned := range leaving {

@@ -385,7 +385,7 @@ func TestMisuse(t *testing.T) {
 	for want, errs := range map[error][]error{
 		alloc.ErrInvalid: {
 			errorOf(r.s.AllocElastic(0)), errorOf(r.s.AllocElastic(-1)), errorOf(r.s.AllocElastic(1 << 62)), errorOf((*alloc.Pool)(nil).AllocElastic(r.s, 1)),
-			r.e.Back(r.s, 1, unit), r.e.GiveBack(0, unit+1), alloc.Elastic{}.Grow(r.s, 0), alloc.Elastic{}.GiveBack(0, 0),
+			alloc.Elastic{}.Grow(r.s, 0), alloc.Elastic{}.GiveBack(0, 0),
 			errorOf(ordinary.Elastic()), errorOf(alloc.Buffer{}.Elastic()),
 		},
 		alloc.ErrBounds:         {r.e.Back(r.s, gib, unit), r.e.Back(r.s, -unit, unit), r.e.Grow(r.s, gib+1), r.e.Grow(r.s, -1), r.e.GiveBack(unit, 1<<63-unit)},

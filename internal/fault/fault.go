@@ -19,7 +19,7 @@ var (
 	ErrOutsideCapture = errors.New("gpumem: this belongs to a capture and cannot be used outside it")
 	ErrForeignCapture = errors.New("gpumem: other code is capturing this stream, and the capture was not announced")
 	ErrTransient      = errors.New("gpumem: a transient output cannot be used here")
-	ErrAsleep         = errors.New("gpumem: the pool is asleep; wake it first")
+	ErrAsleep         = errors.New("gpumem: the memory is asleep; wake it first")
 	ErrBusy           = errors.New("gpumem: still in use")
 	ErrUnsupported    = errors.New("gpumem: not supported")
 )

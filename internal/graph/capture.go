@@ -43,8 +43,6 @@ type Capture struct {
 	asking  sync.RWMutex
 	askable bool // we have begun the driver's capture, and not ended it
 
-	nccl string // the name of a kernel of NCCL's; guarded by the heap's lock
-
 	// These are guarded by the set's lock.
 	ended    bool
 	driverID uint64  // the driver's number for the open piece

@@ -36,6 +36,7 @@ type footprint struct {
 	window   *window.Window // made by the first allocation
 	pieces   []piece        // if we launch it; a launch reads them without the lock, since they stay until the last has returned
 	declared []*heap.Pool   // those whose every buffer it may use
+	nccl     string         // the name of one of its kernels that is NCCL's
 
 	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
 	ledger ledger           // its holds on blocks outside its own caches

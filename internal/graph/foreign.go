@@ -80,6 +80,9 @@ func (f *Foreign) End(graph cuda.Graph) error {
 // Open reports whether End or Close has yet to end the capture.
 func (f *Foreign) Open() bool { return f.capture.checkOpen() == nil }
 
+// CheckAwake fails if a launch would touch memory that is asleep. The capture must have ended.
+func (f *Foreign) CheckAwake() error { return f.capture.checkAwake() }
+
 // Close closes the graph, or gives up on its capture.
 func (f *Foreign) Close() error {
 	if f.Capture().zero() {

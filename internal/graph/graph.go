@@ -75,7 +75,12 @@ func (g *Graph) checkLaunchable() error {
 	if g.closed.Load() {
 		return errClosed
 	}
-	for _, needed := range g.needs {
+	return g.checkAwake()
+}
+
+// checkAwake fails if a pool that the graph uses is not awake. The capture must have ended.
+func (f *footprint) checkAwake() error {
+	for _, needed := range f.needs {
 		if !needed.Awake() {
 			return fmt.Errorf("%w: the graph uses pool %q", fault.ErrAsleep, needed.Name)
 		}

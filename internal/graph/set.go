@@ -119,6 +119,11 @@ func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err e
 	return fences, nil
 }
 
+// Registered implements sleep.Graphs.
+func (s *Set) Registered(_ *heap.State, p *heap.Pool) bool {
+	return len(s.unclosed(func(f *footprint) bool { return f.nccl != "" && slices.Contains(f.needs, p) })) > 0
+}
+
 // LaunchesOver implements [heap.Captures].
 func (s *Set) LaunchesOver(_ *heap.State, b heap.Block) (fences timeline.Fences) {
 	for _, f := range s.unclosed(func(f *footprint) bool { return f.ledger.firm[b] }) {

@@ -16,11 +16,12 @@ import (
 func (h *Heap) Anchor(delta int32) { h.state.index.shared.Anchor(delta) }
 
 func anchored(c *Cache) bool {
-	return c.Anchored() && c.Role == Ordinary && c.Pool.unanchored == 0 && !c.Pool.dead && c.Pool.Awake()
+	return c.Anchored() && c.Role == Ordinary && c.Pool.unanchored == 0 && !c.Pool.dead
 }
 
-// keepsIdle reports whether a graph may use the cache's freed memory, so that no wait sets it free.
-func keepsIdle(c *Cache) bool { return c.InGraph() || anchored(c) }
+// KeepsIdle reports whether a graph may use the cache's freed memory, so that no wait sets it free.
+// The caller holds the heap's lock.
+func (c *Cache) KeepsIdle() bool { return c.InGraph() || anchored(c) }
 
 // unanchored runs f while some pools' caches may give their memory away. A graph may have been
 // launched since that memory was freed, so it first waits for the device, as cuMemFree does.
@@ -56,7 +57,7 @@ func (st *State) library(p *Pool) *Pool {
 // anchoredBytes returns the freed memory that anchors keep in a pool.
 func anchoredBytes(p *Pool) (bytes int64) {
 	for c := range p.caches {
-		if anchored(c) {
+		if anchored(c) && !c.Account.Suspended() {
 			c.Exclusive(func() {
 				bytes += c.holeBytes()
 				c.EachPending(func(size int64, _ timeline.Fences, _ timeline.Fence) { bytes += size })

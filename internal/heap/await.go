@@ -62,7 +62,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 	var offers timeline.Offers
 	earliest, bytesOn := map[*timeline.Timeline]uint64{}, map[*timeline.Timeline]int64{}
 	givers := slices.DeleteFunc(slices.Clone(st.listed), func(c *Cache) bool {
-		return keepsIdle(c) || c.Account.Suspended() || only != nil && c.Pool != only
+		return c.KeepsIdle() || c.Account.Suspended() || only != nil && c.Pool != only
 	})
 	offer := func(bytes int64, work timeline.Fences) {
 		if slices.ContainsFunc(work, func(f timeline.Fence) bool { return beyond(f) || !f.NeedsWholeDevice() && f.Seal() != nil }) {

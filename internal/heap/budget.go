@@ -20,32 +20,55 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 	if err := cmp.Or(fault.RequireContext(ctx), fault.Require("the function", warmUp != nil)); err != nil {
 		return 0, err
 	}
-	err = h.Exclusive(func(st *State) error {
+	if err := h.BeginBudget(ctx); err != nil {
+		return 0, err
+	}
+	warmed := false
+	defer func() { // also if warmUp panics
+		if !warmed {
+			h.CancelBudget()
+		}
+	}()
+	if err := warmUp(); err != nil {
+		return 0, fmt.Errorf("gpumem: the budget's warm-up: %w", err)
+	}
+	warmed = true
+	return h.EndBudget(ctx)
+}
+
+// BeginBudget is the part of Budget before the warm-up. EndBudget or CancelBudget must follow, unless it fails.
+func (h *Heap) BeginBudget(ctx context.Context) error {
+	return h.Exclusive(func(st *State) error {
 		if st.eagerPools.Meter() != nil {
-			return fmt.Errorf("%w: another call of Budget has not returned", fault.ErrBusy)
+			return fmt.Errorf("%w: another budget is being made", fault.ErrBusy)
 		}
 		st.eagerPools.StartMeter() // keeps other calls out while settle drops the lock
-		defer st.stopMeters()
-		err := settle(ctx, st)
-		if err != nil {
-			return err
-		}
-		eager, graphs := st.eagerPools.StartMeter(), st.graphPools.StartMeter()
-		st.rewire()
-		st.inUserCode(func() { err = warmUp() })
-		if err != nil {
-			return fmt.Errorf("gpumem: the budget's warm-up: %w", err)
-		}
 		if err := settle(ctx, st); err != nil {
+			st.stopMeters()
 			return err
 		}
-		// Lent work allocates in the graphs' memory, so all of that counts as transient.
-		need := eager.Need() + graphs.Need()
-		bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes()))
-		return err
+		st.eagerPools.StartMeter()
+		st.graphPools.StartMeter()
+		st.rewire()
+		return nil
+	})
+}
+
+// EndBudget is the part of Budget after the warm-up.
+func (h *Heap) EndBudget(ctx context.Context) (bytes int64, err error) {
+	h.Inspect(func(st *State) {
+		defer st.stopMeters()
+		if err = settle(ctx, st); err == nil {
+			// Lent work allocates in the graphs' memory, so all of that counts as transient.
+			need := st.eagerPools.Meter().Need() + st.graphPools.Meter().Need()
+			bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes()))
+		}
 	})
 	return bytes, err
 }
+
+// CancelBudget undoes BeginBudget.
+func (h *Heap) CancelBudget() { h.Inspect((*State).stopMeters) }
 
 func (st *State) stopMeters() {
 	st.eagerPools.StopMeter()
@@ -64,15 +87,19 @@ func allowance(transient int64) int64 {
 }
 
 // settle waits for every stream's work, and takes the caches' idle memory from them.
-func settle(ctx context.Context, st *State) (err error) {
+func settle(ctx context.Context, st *State) error {
 	h := st.heap
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
 		return err
 	}
-	if err = st.Await(ctx, h.AllWork()...); err == nil {
-		st.SweepAll()
+	if err := st.Await(ctx, h.AllWork()...); err != nil {
+		return err
 	}
-	return err
+	if h.Asleep() {
+		return fault.ErrAsleep
+	}
+	st.SweepAll()
+	return nil
 }
 
 // setAside changes the working set, and reserves it.

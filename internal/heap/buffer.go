@@ -12,6 +12,7 @@ import (
 	"github.com/gpumem/gpumem/internal/history"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -125,7 +126,7 @@ func (b Buffer) Use(s Stream) error {
 		switch {
 		case c.Capturing():
 			return fmt.Errorf("%w: the buffer's capture has not ended", fault.ErrOutsideCapture)
-		case !c.Account.Awake():
+		case c.Account.SleepState() > pages.Resting:
 			return fault.ErrAsleep
 		}
 		if guard := c.Guard(i); guard != nil {

@@ -9,7 +9,7 @@
 //	backing.go    the Backing interface; mapped.go, plain.go and others implement it
 //	donors.go     how caches give each other memory
 //	demand.go     any need for memory; pressure.go has the steps when there is too little
-//	supply.go     what graphs, elastic buffers, sleep and sharing may do with pages
+//	supply.go     what graphs, elastic buffers and sharing may do with pages; sleep.go has the same for sleep
 //
 // The heap knows what each cache's memory is for, by its [Role], and whether a pool sleeps. It does not
 // capture, launch or save anything. The packages that do build on it, and it calls them only

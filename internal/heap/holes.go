@@ -76,7 +76,7 @@ func (st *State) workOnIdle() (all timeline.Fences) {
 	for _, c := range st.listed {
 		c.Exclusive(func() {
 			onlyStranded := c.Kind == snapshot.Mapped && !fillsPage && !c.HasPending()
-			if !keepsIdle(c) && !c.Account.Suspended() && !onlyStranded {
+			if !c.KeepsIdle() && !c.Account.Suspended() && !onlyStranded {
 				st.eachBusy(c, func(_ int64, work timeline.Fences) { all.Merge(work) })
 			}
 		})

@@ -101,6 +101,18 @@ func (h *Heap) setLimit(set func(*pages.Store, int64), bytes int64) error {
 	})
 }
 
+// SetHeadroom changes what growth must leave free on the device, and trims until that much is free.
+func (h *Heap) SetHeadroom(bytes int64) error {
+	return withAmount(h, "the headroom", bytes, func(st *State) error {
+		st.store.Headroom = min(bytes, h.Device.Total)
+		_, onDevice, err := st.store.Room(nil)
+		if err == nil && onDevice < 0 {
+			_, err = trimAndWait(st, max(0, st.store.Reserved()+onDevice), false)
+		}
+		return err
+	})
+}
+
 // Reserve grows the cache until total bytes are reserved.
 func (h *Heap) Reserve(total int64) error {
 	return withAmount(h, "the size to reserve", total, func(st *State) error {
@@ -113,7 +125,10 @@ func (h *Heap) Reserve(total int64) error {
 			return nil
 		}
 		return st.Satisfy(Demand{Size: total - store.Reserved(), Pool: st.defaultPool, Stream: snapshot.NoStream}, func(bool) error {
-			if total > h.Device.Total {
+			switch {
+			case h.Asleep():
+				return fault.ErrAsleep
+			case total > h.Device.Total:
 				return pages.DeviceFull
 			}
 			// Spare pages are counted already, and will be used first.

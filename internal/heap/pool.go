@@ -60,6 +60,8 @@ type Pool struct {
 	dead    bool // its use count has reached 0
 	// unanchored counts the shortages and trims that may now take its anchored memory.
 	unanchored int
+	// keepsPages means that some of its pages had to stay at its last sleep.
+	keepsPages bool
 }
 
 // Handle is one holder's use of a pool.
@@ -118,7 +120,9 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 		p.Role, p.special = CallerOrdered, newOrderedBacking(st)
 	}
 	if first != nil {
-		p.account.Pool = first.ID()
+		if p.account.Pool = first.ID(); st.heap.Asleep() {
+			p.account.SetSleepState(pages.Resting)
+		}
 	}
 	group := &st.eagerPools
 	if kind == snapshot.GraphPool {
@@ -171,7 +175,11 @@ func (p *Pool) EachCache(f func(*Cache)) {
 
 // FreeBlocks returns the number of the pool's free blocks. The caller holds the heap's lock.
 func (p *Pool) FreeBlocks() (count int64) {
-	p.EachCache(func(c *Cache) { count += int64(c.FreeBlocks()) })
+	p.EachCache(func(c *Cache) {
+		if c.Role != Elastic { // whose one block is only addresses once it is free
+			count += int64(c.FreeBlocks())
+		}
+	})
 	return count
 }
 
@@ -194,7 +202,7 @@ func (st *State) Release(p *Pool, use *pools.Ref) {
 }
 
 func (st *State) forgetIfEmpty(p *Pool) {
-	if p.dead && len(p.caches) == 0 && st.pools[p.account.Pool] == p {
+	if p.dead && len(p.caches) == 0 && p.saved == 0 && st.pools[p.account.Pool] == p {
 		delete(st.pools, p.account.Pool)
 		st.past.Add(p.past)
 	}
@@ -268,9 +276,6 @@ func (p *Handle) Share() (other *Handle, err error) {
 	})
 	return other, err
 }
-
-// SetSaved notes how much host memory holds the contents of a pool that has slept.
-func (*State) SetSaved(p *Pool, bytes int64) { p.saved = bytes }
 
 // CloseHandle drops the count of an open handle.
 func (st *State) CloseHandle(p *Handle) { st.Release(p.pool, p.use) }

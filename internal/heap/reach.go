@@ -52,7 +52,7 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 	var outputs, hungriest int64
 	p.EachCache(func(c *Cache) {
 		own := c == d.Cache || d.Cache != nil && c.Role.HasTenant() && c.Graph == d.Cache.Graph
-		if !keepsIdle(c) {
+		if !c.KeepsIdle() {
 			st.eachBusy(c, func(bytes int64, _ timeline.Fences) { busy += bytes })
 		}
 		switch {

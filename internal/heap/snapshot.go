@@ -129,7 +129,7 @@ func describeSegment(c *Cache, seg *arena.Segment, windows map[snapshot.GraphID]
 		w := windows[c.Graph]
 		out.Reserved = int64(w.counted.Count(w.Range.Run(seg.Span))) * pages.UnitSize
 	} else if c.Account.Suspended() {
-		out.Reserved = 0
+		out.Reserved = c.Pool.heap.state.residentIn(c, seg)
 	}
 	return out
 }

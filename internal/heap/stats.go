@@ -45,6 +45,8 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 		aside := st.store.SetAside(&p.account)
 		t.Reserved, t.Cached = p.account.Bytes()+aside, t.Cached+aside
 		t.Scratch = max(0, t.Reserved-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
+	} else if p.keepsPages {
+		t.Reserved = st.resident(p)
 	}
 	t.Saved = p.saved
 	t.PeakReserved = max(p.account.Peak(), t.Reserved)

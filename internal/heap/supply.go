@@ -1,15 +1,12 @@
 package heap
 
 import (
-	"iter"
-
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/mem/window"
 )
 
-// This file has what graphs, elastic buffers, sleep and sharing do with pages and addresses.
+// This file has what graphs, elastic buffers and sharing do with pages and addresses.
 
 // A Supply gives pages to a range of a pool's own, and charges the pool for them. Its methods
 // run under the heap's lock.
@@ -92,43 +89,7 @@ func (st *State) HomeRange() *pages.Range { return st.home.Range }
 // Caches returns every cache of device memory, in the order that they were made.
 func (st *State) Caches() []*Cache { return st.index.Caches() }
 
-// SegmentsOf yields the segments of a pool in order of address, each with its cache.
-func (st *State) SegmentsOf(p *Pool) iter.Seq2[*Cache, *arena.Segment] {
-	return func(yield func(*Cache, *arena.Segment) bool) {
-		for seg := range st.index.shared.Segments() {
-			if c := st.index.caches[seg.Owner.Arena]; c.Pool == p && !yield(c, seg) {
-				return
-			}
-		}
-	}
-}
-
 // SegmentStart returns the first address of the segment that contains p.
 func (st *State) SegmentStart(p cuda.DevicePtr) cuda.DevicePtr {
 	return st.index.shared.Index.Find(p).Addr
-}
-
-// SetSleepState says how far a pool is in going to sleep or in waking. The memory that was
-// reserved ahead for it goes when it has fallen asleep, and comes back with it.
-func (st *State) SetSleepState(p *Pool, state pages.SleepState) {
-	setAside := p.account.Owed()
-	p.account.SetSleepState(state)
-	p.EachCache((*Cache).List) // sweeps treat each state differently
-	if state == pages.Asleep {
-		st.store.Trim(st.store.Reserved() - setAside)
-	}
-	st.store.KeepFloors()
-}
-
-// Suspend releases the memory of unmapped pages, which keep their places.
-func (st *State) Suspend(all []*pages.Page) {
-	for _, page := range all {
-		st.store.Suspend(page)
-	}
-}
-
-// Resume gives memory to all of a pool's suspended pages, which have size bytes, or to none.
-func (st *State) Resume(p *Pool, all []*pages.Page, size int64) error {
-	st.Evict(size - st.store.Spare(nil))
-	return st.store.Resume(all, &p.account)
 }

@@ -88,7 +88,7 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 	st.spans = st.spans[:0]
 	oldest, left := latest, 0
 	for hole := range st.byAge(c, st.holes) {
-		if c.Account.Suspended() || c.After(hole).Passed() { // no work can touch a sleeping pool
+		if c.Account.Suspended() && !c.Pool.keepsPages || c.After(hole).Passed() { // no work can touch a sleeping pool
 			c.Cut(hole)
 			st.spans = append(st.spans, hole.Span)
 		} else {

@@ -36,7 +36,7 @@ func tierOf(size int64) int { return bits.Len64(uint64(size-1) / hugePage) }
 // Cache is one allocator's pinned memory.
 type Cache struct {
 	heap     *heap.Heap
-	keep     int64                             // the cap on idle memory
+	keep     atomic.Int64                      // the cap on idle memory
 	tiers    [tiers]atomic.Pointer[heap.Cache] // each is made on first use, under mu
 	trimming atomic.Bool
 
@@ -50,7 +50,18 @@ type Cache struct {
 
 // New returns an empty cache that keeps at most keep bytes of idle memory.
 func New(h *heap.Heap, keep int64) *Cache {
-	return &Cache{heap: h, keep: keep, index: h.NewIndex(), regions: map[cuda.DevicePtr]Region{}, registered: map[*Registration]struct{}{}}
+	p := &Cache{heap: h, index: h.NewIndex(), regions: map[cuda.DevicePtr]Region{}, registered: map[*Registration]struct{}{}}
+	p.keep.Store(keep)
+	return p
+}
+
+// SetKeep changes the most idle memory to keep, and trims to it.
+func (p *Cache) SetKeep(keep int64) error {
+	_, err := p.Trim(keep)
+	if err == nil {
+		p.keep.Store(keep)
+	}
+	return err
 }
 
 // Alloc allocates n bytes.
@@ -99,7 +110,7 @@ func (p *Cache) reuse(request arena.Request) (b heap.Buffer) {
 		roomy = tier > 0 && b.Size() > 0 && c.FreeAfter(b.Record()) >= hugePage
 	})
 	// What a buffer leaves of its region is idle, and no trim can release it.
-	if roomy && p.survey(true).stranded() > p.keep {
+	if roomy && p.survey(true).stranded() > p.keep.Load() {
 		b.Discard()
 		return heap.Buffer{}
 	}
@@ -241,11 +252,11 @@ func (p *Cache) trim(keep int64) (released int64) {
 // overCap reports whether something can be released now, or may be once pending
 // work has finished.
 func (p *Cache) overCap() bool {
-	if u := p.survey(false); u.reserved-u.live <= p.keep {
+	if u := p.survey(false); u.reserved-u.live <= p.keep.Load() {
 		return false
 	}
 	u := p.survey(true)
-	return u.pending || u.loose > 0 && u.idle() > p.keep
+	return u.pending || u.loose > 0 && u.idle() > p.keep.Load()
 }
 
 // Freed implements [heap.FreeObserver]. It keeps the idle memory within its cap. Unpinning waits for the
@@ -258,7 +269,7 @@ func (p *Cache) Freed() {
 	}
 	go func() {
 		for {
-			if _, err := p.Trim(p.keep); err != nil || !p.overCap() {
+			if _, err := p.Trim(p.keep.Load()); err != nil || !p.overCap() {
 				break
 			}
 			time.Sleep(nap)

@@ -44,7 +44,7 @@ type Layout struct {
 func Export(b heap.Buffer, wanted func(index int) bool) (l Layout, files []*os.File, err error) {
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
 		device := b.Heap().Device
-		if err := checkExportable(device, c); err != nil {
+		if err := markShared(device, c, i); err != nil {
 			return err
 		}
 		under, offset := pagesUnder(st.HomeRange(), c, i, b)
@@ -68,9 +68,14 @@ func Export(b heap.Buffer, wanted func(index int) bool) (l Layout, files []*os.F
 	return l, files, nil
 }
 
-// checkExportable refuses memory whose pages can change under a live buffer, since the
+// Offer says that another process may import a buffer at any time, so that a sleep leaves its pages in place.
+func Offer(b heap.Buffer) error {
+	return withBuffer(b, func(_ *heap.State, c *heap.Cache, i blocks.Index) error { return markShared(b.Heap().Device, c, i) })
+}
+
+// markShared refuses memory whose pages can change under a live buffer, since the
 // importer would go on using the old ones.
-func checkExportable(device *timeline.Device, c *heap.Cache) error {
+func markShared(device *timeline.Device, c *heap.Cache, i blocks.Index) error {
 	var reason string
 	switch {
 	case c.Whole:
@@ -81,9 +86,10 @@ func checkExportable(device *timeline.Device, c *heap.Cache) error {
 		reason = "an elastic buffer's pages come and go, so they cannot be shared"
 	case c.Role.HasTenant():
 		reason = "a graph's own memory cannot be shared: allocate the buffer before the capture"
-	case c.Pool.Sleepable:
-		reason = "a pool that can sleep gets new pages when it wakes, so they cannot be shared"
+	case c.Pool.SleepState() > pages.Resting && !c.Shared(i):
+		return fault.ErrAsleep
 	default:
+		c.MarkShared(i)
 		return nil
 	}
 	return fmt.Errorf("%w: %s", fault.ErrUnsupported, reason)

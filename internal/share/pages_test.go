@@ -160,7 +160,6 @@ func TestExportRefusals(t *testing.T) {
 		"empty":  {alloc.Buffer{}, alloc.ErrInvalid},
 		"freed":  {freed, alloc.ErrFreed},
 		"plain":  {r.keep(r.pool(alloc.PlainSegments()).Alloc(r.s, 1)), alloc.ErrUnsupported},
-		"sleep":  {r.keep(r.pool(alloc.Sleepable()).Alloc(r.s, 1)), alloc.ErrUnsupported},
 		"graph":  {r.output(), alloc.ErrUnsupported},
 		"device": {old.keep(old.s.Alloc(1)), alloc.ErrUnsupported},
 	} {

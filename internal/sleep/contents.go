@@ -3,6 +3,8 @@ package sleep
 import (
 	"cmp"
 	"fmt"
+	"maps"
+	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
@@ -21,8 +23,12 @@ type hostCopy struct {
 	chunks map[*chunk]struct{}
 }
 
-// A chunk is the pinned buffer that one sleep took for the blocks that had no place yet.
+// A chunk is a pinned buffer that one sleep took for blocks that had no place yet. All but a
+// sleep's last have one size, so that the pinned cache can serve the next sleep with them.
 type chunk struct{ heap.Buffer }
+
+// Blocks are saved in pieces, which leave little of a chunk over.
+const chunkSize, pieceSize = 1 << 30, 16 << 20
 
 type place struct {
 	chunk *chunk
@@ -31,18 +37,52 @@ type place struct {
 	sum uint64
 }
 
-// contents returns the blocks whose bytes matter, in order of address.
-func contents(st *heap.State, p *heap.Pool) (all []arena.Content) {
-	for c, seg := range st.SegmentsOf(p) {
-		c.Exclusive(func() { all = c.AppendContents(all, seg) })
+// contents returns, for each of some pools, the pieces of the blocks whose bytes matter, in order of address.
+// If withIdle, those include the free memory of caches in which a graph may read it. That belongs to no Life.
+func contents(st *heap.State, group []*heap.Pool, withIdle bool) map[*heap.Pool][]arena.Content {
+	byPool, members := map[*heap.Pool][]arena.Content{}, setOf(group)
+	for c, seg := range st.Segments() {
+		if !members[c.Pool] {
+			continue
+		}
+		blocks := []arena.Content{{Span: seg.Span}}
+		if !withIdle || !c.KeepsIdle() || c.Role.HasTenant() {
+			c.Exclusive(func() { blocks = c.AppendContents(nil, seg) })
+		}
+		for _, rest := range blocks {
+			for piece := rest; rest.Size > 0 && !rest.Shared; { // shared pages stay where they are
+				piece.Span, rest.Span = rest.Split(min(rest.Size, pieceSize))
+				byPool[c.Pool] = append(byPool[c.Pool], piece)
+			}
+		}
 	}
-	return all
+	return byPool
 }
 
-// save brings the pool's host copy up to date. It copies the blocks whose checksums
-// have changed, and every block if there are no checksums.
-func (s *Sleeper) save(st *heap.State, p *heap.Pool) error {
-	all := contents(st, p)
+// save brings the host copies of some pools up to date.
+func (s *Sleeper) save(st *heap.State, group []*heap.Pool) error {
+	byPool := contents(st, group, true)
+	var unplaced int64
+	for p, all := range byPool {
+		for _, c := range all {
+			if s.saved[p] == nil || s.saved[p].places[c].chunk == nil {
+				unplaced += c.Size
+			}
+		}
+	}
+	if err := s.host.Admit(unplaced); err != nil {
+		return fmt.Errorf("gpumem: save the contents of what is to sleep: %w", err)
+	}
+	for _, p := range group {
+		if err := s.savePool(st, p, byPool[p]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// savePool copies the blocks whose checksums have changed, and every block if there are no checksums.
+func (s *Sleeper) savePool(st *heap.State, p *heap.Pool, all []arena.Content) error {
 	if s.saved[p] == nil {
 		s.saved[p] = &hostCopy{chunks: map[*chunk]struct{}{}}
 	}
@@ -102,39 +142,53 @@ func (h *hostCopy) keepOnly(all []arena.Content) {
 	h.places = places
 }
 
-// makePlaces pins one chunk for the blocks that have no place. It drops the heap's lock.
+// makePlaces pins chunks for the blocks that have no place. It drops the heap's lock.
 func (s *Sleeper) makePlaces(st *heap.State, saved *hostCopy, all []arena.Content) (err error) {
-	var unplaced []arena.Content
-	var size int64
-	for _, c := range all {
-		if saved.places[c].chunk == nil {
-			unplaced, size = append(unplaced, c), size+c.Size
-		}
-	}
-	if size == 0 {
-		return nil
-	}
-	var host pinned.Buffer
-	st.Unlocked(func() { host, err = s.host.Alloc(size) })
-	if err != nil {
-		return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", size, err)
-	}
-	ch := &chunk{host.Memory()}
-	_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
-	saved.chunks[ch] = struct{}{}
-	addr := ch.Addr()
+	unplaced := slices.DeleteFunc(slices.Clone(all), func(c arena.Content) bool { return saved.places[c].chunk != nil })
+	var left, room int64
 	for _, c := range unplaced {
-		saved.places[c], addr = place{chunk: ch, addr: addr}, addr.Add(c.Size)
+		left += c.Size
+	}
+	var ch *chunk
+	for _, c := range unplaced {
+		if room < c.Size {
+			var host pinned.Buffer
+			room = min(left, chunkSize)
+			if st.Unlocked(func() { host, err = s.host.Alloc(room) }); err != nil {
+				return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", left, err)
+			}
+			ch = &chunk{host.Memory()}
+			_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
+			saved.chunks[ch] = struct{}{}
+		}
+		saved.places[c] = place{chunk: ch, addr: ch.Addr().Add(ch.Size() - room)}
+		left, room = left-c.Size, room-c.Size
 	}
 	return nil
 }
 
-// present returns the transfers of those blocks that have a place. Not all have: in sleep, a
-// capture may come to hold a block that was freed before. A nil hostCopy has none.
-func (h *hostCopy) present(among []arena.Content) (ts transfers) {
-	if h == nil {
-		return nil
+// toRestore returns the transfers that a group's wake needs. It leaves out the buffers that were freed in sleep.
+func (s *Sleeper) toRestore(st *heap.State, group []*heap.Pool) (ts transfers) {
+	byPool, byAddress := contents(st, group, false), func(x, y arena.Content) int { return cmp.Compare(x.Addr, y.Addr) }
+	for _, p := range group {
+		if saved := s.saved[p]; saved != nil {
+			wanted := byPool[p]
+			for c := range saved.places {
+				if c.Life == (arena.Life{}) {
+					wanted = append(wanted, c)
+				}
+			}
+			slices.SortFunc(wanted, byAddress)
+			ts = append(ts, saved.present(wanted)...)
+		}
 	}
+	slices.SortFunc(ts, func(x, y transfer) int { return cmp.Compare(x.device.Addr, y.device.Addr) })
+	return ts
+}
+
+// present returns the transfers of those blocks that have a place. Not all have: in sleep, a
+// capture may come to hold a block that was freed before.
+func (h *hostCopy) present(among []arena.Content) (ts transfers) {
 	var last *chunk
 	for _, c := range among {
 		if at, ok := h.places[c]; ok {
@@ -168,7 +222,7 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 		}
 		if saved := s.saved[p]; saved != nil {
 			for c := range saved.places {
-				if len(buffers) == 0 || changed[c.Life] {
+				if len(buffers) == 0 || changed[c.Life] || c.Life == (arena.Life{}) {
 					saved.setSum(c, 0)
 				}
 			}
@@ -177,36 +231,38 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 	})
 }
 
-// DropIfUnneeded lets the host copy go, unless a wake may still need it or a sleep reuse it. It
+// DropUnneeded lets the host copies go that no wake may still need, and no sleep reuse. It
 // follows every sleep, wake and close of a handle.
-func (s *Sleeper) DropIfUnneeded(st *heap.State, p *heap.Pool) {
-	wanted := p.Counts()[pools.Handle] > 0 && (p.SleepState().Suspended() || p.ReadOnly)
-	if !wanted && !p.SleepState().InTransition() {
-		s.drop(p)
-	}
-	var bytes int64
-	if saved := s.saved[p]; saved != nil {
-		for ch := range saved.chunks {
+func (s *Sleeper) DropUnneeded(st *heap.State) {
+	for _, p := range slices.SortedFunc(maps.Keys(s.saved), func(x, y *heap.Pool) int { return cmp.Compare(x.ID(), y.ID()) }) {
+		open, state := p.Counts()[pools.Handle] > 0, p.SleepState()
+		canWake := state.Suspended() && (open || s.together[p])
+		if wanted := canWake || state.InTransition() || open && p.ReadOnly; !wanted {
+			s.drop(st, p)
+			continue
+		}
+		var bytes int64
+		for ch := range s.saved[p].chunks {
 			bytes += ch.Size()
 		}
+		st.SetSaved(p, bytes)
 	}
-	st.SetSaved(p, bytes)
 }
 
-func (s *Sleeper) drop(p *heap.Pool) {
+func (s *Sleeper) drop(st *heap.State, p *heap.Pool) {
 	if saved := s.saved[p]; saved != nil {
 		delete(s.saved, p)
 		for ch := range saved.chunks {
 			ch.Discard()
 		}
+		st.SetSaved(p, 0)
 	}
 }
 
 // Close drops all saved contents. It returns the driver calls that are left to make.
 func (s *Sleeper) Close(st *heap.State) (releases []func() error) {
 	for p := range s.saved {
-		s.drop(p)
-		st.SetSaved(p, 0)
+		s.drop(st, p)
 	}
 	if driver, module := st.Heap().Device.Driver, s.kernel.module; module != 0 {
 		releases = append(releases, func() error { return driver.ModuleUnload(module) })

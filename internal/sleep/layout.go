@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -16,25 +17,61 @@ type layout struct {
 	bindings []pages.Binding
 }
 
-// layouts returns where the pool's pages are: in the home range, in its graphs' windows,
-// and under its elastic buffers.
-func (s *Sleeper) layouts(st *heap.State, p *heap.Pool) []layout {
-	home := st.HomeRange()
+// layouts returns where the pages are that a group of pools gives up or, if waking, needs back: in the
+// home range, in their graphs' windows, and under their elastic buffers.
+func (s *Sleeper) layouts(st *heap.State, group []*heap.Pool, waking bool) []layout {
+	home, members := st.HomeRange(), setOf(group)
 	var units pages.Units
-	others := s.graphs.Windows(st, p)
-	for c, seg := range st.SegmentsOf(p) {
+	if st.Heap().Asleep() { // the pages that no pool owns go too
+		units = slices.Clone(home.Backed())
+	}
+	var others []*pages.Range
+	var shared []pages.Run
+	for _, p := range group {
+		others = append(others, s.graphs.Windows(st, p)...)
+	}
+	for c, seg := range st.Segments() {
 		switch {
-		case c.Role == heap.Elastic:
-			others = append(others, c.Sparse)
-		case !c.Role.HasTenant():
+		case c.Kind == snapshot.Mapped && members[c.Pool]:
 			units.Add(home.Run(seg.Span))
+			shared = append(shared, sharedRuns(st, c, seg)...)
+		case c.Kind == snapshot.Mapped:
+			units.Remove(home.Run(seg.Span))
+		case c.Role == heap.Elastic && members[c.Pool]:
+			others = append(others, c.Sparse)
 		}
+	}
+	for _, run := range shared {
+		units.Remove(run)
+	}
+	if waking {
+		units = units.Within(home.Dormant(), nil)
 	}
 	layouts := []layout{{home, home.Bindings(units)}}
 	for _, r := range others {
 		layouts = append(layouts, layout{r, r.Bindings(r.Backed())})
 	}
 	return layouts
+}
+
+func setOf(group []*heap.Pool) map[*heap.Pool]bool {
+	members := map[*heap.Pool]bool{}
+	for _, p := range group {
+		members[p] = true
+	}
+	return members
+}
+
+// sharedRuns returns the pages under those of a segment's buffers that another process may have imported.
+func sharedRuns(st *heap.State, c *heap.Cache, seg *arena.Segment) (runs []pages.Run) {
+	c.Exclusive(func() {
+		for _, content := range c.AppendContents(nil, seg) {
+			if content.Shared {
+				runs = append(runs, st.HomeRange().Outer(st.HomeRange().Run(content.Span)))
+			}
+		}
+	})
+	return runs
 }
 
 // distinctPages lists each page once, though windows share them.
@@ -53,22 +90,24 @@ func distinctPages(layouts []layout) (all []*pages.Page, size int64) {
 // suspend releases the pages of layouts, of which only the first so many are mapped.
 func suspend(st *heap.State, layouts []layout, mapped int) {
 	for _, l := range layouts[:mapped] {
-		l.r.Unmap(l.bindings)
+		if l.r.Unmap(l.bindings); l.r == st.HomeRange() {
+			l.r.MarkDormant(l.bindings)
+		}
 	}
 	all, _ := distinctPages(layouts)
 	st.Suspend(all)
 }
 
-// resume gives memory to all of the pool's pages, maps them and restores their contents,
+// resume gives memory to all of a group's pages, maps them and restores their contents,
 // or leaves them all suspended.
-func (s *Sleeper) resume(ctx context.Context, st *heap.State, p *heap.Pool) error {
-	layouts := s.layouts(st, p)
+func (s *Sleeper) resume(ctx context.Context, st *heap.State, group []*heap.Pool) error {
+	layouts, payer := s.layouts(st, group, true), st.PayerFor(group)
 	all, size := distinctPages(layouts)
-	return st.Satisfy(heap.Demand{Size: size, Pool: p, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
-		if err := st.Resume(p, all, size); err != nil {
+	return st.Satisfy(heap.Demand{Size: size, Pool: payer, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
+		if err := st.Resume(payer, all, size); err != nil {
 			return err
 		}
-		return fill(st, inBatches(layouts), s.saved[p].present(contents(st, p)))
+		return fill(st, inBatches(layouts), s.toRestore(st, group))
 	})
 }
 

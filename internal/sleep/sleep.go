@@ -1,5 +1,6 @@
-// Package sleep gives a pool's physical pages back to the driver while it keeps its
-// addresses, and later puts new pages under them.
+// Package sleep gives physical pages back to the driver while it keeps their addresses, and later
+// puts new pages under them. It does that for a group of pools: one that owns whole pages, or all that
+// have pages, which is the whole allocator's sleep in whole.go.
 //
 // How far a pool is in that is [pages.SleepState], in its account. The heap's lock
 // guards everything here but the kernel.
@@ -9,12 +10,14 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/pinned"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -26,6 +29,8 @@ type Graphs interface {
 	WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error)
 	// Windows returns the address ranges of the pool's graphs.
 	Windows(*heap.State, *heap.Pool) []*pages.Range
+	// Registered reports whether NCCL may have its own mapping of the pool's pages, for a live graph.
+	Registered(*heap.State, *heap.Pool) bool
 }
 
 // Sleeper puts one allocator's pools to sleep.
@@ -34,6 +39,10 @@ type Sleeper struct {
 	host   *pinned.Cache
 	saved  map[*heap.Pool]*hostCopy
 	kernel kernel
+	// changing is set while the whole allocator is falling asleep, which may be with no pool in transition.
+	changing bool
+	// together has the pools that went to sleep with the whole allocator, and so wake with it even if they have no handle.
+	together map[*heap.Pool]bool
 }
 
 // New returns a Sleeper that saves contents in host.
@@ -47,25 +56,51 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 		if err := cmp.Or(fault.RequireContext(ctx), canSleep(p)); err != nil {
 			return err
 		}
-		defer s.DropIfUnneeded(st, p)
-		st.SetSleepState(p, pages.FallingAsleep)
-		err := s.awaitWork(ctx, st, p)
-		if err == nil && keepContents {
-			err = s.save(st, p)
-		}
-		if err = cmp.Or(err, st.Heap().Err()); err != nil {
-			st.SetSleepState(p, pages.Awake)
-			return err
-		}
+		var discard []pools.ID
 		if !keepContents {
-			s.drop(p)
+			discard = append(discard, p.ID())
 		}
-		st.SetSleepState(p, pages.Asleep)
-		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.ID(), Stream: snapshot.NoStream})
-		layouts := s.layouts(st, p)
-		suspend(st, layouts, len(layouts))
-		return st.Heap().Device.Failure()
+		return s.sleep(st, []*heap.Pool{p}, discard, func() error {
+			fences, err := s.graphs.WorkOn(st, p)
+			if err != nil {
+				return err
+			}
+			fences.Merge(p.AllWork())
+			fences.Sort()
+			return st.Await(ctx, fences...)
+		}, func() error { return nil })
 	})
+}
+
+// sleep puts a group of pools to sleep, or changes nothing. awaitWork waits for all work that may touch their memory.
+// lastChance is called once nothing else can fail.
+func (s *Sleeper) sleep(st *heap.State, group []*heap.Pool, discard []pools.ID, awaitWork, lastChance func() error) error {
+	defer s.DropUnneeded(st)
+	st.SetSleepState(pages.FallingAsleep, group...)
+	err := awaitWork()
+	if err == nil {
+		err = shedPlain(st, group)
+	}
+	if err == nil {
+		err = s.save(st, slices.DeleteFunc(slices.Clone(group), func(p *heap.Pool) bool { return slices.Contains(discard, p.ID()) }))
+	}
+	if err == nil {
+		err = lastChance()
+	}
+	if err = cmp.Or(err, st.Heap().Err()); err != nil {
+		st.SetSleepState(pages.Awake, group...)
+		return err
+	}
+	layouts := s.layouts(st, group, false)
+	suspend(st, layouts, len(layouts))
+	st.SetSleepState(pages.Asleep, group...)
+	for _, p := range group {
+		if slices.Contains(discard, p.ID()) {
+			s.drop(st, p)
+		}
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Sleep, Pool: p.ID(), Stream: snapshot.NoStream})
+	}
+	return st.Heap().Device.Failure()
 }
 
 func canSleep(p *heap.Pool) error {
@@ -74,13 +109,21 @@ func canSleep(p *heap.Pool) error {
 		return fault.ErrAsleep
 	case !p.Sleepable:
 		return fmt.Errorf("%w: the pool was not made able to sleep", fault.ErrUnsupported)
-	case p.Plain || hasPlain(p, func(c *heap.Cache) bool { return c.Counts().Live > 0 || c.InGraph() }):
+	case needsPlain(p):
 		return errPlain
 	}
 	return nil
 }
 
 var errPlain = fmt.Errorf("%w: plain segments cannot keep their addresses in sleep", fault.ErrUnsupported)
+
+// needsPlain reports whether a pool has plain segments that no wait will set free.
+func needsPlain(p *heap.Pool) bool {
+	return p.Plain || hasPlain(p, func(c *heap.Cache) bool {
+		_, held := c.Parked()
+		return c.Counts().Live+held > 0 || c.KeepsIdle()
+	})
+}
 
 // hasPlain reports whether the pool fell back to plain segments, for want of addresses, in a
 // cache that inUse accepts.
@@ -89,23 +132,15 @@ func hasPlain(p *heap.Pool, inUse func(*heap.Cache) bool) (found bool) {
 	return found
 }
 
-// awaitWork waits for all work that may touch the pool's memory.
-func (s *Sleeper) awaitWork(ctx context.Context, st *heap.State, p *heap.Pool) error {
-	fences, err := s.graphs.WorkOn(st, p)
-	if err != nil {
-		return err
-	}
-	fences.Merge(p.AllWork())
-	fences.Sort()
-	err = st.Await(ctx, fences...)
-	every := func(*heap.Cache) bool { return true }
-	if err == nil && hasPlain(p, every) {
-		st.SweepAll() // with their work finished, idle ones leave the pool
-		if hasPlain(p, every) {
+// shedPlain takes the idle plain segments from pools whose work has finished.
+func shedPlain(st *heap.State, group []*heap.Pool) error {
+	anyPlain := func(p *heap.Pool) bool { return hasPlain(p, func(*heap.Cache) bool { return true }) }
+	if slices.ContainsFunc(group, anyPlain) {
+		if st.SweepAll(); slices.ContainsFunc(group, anyPlain) {
 			return errPlain
 		}
 	}
-	return err
+	return nil
 }
 
 // Wake gives a sleeping pool its pages again, or leaves all of it asleep.
@@ -116,21 +151,32 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 			return err
 		case p.Awake():
 			return nil
+		case st.Heap().Asleep():
+			return fmt.Errorf("%w: the whole allocator sleeps, and no pool can wake alone", fault.ErrAsleep)
 		case p.SleepState().InTransition():
-			return fmt.Errorf("%w: the pool is falling asleep or waking", fault.ErrBusy)
+			return errInTransition
 		}
 		st.SweepAll() // what was freed in sleep needs no pages
-		st.SetSleepState(p, pages.Waking)
-		outcome := pages.Asleep
-		defer func() { // also if the out-of-memory hook panics
-			st.SetSleepState(p, outcome)
-			s.DropIfUnneeded(st, p)
-		}()
-		if err := s.resume(ctx, st, p); err != nil {
-			return err
-		}
-		outcome = pages.Awake
-		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Wake, Pool: p.ID(), Stream: snapshot.NoStream})
-		return nil
+		return s.wake(ctx, st, []*heap.Pool{p})
 	})
+}
+
+var errInTransition = fmt.Errorf("%w: a pool is falling asleep or waking", fault.ErrBusy)
+
+// wake wakes a group of pools, or leaves them all asleep.
+func (s *Sleeper) wake(ctx context.Context, st *heap.State, group []*heap.Pool) error {
+	st.SetSleepState(pages.Waking, group...)
+	outcome := pages.Asleep
+	defer func() { // also if the out-of-memory hook panics
+		st.SetSleepState(outcome, group...)
+		s.DropUnneeded(st)
+	}()
+	if err := s.resume(ctx, st, group); err != nil {
+		return err
+	}
+	outcome = pages.Awake
+	for _, p := range group {
+		st.Heap().Events.Add(snapshot.Event{Action: snapshot.Wake, Pool: p.ID(), Stream: snapshot.NoStream})
+	}
+	return nil
 }

@@ -23,7 +23,9 @@ type graphs struct {
 }
 
 func (g *graphs) WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error) { return g.work, g.err }
-func (*graphs) Windows(*heap.State, *heap.Pool) []*pages.Range            { return nil }
+func (*graphs) Registered(*heap.State, *heap.Pool) bool                   { return false }
+
+func (*graphs) Windows(*heap.State, *heap.Pool) []*pages.Range { return nil }
 
 func TestStatesAndWhatAFailedStepLeaves(t *testing.T) {
 	f := testalloc.OpenParts(t, sim.Config{}, alloc.Config{})

@@ -3,14 +3,30 @@
 Start a script with ``python -m gpumem train.py``, or call `install` before CUDA is first used.
 """
 
+import importlib
 import os
+from typing import TYPE_CHECKING
 
 from . import _children, _imports
-from ._errors import Error
-
-__all__ = ["Error", "install", "memory", "save_snapshot", "set_limit", "trim"]
+from ._errors import Error, OutOfMemoryError
 
 # The rest is imported on use, since every child process imports this module as it starts.
+if TYPE_CHECKING:
+    from ._elastic import Budget, Elastic, budget, elastic
+    from ._pool import Pool
+    from ._sleep import Slept, sleep, wake
+
+_HOMES = {"._elastic": ("Budget", "Elastic", "budget", "elastic"), "._pool": ("Pool",), "._sleep": ("Slept", "sleep", "wake")}
+
+__all__ = ["Budget", "Elastic", "Error", "OutOfMemoryError", "Pool", "Slept", "budget", "elastic", "install", "memory"]
+__all__ += ["save_snapshot", "set_headroom", "set_limit", "sleep", "trim", "wake"]
+
+
+def __getattr__(name: str) -> object:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(home, __name__), name)
+    raise AttributeError(f"module 'gpumem' has no attribute {name!r}")
 
 
 def install() -> None:
@@ -29,9 +45,14 @@ def set_limit(size: int | None, device: int = 0) -> None:
     """Bounds the bytes that PyTorch and CuPy reserve together on a device. None lifts the bound."""
     from . import _library
 
-    if size is not None and not 0 < size < 2**63:
-        raise ValueError(f"a limit of {size} bytes")
-    _library.load().call("set_limit", device, size or 0)
+    _library.load().call("set_limit", device, 0 if size is None else _library.checked_size(size, "a limit"))
+
+
+def set_headroom(size: int, device: int = 0) -> None:
+    """Keeps so many bytes of a device free for cuBLAS, NCCL or another process. Idle memory goes now if that is needed."""
+    from . import _library
+
+    _library.load().call("set_headroom", device, _library.checked_size(size, "a headroom", least=0))
 
 
 def memory(device: int = 0) -> dict[str, int]:
@@ -49,7 +70,7 @@ def memory(device: int = 0) -> dict[str, int]:
 
 
 def trim(device: int = 0) -> None:
-    """Waits for the device, and gives idle memory back to the driver."""
+    """Waits for the device, and gives idle memory back to the driver, with the host memory that a wake has left."""
     from . import _library
 
     library = _library.load()
@@ -57,6 +78,7 @@ def trim(device: int = 0) -> None:
     if library.stats(device).reserved and library.functions["synchronize"](device) not in (0, _library.ERROR_CAPTURE):
         raise Error(library.last_error())
     library.call("trim", device, None, 0)
+    library.call("set_host_cache", 0)
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:

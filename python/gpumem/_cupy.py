@@ -1,12 +1,15 @@
 """Installs gpumem in CuPy."""
 
+import contextlib
 import ctypes
 import functools
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import cupy
 
-from . import _cupy_native, _cupy_patch, _cupy_peers, _cupy_pool, _library
+from . import _cupy_native, _cupy_patch, _cupy_peers, _cupy_pool, _library, _sleep
 
 _runtime = cupy.cuda.runtime
 
@@ -63,6 +66,18 @@ def _report_captures(pool: _cupy_pool.Pool) -> None:
     streams.begin_capture, streams.end_capture = begin_capture, end_capture
 
 
+def _guard_launches() -> None:
+    """A launch over memory that is asleep would end the context. gpumem cannot read CuPy's graphs, so any sleep counts."""
+    original = cupy.cuda.Graph.launch
+
+    @functools.wraps(original)
+    def launch(self: cupy.cuda.Graph, stream: cupy.cuda.Stream | None = None) -> None:
+        _sleep.check_graph(0)
+        original(self, stream)
+
+    _cupy_patch.set_method(cupy.cuda.Graph, launch)
+
+
 def install() -> None:
     """Makes gpumem serve CuPy's default pool from now on. It makes no CUDA call, and does not start the library."""
     pool = cupy.get_default_memory_pool()
@@ -72,6 +87,7 @@ def install() -> None:
     _cupy_patch.set_class(pool, _cupy_pool.Pool)
     _report_device_waits()
     _report_captures(pool)
+    _guard_launches()
     _cupy_peers.install()
     if pool_is_in_use:
         cupy.cuda.set_allocator(pool.malloc)
@@ -81,3 +97,30 @@ def install() -> None:
             "to use gpumem, call cupy.cuda.set_allocator(cupy.get_default_memory_pool().malloc)",
             stacklevel=1,
         )
+
+
+def current_device() -> int:
+    return int(_runtime.getDevice())
+
+
+def route_to(device: int, pool: int) -> contextlib.AbstractContextManager[object]:
+    """Sends this thread's arrays on a device to one of gpumem's pools."""
+    outer, default = cupy.cuda.get_allocator(), cupy.get_default_memory_pool()
+
+    def malloc(size: int) -> cupy.cuda.MemoryPointer:
+        return default._malloc_slowly(size, pool) if _runtime.getDevice() == device else outer(size)
+
+    route: contextlib.AbstractContextManager[object] = cupy.cuda.using_allocator(malloc)
+    return route
+
+
+def prepare_sleep() -> int:
+    """Returns the bytes of the current device's arrays from before gpumem was installed."""
+    return int(cupy.cuda.MemoryPool.total_bytes(cupy.get_default_memory_pool())) if _cupy_pool.ids else 0
+
+
+def wrap(allocate: Callable[[int], Any], shape: tuple[int, ...], dtype: object) -> object:
+    """Returns an array over a buffer that `allocate` makes for an item's size."""
+    buffer = allocate(cupy.dtype(dtype).itemsize)
+    memory = cupy.cuda.UnownedMemory(buffer.address, buffer.size, buffer, buffer.device)
+    return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(memory, 0))

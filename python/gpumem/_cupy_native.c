@@ -79,8 +79,9 @@ gpumem_stream gpumem_cupy_describe(uintptr_t ptr, int32_t device) {
   return (gpumem_stream){handle, device, GPUMEM_STREAM_UNDECLARED_USES | (handle == legacy_stream ? 0 : GPUMEM_STREAM_FLEETING)};
 }
 
-// Tries once to give an empty Memory a buffer of its size, for the current stream. Returns a status, or -1 with an exception.
-int gpumem_cupy_fill(PyObject *pool, PyObject *memory) {
+// Tries once to give an empty Memory a buffer of its size, for the current stream, from a named pool or, for 0,
+// from CuPy's. Returns a status, or -1 with an exception.
+int gpumem_cupy_fill(PyObject *pool, PyObject *memory, gpumem_pool named) {
   int status = -1;
   PyObject *device = PyObject_CallNoArgs(get_device), *id = NULL, *stream = NULL, *ptr = NULL;
   if (device && !(id = PyDict_GetItem(pool_ids, device)) && succeeded(PyObject_CallMethod(pool, "_open", NULL)))
@@ -88,7 +89,7 @@ int gpumem_cupy_fill(PyObject *pool, PyObject *memory) {
   if (id && (stream = PyObject_CallFunctionObjArgs(get_stream, device, NULL)) && (ptr = PyObject_GetAttr(stream, ptr_name))) {
     memory_fields *fields = fields_of(memory);
     fields->device_id = PyLong_AsSsize_t(device);
-    gpumem_pool from = PyLong_AsSsize_t(id);
+    gpumem_pool from = named ? named : (gpumem_pool)PyLong_AsSsize_t(id);
     gpumem_stream on = gpumem_cupy_describe(PyLong_AsSsize_t(ptr), fields->device_id);
     if (!PyErr_Occurred()) status = GPUMEM_OK;
     if (status == GPUMEM_OK && !(fields->ptr = try_alloc(on, fields->size, from))) {
@@ -123,7 +124,7 @@ static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t
     return PyObject_CallMethod(pool, "_malloc_slowly", "(O)", arguments[0]);
   }
   PyObject *memory = gpumem_cupy_new_memory(size);
-  int status = memory ? gpumem_cupy_fill(pool, memory) : -1;
+  int status = memory ? gpumem_cupy_fill(pool, memory, 0) : -1;
   int filled = status == GPUMEM_OK || (status > 0 && succeeded(PyObject_CallMethod(pool, "_recover", "Oi", memory, status)));
   PyObject *pointer = filled ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
   Py_DecRef(memory);

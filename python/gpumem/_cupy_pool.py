@@ -58,8 +58,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
     def _pass_limit_to(self, pool: int) -> None:
         _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
 
-    def _malloc_slowly(self, size: int) -> cupy.cuda.MemoryPointer:
-        """Serves the calls of `malloc` that have hooks to call, or an unusual size."""
+    def _malloc_slowly(self, size: int, named: int = 0) -> cupy.cuda.MemoryPointer:
+        """Serves the calls of `malloc` that have hooks to call or an unusual size, and those for a gpumem.Pool of that id."""
         size = operator.index(size)
         if not 0 < size < _HUGE:
             return super().malloc(size)  # a null pointer, or CuPy's own error
@@ -68,7 +68,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=memory.size)
         try:
             before = _usage().reserved if hooks else 0
-            self._recover(memory, _cupy_native.fill(self, memory))
+            self._recover(memory, _cupy_native.fill(self, memory, named), named)
             # These two tell of memory that the pool acquires, which is known only afterwards.
             if hooks and (growth := _usage().reserved - before) > 0:
                 call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
@@ -78,12 +78,12 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
             call_hooks(hooks, "malloc_postprocess", device_id=device, size=size, mem_size=memory.size, mem_ptr=address, pmem_id=memory_id)
         return cupy.cuda.MemoryPointer(memory, 0)
 
-    def _recover(self, memory: Memory, status: int) -> None:
+    def _recover(self, memory: Memory, status: int, named: int = 0) -> None:
         """Takes the status of a first try to fill a Memory. After a failure it tries again, or raises the error."""
         if status == _library.ERROR_OUT_OF_MEMORY:
             gc.collect()  # as CuPy's own pool does
             super().free_all_blocks()
-            status = _cupy_native.fill(self, memory)
+            status = _cupy_native.fill(self, memory, named)
         if status:
             message = _library.load().last_error()
             if status == _library.ERROR_OUT_OF_MEMORY:

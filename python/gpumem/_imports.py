@@ -5,13 +5,35 @@ Importing PyTorch on a script's behalf would be too early: scripts set CUDA_VISI
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from ._errors import Error
+
+_installed: dict[str, ModuleType] = {}
+
 
 def _install(adapter: str) -> None:
-    importlib.import_module(adapter, __package__).install()
+    module = importlib.import_module(adapter, __package__)
+    module.install()
+    _installed[adapter] = module
+
+
+def libraries() -> list[ModuleType]:
+    """Returns those of `_torch` and `_cupy` that are installed. Each has `current_device`, `route_to`, `prepare_sleep` and `wrap`."""
+    found = [_installed[adapter] for adapter in ("._torch", "._cupy") if adapter in _installed]
+    if not found:
+        raise Error(
+            "gpumem: neither PyTorch nor CuPy runs on gpumem; import one first, and call gpumem.install() or use `python -m gpumem`"
+        )
+    return found
+
+
+def device_or_current(device: int | None) -> int:
+    """Returns a device's index, or for None the current one's."""
+    current: Callable[[], int] = libraries()[0].current_device
+    return current() if device is None else device
 
 
 class _Watcher:

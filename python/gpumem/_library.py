@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
-from ._errors import Error
+from ._errors import Error, OutOfMemoryError
 
 FOLDER = Path(__file__).parent / "lib"
 
@@ -16,7 +16,11 @@ ERROR_OUT_OF_MEMORY = 1
 ERROR_CAPTURE = 5
 POOL_EAGER = 0
 POOL_PLAIN = 1
+POOL_SLEEPABLE = 3
+POOL_READ_ONLY = 4
 FORMAT_JSON = 0
+STREAM_UNDECLARED_USES = 4
+NO_BOUND = 2**63 - 1
 
 _REINSTALL = "install the wheel, or run `make python` in the checkout"
 
@@ -50,6 +54,12 @@ class PoolUsage(ctypes.Structure):
     _fields_ = tuple((name, c_int64) for name in ("live", "reserved", "live_limit"))
 
 
+class Slept(ctypes.Structure):
+    """gpumem_slept"""
+
+    _fields_ = tuple((name, c_int64) for name in ("released", "saved", "plain", "shared", "registered"))
+
+
 _PROTOTYPES = {
     "last_error": ctypes.CFUNCTYPE(c_char_p),
     "open": ctypes.CFUNCTYPE(c_int, c_void_p),
@@ -69,7 +79,27 @@ _PROTOTYPES = {
     "pool_free_blocks": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(c_int64)),
     "pool_set_live_limit": ctypes.CFUNCTYPE(c_int, c_uint64, c_int64),
     "trim_for": ctypes.CFUNCTYPE(c_int, c_uint64, c_uint64),
+    "pool_close": ctypes.CFUNCTYPE(c_int, c_uint64),
+    "pool_sleep": ctypes.CFUNCTYPE(c_int, c_uint64, c_int32),
+    "pool_wake": ctypes.CFUNCTYPE(c_int, c_uint64),
+    "sleep": ctypes.CFUNCTYPE(c_int, POINTER(c_uint64), c_size_t, POINTER(Slept)),
+    "wake": ctypes.CFUNCTYPE(c_int, POINTER(c_uint64), c_size_t),
+    "graph_check": ctypes.CFUNCTYPE(c_int, c_uint64),
+    "set_host_cache": ctypes.CFUNCTYPE(c_int, c_int64),
+    "set_headroom": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
+    "budget_begin": ctypes.CFUNCTYPE(c_int, c_int32),
+    "budget_end": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(c_int64)),
+    "elastic_alloc": ctypes.CFUNCTYPE(c_int, Stream, c_int64, c_uint64, POINTER(c_void_p)),
+    "elastic_back": ctypes.CFUNCTYPE(c_int, c_void_p, Stream, c_int64, c_int64),
+    "elastic_give_back": ctypes.CFUNCTYPE(c_int, c_void_p, c_int64, c_int64),
 }
+
+
+def checked_size(size: int, what: str, least: int = 1) -> int:
+    """Returns a number of bytes that ctypes will not cut short."""
+    if not least <= size <= NO_BOUND:
+        raise ValueError(f"{what} of {size} bytes")
+    return size
 
 
 def path(name: str = "libgpumem.so") -> Path:
@@ -105,8 +135,8 @@ class Library:
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls a function, and raises `Error` if it fails."""
-        if self.functions[name](*arguments):
-            raise Error(self.last_error())
+        if status := self.functions[name](*arguments):
+            raise (OutOfMemoryError if status == ERROR_OUT_OF_MEMORY else Error)(self.last_error())
 
     def stats(self, device: int) -> Stats:
         """Returns a device's counters. It makes no context there."""

@@ -17,7 +17,7 @@ def install() -> None:
         if mode != "torch":
             raise Error(
                 "gpumem: torch_memory_saver's pause would free nothing, since gpumem does not call cudaMalloc. "
-                'Set torch_memory_saver.hook_mode = "torch" before its first use, or run without gpumem'
+                'Call gpumem.sleep instead, or set torch_memory_saver.hook_mode = "torch" before its first use'
             )
         pause(self, *args, **kwargs)
 

@@ -1,9 +1,12 @@
 """Installs the backend in PyTorch."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import re
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -28,9 +31,13 @@ def _check() -> None:
         _torch_settings.say(f"trying PyTorch {torch.__version__}, which is untested; {_SUPPORTED} are supported")
 
 
-@functools.cache
 def install() -> None:
     """Builds the backend if need be, and puts it in place of PyTorch's allocator."""
+    _backend()
+
+
+@functools.cache
+def _backend() -> ctypes.CDLL:
     _check()
     _torch_settings.adapt_environment()
     library = _library.path()
@@ -45,3 +52,40 @@ def install() -> None:
     if not backend.gpumem_torch_install(os.fsencode(library)):
         raise Error(_TOO_LATE)
     _torch_patches.apply(backend)
+    backend.gpumem_torch_prepare_sleep.restype = ctypes.c_int64
+    return backend
+
+
+def current_device() -> int:
+    return int(torch.cuda.current_device())
+
+
+@contextlib.contextmanager
+def route_to(device: int, pool: int) -> Iterator[None]:
+    """Sends this thread's tensors on a device to one of gpumem's pools."""
+    _backend().gpumem_torch_enter_pool(device, ctypes.c_uint64(pool))
+    try:
+        yield
+    finally:
+        _backend().gpumem_torch_leave_pool(device, ctypes.c_uint64(pool))
+
+
+def prepare_sleep() -> int:
+    """Frees the tensors that other processes have finished with, and returns the bytes of PyTorch's own allocator."""
+    if not torch.cuda.is_initialized():
+        return 0
+    torch.cuda.ipc_collect()
+    return int(_backend().gpumem_torch_prepare_sleep())
+
+
+def wrap(allocate: Callable[[int], Any], shape: tuple[int, ...], dtype: object) -> object:
+    """Returns a tensor over a buffer that `allocate` makes for an item's size, or None if the dtype is not PyTorch's."""
+    if not isinstance(dtype, torch.dtype):
+        return None
+    torch.cuda.init()
+    buffer = allocate(dtype.itemsize)
+    device = torch.device("cuda", buffer.device)
+    # The public ways ask the driver where the memory is, and there is none yet.
+    storage = torch._C._construct_storage_from_data_pointer(buffer.address, device, buffer.size)
+    storage._gpumem_buffer = buffer  # PyTorch keeps a storage's attributes for as long as any tensor is over it
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, shape)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import _torch_settings
+from . import _sleep, _torch_settings
 from ._errors import Error
 
 Original = Callable[..., Any]
@@ -49,16 +49,30 @@ def _watch_captures(backend: ctypes.CDLL) -> None:
     """Shows the backend each graph, and each capture that fails. Older releases tell their allocator of neither."""
     observe, abandon = backend.gpumem_torch_observe_capture, backend.gpumem_torch_abandon_capture
     observe.restype = abandon.restype = ctypes.c_char_p
+    backend.gpumem_torch_capturing_graph.restype = ctypes.c_uint64
 
     @_around(torch.cuda.CUDAGraph, "capture_end")
     def _(original: Original, graph: torch.cuda.CUDAGraph) -> None:
         observe()  # if that fails then so will the capture, with a better message
+        graph._gpumem_id = backend.gpumem_torch_capturing_graph()
         try:
             original(graph)
         except BaseException as failure:
             if message := abandon():
                 raise Error(message.decode()) from failure
             raise
+
+
+def _guard_replays() -> None:
+    """A replay over memory that is asleep would end the context. This one is called often, so it is wrapped by hand."""
+    original = torch.cuda.CUDAGraph.replay
+
+    @functools.wraps(original)
+    def replay(graph: torch.cuda.CUDAGraph) -> None:
+        _sleep.check_graph(getattr(graph, "_gpumem_id", 0))
+        original(graph)
+
+    torch.cuda.CUDAGraph.replay = replay
 
 
 def _mark_registrations(backend: ctypes.CDLL) -> None:
@@ -141,6 +155,7 @@ def apply(backend: ctypes.CDLL) -> None:
     """Wraps them all."""
     _report_device_waits(backend)
     _watch_captures(backend)
+    _guard_replays()
     _mark_registrations(backend)
     _label_shared_tensors()
     _mend_snapshots_by_pool()

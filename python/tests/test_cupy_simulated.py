@@ -23,7 +23,9 @@ def simulated(**environment):
 
     def decorate(body):
         def test(python):
-            result = python("-c", f"import {__name__} as t; t.run(t.{body.__name__}.body)", path=FOLDERS, **environment)
+            result = python(
+                "-c", f"import {__name__}, {body.__module__} as t; {__name__}.run(t.{body.__name__}.body)", path=FOLDERS, **environment
+            )
             assert (result.returncode, result.stderr) == (0, "")
 
         test.body = body

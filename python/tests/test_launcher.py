@@ -34,7 +34,7 @@ def test_hidden_sitecustomize_still_runs(python, tmp_path):
     assert python("-m", "gpumem", "-c", "import sitecustomize as s; print(s.mark)", path=[tmp_path]).stdout == "theirs\n"
 
 
-@pytest.mark.parametrize(("mode", "words"), [("preload", "would free nothing"), ("torch", "paused weights")])
+@pytest.mark.parametrize(("mode", "words"), [("preload", "Call gpumem.sleep"), ("torch", "paused weights")])
 def test_memory_saver_pauses_or_says_why_not(python, tmp_path, mode, words):
     (tmp_path / "torch_memory_saver.py").write_text(
         "from types import SimpleNamespace\n"

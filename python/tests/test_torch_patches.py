@@ -40,13 +40,18 @@ def test_backend_waits_before_pytorch_does(mocks):
 
 def test_only_a_capture_that_fails_is_abandoned(mocks):
     end, abandon = mocks.torch.cuda.CUDAGraph.capture_end, mocks.backend.gpumem_torch_abandon_capture
-    end("graph")
-    assert mocks.log == [call.backend.gpumem_torch_observe_capture(), call.torch.capture_end("graph")]
+    graph = SimpleNamespace()
+    end(graph)
+    assert mocks.log == [
+        call.backend.gpumem_torch_observe_capture(),
+        call.backend.gpumem_torch_capturing_graph(),
+        call.torch.capture_end(graph),
+    ]
     mocks.originals.capture_end.side_effect, abandon.side_effect = KeyError, [None, b"gpumem: no such pool"]
     with pytest.raises(KeyError):
-        end("graph")
+        end(graph)
     with pytest.raises(gpumem.Error, match="no such pool"):
-        end("graph")
+        end(graph)
 
 
 def test_registration_is_marked_even_if_it_fails(mocks):

@@ -3,6 +3,7 @@
 package service
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -78,4 +79,42 @@ func (s *Service) GiveBack(p cuda.DevicePtr, offset, size int64) error {
 		return err
 	}
 	return e.GiveBack(offset, size)
+}
+
+// BeginBudget begins to measure a warm-up.
+func (s *Service) BeginBudget(ordinal cuda.Device) error {
+	d, err := s.open(ordinal)
+	if err != nil {
+		return err
+	}
+	d.budgetMu.Lock()
+	defer d.budgetMu.Unlock()
+	if d.budgeting.Swap(true) {
+		return fmt.Errorf("%w: another budget is being made", alloc.ErrBusy)
+	}
+	d.shelves.Reset() // the budget must hear of each free
+	d.catchUpWithPeers()
+	err = d.heap.BeginBudget(context.Background())
+	d.budgeting.Store(err == nil)
+	return err
+}
+
+// EndBudget sets the warm-up's memory aside and gives what is left, or with nil does neither.
+func (s *Service) EndBudget(ordinal cuda.Device, bytes *int64) error {
+	d, err := s.device(ordinal)
+	if err != nil {
+		return err
+	}
+	d.budgetMu.Lock()
+	defer d.budgetMu.Unlock()
+	if !d.budgeting.Load() {
+		return fmt.Errorf("%w: no budget has begun", alloc.ErrInvalid)
+	}
+	defer d.budgeting.Store(false)
+	if d.catchUpWithPeers(); bytes == nil {
+		d.heap.CancelBudget()
+		return nil
+	}
+	*bytes, err = d.heap.EndBudget(context.Background())
+	return err
 }

@@ -4,7 +4,6 @@ package service
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"maps"
@@ -267,9 +266,10 @@ type Usage struct{ Live, Reserved, LiveLimit int64 }
 // PoolUsage returns what a pool holds.
 func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
 	err = s.withPool(id, func(p *pool) error {
-		// A capture that nobody announced takes its buffers from a pool of its own.
-		live := p.live.Load()
-		usage = Usage{live, max(core.PoolStats(p.handle).Reserved, live), p.liveLimit.Load()}
+		stats := core.PoolStats(p.handle)
+		if usage = (Usage{p.live.Load(), stats.Reserved, p.liveLimit.Load()}); !stats.Asleep {
+			usage.Reserved = max(usage.Reserved, usage.Live) // a capture that nobody announced takes its buffers from a pool of its own
+		}
 		return nil
 	})
 	return usage, err
@@ -299,30 +299,4 @@ func (p *pool) buffers() []heap.Buffer {
 	all := p.device.heap.LiveBuffers(p.handle.Pool())
 	slices.SortFunc(all, func(a, b heap.Buffer) int { return cmp.Compare(a.Addr(), b.Addr()) })
 	return all
-}
-
-// Sleep puts a pool to sleep.
-func (s *Service) Sleep(id ID, contents alloc.Contents) error {
-	return s.withPool(id, func(p *pool) error { return (*alloc.Pool)(p.handle).Sleep(context.Background(), contents) })
-}
-
-// Wake wakes a pool.
-func (s *Service) Wake(id ID) error {
-	return s.withPool(id, func(p *pool) error { return p.device.withRetry((*alloc.Pool)(p.handle).Wake) })
-}
-
-// MarkChanged makes a pool's next sleep copy the buffer at an address, or all if that is 0.
-func (s *Service) MarkChanged(id ID, address cuda.DevicePtr) error {
-	return s.withPool(id, func(p *pool) error {
-		if p.graphs != nil {
-			return fmt.Errorf("%w: pool %q is for graphs", alloc.ErrInvalid, p.name)
-		} else if address == 0 {
-			return (*alloc.Pool)(p.handle).MarkChanged()
-		}
-		b, _, err := s.find(address)
-		if err != nil {
-			return err
-		}
-		return (*alloc.Pool)(p.handle).MarkChanged(alloc.Buffer(b))
-	})
 }

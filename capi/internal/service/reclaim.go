@@ -75,9 +75,14 @@ func (s *Service) SetDefaultLimit(ordinal cuda.Device, bytes int64) error {
 	return s.setLimit(ordinal, bytes, func(d *device) { d.defaultLimit = bytes }, (*heap.Heap).SetDefaultLimit)
 }
 
+// SetHeadroom is SetLimit for what to leave free on the device.
+func (s *Service) SetHeadroom(ordinal cuda.Device, bytes int64) error {
+	return s.setLimit(ordinal, bytes, func(d *device) { d.headroom = bytes }, (*heap.Heap).SetHeadroom)
+}
+
 func (s *Service) setLimit(ordinal cuda.Device, bytes int64, remember func(*device), apply func(*heap.Heap, int64) error) error {
 	d, err := s.device(ordinal)
-	if err = cmp.Or(err, fault.NotNegative("the limit", bytes)); err != nil {
+	if err = cmp.Or(err, fault.NotNegative("the size", bytes)); err != nil {
 		return err
 	}
 	d.mu.Lock()

@@ -7,6 +7,7 @@
 package service
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -40,6 +41,10 @@ type Service struct {
 	// captures counts those that are open.
 	captures atomic.Int32
 	sharing  sharing
+	// sleeping is held by a sleep or a wake of all devices. asleep is set from the start of the one until the other has succeeded.
+	sleeping  sync.Mutex
+	asleep    atomic.Bool
+	hostCache atomic.Pointer[int64] // nil until it is set
 }
 
 // ID names a pool, a graph or a checkpoint.
@@ -66,13 +71,16 @@ type device struct {
 	// scratchCalls counts the calls in progress that record, lend or launch, which the allocator
 	// cannot be closed under. It rises only under mu.
 	scratchCalls atomic.Int32
+	// budgeting is set from the beginning of a budget to its end. Each of the two holds budgetMu.
+	budgeting atomic.Bool
+	budgetMu  sync.Mutex
 	backlog
 
 	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
 	// across an allocation or a wait for the device.
 	mu sync.Mutex
-	// limit and defaultLimit are for when it is opened.
-	limit, defaultLimit int64
+	// These are for when it is opened.
+	limit, defaultLimit, headroom int64
 
 	streams  map[cuda.Stream]*stream // those that last until they are retired
 	fleeting map[fleetingKey]*stream
@@ -166,7 +174,14 @@ func (s *Service) open(ordinal cuda.Device) (*device, error) {
 		if d.opened.Load() {
 			return nil
 		}
-		a, err := alloc.Open(alloc.Config{Driver: s.driver, Device: d.ordinal, History: int(s.history.Load()), Limit: d.limit})
+		if s.asleep.Load() {
+			return alloc.ErrAsleep
+		}
+		config := alloc.Config{Driver: s.driver, Device: d.ordinal, History: int(s.history.Load()), Limit: d.limit, Headroom: d.headroom}
+		if keep := s.hostCache.Load(); keep != nil {
+			config.PinnedCache = cmp.Or(*keep, -1)
+		}
+		a, err := alloc.Open(config)
 		if err == nil {
 			err = (*core.Allocator)(a).Heap().SetDefaultLimit(d.defaultLimit)
 			d.attach(a)
@@ -313,6 +328,9 @@ func (d *device) empty() error {
 	}
 	for _, st := range d.fleeting {
 		errs = append(errs, st.lease.Release())
+	}
+	if d.budgeting.Load() {
+		d.heap.CancelBudget()
 	}
 	if d.defaultLimit > 0 { // a Go program could not lift it
 		errs = append(errs, d.heap.SetDefaultLimit(0))

@@ -86,6 +86,9 @@ func (s *Service) Share(p cuda.DevicePtr) (string, error) {
 	if b.Pool().Plain {
 		return "", fmt.Errorf("%w: the buffer is in a plain segment, which has no pages to share; CUDA's own IPC handles work for it", alloc.ErrUnsupported)
 	}
+	if err := share.Offer(b); err != nil {
+		return "", err
+	}
 	sh := &s.sharing
 	err = sh.locked(func() (err error) {
 		if sh.listener == nil {

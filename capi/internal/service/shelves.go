@@ -16,10 +16,10 @@ import (
 
 // This file decides which buffers C may free and reuse by itself. Package shelf has the means.
 
-// stock lets C free a new buffer, unless the time of its free matters, as it does to a capture or a history.
+// stock lets C free a new buffer, unless the time of its free matters, as it does to a capture, a history or a budget.
 // Whoever begins one of those, or changes a pool's flags or limit, then shuts the shelves, which voids the ticket.
 func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream, named *pool) {
-	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || !b.Ordinary() {
+	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || d.budgeting.Load() || !b.Ordinary() {
 		return
 	}
 	key := shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}

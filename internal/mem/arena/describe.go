@@ -130,6 +130,8 @@ func (a *Arena) LifeOf(i blocks.Index) Life {
 type Content struct {
 	segments.Span
 	Life Life
+	// Shared means that another process may have its pages.
+	Shared bool
 }
 
 // AppendContents appends the blocks of a segment whose bytes matter: those that are live

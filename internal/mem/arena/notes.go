@@ -18,6 +18,7 @@ type note struct {
 	alias  *Alias               // if stitched
 	guard  Guard
 	queued bool // whether it is on a waitlist
+	shared bool // whether another process may have its pages
 }
 
 type parking struct {
@@ -127,6 +128,12 @@ func (a *Arena) SetGuard(i blocks.Index, guard Guard) { a.note(i).guard = guard 
 
 // Guard returns the guard of a live or parked block, or nil.
 func (a *Arena) Guard(i blocks.Index) Guard { return a.peek(i).guard }
+
+// MarkShared says that another process may have a live block's pages, until the block is released.
+func (a *Arena) MarkShared(i blocks.Index) { a.note(i).shared = true }
+
+// Shared reports whether MarkShared has been called on a live or parked block.
+func (a *Arena) Shared(i blocks.Index) bool { return a.peek(i).shared }
 
 // Kept reports whether a graph holds a block, or it waits for work beside that of its Users.
 func (a *Arena) Kept(i blocks.Index) bool {

@@ -65,12 +65,13 @@ func (a *Arena) sparseParked() (pending, held int64) {
 // appendContent appends a block's memory. A sparse one's comes unit by unit, so that those
 // which remain are the same contents after some have been given back.
 func (a *Arena) appendContent(contents []Content, i blocks.Index) []Content {
+	life := a.LifeOf(i)
 	if a.Sparse == nil {
-		return append(contents, Content{segments.Span{Addr: a.set.At(i).Addr, Size: a.set.At(i).Size}, a.LifeOf(i)})
+		return append(contents, Content{segments.Span{Addr: a.set.At(i).Addr, Size: a.set.At(i).Size}, life, a.Shared(life.ref.Index())})
 	}
 	for run := range a.Sparse.Owned().Runs() {
 		for unit := run.Start; unit < run.End; unit++ {
-			contents = append(contents, Content{a.Sparse.Span(pages.Run{Start: unit, End: unit + 1}), a.LifeOf(i)})
+			contents = append(contents, Content{a.Sparse.Span(pages.Run{Start: unit, End: unit + 1}), life, false})
 		}
 	}
 	return contents

@@ -88,12 +88,14 @@ func (a *Account) Meter() *Meter { return a.meter }
 //	Awake → FallingAsleep → Asleep → Waking → Awake
 //
 // A step that fails goes back. The heap's lock is dropped during the two steps, so
-// no memory may leave the pool then.
+// no memory may leave the pool then. While the whole allocator sleeps, a pool that must
+// keep its memory is Resting: its buffers may be used, but it makes no new ones.
 type SleepState int32
 
 // The states.
 const (
 	Awake SleepState = iota
+	Resting
 	FallingAsleep
 	Asleep
 	Waking
@@ -112,7 +114,7 @@ func (a *Account) SetSleepState(state SleepState) {
 // Awake reports whether the pool's memory may be allocated and used.
 func (a *Account) Awake() bool { return a.SleepState() == Awake }
 
-// Suspended reports whether the pool's bytes have no physical memory behind them.
+// Suspended reports whether the pool has given up its physical memory, but for the pages that it had to leave in place.
 func (a *Account) Suspended() bool { return a.SleepState().Suspended() }
 
 // Suspended reports whether a pool in this state has no physical memory.

@@ -190,6 +190,7 @@ func (r *Range) Bind(bindings []Binding) error {
 			r.fine.Add(run)
 		}
 		r.vacant.Remove(run)
+		r.dormant.Remove(run)
 		r.used = max(r.used, run.End)
 		r.noteIdle(run)
 	}
@@ -207,6 +208,7 @@ func (r *Range) Unbind(bindings []Binding) {
 		}
 		r.backed.Remove(run)
 		r.fine.Remove(run)
+		r.dormant.Remove(run)
 		r.AllowSplit(run)
 		r.vacant.Add(run)
 		r.noteIdle(run)

@@ -20,7 +20,8 @@ type Range struct {
 	extents   []extent
 	backed    Units                  // the units that have a page
 	owned     Units                  // the units in a segment
-	idle      Units                  // the units that have a page and no owner, with no empty word at the end
+	dormant   Units                  // the units whose page has no memory until a wake
+	idle      Units                  // the units that have memory and no owner, with no empty word at the end
 	idleUnits int                    // how many those are
 	fine      Units                  // the units that are a whole page
 	intact    Units                  // the units of the pages that must not be split between buffers
@@ -149,7 +150,7 @@ func (r *Range) Disown(run Run) {
 // noteIdle brings idle up to date after a change to a run.
 func (r *Range) noteIdle(run Run) {
 	for w := run.Start / 64; w*64 < run.End; w++ {
-		word := r.backed.word(w) &^ r.owned.word(w)
+		word := r.backed.word(w) &^ r.owned.word(w) &^ r.dormant.word(w)
 		if old := r.idle.word(w); word != old {
 			r.idle.extend(w + 1)
 			r.idle[w], r.idleUnits = word, r.idleUnits+bits.OnesCount64(word)-bits.OnesCount64(old)
@@ -158,7 +159,18 @@ func (r *Range) noteIdle(run Run) {
 	r.idle.shorten()
 }
 
-// Idle returns the units that have a page and no owner. The caller must not change them.
+// Dormant returns the units that [Range.MarkDormant] has marked. The caller must not change them.
+func (r *Range) Dormant() Units { return r.dormant }
+
+// MarkDormant keeps suspended pages from counting as idle memory, until they are bound again or unbound.
+func (r *Range) MarkDormant(bindings []Binding) {
+	for _, b := range bindings {
+		r.dormant.Add(b.Run())
+		r.noteIdle(b.Run())
+	}
+}
+
+// Idle returns the units that have memory and no owner. The caller must not change them.
 func (r *Range) Idle() Units { return r.idle }
 
 // IdleBytes returns the size of [Range.Idle].

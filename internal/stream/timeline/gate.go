@@ -88,6 +88,9 @@ func (d *Device) knowsOfCapture() bool {
 	return d.whole.captures > 0
 }
 
+// MayBeCapturing reports whether we can find a capture on the device, announced or not.
+func (d *Device) MayBeCapturing() bool { return d.knowsOfCapture() || d.anyStreamCapturing() }
+
 // unlessCapturing makes a call that would break the captures of a context, if we can find none.
 func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
 	for _, other := range d.siblings() {

@@ -241,7 +241,7 @@ func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
 // allocator whose memory the device can reach, and only for what was freed before it began.
 func (d *Device) Synchronize() error {
 	d.whole.synchronizing.RLock()
-	if d.knowsOfCapture() || d.anyStreamCapturing() {
+	if d.MayBeCapturing() {
 		d.whole.synchronizing.RUnlock()
 		if d.Capturing() {
 			return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)

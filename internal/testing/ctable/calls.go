@@ -91,6 +91,43 @@ func (t Table) PoolSleep(pool uint64, keep bool) error {
 // PoolWake calls pool_wake.
 func (t Table) PoolWake(pool uint64) error { return t.err(C.call_pool_wake(t.api, C.uint64_t(pool))) }
 
+// Slept is a gpumem_slept.
+type Slept struct{ Released, Saved, Plain, Shared, Registered int64 }
+
+// Sleep calls sleep.
+func (t Table) Sleep(discard ...uint64) (slept Slept, err error) {
+	err = t.err(C.call_sleep(t.api, (*C.uint64_t)(unsafe.SliceData(discard)), C.size_t(len(discard)), (*C.gpumem_slept)(unsafe.Pointer(&slept))))
+	return slept, err
+}
+
+// Wake calls wake.
+func (t Table) Wake(leave ...uint64) error {
+	return t.err(C.call_wake(t.api, (*C.uint64_t)(unsafe.SliceData(leave)), C.size_t(len(leave))))
+}
+
+// GraphCheck calls graph_check.
+func (t Table) GraphCheck(id uint64) error { return t.err(C.call_graph_check(t.api, C.uint64_t(id))) }
+
+// SetHostCache calls set_host_cache.
+func (t Table) SetHostCache(bytes int64) error {
+	return t.err(C.call_set_host_cache(t.api, C.int64_t(bytes)))
+}
+
+// SetHeadroom calls set_headroom.
+func (t Table) SetHeadroom(device int, bytes int64) error {
+	return t.err(C.call_set_headroom(t.api, C.int32_t(device), C.int64_t(bytes)))
+}
+
+// BudgetBegin calls budget_begin.
+func (t Table) BudgetBegin(device int) error {
+	return t.err(C.call_budget_begin(t.api, C.int32_t(device)))
+}
+
+// BudgetEnd calls budget_end.
+func (t Table) BudgetEnd(device int, bytes *int64) error {
+	return t.err(C.call_budget_end(t.api, C.int32_t(device), (*C.int64_t)(bytes)))
+}
+
 // PoolMarkChanged calls pool_mark_changed.
 func (t Table) PoolMarkChanged(pool uint64, p cuda.DevicePtr) error {
 	return t.err(C.call_pool_mark_changed(t.api, C.uint64_t(pool), C.uintptr_t(p)))

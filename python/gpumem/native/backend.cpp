@@ -324,6 +324,13 @@ class Backend final : public caching::CUDAAllocator {
   }
 #endif
 
+  // Returns the bytes of PyTorch's own allocator, which no sleep can take.
+  int64_t original_bytes() {
+    int64_t bytes = 0;
+    for (DeviceIndex device = 0; device < device_count() && original_.used(); device++) bytes += original_->getDeviceStats(device).reserved_bytes[0].current;
+    return bytes;
+  }
+
  private:
   DeviceIndex device_count() const { return fractions_.device_count(); }
 
@@ -388,6 +395,25 @@ extern "C" C10_EXPORT void gpumem_torch_synchronize(int device) {
     routes.catch_up();
     api().synchronize(device < 0 ? c10::cuda::current_device() : device);
   });
+}
+
+extern "C" C10_EXPORT gpumem_graph gpumem_torch_capturing_graph() {
+  gpumem_graph graph = 0;
+  error_of([&] { graph = routes.graph_on(c10::cuda::getCurrentCUDAStream()); });
+  return graph;
+}
+
+extern "C" C10_EXPORT void gpumem_torch_enter_pool(int device, gpumem_pool pool) { routes.enter(device, pool); }
+
+extern "C" C10_EXPORT void gpumem_torch_leave_pool(int device, gpumem_pool pool) {
+  error_of([&] { routes.leave(device, pool); });  // it fails only without an enter
+}
+
+// Tells gpumem of the captures that have ended, and returns the bytes of PyTorch's own allocator.
+extern "C" C10_EXPORT int64_t gpumem_torch_prepare_sleep() {
+  int64_t bytes = 0;
+  error_of([&] { routes.catch_up(), bytes = backend->original_bytes(); });  // the sleep reports a failed device
+  return bytes;
 }
 
 extern "C" C10_EXPORT void gpumem_torch_set_registering(bool value) { registering = value; }

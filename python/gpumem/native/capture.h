@@ -36,6 +36,7 @@ class Capture {
  public:
   Capture(gpumem_stream stream, gpumem_pool pool) : origin_(raw(stream)) { check(api().capture_begin(stream, pool, &id_)); }
 
+  gpumem_graph id() const { return id_; }
   cudaStream_t origin() const { return origin_; }
   bool open() const { return CaptureInfo(origin_).open(); }
 

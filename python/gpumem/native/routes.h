@@ -12,6 +12,7 @@
 
 #include "capture.h"
 #include "original.h"
+#include "workspaces.h"
 
 namespace gpumem {
 
@@ -43,6 +44,16 @@ class Routes {
     any_ = true;
   }
 
+  // Sends this thread's allocations to a gpumem.Pool, until leave.
+  void enter(DeviceIndex device, gpumem_pool pool) {
+    auto on_this_thread = [thread = std::this_thread::get_id()](cudaStream_t) { return std::this_thread::get_id() == thread; };
+    std::lock_guard lock(mutex_);
+    routes_.push_front({device, {pool, named_pool}, on_this_thread, {pool}});
+    any_ = true;
+  }
+
+  void leave(DeviceIndex device, gpumem_pool pool) { end(device, {pool, named_pool}); }
+
   // Since 2.14, CUDAGraph's destructor calls this for a capture that was never ended. That throws nothing.
   void end(DeviceIndex device, MempoolId_t id) {
     // A capture that failed has destroyed its graph, and left an error.
@@ -73,6 +84,13 @@ class Routes {
   void observe(CUDAStream stream) {
     std::lock_guard lock(mutex_);
     if (CaptureInfo info(stream); info.active()) recognize(info);
+  }
+
+  // Returns gpumem's id of the graph that is being captured on a stream, or 0.
+  gpumem_graph graph_on(CUDAStream stream) {
+    std::lock_guard lock(mutex_);
+    auto route = capture_on(stream);
+    return route == routes_.end() ? 0 : route->capture->id();
   }
 
   // Says that PyTorch's CUDAGraph has just ended a stream's capture.
@@ -107,6 +125,9 @@ class Routes {
   }
 
  private:
+  // The second number in the id of a route to a gpumem.Pool. PyTorch's own count up from 0.
+  static constexpr unsigned long long named_pool = UINT64_MAX;
+
   struct Route {
     DeviceIndex device;
     MempoolId_t id;
@@ -117,6 +138,7 @@ class Routes {
     bool by_pytorch = false;               // CUDAGraph began the route, for its capture
     std::shared_ptr<void> note = nullptr;  // tells the original allocator that the capture is open
 
+    bool named() const { return id.second == named_pool; }
     bool leads_to(DeviceIndex to_device, MempoolId_t to_id) const { return device == to_device && id == to_id; }
   };
   using Position = std::list<Route>::iterator;
@@ -129,10 +151,12 @@ class Routes {
     if (any_.load(std::memory_order_relaxed)) {
       std::lock_guard lock(mutex_);
       known = info.active() && recognize(info);
-      auto route = latest([&](const Route& r) { return r.filter && r.device == stream.device && r.filter(raw(stream)); });
+      auto accepts = [&](const Route& r) { return r.filter && r.device == stream.device && r.filter(raw(stream)); };
+      auto route = latest(accepts);
+      if (route != routes_.end() && route->named() && called_for_workspace()) route = latest([&](const Route& r) { return !r.named() && accepts(r); });
       if (route != routes_.end()) {
         // Extensions route first, and then capture by CUDA's own calls.
-        if (info.active() && !known && !route->capture) known = route->capture.emplace(stream, route->target.pool).recognize(info);
+        if (info.active() && !known && !route->capture && !route->named()) known = route->capture.emplace(stream, route->target.pool).recognize(info);
         target = route->target;
       }
     }

@@ -15,6 +15,10 @@ const char* gpumem_torch_observe_capture();
 const char* gpumem_torch_abandon_capture();
 void gpumem_torch_synchronize(int device);
 void gpumem_torch_set_registering(bool value);
+uint64_t gpumem_torch_capturing_graph();
+void gpumem_torch_enter_pool(int device, uint64_t pool);
+void gpumem_torch_leave_pool(int device, uint64_t pool);
+int64_t gpumem_torch_prepare_sleep();
 }
 
 inline caching::CUDAAllocator& backend() { return *caching::get(); }

@@ -1,6 +1,7 @@
 """The few parts of CuPy that gpumem touches, for tests on the simulated device. It has memory but no arrays or kernels."""
 
 import collections
+import contextlib
 import ctypes
 import os
 import struct
@@ -18,6 +19,7 @@ machine = SimpleNamespace(devices=3, peers=True, calls=[])
 class _Current(threading.local):
     device = 0
     stream = None
+    allocator = None
 
     def __init__(self):
         self.hooks = collections.OrderedDict()
@@ -58,6 +60,19 @@ class Stream:
     def end_capture(self):
         machine.calls.append(("end_capture",))
         return "graph"
+
+
+class Graph:
+    def launch(self, stream=None):
+        machine.calls.append(("launch",))
+
+
+def dtype(code):
+    return SimpleNamespace(itemsize=struct.calcsize(code))
+
+
+def ndarray(shape, dtype, memptr):
+    return SimpleNamespace(shape=shape, data=memptr)
 
 
 def compiled_class(name, *fields):
@@ -130,15 +145,24 @@ def _set_allocator(allocator):
     _allocator = allocator
 
 
+@contextlib.contextmanager
+def _using_allocator(allocator):
+    outer, _current.allocator = _current.allocator, allocator
+    yield
+    _current.allocator = outer
+
+
 cuda = SimpleNamespace(
     BaseMemory=BaseMemory,
     Device=Device,
-    Graph=str,
+    Graph=Graph,
+    UnownedMemory=lambda ptr, size, owner, device_id: SimpleNamespace(ptr=ptr, size=size, owner=owner),
+    using_allocator=_using_allocator,
     MemoryPointer=MemoryPointer,
     MemoryPool=MemoryPool,
     Stream=Stream,
-    alloc=lambda size: _allocator(size),
-    get_allocator=lambda: _allocator,
+    alloc=lambda size: cuda.get_allocator()(size),
+    get_allocator=lambda: _current.allocator or _allocator,
     get_current_stream=lambda device_id=-1: _current.stream or Stream(0),
     set_allocator=_set_allocator,
     memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),

@@ -1,0 +1,175 @@
+//go:build linux
+
+package service
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/sleep"
+	"github.com/gpumem/gpumem/pools"
+)
+
+// Sleep puts a pool to sleep.
+func (s *Service) Sleep(id ID, contents alloc.Contents) error {
+	return s.withPool(id, func(p *pool) error {
+		defer p.device.boundPinned()()
+		return (*alloc.Pool)(p.handle).Sleep(context.Background(), contents)
+	})
+}
+
+// Wake wakes a pool.
+func (s *Service) Wake(id ID) error {
+	return s.withPool(id, func(p *pool) error { return p.device.withRetry((*alloc.Pool)(p.handle).Wake) })
+}
+
+// MarkChanged makes a pool's next sleep copy the buffer at an address, or all if that is 0.
+func (s *Service) MarkChanged(id ID, address cuda.DevicePtr) error {
+	return s.withPool(id, func(p *pool) error {
+		if p.graphs != nil {
+			return fmt.Errorf("%w: pool %q is for graphs", alloc.ErrInvalid, p.name)
+		} else if address == 0 {
+			return (*alloc.Pool)(p.handle).MarkChanged()
+		}
+		b, _, err := s.find(address)
+		if err != nil {
+			return err
+		}
+		return (*alloc.Pool)(p.handle).MarkChanged(alloc.Buffer(b))
+	})
+}
+
+// boundPinned comes before a sleep, and its result after it. If the sleep had to pin memory, the idle pinned
+// buffers are of no use to such sleeps. They go, or contents that keep growing would leave more and more of them.
+func (d *device) boundPinned() (after func()) {
+	host := (*core.Allocator)(d.Allocator).Host()
+	before, _ := host.Bytes()
+	return func() {
+		if now, _ := host.Bytes(); now > before && d.service.Standalone() {
+			_, _ = host.Trim(0) // the next call reports a failed device
+		}
+	}
+}
+
+// coreIDs returns the core's ids of some open pools.
+func (s *Service) coreIDs(of []ID) (ids []pools.ID, err error) {
+	for _, id := range of {
+		p, err := objectOf[*pool](s, id, errNoPool)
+		if err != nil {
+			return nil, err
+		}
+		ids = append(ids, p.handle.ID())
+	}
+	return ids, nil
+}
+
+// SleepAll puts every device to sleep, or none.
+func (s *Service) SleepAll(discard []ID) (total sleep.Slept, err error) {
+	ids, err := s.coreIDs(discard)
+	if err != nil {
+		return total, err
+	}
+	s.sleeping.Lock()
+	defer s.sleeping.Unlock()
+	if s.asleep.Load() {
+		return total, alloc.ErrAsleep
+	}
+	s.setAsleep(true)
+	// Each device gets ready and then calls the next, so the last is the first to let its memory go.
+	var sleepEach func([]*device) error
+	sleepEach = func(rest []*device) error {
+		if len(rest) == 0 {
+			return nil
+		}
+		d := rest[0]
+		d.catchUpWithPeers()
+		defer d.boundPinned()()
+		slept, err := (*core.Allocator)(d.Allocator).Sleeper().SleepAll(context.Background(), d.heap, ids, func() error { return sleepEach(rest[1:]) })
+		total.Add(slept)
+		return err
+	}
+	if err = sleepEach(slices.Collect(s.inUse)); err != nil {
+		s.setAsleep(false)
+	}
+	return total, err
+}
+
+// setAsleep says whether devices may be opened, and whether C may take buffers from the shelves. The caller holds sleeping.
+func (s *Service) setAsleep(asleep bool) {
+	if s.asleep.Swap(asleep) == asleep {
+		return
+	}
+	pause := -1
+	if asleep {
+		pause = 1
+	}
+	for _, d := range s.devices {
+		d.mu.Lock() // so that a device that is being opened is in use by now
+		d.shelves.Pause(pause)
+		d.mu.Unlock()
+	}
+}
+
+// WakeAll wakes every device that has room.
+func (s *Service) WakeAll(leave []ID) error {
+	ids, err := s.coreIDs(leave)
+	if err != nil {
+		return err
+	}
+	s.sleeping.Lock()
+	defer s.sleeping.Unlock()
+	for d := range s.inUse {
+		d.catchUpWithPeers()
+		err = errors.Join(err, d.Wake(context.Background(), ids...))
+	}
+	if err == nil {
+		s.setAsleep(false)
+	}
+	return err
+}
+
+// CheckAwake fails if a graph that C launches uses memory that is asleep. Any other graph may use all memory.
+func (s *Service) CheckAwake(id ID) (err error) {
+	stored, _ := s.objects.Load(id)
+	if g, known := stored.(*graph); known {
+		return g.device.locked(func() error {
+			if g.open != nil {
+				return fmt.Errorf("%w: the graph's capture has not ended", alloc.ErrCapturing)
+			}
+			return g.CheckAwake()
+		})
+	}
+	for d := range s.inUse {
+		d.heap.Inspect(func(st *heap.State) {
+			if i := slices.IndexFunc(st.Pools(), func(p *heap.Pool) bool { return !p.Awake() }); i >= 0 {
+				err = fmt.Errorf("%w: the graph may use pool %q", alloc.ErrAsleep, st.Pools()[i].Name)
+			}
+		})
+	}
+	return err
+}
+
+// SetHostCache bounds each device's idle pinned memory.
+func (s *Service) SetHostCache(bytes int64) error {
+	err := fault.NotNegative("the size to keep", bytes)
+	if err != nil {
+		return err
+	}
+	s.hostCache.Store(&bytes)
+	for _, d := range s.devices {
+		d.mu.Lock() // a device that is being opened may have missed it
+		opened := d.opened.Load()
+		d.mu.Unlock()
+		if opened {
+			err = errors.Join(err, (*core.Allocator)(d.Allocator).Host().SetKeep(bytes))
+		}
+	}
+	return err
+}

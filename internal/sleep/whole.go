@@ -1,0 +1,140 @@
+package sleep
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/pools"
+)
+
+// Most pools share pages with each other, so they can sleep only together. Their cached memory
+// sleeps too, and comes back as it was if there is room. The first step after a wake then maps nothing.
+
+// Slept has the fields of alloc.Slept and of gpumem_slept.
+type Slept struct{ Released, Saved, Plain, Shared, Registered int64 }
+
+// Add adds what another device's sleep has done.
+func (s *Slept) Add(other Slept) {
+	*s = Slept{s.Released + other.Released, s.Saved + other.Saved, s.Plain + other.Plain, s.Shared + other.Shared, s.Registered + other.Registered}
+}
+
+// SleepAll puts a whole allocator to sleep. It calls others, with no lock, once nothing else can fail,
+// and changes nothing if that fails. Several allocators can so sleep all together or not at all.
+func (s *Sleeper) SleepAll(ctx context.Context, h *heap.Heap, discard []pools.ID, others func() error) (slept Slept, err error) {
+	err = h.Exclusive(func(st *heap.State) error {
+		switch err := s.checkSettled(ctx, st); {
+		case err != nil:
+			return err
+		case h.Asleep():
+			return fault.ErrAsleep
+		case h.Device.MayBeCapturing():
+			return fmt.Errorf("%w: sleep", fault.ErrCapturing)
+		}
+		var group []*heap.Pool
+		var registered bool
+		for _, p := range st.Pools() {
+			switch {
+			case !p.Awake(): // it has gone to sleep by itself
+			case needsPlain(p):
+				st.SetSleepState(pages.Resting, p)
+			case s.graphs.Registered(st, p):
+				st.SetSleepState(pages.Resting, p)
+				registered = true
+			default:
+				group = append(group, p)
+			}
+		}
+		before := st.Totals().Reserved
+		s.changing, s.together = true, setOf(group)
+		defer func() { s.changing = false }()
+		err := s.sleep(st, group, discard, func() error {
+			if err := h.Captures.CheckIdle(st); err != nil { // a launch that begins later sees that its pools are not awake
+				return err
+			}
+			return st.Await(ctx, h.Device.Whole().Now())
+		}, func() (err error) {
+			if st.ReleaseSpare(); h.Err() == nil {
+				st.Unlocked(func() { err = others() })
+			}
+			return err
+		})
+		if err != nil {
+			s.endRest(st)
+			return err
+		}
+		slept = account(st, before, registered)
+		return nil
+	})
+	return slept, err
+}
+
+// checkSettled fails while a sleep or a wake is in progress.
+func (s *Sleeper) checkSettled(ctx context.Context, st *heap.State) error {
+	if s.changing || slices.ContainsFunc(st.Pools(), func(p *heap.Pool) bool { return p.SleepState().InTransition() }) {
+		return errInTransition
+	}
+	return fault.RequireContext(ctx)
+}
+
+// account says what a sleep has done, given the bytes that were reserved before it.
+func account(st *heap.State, before int64, anyRegistered bool) Slept {
+	after := st.Totals()
+	slept := Slept{Released: max(0, before-after.Reserved), Saved: after.Saved}
+	var shared pages.Units
+	for c, seg := range st.Segments() {
+		if c.Whole {
+			slept.Plain += seg.Size
+		}
+		for _, run := range sharedRuns(st, c, seg) {
+			shared.Add(run)
+		}
+	}
+	slept.Shared = shared.Size()
+	// The rest is the resting pools' pages, with whatever else lies on those.
+	if rest := after.Reserved - slept.Plain - slept.Shared; anyRegistered {
+		slept.Registered = rest
+	} else {
+		slept.Plain += rest
+	}
+	return slept
+}
+
+// WakeAll wakes every pool but those to leave, which must be able to sleep alone. If it fails, none has woken.
+func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) error {
+	return h.Exclusive(func(st *heap.State) error {
+		if err := s.checkSettled(ctx, st); err != nil {
+			return err
+		}
+		var group []*heap.Pool
+		for _, p := range st.Pools() {
+			left := slices.Contains(leave, p.ID())
+			if left && !p.Sleepable {
+				return fmt.Errorf("%w: pool %q cannot sleep alone", fault.ErrUnsupported, p.Name)
+			}
+			if !left && p.SleepState().Suspended() && (s.together[p] || p.Counts()[pools.Handle] > 0) {
+				group = append(group, p)
+			}
+		}
+		if len(group) > 0 {
+			if _, size := distinctPages(s.layouts(st, group, true)); !st.HasRoom(st.PayerFor(group), size) {
+				st.ForgetIdle()
+			}
+			if err := s.wake(ctx, st, group); err != nil {
+				return err
+			}
+		}
+		s.endRest(st)
+		return nil
+	})
+}
+
+// endRest wakes the pools that kept their memory.
+func (s *Sleeper) endRest(st *heap.State) {
+	st.SetSleepState(pages.Awake, slices.DeleteFunc(st.Pools(), func(p *heap.Pool) bool { return p.SleepState() != pages.Resting })...)
+	s.together = nil
+	s.DropUnneeded(st)
+}

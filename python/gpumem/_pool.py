@@ -1,0 +1,86 @@
+"""Named pools."""
+
+import contextlib
+import ctypes
+import threading
+
+from . import _imports, _library, _sleep
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.pools: list[tuple[Pool, contextlib.ExitStack]] = []
+
+
+_entered = _Entered()
+
+
+def innermost(device: int) -> int:
+    """Returns the id of the pool that this thread entered last on a device, or 0."""
+    return next((pool.id for pool, _ in reversed(_entered.pools) if pool.device == device), 0)
+
+
+class Pool:
+    """A named part of one device's memory, which can have a limit and sleep alone. Two of one name and device are the same pool.
+
+    Inside ``with pool:``, the thread's new tensors and arrays on that device go to the pool. A `read_only` pool keeps its
+    host copy while awake, so that a later sleep copies only what has changed. A `plain` pool has cudaMalloc's kind of
+    memory, as cudaIpcGetMemHandle and NCCL's registration need, and cannot sleep.
+    """
+
+    def __init__(
+        self, name: str, *, limit: int | None = None, read_only: bool = False, plain: bool = False, device: int | None = None
+    ) -> None:
+        if read_only and plain:
+            raise ValueError("a plain pool cannot sleep, so it cannot be read-only")
+        if "\0" in name:
+            raise ValueError("a pool's name cannot have a null character")
+        if limit is not None:
+            _library.checked_size(limit, "a limit")
+        self.name, self.device = name, _imports.device_or_current(device)
+        kind = _library.POOL_PLAIN if plain else _library.POOL_READ_ONLY if read_only else _library.POOL_SLEEPABLE
+        opened = ctypes.c_uint64()
+        _library.load().call("pool_open", self.device, name.encode(), kind, opened)
+        self.id, self._closed = opened.value, False
+        if limit is not None:
+            self.set_limit(limit)
+
+    def __repr__(self) -> str:
+        return f"gpumem.Pool({self.name!r}, device={self.device})"
+
+    def __enter__(self) -> "Pool":
+        with contextlib.ExitStack() as routes:
+            for library in _imports.libraries():
+                routes.enter_context(library.route_to(self.device, self.id))
+            _entered.pools.append((self, routes.pop_all()))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.pools.pop()[1].close()
+
+    def set_limit(self, size: int | None) -> None:
+        """Bounds the bytes of the pool's tensors and arrays. None lifts the bound."""
+        _library.load().call("pool_set_live_limit", self.id, 0 if size is None else _library.checked_size(size, "a limit"))
+
+    def memory(self) -> dict[str, int]:
+        """Returns the bytes that are live in the pool, the bytes that it holds, and its limit or 0."""
+        usage = _library.PoolUsage()
+        _library.load().call("pool_usage", self.id, usage)
+        return {"live": usage.live, "reserved": usage.reserved, "limit": usage.live_limit}
+
+    def sleep(self, *, discard: bool = False) -> None:
+        """Is `gpumem.sleep` for this pool alone. With `discard`, its bytes are not saved."""
+        with _sleep.falling_asleep():
+            _library.load().call("pool_sleep", self.id, not discard)
+
+    def wake(self) -> None:
+        """Undoes `sleep`."""
+        with _sleep.changing():
+            _library.load().call("pool_wake", self.id)
+
+    def close(self) -> None:
+        """Gives the pool up, once every Pool of its name has. Its tensors stay valid, but if it is asleep they never wake."""
+        if not self._closed:
+            self._closed = True
+            with _sleep.changing():
+                _library.load().call("pool_close", self.id)

@@ -1,0 +1,91 @@
+"""Sleep and wake."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+from . import _imports, _library
+
+# Whether any memory may be asleep. It spares each replay of a graph a call of the library.
+_any_asleep = False
+_lock = threading.RLock()  # keeps that true during a change
+
+_REASONS = {
+    "plain": "plain pools",
+    "shared": "pages shared with other processes",
+    "registered": "pools that NCCL may have registered for a graph, which NCCL_GRAPH_REGISTER=0 prevents",
+}
+
+
+class Slept(NamedTuple):
+    """What `sleep` has done, in bytes."""
+
+    released: int
+    """What went back to the driver."""
+    saved: int
+    """The pinned host memory that holds the contents."""
+    stayed: dict[str, int]
+    """What is still on the devices, by the reason."""
+
+
+class _Pool(Protocol):
+    id: int
+
+
+def check_graph(graph: int) -> None:
+    """Raises an error if a graph's replay would touch memory that is asleep. graph is gpumem's id for it, or 0."""
+    if _any_asleep:
+        _library.load().call("graph_check", graph)
+
+
+@contextlib.contextmanager
+def changing() -> Iterator[None]:
+    """Surrounds a call that may put memory to sleep or wake it."""
+    global _any_asleep
+    with _lock:
+        _any_asleep = True
+        try:
+            yield
+        finally:
+            _any_asleep = _library.load().functions["graph_check"](0) != 0
+
+
+@contextlib.contextmanager
+def falling_asleep() -> Iterator[int]:
+    """Is `changing` for a sleep. It gives the bytes that the libraries' own allocators hold."""
+    libraries = _imports.libraries()
+    with changing():
+        # Unpinning 16 GiB would stall the first step after each wake for 0.3 s, and pinning it again the next sleep for 1 s.
+        _library.load().call("set_host_cache", _library.NO_BOUND)
+        yield sum(library.prepare_sleep() for library in libraries)
+
+
+def _ids(pools: Iterable[_Pool]) -> tuple[object, int]:
+    ids = [pool.id for pool in pools]
+    return (ctypes.c_uint64 * len(ids))(*ids), len(ids)
+
+
+def sleep(*, discard: Iterable[_Pool] = ()) -> Slept:
+    """Moves every tensor, array and graph of this process off its GPUs, and keeps their addresses.
+
+    Until `wake`, a kernel that touches one of them ends the CUDA context. An allocation or a graph's replay raises an
+    error, and tensors can be dropped. The bytes of the pools to `discard` are not saved. It waits for the devices.
+    During a capture, or if the host has no room, it raises an error and changes nothing.
+    """
+    slept = _library.Slept()
+    with falling_asleep() as elsewhere:
+        _library.load().call("sleep", *_ids(discard), slept)
+    stayed = {reason: getattr(slept, field) for field, reason in _REASONS.items()}
+    stayed["pools with an allocator of their own, such as those registered with NCCL"] = elsewhere
+    return Slept(slept.released, slept.saved, {reason: size for reason, size in stayed.items() if size})
+
+
+def wake(*, leave: Iterable[_Pool] = ()) -> None:
+    """Brings back all that is asleep, except the pools to `leave`, at the same addresses and with the same bytes.
+
+    If there is no room it raises `OutOfMemoryError`, loses nothing, and can be called again.
+    """
+    with changing():
+        _library.load().call("wake", *_ids(leave))
