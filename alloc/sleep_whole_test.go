@@ -131,7 +131,7 @@ func TestSleepLeavesSharedPagesToTheImporter(t *testing.T) {
 }
 
 func TestSleepSavesTheFreedOutputsOfACallerOrderedPool(t *testing.T) {
-	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
+	each(t, alloc.Config{}, func(_ *testing.T, f fixture) {
 		s := f.Lease()
 		pool, err := capture.NewPool(f.Allocator, "graphs", capture.CallerOrdered())
 		f.Must(err)
@@ -254,4 +254,74 @@ func TestSetHeadroomTrimsAndBoundsGrowth(t *testing.T) {
 	testalloc.WantError(t, "a negative headroom", f.SetHeadroom(-1), alloc.ErrInvalid)
 	f.Must(f.SetHeadroom(0))
 	f.churn(s, 900*MiB)
+}
+
+func TestAPoolThatNCCLMayHaveRegisteredStays(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	b := f.filled(s, f.Alloc(s, 4*MiB), 1)
+	graphs, err := capture.NewPool(f.Allocator, "graphs", alloc.PlainSegments())
+	f.Must(err)
+	g := f.capture(s, graphs, func() {
+		f.Fill(s, b, 1)
+		f.Must(s.Do(func(raw cuda.Stream) error { return f.sim.EnqueueNamed(raw, "ncclDevKernel_Generic") }))
+	})
+	for range 3 {
+		f.churn(s, 256*MiB)
+		equal(t, "the result", f.sleepAll(), alloc.Slept{Released: 256 * MiB, Registered: b.Size()})
+		f.Check(s, b, 1)
+		f.wakeAll()
+	}
+	f.Must(g.Close())
+	equal(t, "registered once the graph has gone", f.sleepAll().Registered, 0)
+	f.Free(b)
+}
+
+// With undeclared uses, freed memory otherwise waits for the whole device, which nothing has waited for since.
+func TestWhatIsGivenUpInSleepMakesRoomForTheWake(t *testing.T) {
+	for _, way := range []string{"freed", "freed beside a shared buffer", "given back"} {
+		f := openSim(t, sim.Config{}, alloc.Config{})
+		s := f.Lease(alloc.UndeclaredUses())
+		small := f.Alloc(s, 2*MiB)
+		e, err := s.AllocElastic(GiB)
+		f.Must(err)
+		giveUp := func() error { return e.GiveBack(0, GiB) }
+		if way == "given back" {
+			f.Must(e.Grow(s, 32*MiB))
+		} else {
+			giveUp = f.Alloc(s, 32*MiB).Free
+		}
+		if way == "freed beside a shared buffer" {
+			pages, err := small.ExportPages()
+			f.Must(errors.Join(err, pages.Close()))
+		}
+		f.sleepAll()
+		f.Must(errors.Join(f.SetLimit(16*MiB), giveUp()))
+		if err := f.Wake(context.Background()); err != nil {
+			t.Errorf("%s: %v", way, err)
+		}
+		f.Free(small, e.Buffer())
+	}
+}
+
+// A wake drops the heap's lock for its copies. Pages that it has yet to map may be in a kept stitched mapping.
+func TestATrimInTheMiddleOfAWake(t *testing.T) {
+	f := openSim(t, sim.Config{}, alloc.Config{})
+	s := f.Lease()
+	kept := f.scatter(s, 20, 4*MiB)
+	f.churn(s, 70*MiB)
+	equal(t, "stitched buffers", f.Stats().Stitches, 1)
+	f.Sync(s)
+	f.Must(errOf(f.Available())) // a sweep, after which the holes are nobody's
+	f.sleepAll()
+	f.sim.SetHook(func(method string) {
+		if method == "MemcpyAsync" {
+			var other sync.WaitGroup
+			other.Go(func() { f.trim(0) })
+			other.Wait()
+		}
+	})
+	f.wakeAll()
+	f.sim.SetHook(nil)
+	f.checkAndFree(s, kept...)
 }

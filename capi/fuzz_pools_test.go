@@ -55,7 +55,7 @@ func (p *pool) launches() []access {
 // liveIn returns the bytes that count towards a pool's limit.
 func (m *machine) liveIn(p *pool) (bytes int64) {
 	for b := range each(m.buffers[:]) {
-		if b.counted() && b.pool != nil && (b.pool == p || b.pool.named == p) {
+		if (b.counted() || b.elastic && !b.unbacked) && b.pool != nil && (b.pool == p || b.pool.named == p) {
 			bytes += b.rounded()
 		}
 	}

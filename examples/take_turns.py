@@ -17,6 +17,13 @@ def build() -> torch.nn.Module:
     return torch.nn.Sequential(torch.nn.Embedding(TOKENS, WIDTH), *layers, torch.nn.Linear(WIDTH, TOKENS)).cuda().bfloat16()
 
 
+def count(model: torch.nn.Module, text: torch.Tensor) -> torch.Tensor:
+    """Fills a text from its first token on."""
+    for i in range(len(text) - 1):
+        text[i + 1] = model(text[i : i + 1]).argmax()
+    return text
+
+
 def hand_over(name: str, *discard: gpumem.Pool) -> None:
     slept = gpumem.sleep(discard=discard)
     print(f"The {name} gave up {slept.released >> 20:,} MiB and saved {slept.saved >> 20:,}. Bytes that stayed: {slept.stayed}", flush=True)
@@ -31,8 +38,7 @@ def generate(trainer: multiprocessing.connection.Connection, size: int) -> None:
     text, graph = cache[:9], torch.cuda.CUDAGraph()
     model(text[:1].zero_())
     with torch.cuda.graph(graph):
-        for i in range(8):
-            text[i + 1] = model(text[i : i + 1]).argmax()
+        count(model, text)
     hand_over("generator", kv)
     trainer.send(None)
     weights = trainer.recv()
@@ -49,7 +55,7 @@ def generate(trainer: multiprocessing.connection.Connection, size: int) -> None:
 
 def train(generator: multiprocessing.connection.Connection, size: int) -> None:
     model = build()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
     batch = size // ((2 * LAYERS + 2) * 2 * WIDTH)  # so that a step's activations have about that size
     generator.send(model.state_dict())
     for _ in range(TURNS):
@@ -58,9 +64,11 @@ def train(generator: multiprocessing.connection.Connection, size: int) -> None:
             torch.nn.functional.cross_entropy(model(tokens).float(), (tokens + 1) % TOKENS).backward()
             optimizer.step()
             optimizer.zero_grad()
+        expected = count(model, torch.zeros(9, dtype=torch.int64, device="cuda")).tolist()
         hand_over("trainer")
         generator.send(None)
-        print("Generated", generator.recv(), flush=True)
+        generated = generator.recv()
+        print("Generated", generated, "as the trainer does" if generated == expected else f"but the trainer gives {expected}", flush=True)
         gpumem.wake()
 
 

@@ -187,7 +187,7 @@ func init() {
 	add("give-back", 5, (*machine).giveBack, anElastic, extents)
 	add("budget", 1, (*machine).budget, running, sizes)
 	add("sleep-all", 3, (*machine).sleepAll, ways("keep", "keep", "keep-much", "discard"))
-	add("wake-all", 14, (*machine).wakeAll, ways("", "leave", "leave"))
+	add("wake-all", 14, (*machine).wakeAll, ways("", "leave", "leave", "beside-trims"))
 	add("export-pages", 2, (*machine).exportPages, aBuffer)
 	add("heal", 1, (*machine).heal)
 	add("close", 1, (*machine).closeEarly, ways("", "bounded"))

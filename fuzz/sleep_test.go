@@ -3,6 +3,7 @@ package fuzz
 import (
 	"context"
 	"slices"
+	"sync"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
@@ -117,6 +118,17 @@ func (m *machine) hasHandle(p *pool) bool {
 func (m *machine) wakeAll(args) {
 	if m.asleep {
 		m.checkAllRefused()
+	}
+	if m.way() == "beside-trims" && m.dev.Sim != nil && !m.armed {
+		// A wake drops the heap's lock for its copies, so another thread can get in.
+		m.dev.Sim.SetHook(func(method string) {
+			if method == "MemcpyAsync" {
+				var other sync.WaitGroup
+				other.Go(func() { _, _ = m.a.Trim(0) }) // the next step finds a failed device
+				other.Wait()
+			}
+		})
+		defer m.dev.Sim.SetHook(m.beforeCall)
 	}
 	m.tryWakeAll(m.way() == "leave", alloc.ErrOutOfMemory)
 }

@@ -122,7 +122,7 @@ func SleeperOf(handle *heap.Handle) *sleep.Sleeper {
 func ClosePool(handle *heap.Handle) error {
 	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
 		st.CloseHandle(handle)
-		Of(p.Heap()).sleeper.DropUnneeded(st)
+		Of(p.Heap()).sleeper.DropUnneeded(st, p)
 		return nil
 	})
 }

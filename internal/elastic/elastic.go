@@ -240,6 +240,9 @@ func (e Buffer) GiveBack(offset, size int64) error {
 			return err
 		}
 		work.Merge(st.LaunchesOver(e.whole))
+		if b.pool.SleepState().Suspended() { // no work can touch it
+			work = nil
+		}
 		b.leave(leaving, work)
 		b.unmapFinished()
 		return h.Device.Failure()

@@ -240,6 +240,6 @@ func (c *Capture) checkNCCL() error {
 		return nil
 	}
 	return fmt.Errorf("%w: the graph has NCCL's kernel %.60q and uses pool %q, whose pages can change after NCCL has registered them; "+
-		"set %s=0 on every rank before the process starts, or make that pool with PlainSegments",
+		"set %s=0 on every rank before the process starts, or make that pool with PlainSegments (in Python, plain=True)",
 		fault.ErrUnsupported, c.nccl, c.needs[i].Name, nodes.GraphRegister)
 }

@@ -120,8 +120,14 @@ func (s *Set) WorkOn(_ *heap.State, p *heap.Pool) (fences timeline.Fences, err e
 }
 
 // Registered implements sleep.Graphs.
-func (s *Set) Registered(_ *heap.State, p *heap.Pool) bool {
-	return len(s.unclosed(func(f *footprint) bool { return f.nccl != "" && slices.Contains(f.needs, p) })) > 0
+func (s *Set) Registered(*heap.State) (all []*heap.Pool) {
+	s.unclosed(func(f *footprint) bool {
+		if f.nccl != "" {
+			all = append(all, f.needs...)
+		}
+		return false
+	})
+	return all
 }
 
 // LaunchesOver implements [heap.Captures].

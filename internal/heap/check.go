@@ -33,6 +33,9 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 		}
 	}
 	same("the home range's owned units", mapped, st.home.Range.Owned().Size())
+	if home := st.home.Range; !st.heap.Asleep() {
+		same("the pages that sleep with no pool", 0, home.Dormant().Without(home.Owned(), nil).Size())
+	}
 	for _, p := range stats.Pools {
 		same(fmt.Sprintf("pool %v reserved", p.ID), byPool[p.ID].Reserved(), p.Reserved)
 		same(fmt.Sprintf("pool %v live", p.ID), live[uint64(p.ID)], p.Live)

@@ -42,6 +42,9 @@ func (st *State) SetSleepState(state pages.SleepState, some ...*Pool) {
 	st.store.KeepFloors()
 }
 
+// KeepsPages reports whether the pool sleeps, and some of its pages had to stay. The caller holds the heap's lock.
+func (p *Pool) KeepsPages() bool { return p.keepsPages && p.account.Suspended() }
+
 // resident returns the bytes of a sleeping pool that still have memory. They share a page with a buffer
 // of which another process may have an import, or with a pool that could not sleep.
 func (st *State) resident(p *Pool) (bytes int64) {
@@ -96,7 +99,10 @@ func (st *State) PayerFor(group []*Pool) *Pool {
 			return p
 		}
 	}
-	return group[0]
+	if len(group) == 1 {
+		return group[0]
+	}
+	return st.defaultPool
 }
 
 // Resume gives memory to all of some suspended pages, which have size bytes, or to none.

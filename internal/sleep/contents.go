@@ -3,7 +3,6 @@ package sleep
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -167,9 +166,10 @@ func (s *Sleeper) makePlaces(st *heap.State, saved *hostCopy, all []arena.Conten
 	return nil
 }
 
-// toRestore returns the transfers that a group's wake needs. It leaves out the buffers that were freed in sleep.
+// toRestore returns the transfers that a group's wake needs. It leaves out the buffers that were freed in sleep,
+// and the free memory that has left its pool since, which may be another's by now.
 func (s *Sleeper) toRestore(st *heap.State, group []*heap.Pool) (ts transfers) {
-	byPool, byAddress := contents(st, group, false), func(x, y arena.Content) int { return cmp.Compare(x.Addr, y.Addr) }
+	byPool, ofPool := contents(st, group, false), map[*heap.Pool]transfers{}
 	for _, p := range group {
 		if saved := s.saved[p]; saved != nil {
 			wanted := byPool[p]
@@ -178,11 +178,13 @@ func (s *Sleeper) toRestore(st *heap.State, group []*heap.Pool) (ts transfers) {
 					wanted = append(wanted, c)
 				}
 			}
-			slices.SortFunc(wanted, byAddress)
-			ts = append(ts, saved.present(wanted)...)
+			slices.SortFunc(wanted, func(x, y arena.Content) int { return cmp.Compare(x.Addr, y.Addr) })
+			ofPool[p] = saved.present(wanted)
 		}
 	}
-	slices.SortFunc(ts, func(x, y transfer) int { return cmp.Compare(x.device.Addr, y.device.Addr) })
+	for c, seg := range st.Segments() {
+		ts = ofPool[c.Pool].appendWithin(ts, seg.Span)
+	}
 	return ts
 }
 
@@ -231,10 +233,13 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 	})
 }
 
-// DropUnneeded lets the host copies go that no wake may still need, and no sleep reuse. It
+// DropUnneeded lets those of some pools' host copies go that no wake may still need, and no sleep reuse. It
 // follows every sleep, wake and close of a handle.
-func (s *Sleeper) DropUnneeded(st *heap.State) {
-	for _, p := range slices.SortedFunc(maps.Keys(s.saved), func(x, y *heap.Pool) int { return cmp.Compare(x.ID(), y.ID()) }) {
+func (s *Sleeper) DropUnneeded(st *heap.State, some ...*heap.Pool) {
+	for _, p := range some {
+		if s.saved[p] == nil {
+			continue
+		}
 		open, state := p.Counts()[pools.Handle] > 0, p.SleepState()
 		canWake := state.Suspended() && (open || s.together[p])
 		if wanted := canWake || state.InTransition() || open && p.ReadOnly; !wanted {

@@ -107,25 +107,33 @@ func (s *Sleeper) resume(ctx context.Context, st *heap.State, group []*heap.Pool
 		if err := st.Resume(payer, all, size); err != nil {
 			return err
 		}
-		return fill(st, inBatches(layouts), s.toRestore(st, group))
+		return fill(st, layouts, s.toRestore(st, group))
 	})
 }
 
-// inBatches cuts layouts short enough that the first is mapped at once, and long enough that
-// copying one takes longer than mapping the next.
-func inBatches(layouts []layout) (batches []layout) {
+// fill maps pages in batches, while the contents of the earlier ones are on their way. Mapping them all first would add
+// a fifth to a wake. Pages that have no contents come last, since the host is free to map them while the copies run.
+func fill(st *heap.State, layouts []layout, saved transfers) (err error) {
+	// The first batch is mapped at once, and copying one takes longer than mapping the next.
 	const pagesInBatch = 16
+	var batches, empty []layout
 	for _, l := range layouts {
-		for bindings := range slices.Chunk(l.bindings, pagesInBatch) {
+		var with, without []pages.Binding
+		for _, b := range l.bindings {
+			if len(saved.appendWithin(nil, l.r.Span(b.Run()))) > 0 {
+				with = append(with, b)
+			} else {
+				without = append(without, b)
+			}
+		}
+		for bindings := range slices.Chunk(with, pagesInBatch) {
 			batches = append(batches, layout{l.r, bindings})
 		}
+		empty = append(empty, layout{l.r, without})
 	}
-	return batches
-}
-
-// fill maps each batch while the contents of the earlier ones are on their way. Mapping
-// them all first would add a fifth to a wake.
-func fill(st *heap.State, batches []layout, saved transfers) (err error) {
+	// The home range's are the very last. Once mapped, those that no pool owns could go at any trim, so no later step may fail.
+	slices.Reverse(empty)
+	batches = append(batches, empty...)
 	mapped, copies := 0, copier{st: st, toDevice: true}
 	for ; mapped < len(batches) && err == nil; mapped++ {
 		l := batches[mapped]

@@ -29,8 +29,8 @@ type Graphs interface {
 	WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error)
 	// Windows returns the address ranges of the pool's graphs.
 	Windows(*heap.State, *heap.Pool) []*pages.Range
-	// Registered reports whether NCCL may have its own mapping of the pool's pages, for a live graph.
-	Registered(*heap.State, *heap.Pool) bool
+	// Registered returns the pools of whose pages NCCL may have its own mapping, for a live graph.
+	Registered(*heap.State) []*heap.Pool
 }
 
 // Sleeper puts one allocator's pools to sleep.
@@ -75,7 +75,7 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 // sleep puts a group of pools to sleep, or changes nothing. awaitWork waits for all work that may touch their memory.
 // lastChance is called once nothing else can fail.
 func (s *Sleeper) sleep(st *heap.State, group []*heap.Pool, discard []pools.ID, awaitWork, lastChance func() error) error {
-	defer s.DropUnneeded(st)
+	defer s.DropUnneeded(st, group...)
 	st.SetSleepState(pages.FallingAsleep, group...)
 	err := awaitWork()
 	if err == nil {
@@ -146,7 +146,7 @@ func shedPlain(st *heap.State, group []*heap.Pool) error {
 // Wake gives a sleeping pool its pages again, or leaves all of it asleep.
 func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
-		switch err := fault.RequireContext(ctx); {
+		switch err := awaitKept(ctx, st, p); {
 		case err != nil:
 			return err
 		case p.Awake():
@@ -161,6 +161,15 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 	})
 }
 
+// awaitKept comes before a wake. Work may have gone on in the pages that a pool had to keep, so
+// what has been freed in such a pool can go only after a wait. It drops the heap's lock.
+func awaitKept(ctx context.Context, st *heap.State, some ...*heap.Pool) error {
+	if err := fault.RequireContext(ctx); err != nil || !slices.ContainsFunc(some, (*heap.Pool).KeepsPages) {
+		return err
+	}
+	return st.Await(ctx, st.Heap().Device.Whole().Now())
+}
+
 var errInTransition = fmt.Errorf("%w: a pool is falling asleep or waking", fault.ErrBusy)
 
 // wake wakes a group of pools, or leaves them all asleep.
@@ -169,7 +178,7 @@ func (s *Sleeper) wake(ctx context.Context, st *heap.State, group []*heap.Pool) 
 	outcome := pages.Asleep
 	defer func() { // also if the out-of-memory hook panics
 		st.SetSleepState(outcome, group...)
-		s.DropUnneeded(st)
+		s.DropUnneeded(st, group...)
 	}()
 	if err := s.resume(ctx, st, group); err != nil {
 		return err

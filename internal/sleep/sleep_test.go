@@ -23,7 +23,7 @@ type graphs struct {
 }
 
 func (g *graphs) WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error) { return g.work, g.err }
-func (*graphs) Registered(*heap.State, *heap.Pool) bool                   { return false }
+func (*graphs) Registered(*heap.State) []*heap.Pool                       { return nil }
 
 func (*graphs) Windows(*heap.State, *heap.Pool) []*pages.Range { return nil }
 

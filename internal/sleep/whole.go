@@ -1,6 +1,7 @@
 package sleep
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -35,15 +36,12 @@ func (s *Sleeper) SleepAll(ctx context.Context, h *heap.Heap, discard []pools.ID
 			return fmt.Errorf("%w: sleep", fault.ErrCapturing)
 		}
 		var group []*heap.Pool
-		var registered bool
+		registered := setOf(s.graphs.Registered(st))
 		for _, p := range st.Pools() {
 			switch {
 			case !p.Awake(): // it has gone to sleep by itself
-			case needsPlain(p):
+			case needsPlain(p) || registered[p]:
 				st.SetSleepState(pages.Resting, p)
-			case s.graphs.Registered(st, p):
-				st.SetSleepState(pages.Resting, p)
-				registered = true
 			default:
 				group = append(group, p)
 			}
@@ -66,7 +64,7 @@ func (s *Sleeper) SleepAll(ctx context.Context, h *heap.Heap, discard []pools.ID
 			s.endRest(st)
 			return err
 		}
-		slept = account(st, before, registered)
+		slept = account(st, before, len(registered) > 0)
 		return nil
 	})
 	return slept, err
@@ -106,7 +104,7 @@ func account(st *heap.State, before int64, anyRegistered bool) Slept {
 // WakeAll wakes every pool but those to leave, which must be able to sleep alone. If it fails, none has woken.
 func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) error {
 	return h.Exclusive(func(st *heap.State) error {
-		if err := s.checkSettled(ctx, st); err != nil {
+		if err := cmp.Or(awaitKept(ctx, st, st.Pools()...), s.checkSettled(ctx, st)); err != nil {
 			return err
 		}
 		var group []*heap.Pool
@@ -119,7 +117,7 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 				group = append(group, p)
 			}
 		}
-		if len(group) > 0 {
+		if len(group) > 0 || h.Asleep() { // the pages that no pool owns may be all that sleeps
 			if _, size := distinctPages(s.layouts(st, group, true)); !st.HasRoom(st.PayerFor(group), size) {
 				st.ForgetIdle()
 			}
@@ -136,5 +134,5 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 func (s *Sleeper) endRest(st *heap.State) {
 	st.SetSleepState(pages.Awake, slices.DeleteFunc(st.Pools(), func(p *heap.Pool) bool { return p.SleepState() != pages.Resting })...)
 	s.together = nil
-	s.DropUnneeded(st)
+	s.DropUnneeded(st, st.Pools()...)
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import re
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
@@ -97,7 +98,7 @@ _PROTOTYPES = {
 
 def checked_size(size: int, what: str, least: int = 1) -> int:
     """Returns a number of bytes that ctypes will not cut short."""
-    if not least <= size <= NO_BOUND:
+    if not least <= operator.index(size) <= NO_BOUND:
         raise ValueError(f"{what} of {size} bytes")
     return size
 

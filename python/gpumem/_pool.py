@@ -56,7 +56,14 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        _entered.pools.pop()[1].close()
+        # Generators and coroutines can leave out of order. The pools that were entered later then stay entered.
+        pool, routes = _entered.pools.pop()
+        routes.close()
+        if pool is not self:
+            try:
+                self.__exit__()
+            finally:
+                pool.__enter__()
 
     def set_limit(self, size: int | None) -> None:
         """Bounds the bytes of the pool's tensors and arrays. None lifts the bound."""

@@ -4,9 +4,12 @@ import contextlib
 import ctypes
 import threading
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import _imports, _library
+
+if TYPE_CHECKING:
+    from ._pool import Pool
 
 # Whether any memory may be asleep. It spares each replay of a graph a call of the library.
 _any_asleep = False
@@ -28,10 +31,6 @@ class Slept(NamedTuple):
     """The pinned host memory that holds the contents."""
     stayed: dict[str, int]
     """What is still on the devices, by the reason."""
-
-
-class _Pool(Protocol):
-    id: int
 
 
 def check_graph(graph: int) -> None:
@@ -62,12 +61,12 @@ def falling_asleep() -> Iterator[int]:
         yield sum(library.prepare_sleep() for library in libraries)
 
 
-def _ids(pools: Iterable[_Pool]) -> tuple[object, int]:
+def _ids(pools: Iterable["Pool"]) -> tuple[object, int]:
     ids = [pool.id for pool in pools]
     return (ctypes.c_uint64 * len(ids))(*ids), len(ids)
 
 
-def sleep(*, discard: Iterable[_Pool] = ()) -> Slept:
+def sleep(*, discard: Iterable["Pool"] = ()) -> Slept:
     """Moves every tensor, array and graph of this process off its GPUs, and keeps their addresses.
 
     Until `wake`, a kernel that touches one of them ends the CUDA context. An allocation or a graph's replay raises an
@@ -78,11 +77,11 @@ def sleep(*, discard: Iterable[_Pool] = ()) -> Slept:
     with falling_asleep() as elsewhere:
         _library.load().call("sleep", *_ids(discard), slept)
     stayed = {reason: getattr(slept, field) for field, reason in _REASONS.items()}
-    stayed["pools with an allocator of their own, such as those registered with NCCL"] = elsewhere
+    stayed["other allocators, such as those of pools that have one of their own or are registered with NCCL"] = elsewhere
     return Slept(slept.released, slept.saved, {reason: size for reason, size in stayed.items() if size})
 
 
-def wake(*, leave: Iterable[_Pool] = ()) -> None:
+def wake(*, leave: Iterable["Pool"] = ()) -> None:
     """Brings back all that is asleep, except the pools to `leave`, at the same addresses and with the same bytes.
 
     If there is no room it raises `OutOfMemoryError`, loses nothing, and can be called again.

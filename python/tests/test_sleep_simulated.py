@@ -73,6 +73,31 @@ def test_pools_nest_belong_to_a_thread_and_have_limits(cupy, pool):
 
 
 @simulated()
+def test_a_pool_that_is_left_out_of_order_leaves_the_later_one_entered(cupy, pool):
+    first, second = gpumem.Pool("first"), gpumem.Pool("second")
+    first.__enter__()
+    with second:
+        first.__exit__()
+        held = [cupy.cuda.alloc(MIB)]
+    held.append(cupy.cuda.alloc(MIB))
+    assert (first.memory()["live"], second.memory()["live"]) == (0, MIB)
+
+
+@simulated()
+def test_a_pools_limit_covers_its_elastic_arrays_too(cupy, pool):
+    with gpumem.Pool("kv", limit=100 * MIB) as kv:
+        cache = gpumem.elastic((256, MIB), "b")
+        cache.back(0, 90)
+        with pytest.raises(MemoryError):
+            cupy.cuda.alloc(20 * MIB)
+        with pytest.raises(gpumem.OutOfMemoryError):
+            cache.back(90, 120)
+    assert kv.memory()["live"] == 90 * MIB
+    del cache
+    assert kv.memory()["live"] == 0
+
+
+@simulated()
 def test_elastic_array_has_memory_under_its_rows_until_it_goes(cupy, pool):
     with gpumem.Pool("kv") as kv:
         cache = gpumem.elastic((100_000, 16, 1024), "h")  # 32 KiB a row, and larger than the device
@@ -119,6 +144,7 @@ def test_bad_arguments_name_the_cause(cupy, pool):
         (ValueError, "read-only", lambda: gpumem.Pool("a", plain=True, read_only=True)),
         (ValueError, "null", lambda: gpumem.Pool("a\0b")),
         (ValueError, "a limit of 0", lambda: gpumem.Pool("a", limit=0)),
+        (TypeError, "float", lambda: gpumem.Pool("a", limit=1e9)),
         (gpumem.Error, "no device 7", lambda: gpumem.Pool("a", device=7)),
         (gpumem.Error, "another kind", lambda: (gpumem.Pool("b"), gpumem.Pool("b", plain=True))),
         (gpumem.Error, "able to sleep", lambda: gpumem.Pool("c", plain=True).sleep()),

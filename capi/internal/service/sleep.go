@@ -78,10 +78,12 @@ func (s *Service) SleepAll(discard []ID) (total sleep.Slept, err error) {
 	}
 	s.sleeping.Lock()
 	defer s.sleeping.Unlock()
-	if s.asleep.Load() {
+	wasAsleep := s.asleep.Load() // as it is after a wake that found room on only some devices
+	s.setAsleep(true)
+	awake := slices.DeleteFunc(slices.Collect(s.inUse), func(d *device) bool { return wasAsleep && d.heap.Asleep() })
+	if wasAsleep && len(awake) == 0 {
 		return total, alloc.ErrAsleep
 	}
-	s.setAsleep(true)
 	// Each device gets ready and then calls the next, so the last is the first to let its memory go.
 	var sleepEach func([]*device) error
 	sleepEach = func(rest []*device) error {
@@ -95,8 +97,8 @@ func (s *Service) SleepAll(discard []ID) (total sleep.Slept, err error) {
 		total.Add(slept)
 		return err
 	}
-	if err = sleepEach(slices.Collect(s.inUse)); err != nil {
-		s.setAsleep(false)
+	if err = sleepEach(awake); err != nil {
+		s.setAsleep(wasAsleep)
 	}
 	return total, err
 }
@@ -147,9 +149,17 @@ func (s *Service) CheckAwake(id ID) (err error) {
 		})
 	}
 	for d := range s.inUse {
+		d.keepUp()
 		d.heap.Inspect(func(st *heap.State) {
-			if i := slices.IndexFunc(st.Pools(), func(p *heap.Pool) bool { return !p.Awake() }); i >= 0 {
-				err = fmt.Errorf("%w: the graph may use pool %q", alloc.ErrAsleep, st.Pools()[i].Name)
+			for _, p := range st.Pools() {
+				if p.Awake() || err != nil {
+					continue
+				}
+				if stats := st.PoolStats(p); stats.Handles > 0 {
+					err = fmt.Errorf("%w: the graph may use pool %q", alloc.ErrAsleep, p.Name)
+				} else if stats.Live > 0 {
+					err = fmt.Errorf("%w: the graph may use pool %q, which was closed in its sleep and still has buffers", alloc.ErrAsleep, p.Name)
+				}
 			}
 		})
 	}

@@ -98,9 +98,7 @@ func (a *Arena) Reissue(p cuda.DevicePtr, n int64) (found bool) {
 	b.Stamp = a.epoch.Load()
 	size := pages.RoundUp(n, ExternalStep)
 	if surplus := b.Size - size; surplus > 0 {
-		if a.ExternalBytes != nil {
-			a.ExternalBytes.Add(-surplus)
-		}
+		a.addExternalBytes(-surplus)
 		a.List()
 		a.put(a.set.Split(i, size), a.epoch.Load())
 	}
@@ -108,13 +106,18 @@ func (a *Arena) Reissue(p cuda.DevicePtr, n int64) (found bool) {
 	return true
 }
 
+func (a *Arena) addExternalBytes(delta int64) {
+	if a.ExternalBytes != nil {
+		a.ExternalBytes.Add(delta)
+	}
+}
+
 func (a *Arena) tally(sign int64, b *blocks.Block) {
 	if a.Sparse != nil {
+		a.addExternalBytes(sign * a.Sparse.Owned().Size())
 		return
 	}
-	if a.ExternalBytes != nil {
-		a.ExternalBytes.Add(sign * b.Size)
-	}
+	a.addExternalBytes(sign * b.Size)
 	if b.Marks&freeCounted != 0 {
 		return
 	}

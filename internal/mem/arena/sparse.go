@@ -17,6 +17,7 @@ import (
 func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 	a.Sparse.Own(run)
 	a.counts.Live += run.Size()
+	a.addExternalBytes(run.Size())
 	a.counts.PeakLive = max(a.counts.PeakLive, a.counts.Live)
 	a.logUnits(snapshot.Alloc, a.set.At(i), run, 0)
 }
@@ -25,6 +26,7 @@ func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 func (a *Arena) Vacate(i blocks.Index, run pages.Run) {
 	a.Sparse.Disown(run)
 	a.counts.Live -= run.Size()
+	a.addExternalBytes(-run.Size())
 	a.logUnits(snapshot.Free, a.set.At(i), run, 0)
 }
 

@@ -272,7 +272,7 @@ func aliasesOf(addr cuda.DevicePtr, runs []Run) iter.Seq2[int, cuda.DevicePtr] {
 
 func (r *Range) sideBySide(addr cuda.DevicePtr, runs []Run) (mappings []mapping) {
 	for unit, alias := range aliasesOf(addr, runs) {
-		if b := r.slot(unit).Binding; b.Page != nil && b.Unit == unit && !b.Page.suspended() {
+		if b := r.slot(unit).Binding; b.Page != nil && b.Unit == unit && !b.Page.suspended() && !r.dormant.Has(unit) {
 			mappings = append(mappings, mapping{alias, b.Page})
 		}
 	}

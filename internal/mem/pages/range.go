@@ -20,7 +20,7 @@ type Range struct {
 	extents   []extent
 	backed    Units                  // the units that have a page
 	owned     Units                  // the units in a segment
-	dormant   Units                  // the units whose page has no memory until a wake
+	dormant   Units                  // the units whose page is not mapped until a wake
 	idle      Units                  // the units that have memory and no owner, with no empty word at the end
 	idleUnits int                    // how many those are
 	fine      Units                  // the units that are a whole page

@@ -116,6 +116,6 @@ def test_trainer_and_generator_take_turns(python):
     result = python("-m", "gpumem", Path(__file__).parents[3] / "examples/take_turns.py")
     print(result.stdout)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Generated") == 3 and f"Generated {list(range(9))}" in result.stdout
+    assert result.stdout.count("as the trainer does") == 3 and f"Generated {list(range(9))}" in result.stdout
     released = [int(line.split()[4].replace(",", "")) for line in result.stdout.splitlines() if "gave up" in line]
     assert min(released) * MIB > torch.cuda.mem_get_info()[1] / 2
