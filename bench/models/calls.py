@@ -300,11 +300,6 @@ def back_rows() -> float:
     return once(lambda: grow(first)) / 20
 
 
-def empty_budget() -> None:
-    with gpumem.budget():
-        empty()
-
-
 def save_snapshot() -> float:
     path = str(helper.FOLDER / "snapshot")
     return ours_or(lambda: gpumem.save_snapshot(path), lambda: torch.cuda.memory._dump_snapshot(path))()
@@ -373,7 +368,6 @@ OTHERS: dict[str, Row] = {
     "`torch.empty` in a `gpumem.Pool`, against a `MemPool`": in_named_pool,
     "`gpumem.sleep`, `wake` with 12 MB more, against moving those": hand_over_small,
     "`back` of 3 MB in a cache of 500, against `cat`": back_rows,
-    "`gpumem.budget`, against `synchronize` and `empty_cache`": ours_or(empty_budget, wait_and_empty),
     "`gpumem.set_headroom`, against `mem_get_info`": ours_or(lambda: gpumem.set_headroom(0), torch.cuda.mem_get_info),
     "CuPy's `Device.synchronize`": lambda: seconds(cupy.cuda.Device().synchronize),
     "CuPy's `malloc`": cupy_pool("malloc", 4096),

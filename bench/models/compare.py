@@ -34,10 +34,10 @@ SECTIONS = {
     "sharing": [PAIRED, "gpumem", "default"],
     "others": ["gpumem", "default"],
     "crowded": ["gpumem", "default"],
-    "handover": ["gpumem", "default"],
     "models": [*MODES],
     "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
     "batch": [*MODES],
+    "handover": ["gpumem", "default"],  # last, since its budget lasts for the rest of the process
 }
 
 # A model, how many pairs of its passes are timed, and gpumem's limit as a multiple of live.
@@ -213,12 +213,15 @@ class Run:
             line([*row(label, [ours, theirs], 3), f"{theirs / ours:.2f}x"])
 
     def handover(self, sides: Sequence[Side]) -> None:
-        reset(sides)
-        ours, theirs = (together([side], "hand_over")[0] for side in sides)
-        heading("Milliseconds, with 16 GiB live", "`sleep`, `wake`", "`.cpu()`, `.cuda()`", "Their ratio")
+        results = []
+        for side, limit in ((sides[0], 30 << 30), (sides[0], None), (sides[1], None)):
+            reset(sides)
+            results += together([side], "hand_over", limit)
+        limited, ours, theirs = results
+        heading("Milliseconds, with 16 GiB live", "`sleep`, `wake`", "`.cpu()`, `.cuda()`", "Their ratio", "`sleep`, `wake` under 30 GiB")
         for label in () if "failed" in ours else ours:
-            mine, peer = 1000 * get(ours, label), 1000 * get(theirs, label)
-            line([*row(label, [mine, peer], 1), f"{peer / mine:.2f}x"])
+            mine, peer, tight = (1000 * get(figures, label) for figures in (ours, theirs, limited))
+            line([*row(label, [mine, peer], 1), f"{peer / mine:.2f}x", f"{tight:,.1f}" if label in limited else ""])
 
     def models(self, sides: Sequence[Side]) -> None:
         times, sums = [], [0.0, 0.0]

@@ -155,8 +155,10 @@ class Worker:
             raise RuntimeError(f"tensors {wrong} arrived with wrong values")
         return {"opening": (middle - start) / len(own), "receiving": (end - start) / len(own)}
 
-    def hand_over(self) -> Figures:
+    def hand_over(self, limit: int | None) -> Figures:
         """Leaves the GPU and comes back three times, in a training job with 16 GiB live. It times the steps in between too."""
+        if calls.on_gpumem():
+            gpumem.set_limit(limit)
         step, tensors = workloads.job_of_16_gib()
         times: dict[str, list[float]] = {
             "before": [calls.once(step) for _ in range(7)][2:],
@@ -173,6 +175,11 @@ class Worker:
             times["later"] += [calls.once(step) for _ in range(3)]
         live = torch.cuda.memory_allocated()
         host, device = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True), torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+
+        def budgeted_step() -> None:
+            with gpumem.budget() if calls.on_gpumem() else contextlib.nullcontext():
+                step()
+
         return {
             "Leaving, the first time": times["away"][0],
             "Leaving, later": max(times["away"][1:]),
@@ -184,7 +191,7 @@ class Worker:
             "A step before": statistics.median(times["before"]),
             "The first step after coming back": statistics.median(times["first"]),
             "The next three": statistics.median(times["later"]),
-        }
+        } | ({} if limit else {"A step in `gpumem.budget()`": calls.once(budgeted_step)})
 
     def graph_pool(self, order: str) -> Figures:
         counts = sorted(workloads.GRAPH_TOKENS, reverse=order == "falling")
