@@ -39,7 +39,7 @@ type Sleeper struct {
 	host   *pinned.Cache
 	saved  map[*heap.Pool]*hostCopy
 	kernel kernel
-	// changing is set while the whole allocator is falling asleep, which may be with no pool in transition.
+	// changing is set while the whole allocator is falling asleep or waking, which may be with no pool in transition.
 	changing bool
 	// together has the pools that went to sleep with the whole allocator, and so wake with it even if they have no handle.
 	together map[*heap.Pool]bool

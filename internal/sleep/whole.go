@@ -107,6 +107,8 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 		if err := cmp.Or(awaitKept(ctx, st, st.Pools()...), s.checkSettled(ctx, st)); err != nil {
 			return err
 		}
+		s.changing = true
+		defer func() { s.changing = false }()
 		var group []*heap.Pool
 		for _, p := range st.Pools() {
 			left := slices.Contains(leave, p.ID())
