@@ -8,6 +8,7 @@ import gpumem
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -54,7 +55,8 @@ def test_an_elastic_cache_under_attention_and_a_graph_costs_what_is_backed():
 
     def attend(start):
         keys = cache.tensor[start : start + 100]
-        return torch.nn.functional.scaled_dot_product_attention(query, keys, keys)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):  # cuDNN's kernel gives other bits from call to call, on any allocator
+            return torch.nn.functional.scaled_dot_product_attention(query, keys, keys)
 
     cache.back(0, 100)
     cache.tensor[:100].normal_()
