@@ -2,6 +2,7 @@ package fuzz
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 
@@ -69,7 +70,7 @@ func (m *machine) sleepAll(args) {
 		m.refused("Sleep during a capture", err, alloc.ErrCapturing)
 		return
 	}
-	if !m.ok(err) {
+	if m.has(integrated) && errors.Is(err, alloc.ErrOutOfMemory) || !m.ok(err) { // there, the copy needs the device's own memory
 		return
 	}
 	m.asleep = true

@@ -86,7 +86,7 @@ func allowance(transient int64) int64 {
 	return pages.RoundUp(least+transient/parts, pages.UnitSize)
 }
 
-// settle waits for every stream's work, and takes the caches' idle memory from them.
+// settle waits for every stream's work, and takes the caches' idle memory from them. It drops the heap's lock.
 func settle(ctx context.Context, st *State) error {
 	h := st.heap
 	if err := cmp.Or(h.Err(), context.Cause(ctx)); err != nil {
@@ -95,11 +95,14 @@ func settle(ctx context.Context, st *State) error {
 	if err := st.Await(ctx, h.AllWork()...); err != nil {
 		return err
 	}
+	st.SweepAll()
+	if st.store.Paged { // the working set is set aside in pages, which need the room of these segments
+		st.freeIdlePlain(0, 0)
+	}
 	if h.Asleep() {
 		return fault.ErrAsleep
 	}
-	st.SweepAll()
-	return nil
+	return h.Err()
 }
 
 // setAside changes the working set, and reserves it.
