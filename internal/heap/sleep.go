@@ -13,9 +13,6 @@ import (
 // Asleep reports whether the whole allocator sleeps, or is on its way to or from sleep. The default pool sleeps only then.
 func (h *Heap) Asleep() bool { return !h.state.defaultPool.Awake() }
 
-// Pools returns the pools that are in use or still hold memory, in order.
-func (st *State) Pools() []*Pool { return st.sortedPools() }
-
 // Segments yields all segments in order of address, each with its cache.
 func (st *State) Segments() iter.Seq2[*Cache, *arena.Segment] {
 	return func(yield func(*Cache, *arena.Segment) bool) {

@@ -28,7 +28,7 @@ type GraphInfo struct {
 // rest with none, so that a long history holds nobody up. It must be called once.
 func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snapshot) {
 	var events history.View
-	s, windows, unowned := st.outline(st.sortedPools(), graphs)
+	s, windows, unowned := st.outline(st.Pools(), graphs)
 	if free, _, err := st.DeviceUse(); err == nil {
 		s.Device.Free = free
 	}

@@ -70,12 +70,13 @@ func (st *State) PoolStats(p *Pool) snapshot.PoolStats {
 	return snapshot.PoolStats{Pool: describePool(p), Tally: st.tally(p)}
 }
 
-func (st *State) sortedPools() []*Pool {
+// Pools returns the pools that are in use or still hold memory, in order.
+func (st *State) Pools() []*Pool {
 	return slices.SortedFunc(maps.Values(st.pools), func(a, b *Pool) int { return cmp.Compare(a.ID(), b.ID()) })
 }
 
 // Stats returns the allocator's counters, but for those of pinned memory.
-func (st *State) Stats() snapshot.Stats { return st.stats(slices.Values(st.sortedPools()), true) }
+func (st *State) Stats() snapshot.Stats { return st.stats(slices.Values(st.Pools()), true) }
 
 // Totals is Stats without the list of pools, which takes most of its time.
 func (st *State) Totals() snapshot.Stats { return st.stats(maps.Values(st.pools), false) }
