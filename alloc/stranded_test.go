@@ -39,6 +39,24 @@ func TestSmallBuffersPinNoLargePages(t *testing.T) {
 	}
 }
 
+// Only two buffers of 0.7 MiB fit in a unit, so they must lie across units, also while large buffers grow between them.
+func TestSmallBuffersPackDensely(t *testing.T) {
+	for _, size := range []int64{300 * KiB, 410 * KiB, 513 * KiB, 683 * KiB, 810 * KiB, 1000 * KiB} {
+		const count = 2000
+		live := count * (size + 4*MiB)
+		for _, limit := range []int64{0, live + 4*MiB} {
+			f := openSim(t, sim.Config{Memory: 80 * GiB}, alloc.Config{Limit: limit})
+			s := f.Lease()
+			var all []alloc.Buffer
+			for range count {
+				all = append(all, f.Alloc(s, size), f.Alloc(s, 4*MiB))
+			}
+			atMost(t, fmt.Sprint("the waste of buffers of ", size), f.Stats().Reserved-live, 32*MiB)
+			f.Free(all...)
+		}
+	}
+}
+
 // Keeping the two kinds apart must not make a program hold the peak of each.
 func TestSmallAndLargeBuffersTakeOverEachOthersMemory(t *testing.T) {
 	f := openSim(t, sim.Config{}, alloc.Config{})

@@ -124,15 +124,14 @@ func (a *Arena) resize(delta int64, class blocks.Class) {
 	}
 }
 
-// Adopt adds free memory whose last work is before a stamp.
-// Large runs join their neighbours. Small ones stay apart, which keeps the walk
-// from an address to its block short.
+// Adopt adds free memory whose last work is before a stamp. It joins the runs of its class on either
+// side, so that a buffer can lie across two units. Otherwise buffers of 0.7 MiB would leave a third of each unit empty.
 func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	a.resize(span.Size, class)
 	a.ages.note(span.Addr, span.Size, stamp)
 	index := a.shared.Index
 	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
-		if class != blocks.Small && !a.Whole {
+		if !a.Whole {
 			if s := index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
 				return s, s.Owner.Run
 			}

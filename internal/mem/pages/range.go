@@ -42,6 +42,9 @@ func NewRange(device *timeline.Device, addresses Addresses, usual int64) *Range 
 	return &Range{device: device, access: device.Access(), addresses: addresses, usual: RoundUp(usual, UnitSize)}
 }
 
+// UsualExtent returns how many bytes of addresses the range takes at a time.
+func (r *Range) UsualExtent() int64 { return r.usual }
+
 // Extend adds an extent with room for at least n units.
 func (r *Range) Extend(n int) error {
 	need := int64(n+1) * UnitSize

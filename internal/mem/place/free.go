@@ -110,7 +110,7 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	var found search
 	var spared int64
 	for hole := range j.Arena.LargestHoles(class, least) {
-		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= j.smallShare() {
+		if class == blocks.Small && j.Class() == blocks.Large && !j.Tight && spared+hole.Size <= j.smallSlack() {
 			spared += hole.Size
 			continue
 		}

@@ -57,7 +57,7 @@ func (r *Region) growInPlace(j *Job, e extension) (arena.Ref, error) {
 	if e.fit.size() > 0 {
 		return r.contiguous(j, e.fit, e.growth)
 	}
-	growth, err := r.Range.Vacancy(e.growth.Len(), j.firstUnit())
+	growth, err := r.Range.Vacancy(e.growth.Len(), j.firstUnit(r.Range))
 	if err != nil {
 		return 0, err
 	}

@@ -17,7 +17,7 @@ func TestGrowthContinuesTheLastHoleAndEndsWithTheBuffer(t *testing.T) {
 	r := newRig(t)
 	refs := r.alloc(5*mib, 5*mib, 30*mib)
 	equal(r, "the gap after the first buffer", r.addr(refs[1]), r.addr(refs[0]).Add(5*mib))
-	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 30]")
+	equal(r, "pages", fmt.Sprint(r.pageSizes(0)), "[6 4 16 14]")
 }
 
 func TestGrowthJoinsTwoHoles(t *testing.T) {
@@ -45,7 +45,7 @@ func TestOnlyATightJobTakesTheSmallBuffersIdlePages(t *testing.T) {
 
 func TestFirstPagesFollowTheBuffersSize(t *testing.T) {
 	r := newRig(t)
-	for _, c := range []struct{ size, page int64 }{{32, 32}, {1024, 8}, {128, 16}, {30, 30}, {1024, 8}} {
+	for _, c := range []struct{ size, page int64 }{{32, 16}, {1024, 8}, {128, 16}, {14, 14}, {1024, 8}} {
 		from := r.Range.Used()
 		r.alloc(c.size * mib)
 		equal(r, fmt.Sprintf("the first page under %d MiB", c.size), r.pageSizes(from)[0], c.page)
@@ -63,6 +63,16 @@ func TestPagesDoubleWithEachGrowthAfterACalm(t *testing.T) {
 		for range 100 {
 			r.release(r.alloc(kib)...)
 		}
+	}
+}
+
+func TestDoubledPagesStayWithinASixteenthOfTheirBuffer(t *testing.T) {
+	r := newRig(t)
+	r.sizer.doublings = 2
+	for _, c := range []struct{ size, page int64 }{{128, 32}, {640, 40}, {2048, 64}} {
+		from := r.Range.Used()
+		r.alloc(c.size * mib)
+		equal(r, fmt.Sprintf("the first page under %d MiB", c.size), r.pageSizes(from)[0], c.page)
 	}
 }
 
@@ -180,10 +190,10 @@ func TestArenaThatOwnsPagesTakesThemWhole(t *testing.T) {
 	r := newRig(t)
 	r.release(r.alloc(16*mib, 16*mib)...)
 	r.disown()
-	r.Range.Own(pages.Run{Start: smallZone, End: smallZone + 1}) // by another pool
+	r.Range.Own(pages.Run{Start: smallZone(r.Range), End: smallZone(r.Range) + 1}) // by another pool
 	r.arena.OwnsPagesOf = r.Range
 	r.alloc(3 * mib)
-	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned().Runs())), "[{128 129} {136 144}]")
+	equal(r, "owned units", fmt.Sprint(slices.Collect(r.Range.Owned().Runs())), "[{1024 1025} {1032 1040}]")
 	equal(r, "holes that could leave", len(r.arena.Holes(nil, unit)), 0)
 }
 

@@ -4,8 +4,7 @@ import "github.com/gpumem/gpumem/internal/mem/pages"
 
 // A pageSizer chooses how large new pages may be, from how the range has grown.
 //
-// A buffer of modest size gets one page, since its memory mostly goes on to buffers of the same
-// size. A larger buffer's memory is soon cut up for others, and the gaps between those strand
+// A large buffer's memory is soon cut up for others, and the gaps between those strand
 // less in small pages. That matters most for the huge temporaries of a program that is starting,
 // whose memory goes to buffers that stay for good, such as an optimizer's state. A program that has
 // run for a while and then grows has met a larger input, and will stitch these pages again for the
@@ -17,7 +16,8 @@ import "github.com/gpumem/gpumem/internal/mem/pages"
 // up, to a step that doubles.
 //
 // Buffers of a few MiB that pile up with no free between them, such as a model's weights, would get
-// a page each. Their growth is rounded up too, since the next ones will use the surplus.
+// a page each. Their growth is rounded up too, since the next ones will use the surplus. Those of one unit
+// are left out: only pages of that size can go on to small buffers while their work is unfinished.
 type pageSizer struct {
 	doublings int
 	creeps    int // in a row
@@ -28,14 +28,15 @@ type pageSizer struct {
 }
 
 const (
-	// onePage is the largest buffer that gets a single page.
-	onePage = 2 * pages.UsualPageSize
-	// A buffer is huge if it is more than one part in so many of the range's memory.
+	// A buffer is huge if it is more than one part in so many of the range's memory, and more than maxStep.
 	hugeParts = 4
 
 	leastCalmFrees = 32
 	// After freeCreeps, each creep doubles the step of growth, so many times at most.
 	freeCreeps, stepDoublings = 8, 4
+	maxStep                   = unit << stepDoublings
+	// However often pages have doubled, one above maxStep is at most one part in so many of its buffer.
+	pagesInBuffer = 16
 	// From leastPile growths on, every second one doubles the step.
 	leastPile = 4
 )
@@ -47,10 +48,15 @@ func (s *pageSizer) step(j *Job) int64 {
 		return unit
 	case a.SharesPages || a.OwnsPagesOf != nil && a.Account.Limit() > 0: // the pool would pay for the surplus
 		return max(j.Step, unit)
-	case s.piled >= leastPile && s.piling(j) && j.Size() <= maxUnstitched:
+	case s.piled >= leastPile && s.piling(j) && j.Size() > unit && j.Size() <= maxUnstitched:
 		return max(j.Step, unit<<min(s.piled/2, stepDoublings))
 	}
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
+}
+
+// hasSurplus reports whether so many idle bytes are just what rounding has added for the next buffers of a pile.
+func (s *pageSizer) hasSurplus(j *Job, idle int64) bool {
+	return !j.Tight && s.piled >= leastPile && s.piling(j) && idle < maxStep
 }
 
 // piling reports whether the job's arena grew last, and has freed nothing since.
@@ -80,12 +86,14 @@ func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 	switch {
 	case s.creeps > freeCreeps: // no buffer of this size will come again
 		largest = pages.UsualPageSize
-	case j.Size() <= onePage:
-		largest = onePage
+	case j.Size() <= pages.UsualPageSize: // one page, also for what rounding adds
+		largest = maxStep
 	case j.Regrowing:
 		largest = max(largest, RegrownPageSize)
-	case s.doublings == 0 && j.Size() > backed.Size()/hugeParts:
+	case s.doublings == 0 && j.Size() > max(backed.Size()/hugeParts, maxStep):
 		largest /= 2
+	default:
+		largest = min(largest, max(maxStep, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	}
 	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes()))

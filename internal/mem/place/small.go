@@ -13,9 +13,12 @@ import (
 // Small buffers often outlive the large ones around them, as adapters do when a model's weights
 // are offloaded. So they go on fine pages, which are those of one unit, and pin nothing else.
 
-// smallZone is how many units at the start of a range only small buffers grow into. Among the
-// large buffers, their pages would cut long holes in two.
-const smallZone = 128
+// smallZone returns how many units at the start of a range only small buffers grow into. There they lie
+// side by side. Among the large buffers, their pages would cut long holes in two.
+func smallZone(r *pages.Range) int {
+	const least, most, parts = 128, 1024, 8
+	return min(max(pages.UnitsFor(r.UsualExtent()/parts), least), most)
+}
 
 // Small buffers may have one part in smallShareParts of their arena, and at least leastSmallShare.
 const smallShareParts, leastSmallShare = 64, 32 << 20
@@ -27,17 +30,20 @@ func NeedsFinePage(a *arena.Arena, size int64) bool {
 }
 
 // firstUnit returns the unit from which the job may grow.
-func (j *Job) firstUnit() int {
+func (j *Job) firstUnit(r *pages.Range) int {
 	if j.Arena.SharesPages || j.Class() == blocks.Small {
 		return 0
 	}
-	return smallZone
+	return smallZone(r)
 }
 
 // smallShare returns how much memory small buffers may have apart from large ones, unless the job
-// is tight. Up to this they grow beside free large pages, and large buffers leave their holes alone.
-// Otherwise the two classes could pass memory back and forth for ever.
+// is tight. Up to this they grow beside free large pages, which would be slow to exchange.
 func (j *Job) smallShare() int64 { return max(leastSmallShare, j.Arena.Size()/smallShareParts) }
+
+// smallSlack returns how much of the small buffers' free memory a large job leaves alone, unless it is tight.
+// Otherwise the two classes could pass memory back and forth for ever. All of it is waste at the program's peak.
+func (j *Job) smallSlack() int64 { return max(unit, j.Arena.Size()/256) }
 
 // smallBatch returns how many free units a small job takes at once. A forward pass can fill hundreds that
 // the last backward pass has left, and each would cost a miss. A pool with a limit would pay for the surplus.
@@ -55,7 +61,7 @@ func (f *freeMap) spareSmallZone(r *pages.Range, j *Job) {
 	if j.Class() != blocks.Large || j.Tight {
 		return
 	}
-	zone := pages.Run{End: j.firstUnit()}
+	zone := pages.Run{End: j.firstUnit(r)}
 	if position(f.units.Count(zone)) <= j.smallShare() {
 		for run := range r.Fine().RunsIn(zone) {
 			f.units.Remove(run)
@@ -66,6 +72,9 @@ func (f *freeMap) spareSmallZone(r *pages.Range, j *Job) {
 // placeSmall serves a job from a fine page: a free one, one for which a large page is exchanged,
 // or a new one. Only a tight job makes do with a part of a large page.
 func (r *Region) placeSmall(j *Job) (arena.Ref, error) {
+	if r.sizer.hasSurplus(j, r.Range.IdleBytes()) { // small buffers would cut it into pieces that fit neither kind
+		r.free.units.Remove(pages.Run{Start: smallZone(r.Range), End: r.Range.Used()})
+	}
 	for _, class := range [...]blocks.Class{blocks.Small, blocks.Large} {
 		r.free.addHoles(r.Range, j, class)
 		r.free.fine = r.free.units.Within(r.Range.Fine(), r.free.fine)

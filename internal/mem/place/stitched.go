@@ -111,7 +111,7 @@ func (r *Region) cover(j *Job, runs []pages.Run, offset int64) {
 func (r *Region) stitchAnew(j *Job, p plan) (_ arena.Ref, err error) {
 	var growth pages.Run
 	if p.growth > 0 {
-		if growth, err = r.Range.Vacancy(p.growth, j.firstUnit()); err != nil {
+		if growth, err = r.Range.Vacancy(p.growth, j.firstUnit(r.Range)); err != nil {
 			return 0, err
 		}
 	}
