@@ -87,9 +87,6 @@ func (s *Sleeper) savePool(st *heap.State, p *heap.Pool, all []arena.Content) er
 	}
 	saved := s.saved[p]
 	saved.keepOnly(all)
-	if err := s.makePlaces(st, saved, all); err != nil {
-		return err
-	}
 	sums := make([]uint64, len(all))
 	if p.ReadOnly && len(all) > 0 {
 		if found, err := s.checksums(st, all); err == nil {
@@ -98,15 +95,21 @@ func (s *Sleeper) savePool(st *heap.State, p *heap.Pool, all []arena.Content) er
 			st.Heap().Device.Log.Warn("gpumem: cannot tell what has changed in a read-only pool, so its sleep copies everything", "pool", p.Name, "error", err)
 		}
 	}
-	var stale []arena.Content
+	var stale, unplaced []arena.Content
 	for i, c := range all {
-		if sums[i] == 0 || sums[i] != saved.places[c].sum {
+		if at := saved.places[c]; at.chunk == nil {
+			unplaced = append(unplaced, c)
+		} else if sums[i] == 0 || sums[i] != at.sum {
 			stale = append(stale, c)
 			saved.setSum(c, 0) // in case its copy fails halfway
 		}
 	}
 	copies := copier{st: st}
-	if err := cmp.Or(copies.queue(saved.present(stale)), copies.finish()); err != nil {
+	err := copies.queue(saved.present(stale))
+	if err == nil {
+		err = s.saveAnew(saved, unplaced, &copies)
+	}
+	if err := cmp.Or(err, copies.finish()); err != nil {
 		return err
 	}
 	for i, c := range all {
@@ -141,29 +144,30 @@ func (h *hostCopy) keepOnly(all []arena.Content) {
 	h.places = places
 }
 
-// makePlaces pins chunks for the blocks that have no place. It drops the heap's lock.
-func (s *Sleeper) makePlaces(st *heap.State, saved *hostCopy, all []arena.Content) (err error) {
-	unplaced := slices.DeleteFunc(slices.Clone(all), func(c arena.Content) bool { return saved.places[c].chunk != nil })
-	var left, room int64
+// saveAnew gives blocks places in new chunks, and queues their copies. Pinning takes longer than copying, so
+// each chunk fills while the next is pinned. It drops the heap's lock.
+func (s *Sleeper) saveAnew(saved *hostCopy, unplaced []arena.Content, copies *copier) (err error) {
+	var left int64
 	for _, c := range unplaced {
 		left += c.Size
 	}
-	var ch *chunk
-	for _, c := range unplaced {
-		if room < c.Size {
-			var host pinned.Buffer
-			room = min(left, chunkSize)
-			if st.Unlocked(func() { host, err = s.host.Alloc(room) }); err != nil {
-				return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", left, err)
-			}
-			ch = &chunk{host.Memory()}
-			_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
-			saved.chunks[ch] = struct{}{}
+	for len(unplaced) > 0 && err == nil {
+		var host pinned.Buffer
+		room := min(left, chunkSize)
+		if copies.st.Unlocked(func() { host, err = s.host.Alloc(room) }); err != nil {
+			return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", left, err)
 		}
-		saved.places[c] = place{chunk: ch, addr: ch.Addr().Add(ch.Size() - room)}
-		left, room = left-c.Size, room-c.Size
+		ch, n := &chunk{host.Memory()}, 0
+		_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
+		saved.chunks[ch] = struct{}{}
+		for ; n < len(unplaced) && unplaced[n].Size <= room; n++ {
+			c := unplaced[n]
+			saved.places[c] = place{chunk: ch, addr: ch.Addr().Add(ch.Size() - room)}
+			left, room = left-c.Size, room-c.Size
+		}
+		err, unplaced = copies.queue(saved.present(unplaced[:n])), unplaced[n:]
 	}
-	return nil
+	return err
 }
 
 // toRestore returns the transfers that a group's wake needs. It leaves out the buffers that were freed in sleep,
