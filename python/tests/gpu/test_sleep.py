@@ -118,6 +118,41 @@ def test_what_stays_is_named_and_usable(own_allocator):
     assert plain.add_(custom).cpu().eq(2).all()
 
 
+def test_nccl_registers_a_plain_pools_tensors_and_uses_them_across_a_sleep(launch):
+    code = """
+import ctypes, gpumem, torch, torch.distributed as dist
+
+device = torch.device("cuda", 0)
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=device)
+communicator = ctypes.c_void_p(dist.group.WORLD._get_backend(device)._comm_ptr())
+nccl, driver = ctypes.CDLL("libnccl.so.2"), ctypes.CDLL("libcuda.so.1")
+
+def can_pass_to_peers(tensor):  # NCCL asks this when it hands a registered buffer to another rank
+    capable, is_legacy_ipc_capable = ctypes.c_int(), 10
+    assert driver.cuPointerGetAttribute(ctypes.byref(capable), is_legacy_ipc_capable, ctypes.c_void_p(tensor.data_ptr())) == 0
+    return bool(capable.value)
+
+with gpumem.Pool("buckets", plain=True):
+    sent, received = torch.arange(3 << 20, device=device), torch.zeros(3 << 20, dtype=torch.int64, device=device)
+handles = [ctypes.c_void_p(), ctypes.c_void_p()]
+for tensor, handle in zip((sent, received), handles):
+    address, size = ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes)
+    assert nccl.ncclCommRegister(communicator, address, size, ctypes.byref(handle)) == 0
+    assert handle.value and can_pass_to_peers(tensor)
+assert not can_pass_to_peers(torch.ones(1, device=device))
+right = []
+for _ in range(2):
+    dist.all_gather_into_tensor(received, sent.add_(1))
+    right.append(torch.equal(received, sent))
+    gpumem.sleep()
+    gpumem.wake()
+assert [nccl.ncclCommDeregister(communicator, handle) for handle in handles] == [0, 0]
+dist.destroy_process_group()
+print(right, int(received[0]))
+"""
+    assert launch(code).last == "[True, True] 2"
+
+
 def test_workspaces_stay_out_of_a_pool_whose_sleep_stops_only_its_graphs():
     x = torch.ones(512, 512, device="cuda")
     with gpumem.Pool("model", read_only=True) as weights:
