@@ -89,6 +89,16 @@ func TestServingOnSixStreamsSettles(t *testing.T) {
 	}
 }
 
+// After each wait for the device the streams share the idle memory out again. If the first ones took
+// it in place of their own holes, the last would grow.
+func TestStreamsWithUndeclaredUsesHoardLittle(t *testing.T) {
+	longTest(t)
+	tr := recording(t, "bert-streams")
+	if waste := wasteMiB(tr, replay(t, nil, tr, Options{UndeclaredUses: true})); waste > 3300 {
+		t.Errorf("it wastes %d MiB, want at most 3,300", waste)
+	}
+}
+
 func TestBusyWasteOnBothDevices(t *testing.T) {
 	longTest(t)
 	testdevice.Each(t, func(t *testing.T, d *testdevice.Device) {

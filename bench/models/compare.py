@@ -9,6 +9,7 @@ import contextlib
 import json
 import math
 import os
+import random
 import re
 import select
 import statistics
@@ -35,6 +36,7 @@ SECTIONS = {
     "others": ["gpumem", "default"],
     "crowded": ["gpumem", "default"],
     "models": [*MODES],
+    "processes": ["gpumem", "default"],  # and it starts more of each
     "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
     "batch": [*MODES],
     "handover": ["gpumem", "default"],  # last, since its budget lasts for the rest of the process
@@ -50,6 +52,9 @@ STEPS = [
     ("llama-finetune", 15, None),
     ("llama-finetune", 15, 1.1),
 ]
+
+# The models of small tensors, which are bound by the host, and how many passes of each are timed in each of so many processes.
+HOST_BOUND, PROCESSES = {"tiny-operations": 20, "qwen-generate": 15, "t5-small-batches": 20}, 4
 
 
 class Timing(NamedTuple):
@@ -243,6 +248,26 @@ class Run:
         heading("Milliseconds a step, in separate processes", *MODES, "Against the default", "Against the best")
         for cells in times:
             line(cells)
+
+    def processes(self, sides: Sequence[Side]) -> None:
+        """One process can be several percent slower than the next on the same allocator, so this compares several of each."""
+        more = [Side(side.mode, side.folder, False) for _ in range(PROCESSES - 1) for side in sides]
+        for side in more:
+            side.receive(START_SECONDS)
+        every = [*sides, *more]
+        random.Random(0).shuffle(every)
+        heading(f"Milliseconds a step, in {PROCESSES} processes each", *(side.mode for side in sides), "Ratio of their medians")
+        for name in filter(self.wanted, HOST_BOUND):
+            reset(every)
+            together(every, "build", name)
+            fastest: dict[str, list[float]] = {side.mode: [] for side in sides}
+            for side, each in zip(every, in_rounds(every, self.rounds or HOST_BOUND[name], "measure"), strict=True):
+                fastest[side.mode].append(least(get(figures, "ms") for figures in each))
+            ours, theirs = map(statistics.median, fastest.values())
+            line([name, *(", ".join(row("", sorted(each), 1)[1:]) for each in fastest.values()), f"{ours / theirs - 1:+.1%}"])
+        for side in more:
+            sides[0].failed |= side.failed
+            side.stop()
 
     def pool(self, sides: Sequence[Side]) -> None:
         heading("MiB in a pool of 23 graphs", "Live", *(side.mode for side in sides), "gpumem / live")

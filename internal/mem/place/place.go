@@ -100,7 +100,23 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 			return r.placeIntact(&job)
 		}
 	}
+	if r.wouldHoard(&job) {
+		own := job
+		own.OwnOnly, own.Source = true, nil
+		if ref, err := r.placeOrdinary(&own); err == nil {
+			return ref, nil
+		}
+	}
 	return r.placeOrdinary(&job)
+}
+
+// wouldHoard reports whether a job should stitch its arena's holes before it takes unowned memory, even in one piece.
+// What a stream with undeclared uses takes, it keeps until the program next waits for the device, and other
+// streams must grow meanwhile. Only a job that is large for its arena is worth the mapping.
+func (r *Region) wouldHoard(j *Job) bool {
+	const parts = 4
+	return j.Arena.Line().Undeclared && j.Size() > max(maxUnstitched, j.Arena.Size()/parts) && j.Size() <= j.Arena.Size() &&
+		r.Range.IdleBytes() > 0 && !j.OwnOnly && !j.Tight && !r.isAnnex && !j.Arena.SharesPages
 }
 
 // placeOrdinary serves a job from pages that buffers can share.
