@@ -200,3 +200,20 @@ func BenchmarkOpenFillClose(b *testing.B) {
 		})
 	}
 }
+
+// Small buffers lie in one long segment, and most addresses in these are far from any block's start.
+func BenchmarkLookupInsideBuffers(b *testing.B) {
+	const size = 700 * KiB
+	for _, n := range []int{1000, 100000} {
+		b.Run(fmt.Sprintf("sim/%d-buffers", n), func(b *testing.B) {
+			f := open(b, testdevice.Sim(b, sim.Config{Memory: 80 * GiB}), alloc.Config{})
+			s, next := f.Lease(), 0
+			live := f.allocMany(s, n, size)
+			defer f.Free(live...)
+			repeat(b, func() error {
+				next += 7919
+				return errOf(f.Lookup(f.On(s, live[next%n]).Add(size - 1)))
+			})
+		})
+	}
+}

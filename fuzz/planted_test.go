@@ -48,7 +48,7 @@ var plantedBugs = []plantedBug{
 	{"lent-buffer-has-no-past", "internal/graph/loan.go", "max(c.At(i).Stamp, h.began)", "min(c.At(i).Stamp, h.began)"},
 	{"launch-ignores-lent-work-elsewhere", "internal/graph/lend.go", "l.order.Follow(l.work)", ""},
 	{"host-copy-ignores-marks", "internal/sleep/contents.go", " || changed[c.Life]", ""},
-	{"host-copy-ignores-checksums", "internal/sleep/contents.go", "sums[i] != saved.places[c].sum", "saved.places[c].sum == 0"},
+	{"host-copy-ignores-checksums", "internal/sleep/contents.go", "sums[i] != at.sum", "at.sum == 0"},
 	{"child-graphs-not-read", "internal/graph/nodes/reader.go", "err = r.graph(child)", "_ = child"},
 	{"young-buffer-never-held", "internal/graph/ledger.go", "l.young, l.frontier = nil, now", "l.frontier = now"},
 	{"named-buffer-let-go-in-the-capture", "internal/graph/operands.go", " || c.reader.Names(d.Span)", ""},

@@ -202,9 +202,9 @@ func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if a.landmarks == nil {
 		a.landmarks = map[cuda.DevicePtr]blocks.Index{}
 	}
-	stretch := cuda.DevicePtr(pages.UsualPageSize)
-	if s.Owner.Class == blocks.Small {
-		stretch = 256 * blocks.Granule
+	stretch, reach := cuda.DevicePtr(pages.UsualPageSize), cuda.DevicePtr(0)
+	if s.Owner.Class == blocks.Small { // one block can cover many of these stretches, so it looks in earlier ones too
+		stretch, reach = 256*blocks.Granule, min(8*blocks.MaxSmall, p-s.Addr)
 	}
 	mark := func(p cuda.DevicePtr) cuda.DevicePtr { return p &^ (stretch - 1) }
 	usable := func(i blocks.Index) bool { return a.set.At(i).State > blocks.Edge && s.Contains(a.set.At(i).Addr) }
@@ -212,8 +212,11 @@ func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if !usable(i) {
 		i = a.set.At(s.Owner.Run.Head).Next
 	}
-	if near := a.landmarks[mark(p)]; usable(near) && mark(a.set.At(near).Addr) == mark(p) {
-		i = near
+	for back := cuda.DevicePtr(0); back <= reach; back += stretch {
+		if near := a.landmarks[mark(p-back)]; usable(near) && mark(a.set.At(near).Addr) == mark(p-back) {
+			i = near
+			break
+		}
 	}
 	for b := a.set.At(i); p < b.Addr || p >= b.End(); b = a.set.At(i) {
 		if i = b.Next; p < b.Addr {
