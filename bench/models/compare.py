@@ -36,7 +36,7 @@ SECTIONS = {
     "others": ["gpumem", "default"],
     "crowded": ["gpumem", "default"],
     "models": [*MODES],
-    "processes": ["gpumem", "default"],  # and it starts more of each
+    "processes": ["gpumem"],  # and it starts those that it times
     "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
     "batch": [*MODES],
     "handover": ["gpumem", "default"],  # last, since its budget lasts for the rest of the process
@@ -81,8 +81,9 @@ Figures = dict[str, Any]
 class Side:
     """A process that runs worker.py on one allocator."""
 
-    def __init__(self, mode: str, folder: str, with_helper: bool) -> None:
+    def __init__(self, mode: str, folder: str, with_helper: bool, deterministic: bool = True) -> None:
         self.mode, self.folder, self.with_helper = mode, folder, with_helper
+        self.deterministic = deterministic and mode != PAIRED
         self.failed = False
         self.start()
 
@@ -90,11 +91,11 @@ class Side:
         """Starts the process. Its first answer describes the machine."""
         launcher = ["-m", "gpumem"] if self.mode == "gpumem" else []
         settings = dict.fromkeys(("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"), MODES.get(self.mode, ""))
-        if self.mode != PAIRED:
-            settings["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # for deterministic results
+        if self.deterministic:
+            settings["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         command = [sys.executable, *launcher, str(Path(__file__).with_name("worker.py")), self.folder]
         self.process = subprocess.Popen(command, env=os.environ | settings, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.send("start", self.mode == PAIRED, self.with_helper)
+        self.send("start", self.mode == PAIRED, self.with_helper, self.deterministic)
 
     def send(self, *call: object) -> None:
         with contextlib.suppress(BrokenPipeError):  # receive reports it
@@ -251,21 +252,21 @@ class Run:
 
     def processes(self, sides: Sequence[Side]) -> None:
         """One process can be several percent slower than the next on the same allocator, so this compares several of each."""
-        more = [Side(side.mode, side.folder, False) for _ in range(PROCESSES - 1) for side in sides]
-        for side in more:
+        modes = ("gpumem", "default")
+        every = [Side(mode, sides[0].folder, False, deterministic=False) for mode in modes * PROCESSES]
+        for side in every:
             side.receive(START_SECONDS)
-        every = [*sides, *more]
         random.Random(0).shuffle(every)
-        heading(f"Milliseconds a step, in {PROCESSES} processes each", *(side.mode for side in sides), "Ratio of their medians")
+        heading(f"Milliseconds a step, in {PROCESSES} processes each", *modes, "Ratio of their medians")
         for name in filter(self.wanted, HOST_BOUND):
             reset(every)
             together(every, "build", name)
-            fastest: dict[str, list[float]] = {side.mode: [] for side in sides}
+            fastest: dict[str, list[float]] = {mode: [] for mode in modes}
             for side, each in zip(every, in_rounds(every, self.rounds or HOST_BOUND[name], "measure"), strict=True):
                 fastest[side.mode].append(least(get(figures, "ms") for figures in each))
             ours, theirs = map(statistics.median, fastest.values())
             line([name, *(", ".join(row("", sorted(each), 1)[1:]) for each in fastest.values()), f"{ours / theirs - 1:+.1%}"])
-        for side in more:
+        for side in every:
             sides[0].failed |= side.failed
             side.stop()
 

@@ -35,13 +35,13 @@ class Worker:
         self.held: list[object] = []
         self.allocators: dict[str, int] = {}  # their addresses, in the process that has two
 
-    def start(self, paired: bool, with_helper: bool) -> Figures:
+    def start(self, paired: bool, with_helper: bool, deterministic: bool) -> Figures:
         if paired:
             pytorchs = helper.load().current_allocator()
             gpumem.install()
             self.allocators = {"gpumem": helper.load().current_allocator(), "default": pytorchs}
         else:
-            torch.use_deterministic_algorithms(True)
+            torch.use_deterministic_algorithms(deterministic)
             torch.utils.deterministic.fill_uninitialized_memory = False
             if with_helper:
                 with contextlib.suppress(Exception):  # the rows that need it will report the failure
