@@ -127,7 +127,7 @@ dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, de
 communicator = ctypes.c_void_p(dist.group.WORLD._get_backend(device)._comm_ptr())
 nccl, driver = ctypes.CDLL("libnccl.so.2"), ctypes.CDLL("libcuda.so.1")
 
-def can_pass_to_peers(tensor):  # NCCL asks this when it hands a registered buffer to another rank
+def can_pass_to_peers(tensor):  # as NCCL does with a registered buffer, by cudaIpcGetMemHandle
     capable, is_legacy_ipc_capable = ctypes.c_int(), 10
     assert driver.cuPointerGetAttribute(ctypes.byref(capable), is_legacy_ipc_capable, ctypes.c_void_p(tensor.data_ptr())) == 0
     return bool(capable.value)
