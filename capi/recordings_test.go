@@ -6,6 +6,8 @@ import (
 	"bufio"
 	"compress/gzip"
 	"maps"
+	"math"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"strconv"
@@ -81,5 +83,28 @@ func TestShelvesCostTheRecordingsLittleMemory(t *testing.T) {
 			}
 			replay(t, calls, live+live/200+64*miB, 0)
 		})
+	}
+}
+
+// One request in seven is for over 1 MiB, and enters Go. If those took the units that the shelves
+// have been granted, the small ones would have to enter it too.
+func TestLargeBuffersLeaveTheShelvesTheirRoom(t *testing.T) {
+	const requests = 50_000
+	on := ctable.Stream{Flags: ctable.UndeclaredUses}
+	for seed := range uint64(8) {
+		must(openOn(sim.New(sim.Config{Memory: 80 << 30})))
+		random, entries := rand.New(rand.NewPCG(seed, 2)), 0
+		for range requests {
+			size := int64(math.Exp2(8 + 14*random.Float64()))
+			p := table.TryAlloc(on, size, 0)
+			if p == 0 {
+				p, entries = get(table.Alloc(on, size, 0, 0)), entries+1
+			}
+			table.FreeQuickly(p)
+		}
+		if entries > requests/6 {
+			t.Errorf("seed %d: %d of %d requests entered Go", seed, entries, requests)
+		}
+		must(table.Close())
 	}
 }

@@ -43,7 +43,13 @@ func (j *Job) smallShare() int64 { return max(leastSmallShare, j.Arena.Size()/sm
 
 // smallSlack returns how much of the small buffers' free memory a large job leaves alone, unless it is tight.
 // Otherwise the two classes could pass memory back and forth for ever. All of it is waste at the program's peak.
-func (j *Job) smallSlack() int64 { return max(unit, j.Arena.Size()/256) }
+func (j *Job) smallSlack() int64 {
+	// C's shelves take a few spare units only once, and without them most of its requests would enter Go.
+	if few := j.Arena.SmallBytes(); j.External && few <= 8*unit {
+		return few
+	}
+	return max(unit, j.Arena.Size()/256)
+}
 
 // smallBatch returns how many free units a small job takes at once. A forward pass can fill hundreds that
 // the last backward pass has left, and each would cost a miss. A pool with a limit would pay for the surplus.
