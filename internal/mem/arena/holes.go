@@ -196,7 +196,7 @@ func (a *Arena) Locate(s *Segment, p cuda.DevicePtr) blocks.Index {
 }
 
 // seek returns the block of s that contains p. It starts from a block that was
-// once in the same stretch of at most 256 blocks, and remembers one in each stretch
+// once in the same stretch of at most 256 blocks, or in one just before, and remembers one in each stretch
 // that it crosses, so that lookups do not slow down as a segment grows.
 func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if a.landmarks == nil {
