@@ -44,7 +44,7 @@ func Open(config Config) (*Allocator, error) {
 		return nil, err
 	}
 	a := (*Allocator)(opened)
-	if err := errors.Join(a.SetHistory(config.History), a.SetStacks(config.Stacks)); err != nil {
+	if err := errors.Join(a.SetHistory(config.History), a.SetStacks(config.Stacks), a.SetSpill(config.Spill)); err != nil {
 		return nil, errors.Join(err, a.Close())
 	}
 	return a, nil
@@ -124,6 +124,11 @@ func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes
 
 // SetHeadroom replaces Config.Headroom, and trims until that much of the device is free.
 func (a *Allocator) SetHeadroom(bytes int64) error { return a.heap().SetHeadroom(bytes) }
+
+// SetSpill allows so many bytes of the host's memory for buffers that would otherwise fail, or none for 0.
+// Such a buffer gets all the device memory that is left, and host pages for the rest. Kernels are
+// far slower on those. The error is [ErrUnsupported] if the driver refuses host pages. See docs/spill.md.
+func (a *Allocator) SetSpill(bytes int64) error { return a.heap().SetSpill(bytes) }
 
 // Available returns the size of a buffer that can be allocated now without
 // waiting for any work: the idle pages, and what the limits and the device allow

@@ -31,6 +31,8 @@ type Config struct {
 	Fraction float64
 	// Headroom is the bytes that growth must leave free on the device, for other code.
 	Headroom int64
+	// Spill is the first setting for [Allocator.SetSpill].
+	Spill int64
 	// MaxStreams bounds the leases that are out at once; 0 means no bound.
 	MaxStreams int
 	// PinnedCache is the most idle pinned host memory to keep: 1 GiB if 0, and

@@ -7,6 +7,7 @@ const (
 	allocationPinned     = 1 // CU_MEM_ALLOCATION_TYPE_PINNED
 	locationDevice       = 1 // CU_MEM_LOCATION_TYPE_DEVICE
 	locationHost         = 2 // CU_MEM_LOCATION_TYPE_HOST
+	locationHostNode     = 3 // CU_MEM_LOCATION_TYPE_HOST_NUMA
 	handleFileDescriptor = 1 // CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 	attachGlobal         = 1 // CU_MEM_ATTACH_GLOBAL
 	accessReadWrite      = 3 // CU_MEM_ACCESS_FLAGS_PROT_READWRITE

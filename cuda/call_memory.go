@@ -49,6 +49,9 @@ func (f *frame) properties(dev Device, options MemOptions) uintptr {
 	if options.Exportable {
 		prop.handleTypes = handleFileDescriptor
 	}
+	if options.OnHost {
+		prop.location = memLocation{locationHostNode, Device(options.HostNode)}
+	}
 	return addr(prop)
 }
 
@@ -78,7 +81,11 @@ func (d *driver) MemCreateWithOptions(size int64, dev Device, options MemOptions
 
 func (d *driver) MemGetAllocationPropertiesFromHandle(h MemHandle) (MemOptions, error) {
 	prop, err := get[allocationProp](d.cu.MemGetAllocationPropertiesFromHandle, uintptr(h))
-	return MemOptions{RDMA: prop.rdma, Exportable: prop.handleTypes&handleFileDescriptor != 0}, err
+	options := MemOptions{RDMA: prop.rdma, Exportable: prop.handleTypes&handleFileDescriptor != 0}
+	if prop.location.kind == locationHostNode {
+		options.OnHost, options.HostNode = true, int(prop.location.id)
+	}
+	return options, err
 }
 
 func (d *driver) MemExportToShareableHandle(h MemHandle) (int, error) {

@@ -95,7 +95,9 @@ func TestHeaderAgreesOnValuesAndLayouts(t *testing.T) {
 		"CU_MEM_RANGE_ATTRIBUTE_ACCESSED_BY": RangeAccessedBy, "CU_MEM_RANGE_ATTRIBUTE_LAST_PREFETCH_LOCATION": RangeLastPrefetchLocation,
 
 		"CU_MEM_ALLOCATION_TYPE_PINNED": allocationPinned, "CU_MEM_LOCATION_TYPE_DEVICE": locationDevice,
-		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE": accessReadWrite, "CU_MEM_ALLOC_GRANULARITY_MINIMUM": granularityMinimum,
+		"CU_MEM_LOCATION_TYPE_HOST_NUMA": locationHostNode, "CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID": AttrHostNode,
+		"CU_DEVICE_ATTRIBUTE_HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": AttrHostVirtualMemorySupported,
+		"CU_MEM_ACCESS_FLAGS_PROT_READWRITE":                                accessReadWrite, "CU_MEM_ALLOC_GRANULARITY_MINIMUM": granularityMinimum,
 		"CU_MEMORYTYPE_HOST": memoryHost, "CU_MEMORYTYPE_DEVICE": memoryDevice,
 		"CU_MEMORYTYPE_ARRAY": memoryArray, "CU_MEMORYTYPE_UNIFIED": memoryUnified,
 		"CU_LAUNCH_PARAM_END_AS_INT": extraEnd, "CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS": ipcLazyPeerAccess,

@@ -41,6 +41,25 @@ func SupportedMemOptions(d Devices, dev Device) (MemOptions, error) {
 	return MemOptions{RDMA: rdma != 0, Exportable: export != 0}, errors.Join(rdmaErr, exportErr)
 }
 
+// HostMemOptions returns the options for pages of a size in the host's memory, near dev. It makes one
+// such page as a test, since a container can refuse them whatever the driver's attributes say.
+func HostMemOptions(d Driver, dev Device, size int64) (MemOptions, error) {
+	// Drivers had host pages before they had this attribute, so a failure to read it means nothing.
+	if supported, err := d.DeviceGetAttribute(AttrHostVirtualMemorySupported, dev); err == nil && supported == 0 {
+		return MemOptions{}, ErrNotSupported
+	}
+	node, err := d.DeviceGetAttribute(AttrHostNode, dev)
+	if err != nil {
+		return MemOptions{}, err
+	}
+	options := MemOptions{OnHost: true, HostNode: max(node, 0)} // a host without NUMA gives -1, and takes 0
+	page, err := d.MemCreateWithOptions(size, dev, options)
+	if err != nil {
+		return MemOptions{}, err
+	}
+	return options, d.MemRelease(page)
+}
+
 // FreeMemory is MemGetInfo, put right for a device with [AttrIntegrated]. That
 // shares the host's memory, and its driver counts the page cache as used though
 // the host gives it up on demand. If the host will not say, the driver's figure stands.

@@ -64,6 +64,9 @@ type MemOptions struct {
 	RDMA bool
 	// Exportable lets other processes map it, through a file descriptor.
 	Exportable bool
+	// OnHost puts it in the host's memory, on the NUMA node HostNode: see [HostMemOptions].
+	OnHost   bool
+	HostNode int
 }
 
 // Attribute is a CUdevice_attribute.
@@ -81,6 +84,8 @@ const (
 	AttrVirtualMemoryManagementSupported  Attribute = 102
 	AttrFileDescriptorSupported           Attribute = 103
 	AttrVirtualMemoryRDMASupported        Attribute = 110
+	AttrHostNode                          Attribute = 134
+	AttrHostVirtualMemorySupported        Attribute = 141
 )
 
 // What stands for a device in the calls of [ManagedMemory].

@@ -42,6 +42,7 @@ var tallyFields = []field[snapshot.Tally]{
 	{"held_bytes", "Freed memory that a graph uses.", func(t *snapshot.Tally) int64 { return t.Held }},
 	{"scratch_bytes", "The working memory of graphs.", func(t *snapshot.Tally) int64 { return t.Scratch }},
 	{"saved_bytes", "Pinned host memory that holds the contents of sleeping and read-only pools.", func(t *snapshot.Tally) int64 { return t.Saved }},
+	{"spilled_bytes", "Host memory under buffers that the device had no room for.", func(t *snapshot.Tally) int64 { return t.Spilled }},
 	{"cached_bytes", "Reserved memory that is idle.", func(t *snapshot.Tally) int64 { return t.Cached }},
 	{"allocations_total", "Buffers allocated.", func(t *snapshot.Tally) int64 { return t.Allocs }},
 	{"frees_total", "Buffers freed.", func(t *snapshot.Tally) int64 { return t.Frees }},
@@ -56,6 +57,10 @@ var allocatorFields = withTally(func(s *snapshot.Stats) *snapshot.Tally { return
 	{"kept_mappings", "Stitched mappings kept for reuse.", func(s *snapshot.Stats) int64 { return int64(s.KeptMappings) }},
 	{"streams", "Streams, made or adopted.", func(s *snapshot.Stats) int64 { return int64(s.Streams) }},
 	{"leased_streams", "Streams that have a holder.", func(s *snapshot.Stats) int64 { return int64(s.LeasedStreams) }},
+	{"spill_reserved_bytes", "Host memory held for spilling, in use or idle.", func(s *snapshot.Stats) int64 { return s.SpillReserved }},
+	{"peak_spill_reserved_bytes", "The most held for spilling since the peaks were reset.", func(s *snapshot.Stats) int64 { return s.PeakSpillReserved }},
+	{"spill_limit_bytes", "The most that may be held for spilling.", func(s *snapshot.Stats) int64 { return s.SpillLimit }},
+	{"spills_total", "Allocations that got host memory.", func(s *snapshot.Stats) int64 { return s.Spills }},
 	{"pinned_reserved_bytes", "Host memory that is pinned.", func(s *snapshot.Stats) int64 { return s.PinnedReserved }},
 	{"pinned_live_bytes", "Pinned host memory in buffers that are not freed.", func(s *snapshot.Stats) int64 { return s.PinnedLive }},
 })

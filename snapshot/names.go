@@ -15,7 +15,7 @@ type names[E ~uint8] struct {
 
 var (
 	poolKinds    = names[PoolKind]{"pool kind", []string{"eager", "graph"}}
-	segmentKinds = names[SegmentKind]{"segment kind", []string{"mapped", "plain", "window", "spare", "pinned", "elastic", "managed"}}
+	segmentKinds = names[SegmentKind]{"segment kind", []string{"mapped", "plain", "window", "spare", "pinned", "elastic", "managed", "spilled"}}
 	states       = names[State]{"state", []string{"idle", "live", "pending", "held", "scratch"}}
 	bounds       = names[Bound]{"bound", []string{"unknown", "device", "allocator", "pool"}}
 	reasons      = names[Reason]{"reason", []string{"neighbor", "survivor", "pending", "held", "scratch"}}

@@ -17,7 +17,7 @@ type Snapshot struct {
 	Device Device
 	// Pools are in order of ID. A closed pool stays while it holds memory.
 	Pools []Pool
-	// Segments are in order of address, and hold all device memory.
+	// Segments are in order of address, and hold all device memory and what has spilled from it.
 	Segments []Segment
 	// HostSegments hold the pinned host memory.
 	HostSegments []Segment
@@ -108,6 +108,8 @@ const (
 	Elastic
 	// Managed segments are like plain ones, but move between the device and the host.
 	Managed
+	// Spilled segments are like mapped ones, but their pages are in the host's memory. They reserve nothing.
+	Spilled
 )
 
 // Segment is a run of addresses with one pool and one stream.

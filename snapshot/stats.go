@@ -19,6 +19,9 @@ type Tally struct {
 	Cached int64
 	// Saved is the pinned host memory that holds the contents of sleeping and read-only pools.
 	Saved int64
+	// Spilled is the host memory under buffers that the device had no room for. Live, Pending and
+	// Held include those buffers whole, and Reserved only their part on the device.
+	Spilled int64
 	// Allocs and Frees count buffers.
 	Allocs, Frees int64
 }
@@ -51,6 +54,9 @@ type Stats struct {
 	// PinnedReserved and PinnedLive are Reserved and Live for host memory. Saved is a
 	// part of the first, and not of the second.
 	PinnedReserved, PinnedLive int64
+	// SpillReserved is the host memory that is held for spilling, in use or idle. Its peak is exact.
+	// SpillLimit is the most that it may be, and Spills counts the buffers that have had any.
+	SpillReserved, PeakSpillReserved, SpillLimit, Spills int64
 	// Pools are in order of ID.
 	Pools []PoolStats
 }

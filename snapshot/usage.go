@@ -16,13 +16,15 @@ type Usage struct {
 	Stranded, Idle int64
 	// Asleep is what the buffers of sleeping pools asked for. It is not reserved.
 	Asleep int64
+	// Spilled is what buffers asked for and have in the host's memory. It is not reserved either.
+	Spilled int64
 }
 
 // Plus returns the sum of two usages.
 func (u Usage) Plus(v Usage) Usage {
 	return Usage{
 		u.Reserved + v.Reserved, u.Live + v.Live, u.Padding + v.Padding, u.Pending + v.Pending, u.Held + v.Held,
-		u.Scratch + v.Scratch, u.Stranded + v.Stranded, u.Idle + v.Idle, u.Asleep + v.Asleep,
+		u.Scratch + v.Scratch, u.Stranded + v.Stranded, u.Idle + v.Idle, u.Asleep + v.Asleep, u.Spilled + v.Spilled,
 	}
 }
 
@@ -38,6 +40,10 @@ func (s Selection) Usage() (total Usage) {
 func (s Selection) UsageByPool() map[pools.ID]Usage {
 	byPool := map[pools.ID]Usage{}
 	for _, seg := range s.segments {
+		if pool, _ := s.snap.FindPool(seg.Pool); seg.Kind == Spilled && !pool.Asleep {
+			byPool[seg.Pool] = byPool[seg.Pool].Plus(Usage{Spilled: seg.requested()})
+			continue
+		}
 		var in [Scratch + 1]int64
 		var backed int64
 		for b := range seg.Backed() {

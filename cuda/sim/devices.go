@@ -112,6 +112,8 @@ func (d *Driver) DeviceGetAttribute(attr cuda.Attribute, id cuda.Device) (int, e
 			cuda.AttrIntegrated:                        flag(d.config.Integrated),
 			cuda.AttrVirtualMemoryRDMASupported:        flag(!d.config.NoVirtualMemory && !d.config.NoRDMA),
 			cuda.AttrFileDescriptorSupported:           flag(d.canExport()),
+			cuda.AttrHostNode:                          -1,
+			cuda.AttrHostVirtualMemorySupported:        flag(!d.config.NoVirtualMemory),
 			cuda.AttrManagedMemory:                     flag(!d.config.NoManagedMemory),
 			cuda.AttrConcurrentManagedAccess:           flag(!d.config.NoManagedMemory && !d.config.NoConcurrentManagedAccess),
 		}, attr, cuda.ErrInvalidValue)

@@ -12,7 +12,7 @@ type physical struct {
 	device   *device // nil for host memory
 	holders  int     // its mappings, and its handle until that is released
 	host     []byte
-	resident bool // it counts against its device
+	resident bool // it has been counted
 	options  cuda.MemOptions
 	token    string // what the files that export it hold
 	content  spans[tiling]
@@ -95,9 +95,14 @@ func (p *physical) store(start, end int64, r Run, offset int64) {
 	p.content.set(start, end, tiling{r.pattern, start - offset - r.phase})
 }
 
-// makeResident counts p against its device, and reports whether it fits.
+// makeResident counts p against its device or the host, and reports whether it fits.
 func (d *Driver) makeResident(p *physical) bool {
-	if !p.resident && p.size <= d.config.Memory-p.device.used {
+	switch {
+	case p.resident:
+	case p.options.OnHost:
+		p.resident = true
+		d.usage.HostPageBytes += p.size
+	case p.size <= d.config.Memory-p.device.used:
 		p.resident = true
 		p.device.used += p.size
 		d.usage.PhysicalBytes += p.size
@@ -112,7 +117,11 @@ func (d *Driver) letGo(p *physical) {
 		return
 	}
 	delete(d.exported, p.token)
-	if p.resident {
+	switch {
+	case !p.resident:
+	case p.options.OnHost:
+		d.usage.HostPageBytes -= p.size
+	default:
 		p.device.used -= p.size
 		d.usage.PhysicalBytes -= p.size
 	}

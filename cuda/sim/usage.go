@@ -17,6 +17,8 @@ type Usage struct {
 	AddressBytes int64
 	// HostBytes is pinned memory, allocated or registered.
 	HostBytes int64
+	// HostPageBytes is the pages that were made with [cuda.MemOptions.OnHost].
+	HostPageBytes int64
 	// ManagedBytes is managed memory, which counts as neither device nor pinned memory.
 	ManagedBytes int64
 

@@ -96,10 +96,10 @@ func (d *Driver) MemCreateWithOptions(size int64, id cuda.Device, options cuda.M
 		if err != nil {
 			return err
 		}
-		if size <= 0 || size%granularity != 0 {
+		if size <= 0 || size%granularity != 0 || options.HostNode != 0 {
 			return cuda.ErrInvalidValue
 		}
-		if options.RDMA && d.config.NoRDMA || options.Exportable && !d.canExport() {
+		if options.OnHost && d.config.NoHostPages || options.RDMA && d.config.NoRDMA || options.Exportable && !d.canExport() {
 			return cuda.ErrNotSupported
 		}
 		memory := &physical{size: size, device: dev, holders: 1, options: options}

@@ -3,7 +3,6 @@ package heap
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 
 	"github.com/gpumem/gpumem/internal/fault"
@@ -118,7 +117,7 @@ func setAside(st *State, workingSet int64) (left int64, err error) {
 	kept := min(max(0, workingSet-st.workBytes()), free)
 	if size := max(kept, promised-st.store.Reserved()); size > 0 && st.store.Paged {
 		err := st.growHome(pages.RoundUp(size, pages.UnitSize), pages.UnitSize)
-		if _, short := errors.AsType[pages.Shortage](err); short {
+		if isShortage(err) {
 			err = fmt.Errorf("%w: set the warm-up's memory aside: %w", fault.ErrOutOfMemory, err)
 		}
 		if err != nil {

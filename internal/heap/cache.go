@@ -140,7 +140,7 @@ func (c *Cache) serves() error {
 
 // removeIfEmpty forgets a cache that is retired and has no memory. The caller holds its lock.
 func (st *State) removeIfEmpty(c *Cache) {
-	if c.phase != Retired || c.Size() > 0 {
+	if c.phase != Retired || c.Size()+c.HostSize() > 0 {
 		return
 	}
 	c.phase = Removed

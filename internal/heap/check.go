@@ -18,10 +18,13 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 	}
 	same("reserved", snap.All().Reserved(), stats.Reserved)
 	live, byPool := map[uint64]int64{}, snap.All().ByPool()
-	var mapped int64
+	var mapped, onHost int64
 	for _, seg := range snap.Segments {
-		if seg.Kind == snapshot.Mapped && seg.Stream != snapshot.NoStream {
+		if (seg.Kind == snapshot.Mapped || seg.Kind == snapshot.Spilled) && seg.Stream != snapshot.NoStream {
 			mapped += seg.Size
+		}
+		if seg.Kind == snapshot.Spilled && !st.pools[seg.Pool].account.Suspended() {
+			onHost += seg.Size
 		}
 		for i, b := range seg.Blocks {
 			if b.State == snapshot.Live {
@@ -32,6 +35,7 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 			}
 		}
 	}
+	same("host pages", onHost, stats.SpillReserved)
 	same("the home range's owned units", mapped, st.home.Range.Owned().Size())
 	if home := st.home.Range; !st.heap.Asleep() {
 		same("the pages that sleep with no pool", 0, home.Dormant().Without(home.Owned(), nil).Size())

@@ -69,6 +69,7 @@ func (st *State) Empty() (releases []func() error) {
 			sparse.Close()
 		}
 	})
+	st.spills.stop()
 	for _, annex := range st.annexes {
 		annex.Close()
 	}

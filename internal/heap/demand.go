@@ -26,6 +26,9 @@ type Demand struct {
 	// Cache is set if it is an allocation, and Borrower if the cache's stream may be made to wait for memory.
 	Cache    *Cache
 	Borrower Stream
+
+	// lastResort, if set, is called with the shortage that no other step has ended.
+	lastResort func(shortage error) error
 }
 
 // A Job does what needs the memory, or returns a [pages.Shortage] having changed nothing. If
@@ -42,8 +45,14 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	if err == nil {
 		return nil
 	}
-	if _, short := errors.AsType[pages.Shortage](err); short {
-		err = st.unanchored(d, []*Pool{d.Pool, st.library(d.Pool)}, func() error { return relieve(st, d, job) })
+	if isShortage(err) {
+		err = st.unanchored(d, []*Pool{d.Pool, st.library(d.Pool)}, func() error {
+			err := relieve(st, d, job)
+			if isShortage(err) && d.lastResort != nil {
+				return d.lastResort(err)
+			}
+			return err
+		})
 	}
 	h := st.heap
 	shortage, short := errors.AsType[pages.Shortage](err)
@@ -56,6 +65,11 @@ func (st *State) Satisfy(d Demand, job Job) error {
 		h.Events.Add(snapshot.Event{Action: snapshot.OutOfMemory, Size: d.Size, Stream: d.Stream, Tag: d.Tag, Pool: d.Pool.account.Pool, Site: h.Sites.Here(false)})
 	}
 	return st.explain(d, shortage)
+}
+
+func isShortage(err error) bool {
+	_, short := errors.AsType[pages.Shortage](err)
+	return short
 }
 
 // try tries a demand once, and releases the pages of a growth that failed halfway.

@@ -69,7 +69,8 @@ func usageOf(p snapshot.PoolStats) snapshot.Usage {
 	if p.Asleep {
 		return snapshot.Usage{Asleep: p.Live}
 	}
-	return snapshot.Usage{Reserved: p.Reserved, Live: p.Live, Pending: p.Pending, Held: p.Held, Scratch: p.Scratch, Idle: max(0, p.Cached)}
+	spilled := min(p.Spilled, p.Live)
+	return snapshot.Usage{Reserved: p.Reserved, Live: p.Live - spilled, Spilled: spilled, Pending: p.Pending, Held: p.Held, Scratch: p.Scratch, Idle: max(0, p.Cached)}
 }
 
 // describeRequests adds the latest failure and the peak to a snapshot.

@@ -8,7 +8,7 @@
 //	allocate.go   a request, from its hit to its miss
 //	backing.go    the Backing interface; mapped.go, plain.go and others implement it
 //	donors.go     how caches give each other memory
-//	demand.go     any need for memory; pressure.go has the steps when there is too little
+//	demand.go     any need for memory; pressure.go has the steps when there is too little, and spill.go the last
 //	supply.go     what graphs, elastic buffers and sharing may do with pages; sleep.go has the same for sleep
 //
 // The heap knows what each cache's memory is for, by its [Role], and whether a pool sleeps. It does not
@@ -65,6 +65,7 @@ type Heap struct {
 	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
 	plainToKeep atomic.Int64
 	peersGraph  atomic.Bool
+	everSpilled atomic.Bool
 	// inDo counts the calls of Do, and closing is set before Close looks for work in progress.
 	inDo    atomic.Int32
 	closing atomic.Bool
@@ -95,6 +96,7 @@ type State struct {
 	// promised is what the user has reserved ahead, and not trimmed since.
 	promised int64
 	regrowth regrowth
+	spills   spills
 	// pools are those that are in use or still hold memory.
 	pools       map[pools.ID]*Pool
 	defaultPool *Pool

@@ -54,14 +54,15 @@ func trimTo(h *Heap, keep int64, patient bool, tag uint64, asking ...pools.ID) (
 func trimAndWait(st *State, keep int64, patient bool) (released int64, err error) {
 	h := st.heap
 	released = trim(st, keep)
-	if st.store.Reserved() <= keep || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
+	done := func() bool { return st.store.Reserved() <= keep && len(st.workOnHost()) == 0 }
+	if done() || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
 	for range 2 { // a pending block that the first wait releases may take a new stamp
-		work := slices.DeleteFunc(st.workOnIdle(), func(f timeline.Fence) bool {
+		work := slices.DeleteFunc(append(st.workOnIdle(), st.workOnHost()...), func(f timeline.Fence) bool {
 			return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
 		})
-		if len(work) == 0 || st.store.Reserved() <= keep {
+		if len(work) == 0 || done() {
 			break
 		}
 		if err = st.Await(context.Background(), work...); err != nil {
@@ -76,6 +77,7 @@ func trim(st *State, keep int64) (released int64) {
 	before := st.store.Reserved()
 	st.promised = min(st.promised, keep)
 	st.SweepAll()
+	st.releaseIdleHost()
 	st.Evict(before - keep - st.store.Spare(nil))
 	st.store.Trim(keep)
 	released = before - st.store.Reserved() // others may change it while plain segments are freed
@@ -188,13 +190,18 @@ func available(st *State, p *Pool) (int64, error) {
 
 // unowned returns the memory that no pool holds and that payer, which may be nil, can have, in whole units.
 func unowned(st *State, payer *pages.Account) (int64, error) {
-	underLimit, onDevice, err := st.store.Room(payer)
+	room, err := st.roomToGrow(payer)
 	if err != nil {
 		return 0, err
 	}
+	return max(0, room+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
+}
+
+// roomToGrow returns how much more can surely be reserved for payer. It may be negative.
+func (st *State) roomToGrow(payer *pages.Account) (int64, error) {
+	underLimit, onDevice, err := st.store.Room(payer)
 	// The driver needs some of what it calls free, for page tables.
-	onDevice -= 32<<20 + onDevice/4096
-	return max(0, min(underLimit, onDevice)+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
+	return min(underLimit, onDevice-32<<20-onDevice/4096), err
 }
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.

@@ -71,6 +71,7 @@ func (st *State) Suspend(all []*pages.Page) {
 // ReleaseSpare gives the driver the idle memory that has no place to come back to at a wake. It drops the heap's lock.
 func (st *State) ReleaseSpare() {
 	st.SweepAll()
+	st.releaseIdleHost()
 	st.freeIdlePlain(0, 0)
 	st.store.Trim(0)
 }
@@ -102,10 +103,22 @@ func (st *State) PayerFor(group []*Pool) *Pool {
 	return st.defaultPool
 }
 
-// Resume gives memory to all of some suspended pages, which have size bytes, or to none.
-func (st *State) Resume(payer *Pool, all []*pages.Page, size int64) error {
-	st.Evict(size - st.store.Spare(nil))
-	return st.store.Resume(all, &payer.account)
+// Resume gives memory to all of some suspended pages, or to none. Those that had spilled to the host
+// come back on the device, if it has room for all of them.
+func (st *State) Resume(payer *Pool, all []*pages.Page) error {
+	onDevice, onHost := pages.ByPlace(all)
+	if size := pages.SizeOf(all); len(onHost) > 0 && size <= payer.account.Room() && st.HasRoom(payer, size) {
+		onDevice, onHost = all, nil
+		defer st.unspill()
+	}
+	st.Evict(pages.SizeOf(onDevice) - st.store.Spare(nil))
+	err := st.store.Resume(onDevice, &payer.account)
+	if err == nil {
+		if err = st.store.ResumeOnHost(onHost); err != nil {
+			st.Suspend(onDevice)
+		}
+	}
+	return err
 }
 
 // SetSaved notes how much host memory holds the contents of a pool that has slept.

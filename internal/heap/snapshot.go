@@ -125,10 +125,13 @@ func describeSegment(c *Cache, seg *arena.Segment, windows map[snapshot.GraphID]
 		Addr: uint64(seg.Addr), Size: seg.Size, Reserved: seg.Size, Pool: seg.Pool, Stream: c.Stream(),
 		Graph: c.Graph, Kind: c.Kind, Small: seg.Owner.Class == blocks.Small,
 	}
-	if c.SharesPages && c.Role != Elastic {
+	switch {
+	case seg.Owner.Class == blocks.Host:
+		out.Kind, out.Reserved = snapshot.Spilled, 0
+	case c.SharesPages && c.Role != Elastic:
 		w := windows[c.Graph]
 		out.Reserved = int64(w.counted.Count(w.Range.Run(seg.Span))) * pages.UnitSize
-	} else if c.Account.Suspended() {
+	case c.Account.Suspended():
 		out.Reserved = c.Pool.heap.state.residentIn(c, seg)
 	}
 	return out
@@ -156,6 +159,9 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 	if slices.Contains(of, st.defaultPool) { // it counts what is nobody's
 		for run := range st.home.Range.Idle().Runs() {
 			add(st.home.Range.Span(run), snapshot.Mapped, pools.Default)
+		}
+		for run := range st.home.Range.IdleHost(nil).Runs() {
+			add(st.home.Range.Span(run), snapshot.Spilled, pools.Default).Reserved = 0
 		}
 		for _, kind := range wholeKinds {
 			for _, span := range *st.idleOf(kind) {

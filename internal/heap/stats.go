@@ -26,6 +26,7 @@ func add(t *snapshot.Tally, other snapshot.Tally) {
 	t.Scratch += other.Scratch
 	t.Cached += other.Cached
 	t.Saved += other.Saved
+	t.Spilled += other.Spilled
 	t.Allocs += other.Allocs
 	t.Frees += other.Frees
 }
@@ -37,20 +38,21 @@ func (st *State) tally(p *Pool) snapshot.Tally {
 		own := tallyOf(c.Counts())
 		own.Pending, own.Held = c.Parked()
 		if !c.Role.HasTenant() && !suspended {
-			own.Cached = c.Memory() - c.Counts().Live - own.Pending - own.Held
+			own.Spilled = c.Spilled()
+			own.Cached = c.Memory() + own.Spilled - c.Counts().Live - own.Pending - own.Held
 		}
 		add(&t, own)
 	})
 	if !suspended {
 		aside := st.store.SetAside(&p.account)
 		t.Reserved, t.Cached = p.account.Bytes()+aside, t.Cached+aside
-		t.Scratch = max(0, t.Reserved-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
+		t.Scratch = max(0, t.Reserved+t.Spilled-t.Live-t.Pending-t.Held-t.Cached) // transient outputs may overlap
 	} else if p.keepsPages {
 		t.Reserved = st.resident(p)
 	}
 	t.Saved = p.saved
 	t.PeakReserved = max(p.account.Peak(), t.Reserved)
-	t.PeakLive = max(t.Live, min(t.PeakLive, t.PeakReserved))
+	t.PeakLive = max(t.Live, min(t.PeakLive, t.PeakReserved+st.store.HostBytes().Peak))
 	return t
 }
 
@@ -87,6 +89,8 @@ func (st *State) stats(all iter.Seq[*Pool], listed bool) snapshot.Stats {
 		Stitches: st.home.Made, KeptMappings: st.home.Len(), GraphPeakReserved: st.graphPools.Peak(),
 	}
 	s.Reserved, s.PeakReserved = st.store.Reserved(), st.store.Peak()
+	s.SpillReserved, s.PeakSpillReserved = st.store.HostBytes().Current, st.store.HostBytes().Peak
+	s.SpillLimit, s.Spills = st.store.HostLimit(), st.spills.count
 	unowned := s.Reserved
 	for p := range all {
 		tally := st.tally(p)
@@ -102,7 +106,7 @@ func (st *State) stats(all iter.Seq[*Pool], listed bool) snapshot.Stats {
 		first.Cached += unowned
 		first.PeakReserved = max(first.PeakReserved, first.Reserved)
 	}
-	s.PeakLive = max(s.Live, min(s.PeakLive, s.PeakReserved))
+	s.PeakLive = max(s.Live, min(s.PeakLive, s.PeakReserved+s.PeakSpillReserved))
 	s.Streams, s.LeasedStreams = st.heap.Leases.Count()
 	return s
 }

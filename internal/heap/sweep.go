@@ -11,8 +11,11 @@ import (
 // caches their slack, and looks at only a few of them.
 func (st *State) Sweep() { st.sweep(nil, false) }
 
-// SweepAll is Sweep that looks at every donor, and leaves no slack.
-func (st *State) SweepAll() { st.sweep(nil, true) }
+// SweepAll is Sweep that looks at every donor, and leaves no slack. It takes free host memory from the caches too.
+func (st *State) SweepAll() {
+	st.sweep(nil, true)
+	st.sweepHost(nil)
+}
 
 // sweep passes over one cache, whose lock the caller may hold.
 func (st *State) sweep(except *Cache, all bool) {

@@ -1,55 +1,12 @@
 package pinned
 
-import (
-	"fmt"
-	"io/fs"
-	"math"
-	"os"
-	"path"
-	"strconv"
-	"strings"
+import "github.com/gpumem/gpumem/internal/mem/pages"
 
-	"github.com/gpumem/gpumem/internal/fault"
-)
-
-// Admit fails if the host has no room for size bytes of buffers. Linux would grant the memory all
-// the same, and end a process when it is touched.
+// Admit fails if the host has no room for size bytes of buffers.
 func (p *Cache) Admit(size int64) error {
 	const small = 64 << 20 // not worth the reading of files
 	if size -= p.survey(false).idle(); size <= small {
 		return nil
 	}
-	room := containerRoom(os.DirFS("/"))
-	if available, err := p.heap.Device.Driver.HostMemAvailable(); err == nil {
-		room = min(room, available)
-	}
-	if size > room {
-		return fmt.Errorf("%w: the host has room for %d bytes, and %d more are needed", fault.ErrOutOfMemory, room, size)
-	}
-	return nil
-}
-
-// containerRoom returns how much more memory the process's cgroup (version 2) and those above it allow.
-// The kernel gives up cached files on demand, so they count as room.
-func containerRoom(root fs.FS) int64 {
-	after := func(file, key string) string {
-		text, _ := fs.ReadFile(root, file) // a file that is not there sets no bound
-		_, rest, _ := strings.Cut("\n"+string(text), "\n"+key)
-		value, _, _ := strings.Cut(rest, "\n")
-		return value
-	}
-	room := int64(math.MaxInt64)
-	for group := path.Clean("/" + after("proc/self/cgroup", "0::")); ; group = path.Dir(group) {
-		number := func(file, key string) int64 {
-			n, _ := strconv.ParseInt(after(path.Join("sys/fs/cgroup", group, file), key), 10, 64)
-			return n
-		}
-		if limit := number("memory.max", ""); limit > 0 { // or it is "max"
-			files := number("memory.stat", "active_file ") + number("memory.stat", "inactive_file ")
-			room = min(room, limit-number("memory.current", "")+files)
-		}
-		if group == "/" {
-			return room
-		}
-	}
+	return pages.AdmitOnHost(p.heap.Device.Driver, size)
 }

@@ -84,6 +84,8 @@ func markShared(device *timeline.Device, c *heap.Cache, i blocks.Index) error {
 		reason = "this device cannot share pages by file descriptor, only plain segments such as those of cudaMalloc"
 	case c.Role == heap.Elastic:
 		reason = "an elastic buffer's pages come and go, so they cannot be shared"
+	case c.SpilledOf(i) > 0:
+		reason = "the buffer has spilled to the host's memory: copy it once the device has room, and share the copy"
 	case c.Role.HasTenant():
 		reason = "a graph's own memory cannot be shared: allocate the buffer before the capture"
 	case c.Pool.SleepState() > pages.Resting && !c.Shared(i):

@@ -75,16 +75,16 @@ func sharedRuns(st *heap.State, c *heap.Cache, seg *arena.Segment) (runs []pages
 }
 
 // distinctPages lists each page once, though windows share them.
-func distinctPages(layouts []layout) (all []*pages.Page, size int64) {
+func distinctPages(layouts []layout) (all []*pages.Page) {
 	seen := map[*pages.Page]bool{}
 	for _, l := range layouts {
 		for _, b := range l.bindings {
 			if !seen[b.Page] {
-				seen[b.Page], all, size = true, append(all, b.Page), size+b.Page.Size
+				seen[b.Page], all = true, append(all, b.Page)
 			}
 		}
 	}
-	return all, size
+	return all
 }
 
 // suspend releases the pages of layouts, of which only the first so many are mapped.
@@ -94,17 +94,17 @@ func suspend(st *heap.State, layouts []layout, mapped int) {
 			l.r.MarkDormant(l.bindings)
 		}
 	}
-	all, _ := distinctPages(layouts)
-	st.Suspend(all)
+	st.Suspend(distinctPages(layouts))
 }
 
 // resume gives memory to all of a group's pages, maps them and restores their contents,
 // or leaves them all suspended.
 func (s *Sleeper) resume(ctx context.Context, st *heap.State, group []*heap.Pool) error {
 	layouts, payer := s.layouts(st, group, true), st.PayerFor(group)
-	all, size := distinctPages(layouts)
-	return st.Satisfy(heap.Demand{Size: size, Pool: payer, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
-		if err := st.Resume(payer, all, size); err != nil {
+	all := distinctPages(layouts)
+	onDevice, _ := pages.ByPlace(all)
+	return st.Satisfy(heap.Demand{Size: pages.SizeOf(onDevice), Pool: payer, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
+		if err := st.Resume(payer, all); err != nil {
 			return err
 		}
 		return fill(st, layouts, s.toRestore(st, group))

@@ -120,7 +120,7 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 			}
 		}
 		if len(group) > 0 || h.Asleep() { // the pages that no pool owns may be all that sleeps
-			if _, size := distinctPages(s.layouts(st, group, true)); !st.HasRoom(st.PayerFor(group), size) {
+			if !st.HasRoom(st.PayerFor(group), pages.SizeOf(distinctPages(s.layouts(st, group, true)))) {
 				st.ForgetIdle()
 			}
 			if err := s.wake(ctx, st, group); err != nil {

@@ -56,6 +56,7 @@ type usage struct {
 	Stranded int64 `json:"stranded,omitzero"`
 	Idle     int64 `json:"idle,omitzero"`
 	Asleep   int64 `json:"asleep,omitzero"`
+	Spilled  int64 `json:"spilled,omitzero"`
 }
 
 type peak struct {

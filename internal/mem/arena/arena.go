@@ -88,9 +88,9 @@ type Arena struct {
 	Account *pages.Account
 	// Serial is its place in the order that arenas were made.
 	Serial uint64
-	// size is the bytes in its segments.
-	size       int64
-	smallBytes int64 // the part of size that is of class Small
+	// size is the bytes in its segments on the device, and hostSize in those of class Host.
+	size, hostSize int64
+	smallBytes     int64 // the part of size that is of class Small
 
 	// beforeLane is after the previous lives of the buffers that were live when line
 	// became a lane.
@@ -176,7 +176,7 @@ func (a *Arena) Now() timeline.Fence { return a.Fence(a.epoch.Load()) }
 // Line returns the stream whose later work may reuse a freed block at once, or nil for host memory.
 func (a *Arena) Line() *timeline.Timeline { return a.line }
 
-// Size returns the bytes in the arena's segments.
+// Size returns the bytes in the arena's segments on the device.
 func (a *Arena) Size() int64 { return a.size }
 
 // Counts returns the arena's counters.
@@ -193,7 +193,7 @@ func (a *Arena) Stream() snapshot.StreamID {
 // Close forgets every block, so that each later call misses or fails.
 func (a *Arena) Close() {
 	a.set.Reset()
-	a.parking, a.size, a.smallBytes = parking{}, 0, 0
+	a.parking, a.size, a.hostSize, a.smallBytes = parking{}, 0, 0, 0
 	a.Watch(nil, 0)
 	a.byAddress, a.landmarks = nil, nil
 }
@@ -255,7 +255,22 @@ type Request struct {
 	At cuda.DevicePtr
 	// Means is how far the heap may go for it.
 	Means Means
+	// Spilling says whether it may get host memory. OnHost asks for a block that lies wholly there.
+	Spilling Spilling
+	OnHost   bool
+	// SpillSite, if set, is what a buffer that spills is attributed to.
+	SpillSite snapshot.SiteID
 }
+
+// Spilling says what becomes of a request that could be served only with host memory.
+type Spilling uint8
+
+// The choices.
+const (
+	MaySpill       Spilling = iota
+	AskBeforeSpill          // it fails and counts as no failure, since its caller may free something and ask again
+	NoSpill
+)
 
 // Means bounds what is done for a request whose caller could free some memory instead.
 type Means uint8
@@ -279,7 +294,12 @@ func (r Request) Size() int64 {
 func (r Request) Padded() int64 { return r.Size() + max(r.Align-blocks.Granule, 0) }
 
 // Class returns the class that serves the request.
-func (r Request) Class() blocks.Class { return blocks.ClassOf(r.Padded()) }
+func (r Request) Class() blocks.Class {
+	if r.OnHost {
+		return blocks.Host
+	}
+	return blocks.ClassOf(r.Padded())
+}
 
 // start returns the first address in a block that the request could have.
 func (r Request) start(b *blocks.Block) cuda.DevicePtr {

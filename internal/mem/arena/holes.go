@@ -48,11 +48,15 @@ type Hole struct {
 	block blocks.Index
 }
 
-// Holes appends the free memory that is aligned to grain, by class and then
+// Holes appends the free device memory that is aligned to grain, by class and then
 // roughly by size.
 func (a *Arena) Holes(dst []Hole, grain int64) []Hole {
+	return a.holes(dst, grain, blocks.Small, blocks.Large, blocks.Intact)
+}
+
+func (a *Arena) holes(dst []Hole, grain int64, classes ...blocks.Class) []Hole {
 	a.scratch = a.scratch[:0]
-	for class := range blocks.Intact + 1 {
+	for _, class := range classes {
 		a.scratch = a.set.AppendFree(a.scratch, grain, class)
 	}
 	for _, i := range a.scratch {
@@ -115,6 +119,10 @@ func (a *Arena) After(h Hole) timeline.Fence { return a.Fence(h.Stamp) }
 func (a *Arena) SmallBytes() int64 { return a.smallBytes }
 
 func (a *Arena) resize(delta int64, class blocks.Class) {
+	if class == blocks.Host {
+		a.hostSize += delta
+		return
+	}
 	if class == blocks.Small {
 		a.smallBytes += delta
 	}
@@ -130,16 +138,8 @@ func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	a.resize(span.Size, class)
 	a.ages.note(span.Addr, span.Size, stamp)
 	index := a.shared.Index
-	neighbour := func(p cuda.DevicePtr) (*Segment, blocks.Run) {
-		if !a.Whole {
-			if s := index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
-				return s, s.Owner.Run
-			}
-		}
-		return nil, blocks.Run{}
-	}
-	before, beforeRun := neighbour(span.Addr - 1)
-	after, afterRun := neighbour(span.End())
+	before, beforeRun := a.joinable(span.Addr-1, class)
+	after, afterRun := a.joinable(span.End(), class)
 	run := a.set.Add(span.Addr, span.Size, class, stamp, beforeRun, afterRun)
 	if after != nil {
 		index.Delete(after)
@@ -150,6 +150,16 @@ func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	} else {
 		a.insert(span, run, class)
 	}
+}
+
+// joinable returns the segment that contains p, if memory of a class that lies beside it becomes part of it.
+func (a *Arena) joinable(p cuda.DevicePtr, class blocks.Class) (*Segment, blocks.Run) {
+	if !a.Whole {
+		if s := a.shared.Index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
+			return s, s.Owner.Run
+		}
+	}
+	return nil, blocks.Run{}
 }
 
 func (a *Arena) insert(span segments.Span, run blocks.Run, class blocks.Class) {

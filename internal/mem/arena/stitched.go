@@ -90,11 +90,15 @@ func (a *Arena) blockAt(p cuda.DevicePtr, sorted []Hole) blocks.Index {
 
 // Backing yields the spans of the arena's segments that a buffer occupies.
 func (a *Arena) Backing(i blocks.Index, yield func(segments.Span)) {
-	parts := a.peek(i).pieces
-	if len(parts) == 0 {
-		parts = []blocks.Index{i}
-	}
-	for _, part := range parts {
+	for _, part := range a.parts(i) {
 		yield(segments.Span{Addr: a.set.At(part).Addr, Size: a.set.At(part).Size})
 	}
+}
+
+// parts returns the pieces of a stitched buffer, or else the buffer's own block.
+func (a *Arena) parts(i blocks.Index) []blocks.Index {
+	if pieces := a.peek(i).pieces; len(pieces) > 0 {
+		return pieces
+	}
+	return []blocks.Index{i}
 }

@@ -35,6 +35,8 @@ const (
 	// Intact is the class of no size, so that no hit finds its blocks. They lie on pages that a buffer
 	// takes whole or not at all.
 	Intact
+	// Host is likewise out of every hit's reach. Its blocks lie on pages in the host's memory.
+	Host
 )
 
 // Other returns Large for Small, and Small for Large.

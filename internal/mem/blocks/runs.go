@@ -66,3 +66,26 @@ func (s *Set) Alone(i Index) bool {
 	b := &s.all[i]
 	return s.all[b.Prev].State == Edge && s.all[b.Next].State == Edge
 }
+
+// SetClass moves all of a run's blocks to a class.
+func (s *Set) SetClass(run Run, class Class) {
+	for i := s.all[run.Head].Next; i != run.Tail; i = s.all[i].Next {
+		b := &s.all[i]
+		if b.Class = class; b.State == Free {
+			s.rebin(i, b)
+		}
+	}
+}
+
+// Join makes one run of two that have the same class, and whose addresses meet.
+func (s *Set) Join(before, after Run) Run {
+	first := s.all[after.Head].Next
+	s.chain(s.all[before.Tail].Prev, first)
+	s.Discard(before.Tail)
+	s.Discard(after.Head)
+	if b := &s.all[first]; b.State == Free { // it may merge with the block before it
+		s.unlink(b)
+		s.Put(first, b.Stamp)
+	}
+	return Run{before.Head, after.Tail}
+}

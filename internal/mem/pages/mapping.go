@@ -59,6 +59,9 @@ type mapping struct {
 // PageAt returns the units of the page that covers a backed unit.
 func (r *Range) PageAt(unit int) Run { return r.slot(unit).Run() }
 
+// PageUnder returns the page at a backed address.
+func (r *Range) PageUnder(p cuda.DevicePtr) *Page { return r.slot(int(r.Position(p) / UnitSize)).Page }
+
 // Inner returns the whole pages within a run of backed units, with a length of 0 or
 // less if there are none.
 func (r *Range) Inner(run Run) Run {
@@ -189,6 +192,9 @@ func (r *Range) Bind(bindings []Binding) error {
 		if run.Len() == 1 {
 			r.fine.Add(run)
 		}
+		if r.host.Remove(run); b.Page.onHost { // a wake may have brought the page to the device
+			r.host.Add(run)
+		}
 		r.vacant.Remove(run)
 		r.dormant.Remove(run)
 		r.used = max(r.used, run.End)
@@ -208,6 +214,7 @@ func (r *Range) Unbind(bindings []Binding) {
 		}
 		r.backed.Remove(run)
 		r.fine.Remove(run)
+		r.host.Remove(run)
 		r.dormant.Remove(run)
 		r.AllowSplit(run)
 		r.vacant.Add(run)

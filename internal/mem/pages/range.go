@@ -24,6 +24,7 @@ type Range struct {
 	idle      Units                  // the units that have memory and no owner, with no empty word at the end
 	idleUnits int                    // how many those are
 	fine      Units                  // the units that are a whole page
+	host      Units                  // the units whose page is in the host's memory, which are never idle
 	intact    Units                  // the units of the pages that must not be split between buffers
 	vacant    Units                  // the units of the extents that have no page
 	slots     []*[slotsPerChunk]slot // nil where no unit has had a page
@@ -111,6 +112,15 @@ func (r *Range) Owned() Units { return r.owned }
 // Fine returns the units that are a whole page each. The caller must not change them.
 func (r *Range) Fine() Units { return r.fine }
 
+// Host returns the units whose page is in the host's memory. The caller must not change them.
+func (r *Range) Host() Units { return r.host }
+
+// IdleHost appends to dst[:0] the units that have host memory and no owner.
+func (r *Range) IdleHost(dst Units) Units {
+	dst = r.host.Without(r.owned, dst)
+	return dst.Without(r.dormant, dst)
+}
+
 // Intact returns the units that [Range.KeepIntact] has marked. The caller must not change them.
 func (r *Range) Intact() Units { return r.intact }
 
@@ -153,7 +163,7 @@ func (r *Range) Disown(run Run) {
 // noteIdle brings idle up to date after a change to a run.
 func (r *Range) noteIdle(run Run) {
 	for w := run.Start / 64; w*64 < run.End; w++ {
-		word := r.backed.word(w) &^ r.owned.word(w) &^ r.dormant.word(w)
+		word := r.backed.word(w) &^ r.owned.word(w) &^ r.dormant.word(w) &^ r.host.word(w)
 		if old := r.idle.word(w); word != old {
 			r.idle.extend(w + 1)
 			r.idle[w], r.idleUnits = word, r.idleUnits+bits.OnesCount64(word)-bits.OnesCount64(old)
@@ -173,7 +183,7 @@ func (r *Range) MarkDormant(bindings []Binding) {
 	}
 }
 
-// Idle returns the units that have memory and no owner. The caller must not change them.
+// Idle returns the units that have device memory and no owner. The caller must not change them.
 func (r *Range) Idle() Units { return r.idle }
 
 // IdleBytes returns the size of [Range.Idle].

@@ -18,6 +18,7 @@ type Page struct {
 	Size   int64
 	handle cuda.MemHandle // 0 while its pool sleeps
 	serial uint64         // of the memory behind handle
+	onHost bool
 }
 
 func (p *Page) suspended() bool { return p.handle == 0 }
@@ -47,6 +48,7 @@ type Store struct {
 	outside    int64      // roughly what others hold of the device, as of the last growth
 	others     int64      // the same as of the last call of Room, for when managed memory hides it
 	floors     []*Account // the accounts that have reserved ahead
+	host       hostPages
 }
 
 // A Counter is an amount that rises and falls.
@@ -77,7 +79,7 @@ func (s *Store) Peak() int64 { return s.bytes.Peak }
 
 // ResetPeaks makes each peak the current value.
 func (s *Store) ResetPeaks() {
-	s.allocations.Peak, s.bytes.Peak = s.allocations.Current, s.bytes.Current
+	s.allocations.Peak, s.bytes.Peak, s.host.bytes.Peak = s.allocations.Current, s.bytes.Current, s.host.bytes.Current
 }
 
 // Counters returns the count of the driver's allocations, which are pages and whole segments, and of their bytes.
@@ -209,6 +211,14 @@ func Sum(sizes []int64) (total int64) {
 	return total
 }
 
+// SizeOf adds the sizes of pages up.
+func SizeOf(pages []*Page) (total int64) {
+	for _, p := range pages {
+		total += p.Size
+	}
+	return total
+}
+
 func (s *Store) obtain(sizes []int64, payer *Account) ([]*Page, error) {
 	total := Sum(sizes)
 	pages, usable := make([]*Page, len(sizes)), s.Spare(payer)
@@ -232,10 +242,12 @@ func (s *Store) obtain(sizes []int64, payer *Account) ([]*Page, error) {
 	return pages, nil
 }
 
-// Put makes unmapped pages spare.
+// Put makes unmapped pages spare, and releases those that are on the host.
 func (s *Store) Put(pages ...*Page) {
 	for _, p := range pages {
-		if !p.suspended() {
+		if p.onHost {
+			s.Suspend(p)
+		} else if !p.suspended() {
 			s.spare[p.Size/UnitSize] = append(s.spare[p.Size/UnitSize], p)
 			s.spareBytes += p.Size
 		}
@@ -314,14 +326,18 @@ func driverError(what string, err error) error {
 
 // Suspend releases an unmapped page's memory.
 func (s *Store) Suspend(p *Page) {
-	if !p.suspended() {
-		s.Device.Undo(func() error { return s.Device.Driver.MemRelease(p.handle) })
-		p.handle = 0
+	if p.suspended() {
+		return
+	}
+	s.Device.Undo(func() error { return s.Device.Driver.MemRelease(p.handle) })
+	if p.handle = 0; p.onHost {
+		s.host.bytes.Change(-p.Size)
+	} else {
 		s.count(-p.Size)
 	}
 }
 
-// Resume gives memory to every suspended page, or to none.
+// Resume gives device memory to every suspended page, or to none.
 func (s *Store) Resume(pages []*Page, payer *Account) error {
 	sizes := make([]int64, len(pages))
 	for i, p := range pages {
@@ -329,7 +345,7 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 	}
 	fresh, err := s.TakeSizes(sizes, payer)
 	for i, p := range fresh {
-		pages[i].handle, pages[i].serial = p.handle, p.serial
+		*pages[i] = *p
 	}
 	return err
 }

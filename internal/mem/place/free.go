@@ -83,9 +83,12 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 	}
 	f.edges = append(f.edges, make([]edge, max(0, r.Used()+1-len(f.edges)))...)
 	f.holes, f.places = f.holes[:0], f.places[:0]
-	if j.intact {
+	switch {
+	case j.OnHost:
+		f.units = r.IdleHost(f.units)
+	case j.intact:
 		f.units = r.Idle().Within(r.Intact(), f.units)
-	} else {
+	default:
 		f.units = r.Idle().Without(r.Intact(), f.units)
 	}
 	f.spareSmallZone(r, j)
@@ -103,7 +106,7 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 // addHoles adds the arena's holes of a class, largest first.
 func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	// A unit holds blocks of one class, so the other class can use only whole ones.
-	withEdges, least := class == blocks.Large && j.Class() == blocks.Large, int64(unit)
+	withEdges, least := class == blocks.Large && j.Class() == blocks.Large || class == blocks.Host, int64(unit)
 	if withEdges {
 		least = leastHole
 	}

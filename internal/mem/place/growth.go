@@ -70,6 +70,9 @@ func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil
 	}
+	if j.OnHost {
+		return r.Range.Back([]pages.Run{run}, unit, j.Source)
+	}
 	if !j.intact {
 		return r.Range.Back([]pages.Run{run}, r.sizer.grow(j, r.Range.Backed()), j.Source)
 	}

@@ -60,7 +60,7 @@ func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 		first := m.runs[0]
 		seam := first.Size()
 		offset = j.aligned(seam - min(free.below(first.End), seam))
-		if m.holds(offset, size) && m.freeUpTo(free, offset+size) {
+		if m.holds(offset, size) && m.freeUpTo(free, offset+size) && (j.mostOnHost == 0 || s.bytesOnHost(m, offset, size) <= j.mostOnHost) {
 			return m, offset
 		}
 	}

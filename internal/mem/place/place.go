@@ -65,7 +65,8 @@ type Job struct {
 	// MaxTails bounds what all buffers on intact pages may lose by being rounded up to whole units.
 	MaxTails int64
 
-	intact bool // it is being tried on intact pages
+	intact     bool  // it is being tried on intact pages
+	mostOnHost int64 // if not 0, it may lie on both device and host pages, with at most so many bytes on the latter
 }
 
 // Class returns the class of the memory that the job is to lie on.
@@ -122,7 +123,7 @@ func (r *Region) wouldHoard(j *Job) bool {
 // placeOrdinary serves a job from pages that buffers can share.
 func (r *Region) placeOrdinary(j *Job) (arena.Ref, error) {
 	r.free.reset(r.Range, j)
-	if NeedsFinePage(j.Arena, j.Padded()) {
+	if !j.OnHost && NeedsFinePage(j.Arena, j.Padded()) {
 		return r.placeSmall(j)
 	}
 	// Taking units from the other class comes second, since it may soon want them back.
@@ -131,9 +132,12 @@ func (r *Region) placeOrdinary(j *Job) (arena.Ref, error) {
 		if fit, ok := r.free.bestFit(j); ok {
 			return r.contiguous(j, fit, pages.Run{})
 		}
+		if j.OnHost {
+			break
+		}
 	}
 	j.Step = r.sizer.step(j)
-	mayStitch := j.Class() == blocks.Large && (j.Size() > max(maxUnstitched, j.Step/2) || j.Tight)
+	mayStitch := blocks.ClassOf(j.Padded()) == blocks.Large && (j.Size() > max(maxUnstitched, j.Step/2) || j.Tight)
 	if mayStitch {
 		if m, offset := r.find(r.free, j); m != nil {
 			return r.stitched(j, m, offset)
@@ -210,8 +214,9 @@ func (r *Region) admit(j *Job) error {
 	}
 	units := 0
 	for _, piece := range r.pieces {
-		run := r.claim(j, piece)
-		units += run.Len() - r.Range.Owned().Count(run)
+		if run := r.claim(j, piece); !j.OnHost && !r.onHost(run) {
+			units += run.Len() - r.Range.Owned().Count(run)
+		}
 	}
 	if units == 0 {
 		return nil
@@ -236,7 +241,7 @@ func (r *Region) acquire(j *Job) (changed bool) {
 		}
 	}
 	for i, h := range r.free.holes {
-		if h.Class == class {
+		if h.Class == class || h.Class == blocks.Host {
 			continue
 		}
 		for _, piece := range r.pieces {
@@ -249,7 +254,11 @@ func (r *Region) acquire(j *Job) (changed bool) {
 	}
 	for _, g := range gains {
 		r.Range.Own(g.run)
-		j.Arena.Adopt(r.Range.Span(g.run), class, g.stamp)
+		if r.onHost(g.run) {
+			j.Arena.Adopt(r.Range.Span(g.run), blocks.Host, g.stamp)
+		} else {
+			j.Arena.Adopt(r.Range.Span(g.run), class, g.stamp)
+		}
 	}
 	return len(gains) > 0
 }

@@ -44,11 +44,11 @@ const (
 // step returns the bytes to which the job's growth should be rounded up.
 func (s *pageSizer) step(j *Job) int64 {
 	switch a := j.Arena; {
-	case j.Tight:
+	case j.Tight || j.OnHost:
 		return unit
 	case a.SharesPages || a.OwnsPagesOf != nil && a.Account.Limit() > 0: // the pool would pay for the surplus
 		return max(j.Step, unit)
-	case s.piled >= leastPile && s.piling(j) && j.Size() > unit && j.Size() <= maxUnstitched:
+	case s.hasPile(j) && j.Size() > unit && j.Size() <= maxUnstitched:
 		return max(j.Step, unit<<min(s.piled/2, stepDoublings))
 	}
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
@@ -56,8 +56,11 @@ func (s *pageSizer) step(j *Job) int64 {
 
 // hasSurplus reports whether so many idle bytes are just what rounding has added for the next buffers of a pile.
 func (s *pageSizer) hasSurplus(j *Job, idle int64) bool {
-	return !j.Tight && s.piled >= leastPile && s.piling(j) && idle < maxStep
+	return !j.Tight && s.hasPile(j) && idle < maxStep
 }
+
+// hasPile reports whether the job continues a pile that is long enough for its growth to be rounded up.
+func (s *pageSizer) hasPile(j *Job) bool { return s.piled >= leastPile && s.piling(j) }
 
 // piling reports whether the job's arena grew last, and has freed nothing since.
 func (s *pageSizer) piling(j *Job) bool {

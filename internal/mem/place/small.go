@@ -31,6 +31,9 @@ func NeedsFinePage(a *arena.Arena, size int64) bool {
 
 // firstUnit returns the unit from which the job may grow.
 func (j *Job) firstUnit(r *pages.Range) int {
+	if j.OnHost {
+		return hostZone(r)
+	}
 	if j.Arena.SharesPages || j.Class() == blocks.Small {
 		return 0
 	}

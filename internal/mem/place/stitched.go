@@ -119,7 +119,7 @@ func (r *Region) stitchAnew(j *Job, p plan) (_ arena.Ref, err error) {
 	for _, run := range slices.Concat([]pages.Run{p.head.page}, p.whole, []pages.Run{growth, p.tail.page}) {
 		switch last := len(runs) - 1; {
 		case run.Len() == 0:
-		case last >= 0 && runs[last].End == run.Start:
+		case last >= 0 && runs[last].End == run.Start && r.onHost(runs[last]) == (j.OnHost || r.onHost(run)):
 			runs[last].End = run.End
 		default:
 			runs = append(runs, run)

@@ -1,0 +1,206 @@
+package heap
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/fault"
+	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/internal/mem/place"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
+	"github.com/gpumem/gpumem/segments"
+	"github.com/gpumem/gpumem/snapshot"
+)
+
+// A request for which the device has no room may spill: it gets the device memory that is left, and
+// pages in the host's memory for the rest. Those are units of the home range that only a spill can reach.
+// When the buffer is freed they stay mapped for the next spill, since making them is slow.
+// spill_review.go lets them go once they have long been idle.
+
+// ErrWouldSpill is the failure of a request that asked to be told before it spills.
+var ErrWouldSpill = fmt.Errorf("%w: the buffer would spill to the host", fault.ErrOutOfMemory)
+
+// SetSpill changes how much host memory buffers may spill to. Idle pages beyond that go now.
+func (h *Heap) SetSpill(bytes int64) error {
+	return withAmount(h, "the memory to spill to", bytes, func(st *State) error {
+		err := st.store.SetHostLimit(bytes)
+		if st.store.HostBytes().Current > st.store.HostLimit() {
+			st.sweepHost(nil)
+			st.releaseIdleHost()
+		}
+		return err
+	})
+}
+
+// Spilled reports whether any of a live buffer, which is not empty, is on the host.
+func (b Buffer) Spilled() (is bool) {
+	if b.Heap().everSpilled.Load() {
+		b.cache.Exclusive(func() { is = b.cache.IsLive(b.ref) && b.cache.SpilledOf(b.Record()) > 0 })
+	}
+	return is
+}
+
+// maySpill reports whether a cache's buffers may get host pages. A pool's own limit is a bound on
+// its buffers, wherever they are. A budget's warm-up must not seem to fit when it does not.
+func (st *State) maySpill(c *Cache) bool {
+	return st.store.HostLimit() > 0 && c.backing == Backing(mapped{}) && c.Role == Ordinary && c.Pool.Kind == snapshot.EagerPool &&
+		c.Account.Limit() == 0 && st.eagerPools.Meter() == nil
+}
+
+// spill serves an allocation that has met a shortage, or returns that shortage. It drops the heap's lock at times.
+func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffer, err error) {
+	c := d.Cache
+	if request.Spilling == arena.NoSpill || !st.maySpill(c) {
+		return b, shortage
+	}
+	if onDevice, _ := withinReach(st, d, nil); d.Size-max(0, onDevice) > st.store.HostLimit()-st.liveOnHost() {
+		return b, shortage
+	}
+	if request.Spilling == arena.AskBeforeSpill {
+		return b, ErrWouldSpill
+	}
+	// The earlier steps leave the cached memory alone if it cannot be enough. Now all of it is wanted.
+	if _, err := st.borrow(d, d.Size, nil); err != nil {
+		return b, err
+	}
+	st.splitIntact(c)
+	st.freeIdlePlain(0, 0)
+	job := func(bool) (err error) {
+		st.sweepHost(c)
+		c.Exclusive(func() {
+			if b, err = st.attempt(c, request, true); isShortage(err) && st.maySpill(c) {
+				b, err = st.placeSpilled(c, request)
+			}
+		})
+		return err
+	}
+	onHost := st.store.HostBytes().Current
+	if err = st.try(d, job, true); errors.Is(err, pages.ErrHostFull) {
+		if work := st.workOnHost(); len(work) > 0 {
+			if err = st.Await(d.Context, work...); err == nil {
+				err = st.try(d, job, true)
+			}
+		}
+	}
+	if err == nil {
+		st.noteSpill(b, request)
+		return b, nil
+	}
+	if st.store.HostBytes().Current > onHost {
+		st.releaseIdleHost()
+	}
+	if errors.Is(err, pages.ErrHostFull) || errors.Is(err, pages.ErrNoAddresses) {
+		err = shortage
+	}
+	return Buffer{}, err
+}
+
+// placeSpilled serves a request with host pages. The caller holds the cache's lock.
+func (st *State) placeSpilled(c *Cache, request arena.Request) (Buffer, error) {
+	request.Thorough = true
+	job := place.Job{Request: request, Arena: &c.Arena, Tight: true, Source: homeSource{st, c.Account}}
+	// While other pools hold memory, the second limit may allow the pool less than the idle pages.
+	allowed := c.Account.Room() - st.home.Range.IdleBytes()
+	if allowed < 0 {
+		st.Evict(st.store.Reserved())
+		job.OwnOnly, allowed = true, c.Account.Room()
+	}
+	room, err := st.roomToGrow(c.Account)
+	if err != nil {
+		return Buffer{}, err
+	}
+	host := pages.HostSource{Store: &st.store}
+	ref, err := st.home.Spill(job, min(allowed, room+st.store.Spare(c.Account)), host)
+	if isShortage(err) { // the driver had less than it said
+		ref, err = st.home.Spill(job, 0, host)
+	}
+	if err != nil {
+		return Buffer{}, err
+	}
+	if c.HostSize() > 0 && !slices.Contains(st.spills.caches, c) {
+		st.spills.caches = append(st.spills.caches, c)
+	}
+	return c.Buffer(ref.Index()), nil
+}
+
+// eachOnHost calls f under the lock of each cache that has host memory.
+func (st *State) eachOnHost(f func(*Cache)) {
+	st.spills.caches = slices.DeleteFunc(st.spills.caches, func(c *Cache) (emptied bool) {
+		c.Exclusive(func() {
+			f(c)
+			emptied = c.HostSize() == 0
+		})
+		return emptied
+	})
+}
+
+// liveOnHost returns about how much host memory no wait would set free.
+func (st *State) liveOnHost() (bytes int64) {
+	st.eachOnHost(func(c *Cache) {
+		if pending, _ := c.Parked(); !c.Account.Suspended() {
+			bytes += max(0, c.Spilled()-pending)
+		}
+	})
+	return bytes
+}
+
+// sweepHost takes from all caches but one the free host pages whose work has finished.
+func (st *State) sweepHost(except *Cache) {
+	busy := func(f timeline.Fence) bool { return !f.Finished() }
+	st.eachOnHost(func(c *Cache) {
+		if c == except || c.KeepsIdle() || c.Pool.SleepState().InTransition() || slices.ContainsFunc(c.busyUntil, busy) {
+			return
+		}
+		c.Drain()
+		var spans []segments.Span
+		for _, hole := range c.HostHoles() {
+			if c.Account.Suspended() || !busy(c.After(hole)) {
+				c.Cut(hole)
+				spans = append(spans, hole.Span)
+			}
+		}
+		c.backing.Release(st, c, spans)
+		st.removeIfEmpty(c)
+	})
+}
+
+// workOnHost returns the work that keeps freed host memory from a sweep, but for what waits for a collective.
+func (st *State) workOnHost() (work timeline.Fences) {
+	st.eachOnHost(func(c *Cache) {
+		if c.KeepsIdle() || c.Account.Suspended() {
+			return
+		}
+		work.Merge(c.busyUntil)
+		for _, hole := range c.HostHoles() {
+			work.Add(c.After(hole))
+		}
+		c.EachPending(func(_ int64, others timeline.Fences, own timeline.Fence) {
+			work.Merge(others)
+			work.Add(own)
+		})
+	})
+	work.Sort()
+	return slices.DeleteFunc(work, func(f timeline.Fence) bool {
+		return f.Collective() || !f.NeedsWholeDevice() && f.Seal() != nil // other code may be capturing its stream
+	})
+}
+
+// releaseIdleHost gives the host pages that no cache owns back to the driver.
+func (st *State) releaseIdleHost() {
+	home := st.home.Range
+	st.releaseHome(home.Bindings(home.IdleHost(nil)))
+}
+
+// unspill makes ordinary segments of those whose host pages a wake has replaced.
+func (st *State) unspill() {
+	st.eachOnHost(func(c *Cache) {
+		for _, seg := range c.AppendSegments(nil) {
+			if seg.Owner.Class == blocks.Host && !st.home.Range.PageUnder(seg.Addr).OnHost() {
+				c.Unspill(seg)
+			}
+		}
+	})
+}
