@@ -33,7 +33,8 @@ var (
 )
 
 func streamOf(s C.gpumem_stream) service.Stream {
-	return service.Stream{Handle: cuda.Stream(s.handle), Device: cuda.Device(s.device), Flags: service.StreamFlags(s.flags)}
+	const asks = C.GPUMEM_STREAM_ASK_BEFORE_SPILL
+	return service.Stream{Handle: cuda.Stream(s.handle), Device: cuda.Device(s.device), Flags: service.StreamFlags(s.flags &^ asks), AsksBeforeSpill: s.flags&asks != 0}
 }
 
 func optional(text *C.char) *string {
@@ -346,5 +347,30 @@ func gpumemSnapshotSave(path *C.char, format C.gpumem_format) C.gpumem_status {
 			return fmt.Errorf("%w: there is no format %d", alloc.ErrInvalid, format)
 		}
 		return snapfile.Save(C.GoString(path), write, s.Snapshots()...)
+	})
+}
+
+//export gpumemSetSpill
+func gpumemSetSpill(bytes C.int64_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.SetSpill(int64(bytes)) })
+}
+
+//export gpumemPauseSpill
+func gpumemPauseSpill(delta C.int32_t) C.gpumem_status {
+	return call(func(s *service.Service) error { return s.PauseSpill(int32(delta)) })
+}
+
+//export gpumemAllocSpilling
+func gpumemAllocSpilling(stream C.gpumem_stream, size C.size_t, pool C.gpumem_pool, tag C.gpumem_tag, site *C.char, address *C.uintptr_t) C.gpumem_status {
+	return callFor(address, func(s *service.Service) (cuda.DevicePtr, error) {
+		return s.AllocSpilling(streamOf(stream), uint64(size), service.ID(pool), uint64(tag), C.GoString(site))
+	})
+}
+
+//export gpumemSpillStats
+func gpumemSpillStats(device C.int32_t, stats *C.gpumem_spill_stats) C.gpumem_status {
+	return call(func(s *service.Service) (err error) {
+		*(*service.SpillStats)(unsafe.Pointer(stats)), err = s.SpillStats(cuda.Device(device))
+		return err
 	})
 }

@@ -145,6 +145,12 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 				}
 			}
 			return err
+		case b.seed%2 == 0: // as PyTorch and CuPy do
+			asking := s.Stream
+			asking.Flags |= ctable.AskBeforeSpill
+			if b.addr, err = table.Alloc(asking, size, named.number(), tag); errors.Is(err, ctable.WouldSpill) {
+				b.addr, err = table.AllocSpilling(asking, size, named.number(), tag, "here")
+			}
 		default:
 			b.addr, err = table.Alloc(s.Stream, size, named.number(), tag)
 		}
@@ -413,7 +419,11 @@ func (m *machine) share(a args) bool {
 	if s == nil || m.anyOpen() {
 		return false
 	}
-	share := get(table.Share(b.addr))
+	share, err := table.Share(b.addr)
+	if errors.Is(err, ctable.Unsupported) && get(table.SpillStats(s.Device)).Spilled > 0 {
+		return true
+	}
+	must(err)
 	if m.way() == "freed" {
 		slot := slices.Index(m.buffers[:], b)
 		m.allocate(slot, s, b.size, nil, "filled")

@@ -77,6 +77,7 @@ func init() {
 	add("sleep-all", 2, (*machine).sleepAll, aPool, aBuffer, operand{"plainly", "trim", "close-pool"})
 	add("budget", 1, (*machine).budget, aBuffer, aStream, sizes)
 	add("reopen", 1, (*machine).reopen)
+	add("spill", 3, (*machine).spill, aDevice, limits)
 }
 
 // pick returns the first of slots, from start on, that is filled and fits, or else nil.

@@ -97,13 +97,14 @@ func (m *machine) verifyBooks() {
 			failf("the stats of device %d are wrong:\ngot  %v\nwant %v", i, got, *want)
 		}
 	}
-	var reserved int64
+	var reserved, onHost int64
 	for _, a := range current.Load().Allocators() {
 		if err := (*core.Allocator)(a).Check(); err != nil {
 			failf("the allocator's books: %w", err)
 		}
-		reserved += a.Stats().Reserved
+		reserved, onHost = reserved+a.Stats().Reserved, onHost+a.Stats().SpillReserved
 	}
+	same("host pages against the driver's", onHost, m.dev.Sim.Usage().HostPageBytes)
 	if m.step.name != "share" { // an import keeps its pages
 		same("reserved bytes against the devices'", reserved, m.dev.Sim.Usage().PhysicalBytes)
 	}
@@ -129,6 +130,7 @@ func (m *machine) checkDefaultLimit(ordinal int) {
 			live += b.size
 		}
 	}
+	live -= get(table.SpillStats(ordinal)).Spilled
 	if d := &m.devices[ordinal]; live > max(boundOf(d.defaultLimit), d.reservedAtLimit) {
 		failf("the default pool has %d live bytes, past its limit of %d", live, d.defaultLimit)
 	}
@@ -246,6 +248,12 @@ func (m *machine) trim(a args) bool {
 
 func (m *machine) limit(a args) bool {
 	return m.setLimit(m.ordinal(a[0]), table.SetLimit, &m.devices[m.ordinal(a[0])].limit)
+}
+
+// spill allows host pages, and sets a limit under which they will soon be needed.
+func (m *machine) spill(a args) bool {
+	must(table.SetSpill(128 * miB))
+	return m.limit(a)
 }
 
 func (m *machine) limitDefault(a args) bool {

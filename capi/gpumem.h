@@ -51,7 +51,8 @@ typedef enum gpumem_status {
   GPUMEM_ERROR_LEAKED = 11, /* close found buffers that were never freed */
   GPUMEM_ERROR_OTHER = 12,
   GPUMEM_ERROR_ASLEEP = 13,   /* call wake or pool_wake first */
-  GPUMEM_ERROR_TRANSIENT = 14 /* a transient output has been overwritten, or a graph would use one */
+  GPUMEM_ERROR_TRANSIENT = 14, /* a transient output has been overwritten, or a graph would use one */
+  GPUMEM_ERROR_WOULD_SPILL = 15 /* only with GPUMEM_STREAM_ASK_BEFORE_SPILL */
 } gpumem_status;
 
 typedef struct gpumem_config {
@@ -82,7 +83,10 @@ enum {
    *
    * The first call that names a stream settles this flag. Calls that disagree are served
    * as if the stream were fleeting. lend refuses such a stream. Since version 2. */
-  GPUMEM_STREAM_UNDECLARED_USES = 4
+  GPUMEM_STREAM_UNDECLARED_USES = 4,
+  /* Where alloc would spill to the host, it gives GPUMEM_ERROR_WOULD_SPILL and counts no failure. The caller can
+   * then free what it can, and call alloc_spilling. This flag concerns only the call that has it. Since version 2. */
+  GPUMEM_STREAM_ASK_BEFORE_SPILL = 8
 };
 
 typedef struct gpumem_stream {
@@ -177,6 +181,14 @@ typedef struct gpumem_slept {
   int64_t plain, shared, registered;
 } gpumem_slept;
 
+/* A device's memory that has spilled to the host. */
+typedef struct gpumem_spill_stats {
+  /* The bytes under buffers; the bytes held in all, with their peak; and the most that may be held. */
+  int64_t spilled, reserved, peak_reserved, limit;
+  /* The buffers that have had any. */
+  int64_t spills;
+} gpumem_spill_stats;
+
 typedef struct gpumem_addresses {
   size_t count;
   const uintptr_t *items;
@@ -211,7 +223,7 @@ typedef struct gpumem_event {
 
 typedef struct gpumem_snapshot {
   size_t segment_count, event_count;
-  const gpumem_segment *segments; /* their sizes add up to the reserved bytes */
+  const gpumem_segment *segments; /* their sizes add up to the reserved bytes, so none is on the host */
   const gpumem_event *events;     /* oldest first */
 } gpumem_snapshot;
 
@@ -418,6 +430,17 @@ typedef struct gpumem_api {
    * buffers together may have, and keeps the rest for such steps. With bytes NULL it only cancels. Both wait for the device. */
   gpumem_status (*budget_begin)(int32_t device);
   gpumem_status (*budget_end)(int32_t device, int64_t *bytes);
+
+  /* Allows each device so many bytes of the host's memory, for buffers that would otherwise fail. It starts at the size
+   * in the environment variable GPUMEM_SPILL, or 0. It makes no context. If the driver refuses host pages, the status is
+   * GPUMEM_ERROR_UNSUPPORTED: of this call for a device that is in use, and otherwise of the calls that would start using it. */
+  gpumem_status (*set_spill)(int64_t bytes);
+  /* Adds delta to a count. While that is above 0, no thread's allocation spills. */
+  gpumem_status (*pause_spill)(int32_t delta);
+  /* alloc that ignores GPUMEM_STREAM_ASK_BEFORE_SPILL. site, which may be NULL, says where the
+   * request comes from. If the buffer spills, the log and snapshots name it by that text. */
+  gpumem_status (*alloc_spilling)(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, const char *site, void **address);
+  gpumem_status (*spill_stats)(int32_t device, gpumem_spill_stats *stats);
 } gpumem_api;
 
 /* Pass GPUMEM_VERSION. Returns NULL if the library is older than that. */

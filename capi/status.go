@@ -15,6 +15,7 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/heap"
 )
 
 var errNotOpen = fmt.Errorf("%w: the C interface is not open", alloc.ErrClosed)
@@ -24,6 +25,7 @@ var statuses = []struct {
 	status C.gpumem_status
 	causes []error
 }{
+	{C.GPUMEM_ERROR_WOULD_SPILL, []error{heap.ErrWouldSpill}},
 	{C.GPUMEM_ERROR_OUT_OF_MEMORY, []error{alloc.ErrOutOfMemory}},
 	{C.GPUMEM_ERROR_INVALID, []error{alloc.ErrInvalid, alloc.ErrOtherAllocator, alloc.ErrBounds}},
 	{C.GPUMEM_ERROR_UNKNOWN_ADDRESS, []error{alloc.ErrUnknownAddress, alloc.ErrFreed}},

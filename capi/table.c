@@ -78,6 +78,7 @@ static bool identify(shelf_key *key) {
 static void *try_alloc(gpumem_stream stream, size_t size, gpumem_pool pool) {
   if (forked || size - 1 >= UINT32_MAX || (uint32_t)stream.device >= SHELF_DEVICES) return NULL;
   shelf_table *table = &gpumem_shelves.tables[stream.device];
+  stream.flags &= ~GPUMEM_STREAM_ASK_BEFORE_SPILL;
   shelf_key key = {stream, 0, pool};
   bool any = size <= SHELF_LARGEST ? table->bytes : table->returns; // read with no lock, so only a hint
   return any && identify(&key) ? shelf_pop(table, &key, size) : NULL;
@@ -209,6 +210,13 @@ static gpumem_status set_headroom(int32_t device, int64_t bytes) { return GO(gpu
 static gpumem_status budget_begin(int32_t device) { return GO(gpumemBudgetBegin(device)); }
 static gpumem_status budget_end(int32_t device, int64_t *bytes) { return GO(gpumemBudgetEnd(device, bytes)); }
 
+static gpumem_status set_spill(int64_t bytes) { return GO(gpumemSetSpill(bytes)); }
+static gpumem_status pause_spill(int32_t delta) { return GO(gpumemPauseSpill(delta)); }
+static gpumem_status alloc_spilling(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, const char *site, void **address) {
+  return GO_FOR(address, true, gpumemAllocSpilling(stream, size, pool, tag, (char *)site, (uintptr_t *)address));
+}
+static gpumem_status spill_stats(int32_t device, gpumem_spill_stats *result) { return GO_WITH(result, gpumemSpillStats(device, result)); }
+
 const gpumem_api *gpumem_get_api(uint32_t version) {
   // In order, so that the compiler reports one that is missing.
   static const gpumem_api table = {
@@ -228,6 +236,7 @@ const gpumem_api *gpumem_get_api(uint32_t version) {
       synchronize, alloc_cached, layout, pool_usage, pool_set_live_limit, alloc_at, trim_for, set_default_limit,
       try_alloc, try_free, pool_free_blocks,
       sleep_all, wake_all, graph_check, set_host_cache, set_headroom, budget_begin, budget_end,
+      set_spill, pause_spill, alloc_spilling, spill_stats,
   };
   return version <= GPUMEM_VERSION ? &table : NULL;
 }

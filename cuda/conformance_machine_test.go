@@ -45,6 +45,19 @@ func TestConformanceMachine(t *testing.T) {
 			same(r, "options", got, want)
 		}
 	})
+	conform(t, "kernels, copies and fills may cross between host pages and device pages", func(r *rig) {
+		options, err := cuda.HostMemOptions(r, 0)
+		if err != nil {
+			r.t.Skip("this device has no host pages:", err)
+		}
+		onHost := r.handleWith(options)
+		got, err := r.MemGetAllocationPropertiesFromHandle(onHost)
+		r.must(err)
+		same(r, "options", got, options)
+		s, from, to := r.stream(), r.window(r.handle(1), onHost), r.window(r.handleWith(options), r.handle(1))
+		r.must(r.MemsetD8Async(to, 0, 2*page, s), r.kernels.Fill(s, from, 2*page, 6), r.MemcpyAsync(to, from, 2*page, s))
+		r.holds("after a copy over both seams", s, to, 2*page, 6)
+	})
 	conform(t, "only exportable memory is exported, and its import is the same memory", func(r *rig) {
 		if !r.supportedOptions().Exportable {
 			r.t.Skip("this device exports no file descriptors")

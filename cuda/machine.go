@@ -41,23 +41,15 @@ func SupportedMemOptions(d Devices, dev Device) (MemOptions, error) {
 	return MemOptions{RDMA: rdma != 0, Exportable: export != 0}, errors.Join(rdmaErr, exportErr)
 }
 
-// HostMemOptions returns the options for pages of a size in the host's memory, near dev. It makes one
-// such page as a test, since a container can refuse them whatever the driver's attributes say.
-func HostMemOptions(d Driver, dev Device, size int64) (MemOptions, error) {
+// HostMemOptions returns the options for memory of the host's that is near dev. A container
+// can refuse such memory whatever the driver's attributes say, so make some as a test.
+func HostMemOptions(d Devices, dev Device) (MemOptions, error) {
 	// Drivers had host pages before they had this attribute, so a failure to read it means nothing.
 	if supported, err := d.DeviceGetAttribute(AttrHostVirtualMemorySupported, dev); err == nil && supported == 0 {
 		return MemOptions{}, ErrNotSupported
 	}
 	node, err := d.DeviceGetAttribute(AttrHostNode, dev)
-	if err != nil {
-		return MemOptions{}, err
-	}
-	options := MemOptions{OnHost: true, HostNode: max(node, 0)} // a host without NUMA gives -1, and takes 0
-	page, err := d.MemCreateWithOptions(size, dev, options)
-	if err != nil {
-		return MemOptions{}, err
-	}
-	return options, d.MemRelease(page)
+	return MemOptions{OnHost: true, HostNode: max(node, 0)}, err // a host without NUMA gives -1, and takes 0
 }
 
 // FreeMemory is MemGetInfo, put right for a device with [AttrIntegrated]. That

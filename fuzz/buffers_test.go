@@ -179,6 +179,9 @@ func (m *machine) allocAvailable(a args) {
 	m.beforeAlloc(s, nil)
 	got, err := s.Alloc(size)
 	if m.ok(err) {
+		if heap.Buffer(got).Spilled() && !m.faulted() {
+			m.failf("a buffer of the available size has spilled")
+		}
 		m.writeNew(m.admitOn(a[0], got, nil, size, s), s)
 	}
 }

@@ -83,6 +83,12 @@ var idioms = []string{
 	// Forks use a capture's buffers undeclared, and other code launches its graph where we cannot see.
 	"capture G S P ?; alloc A S 16M; ?check A S hidden; free A; fork T S ?; alloc B T 16M hidden; ?check B S unnoted; free B; alloc A ? X hidden; end G; launch G ? ?",
 	"graph-pool P ?; alloc A T X; capture G S P foreign; check A S ?; alloc B S Y; end G; free A; ?sync-device; launch G S hidden; ?free B; ?release-inputs P; ?destroy G; ?trim 0; alloc A T X",
+	// Buffers spill, and their host pages are wanted again by the same stream or another, or go.
+	"spill 256M; limit 33M; alloc A S 48M ?; ?alloc B S ?; ?check A T ?; free A; ?review-spills; ?review-spills; ?trim 0; alloc A ? ? ?; alloc C T Y",
+	"spill 100M; ?alloc A T X; alloc B S 96M; ?fail ? ? ?; alloc C S Y; alloc D T ?; heal; ?free B ?; ?free C ?; alloc B T 96M",
+	// Spilled buffers sleep, and wake with room for them or without.
+	"spill 64M; limit 2M; pool P ?; alloc-in A S 3M P; alloc B S 4M; alloc C S 1M; ?free B; sleep-all keep-much; ?limit 0; ?fail ? ? ?; wake-all ?; heal; alloc B S X; free C",
+	"spill 64M; limit 2M; pool P sleepable; alloc-in A S 6M P; alloc B S 4M; ?alloc-in C S 1M P; sleep P keep; ?limit 0; wake P; free A; free B; limit 16M; alloc B S 18M",
 	// The driver fails during a wake or growth.
 	"capture G S P; alloc A S X; end G; capture H S P; alloc B S Y; end H; sleep P ?; fail ? ? ?; wake P; heal; wake P; launch G S",
 	"?trim 0; fail ? ? ?; alloc A S X; heal; alloc B S X",

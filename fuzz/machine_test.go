@@ -55,7 +55,8 @@ type machine struct {
 	bystander cuda.Stream // a hidden stream that is only ever captured
 	seeds     uint32
 	limit     int64
-	reserved  int64 // after the previous step
+	reserved  int64          // after the previous step
+	spilling  snapshot.Stats // likewise, of which only the spill's figures are used
 	footings  []footing
 	rawEvents []cuda.Event
 	table     pointerTable

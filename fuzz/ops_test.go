@@ -191,6 +191,8 @@ func init() {
 	add("export-pages", 2, (*machine).exportPages, aBuffer)
 	add("heal", 1, (*machine).heal)
 	add("close", 1, (*machine).closeEarly, ways("", "bounded"))
+	add("spill", 3, (*machine).setSpill, totals)
+	add("review-spills", 2, (*machine).reviewSpills)
 }
 
 func opNamed(name string) *op {

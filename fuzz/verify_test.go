@@ -26,6 +26,7 @@ func (m *machine) verify() {
 		m.failf("reserved bytes grew to %d, past the limit of %d", stats.Reserved, m.limit)
 	}
 	m.reserved = stats.Reserved
+	m.verifySpill(stats)
 	m.footings = append(m.footings, footing{stats.Tally, stats.Misses, stats.Stitches, len(m.done)})
 	if m.dev.Sim != nil {
 		if used := m.dev.Sim.Usage().PhysicalBytes + m.dev.Sim.Usage().ManagedBytes; used > stats.Reserved || !m.has(wsl) { // where a spare page takes no memory
@@ -130,6 +131,7 @@ func (m *machine) tidy() {
 	m.drain()
 	m.verify()
 	m.same("reserved bytes once all is freed and trimmed", m.a.Stats().Reserved, 0)
+	m.same("host pages once all is freed and trimmed", m.a.Stats().SpillReserved, 0)
 	if len(m.undeclared) > 0 { // Trim waits for the device to get memory back, but not to forget a pool that has none
 		m.must(m.a.Synchronize())
 		m.drain()

@@ -219,16 +219,15 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 		}
 		if part == nil {
 			d.Borrower = s
-			d.lastResort = func(shortage error) (err error) {
-				b, err = st.spill(d, request, shortage)
-				return err
-			}
 		} else { // a capturing stream cannot be made to wait for work outside its capture
 			d.Context = part.Context()
 		}
 		var err error
 		if request.Means == arena.AnyMeans {
-			err = st.Satisfy(d, job)
+			err = st.satisfy(d, job, func(d Demand, shortage error) (err error) {
+				b, err = st.spill(d, request, shortage)
+				return err
+			})
 		} else if err = st.try(d, job, false); isShortage(err) {
 			return ErrBeyondMeans
 		}

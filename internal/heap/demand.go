@@ -26,9 +26,6 @@ type Demand struct {
 	// Cache is set if it is an allocation, and Borrower if the cache's stream may be made to wait for memory.
 	Cache    *Cache
 	Borrower Stream
-
-	// lastResort, if set, is called with the shortage that no other step has ended.
-	lastResort func(shortage error) error
 }
 
 // A Job does what needs the memory, or returns a [pages.Shortage] having changed nothing. If
@@ -38,6 +35,11 @@ type Job func(tight bool) error
 // Satisfy tries a demand's job, with ever dearer means until it succeeds. It drops the
 // heap's lock at times.
 func (st *State) Satisfy(d Demand, job Job) error {
+	return st.satisfy(d, job, func(_ Demand, shortage error) error { return shortage })
+}
+
+// satisfy is Satisfy with a last resort, for a shortage that no other step has ended.
+func (st *State) satisfy(d Demand, job Job, lastResort func(d Demand, shortage error) error) error {
 	if d.Context == nil {
 		d.Context = context.Background()
 	}
@@ -48,8 +50,8 @@ func (st *State) Satisfy(d Demand, job Job) error {
 	if isShortage(err) {
 		err = st.unanchored(d, []*Pool{d.Pool, st.library(d.Pool)}, func() error {
 			err := relieve(st, d, job)
-			if isShortage(err) && d.lastResort != nil {
-				return d.lastResort(err)
+			if isShortage(err) {
+				return lastResort(d, err)
 			}
 			return err
 		})

@@ -110,7 +110,7 @@ func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
 		}
 	}
 	_, held := c.Parked()
-	free := c.Size() + c.Spilled() - c.Counts().Live - held - blocked
+	free := c.Size() - max(0, c.Counts().Live+held+blocked-c.Spilled())
 	switch {
 	case pending > 0: // each may join the scraps beside it into a hole
 		return free

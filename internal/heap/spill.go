@@ -53,7 +53,7 @@ func (st *State) maySpill(c *Cache) bool {
 // spill serves an allocation that has met a shortage, or returns that shortage. It drops the heap's lock at times.
 func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffer, err error) {
 	c := d.Cache
-	if request.Spilling == arena.NoSpill || !st.maySpill(c) {
+	if capturing := d.Borrower == (Stream{}); capturing || request.Spilling == arena.NoSpill || !st.maySpill(c) {
 		return b, shortage
 	}
 	if onDevice, _ := withinReach(st, d, nil); d.Size-max(0, onDevice) > st.store.HostLimit()-st.liveOnHost() {

@@ -1,11 +1,14 @@
 package heap
 
 import (
+	"context"
+	"slices"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
 	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -88,14 +91,19 @@ func (h *Heap) ReviewSpills() {
 		if s.timer != nil {
 			s.timer.Stop()
 		}
-		if st.store.HostBytes().Current > 2*s.recentPeak {
+		idle := st.store.HostBytes().Current > 2*s.recentPeak
+		if s.timer, s.recentPeak = nil, 0; idle {
+			// As a trim does, it waits only for work that would never be seen to end otherwise.
+			work := slices.DeleteFunc(st.workOnHost(), func(f timeline.Fence) bool { return !f.NeedsWholeDevice() })
+			if len(work) > 0 && !h.Device.Capturing() {
+				_ = st.Await(context.Background(), work...) // after a failure, the next review tries again
+			}
+			if err := h.Err(); err != nil {
+				return err
+			}
 			st.sweepHost(nil)
 			st.releaseIdleHost()
-			for _, f := range st.workOnHost() {
-				_ = f.Insist() // so that the next review can see it end; during a capture, that review asks again
-			}
 		}
-		s.timer, s.recentPeak = nil, 0
 		largest, count := st.stayers()
 		if st.scheduleReview(); count > 0 {
 			st.warn(largest, "gpumem: a spilled buffer is still on the host, and slows every step that uses it. "+

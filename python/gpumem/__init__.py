@@ -15,11 +15,13 @@ if TYPE_CHECKING:
     from ._elastic import Budget, Elastic, budget, elastic
     from ._pool import Pool
     from ._sleep import Slept, sleep, wake
+    from ._spill import no_spill, set_spill
 
 _HOMES = {"._elastic": ("Budget", "Elastic", "budget", "elastic"), "._pool": ("Pool",), "._sleep": ("Slept", "sleep", "wake")}
+_HOMES["._spill"] = ("no_spill", "set_spill")
 
 __all__ = ["Budget", "Elastic", "Error", "OutOfMemoryError", "Pool", "Slept", "budget", "elastic", "install", "memory"]
-__all__ += ["save_snapshot", "set_headroom", "set_limit", "sleep", "trim", "wake"]
+__all__ += ["no_spill", "save_snapshot", "set_headroom", "set_limit", "set_spill", "sleep", "trim", "wake"]
 
 
 def __getattr__(name: str) -> object:
@@ -56,16 +58,22 @@ def set_headroom(size: int, device: int = 0) -> None:
 
 
 def memory(device: int = 0) -> dict[str, int]:
-    """Returns the bytes that are live and reserved on a device, their peaks, and the limit or 0."""
+    """Returns the bytes that are live and reserved on a device, their peaks, and the limit or 0.
+
+    While spill is allowed or holds memory, it also has the bytes of tensors that are on the host, and all that spill holds there.
+    """
     from . import _library
 
-    stats = _library.load().stats(device)
+    stats, spill = _library.load().stats(device), _library.SpillStats()
+    _library.load().call("spill_stats", device, spill)
+    on_host = {"spilled": spill.spilled, "host": spill.reserved, "peak_host": spill.peak_reserved}
     return {
         "live": stats.all.bytes.current,
         "peak_live": stats.all.bytes.peak,
         "reserved": stats.reserved,
         "peak_reserved": stats.peak_reserved,
         "limit": stats.limit,
+        **(on_host if spill.limit or spill.peak_reserved else {}),
     }
 
 

@@ -40,6 +40,7 @@ void PyEval_RestoreThread(PyThreadState *);
 static PyObject *get_device, *get_stream, *get_hooks, *pool_ids, *memory_class, *pointer_class, *zero, *ptr_name, *hooks_key;
 static ssize_t fields_offset, huge, default_stream;
 static __typeof__(((gpumem_api *)0)->alloc) alloc;
+static __typeof__(((gpumem_api *)0)->alloc_spilling) alloc_spilling;
 static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
 static __typeof__(((gpumem_api *)0)->try_alloc) try_alloc;
 static __typeof__(((gpumem_api *)0)->try_free) try_free;
@@ -80,8 +81,8 @@ gpumem_stream gpumem_cupy_describe(uintptr_t ptr, int32_t device) {
 }
 
 // Tries once to give an empty Memory a buffer of its size, for the current stream, from a named pool or, for 0,
-// from CuPy's. Returns a status, or -1 with an exception.
-int gpumem_cupy_fill(PyObject *pool, PyObject *memory, gpumem_pool named) {
+// from CuPy's. The buffer may spill to the host only if it has a site. Returns a status, or -1 with an exception.
+int gpumem_cupy_fill(PyObject *pool, PyObject *memory, gpumem_pool named, const char *site) {
   int status = -1;
   PyObject *device = PyObject_CallNoArgs(get_device), *id = NULL, *stream = NULL, *ptr = NULL;
   if (device && !(id = PyDict_GetItem(pool_ids, device)) && succeeded(PyObject_CallMethod(pool, "_open", NULL)))
@@ -94,7 +95,8 @@ int gpumem_cupy_fill(PyObject *pool, PyObject *memory, gpumem_pool named) {
     if (!PyErr_Occurred()) status = GPUMEM_OK;
     if (status == GPUMEM_OK && !(fields->ptr = try_alloc(on, fields->size, from))) {
       PyThreadState *thread = PyEval_SaveThread();
-      status = alloc(on, fields->size, from, 0, &fields->ptr);
+      on.flags |= GPUMEM_STREAM_ASK_BEFORE_SPILL;
+      status = site ? alloc_spilling(on, fields->size, from, 0, site, &fields->ptr) : alloc(on, fields->size, from, 0, &fields->ptr);
       PyEval_RestoreThread(thread);
     }
   }
@@ -124,7 +126,7 @@ static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t
     return PyObject_CallMethod(pool, "_malloc_slowly", "(O)", arguments[0]);
   }
   PyObject *memory = gpumem_cupy_new_memory(size);
-  int status = memory ? gpumem_cupy_fill(pool, memory, 0) : -1;
+  int status = memory ? gpumem_cupy_fill(pool, memory, 0, NULL) : -1;
   int filled = status == GPUMEM_OK || (status > 0 && succeeded(PyObject_CallMethod(pool, "_recover", "Oi", memory, status)));
   PyObject *pointer = filled ? PyObject_CallFunctionObjArgs(pointer_class, memory, zero, NULL) : NULL;
   Py_DecRef(memory);
@@ -166,6 +168,6 @@ PyObject *gpumem_cupy_bind(PyObject *names) {
 }
 
 // Takes functions of gpumem's table, once the library has started.
-void gpumem_cupy_connect(void *table_alloc, void *table_free_quickly, void *table_try_alloc, void *table_try_free) {
-  alloc = table_alloc, free_quickly = table_free_quickly, try_alloc = table_try_alloc, try_free = table_try_free;
+void gpumem_cupy_connect(void *table_alloc, void *table_alloc_spilling, void *table_free_quickly, void *table_try_alloc, void *table_try_free) {
+  alloc = table_alloc, alloc_spilling = table_alloc_spilling, free_quickly = table_free_quickly, try_alloc = table_try_alloc, try_free = table_try_free;
 }

@@ -11,7 +11,7 @@ import threading
 
 import cupy
 
-from . import _cupy_native, _cupy_peers, _library
+from . import _cupy_native, _cupy_peers, _library, _spill
 from ._cupy_memory import Memory, OutOfMemoryError, call_hooks, fields_offset
 from ._errors import Error
 
@@ -50,7 +50,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 kind = _library.POOL_EAGER if _cupy_peers.all_can_reach(device) else _library.POOL_PLAIN
                 library, pool = _library.load(), ctypes.c_uint64()
                 library.call("pool_open", device, b"cupy", kind, pool)
-                _cupy_native.connect(*(library.functions[name] for name in ("alloc", "free_quickly", "try_alloc", "try_free")))
+                calls = ("alloc", "alloc_spilling", "free_quickly", "try_alloc", "try_free")
+                _cupy_native.connect(*(library.functions[name] for name in calls))
                 self._pass_limit_to(pool.value)
                 _cupy_peers.connect(device)
                 ids[device] = pool.value
@@ -68,7 +69,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         call_hooks(hooks, "malloc_preprocess", device_id=device, size=size, mem_size=memory.size)
         try:
             before = _usage().reserved if hooks else 0
-            self._recover(memory, _cupy_native.fill(self, memory, named), named)
+            self._recover(memory, _cupy_native.fill(self, memory, named, None), named)
             # These two tell of memory that the pool acquires, which is known only afterwards.
             if hooks and (growth := _usage().reserved - before) > 0:
                 call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
@@ -80,10 +81,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def _recover(self, memory: Memory, status: int, named: int = 0) -> None:
         """Takes the status of a first try to fill a Memory. After a failure it tries again, or raises the error."""
-        if status == _library.ERROR_OUT_OF_MEMORY:
+        if status in (_library.ERROR_OUT_OF_MEMORY, _library.ERROR_WOULD_SPILL):
             gc.collect()  # as CuPy's own pool does
             super().free_all_blocks()
-            status = _cupy_native.fill(self, memory, named)
+            status = _cupy_native.fill(self, memory, named, _spill.site())
         if status:
             message = _library.load().last_error()
             if status == _library.ERROR_OUT_OF_MEMORY:

@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent / "lib"
 VERSION = 2
 ERROR_OUT_OF_MEMORY = 1
 ERROR_CAPTURE = 5
+ERROR_WOULD_SPILL = 15
 POOL_EAGER = 0
 POOL_PLAIN = 1
 POOL_SLEEPABLE = 3
@@ -61,6 +62,12 @@ class Slept(ctypes.Structure):
     _fields_ = tuple((name, c_int64) for name in ("released", "saved", "plain", "shared", "registered"))
 
 
+class SpillStats(ctypes.Structure):
+    """gpumem_spill_stats"""
+
+    _fields_ = tuple((name, c_int64) for name in ("spilled", "reserved", "peak_reserved", "limit", "spills"))
+
+
 _PROTOTYPES = {
     "last_error": ctypes.CFUNCTYPE(c_char_p),
     "open": ctypes.CFUNCTYPE(c_int, c_void_p),
@@ -90,6 +97,10 @@ _PROTOTYPES = {
     "set_headroom": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
     "budget_begin": ctypes.CFUNCTYPE(c_int, c_int32),
     "budget_end": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(c_int64)),
+    "set_spill": ctypes.CFUNCTYPE(c_int, c_int64),
+    "pause_spill": ctypes.CFUNCTYPE(c_int, c_int32),
+    "alloc_spilling": ctypes.CFUNCTYPE(c_int, Stream, c_size_t, c_uint64, c_uint64, c_char_p, POINTER(c_void_p)),
+    "spill_stats": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(SpillStats)),
     "elastic_alloc": ctypes.CFUNCTYPE(c_int, Stream, c_int64, c_uint64, POINTER(c_void_p)),
     "elastic_back": ctypes.CFUNCTYPE(c_int, c_void_p, Stream, c_int64, c_int64),
     "elastic_give_back": ctypes.CFUNCTYPE(c_int, c_void_p, c_int64, c_int64),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import _build, _library, _torch_patches, _torch_settings
+from . import _build, _library, _spill, _torch_patches, _torch_settings
 from ._errors import Error
 
 OLDEST, NEWEST = (2, 10), (2, 14)
@@ -29,6 +29,14 @@ def _check() -> None:
         raise Error(_TOO_LATE)
     if release > NEWEST:
         _torch_settings.say(f"trying PyTorch {torch.__version__}, which is untested; {_SUPPORTED} are supported")
+
+
+def _copy_site(text: int, room: int) -> None:
+    site = _spill.site()[-(room - 1) :] + b"\0"
+    ctypes.memmove(text, site, len(site))
+
+
+_write_site = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(_copy_site)
 
 
 def install() -> None:
@@ -52,6 +60,7 @@ def _backend() -> ctypes.CDLL:
     if not backend.gpumem_torch_install(os.fsencode(library)):
         raise Error(_TOO_LATE)
     _torch_patches.apply(backend)
+    backend.gpumem_torch_set_site_writer(_write_site)
     backend.gpumem_torch_prepare_sleep.restype = ctypes.c_int64
     return backend
 

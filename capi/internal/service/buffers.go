@@ -31,12 +31,25 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 
 // AllocAt is Alloc with no fast path, and at an address unless that is 0.
 func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
+	// Asking first lets the service free what it can, also for a caller that does not ask.
+	p, err := s.allocate(on, size, from, arena.Request{At: at, Tag: tag, Spilling: arena.AskBeforeSpill})
+	if err != nil && !on.AsksBeforeSpill && errors.Is(err, heap.ErrWouldSpill) {
+		return s.AllocSpilling(on, size, from, tag, "")
+	}
+	return p, err
+}
+
+// allocate serves a request that lacks only its size.
+func (s *Service) allocate(on Stream, size uint64, from ID, request arena.Request) (cuda.DevicePtr, error) {
 	d, err := s.open(on.Device)
 	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
 		return 0, err
 	}
-	p, err := d.alloc(on, size, from, tag, at)
-	if errors.Is(err, alloc.ErrOutOfMemory) {
+	if s.spillPauses.Load() > 0 {
+		request.Spilling = arena.NoSpill
+	}
+	p, err := d.alloc(on, size, from, request)
+	if errors.Is(err, alloc.ErrOutOfMemory) && !errors.Is(err, heap.ErrWouldSpill) {
 		d.failures.Inc()
 	}
 	return p, err
@@ -69,7 +82,7 @@ func (s *Service) handOut(b heap.Buffer) (cuda.DevicePtr, error) {
 	return b.Addr(), nil
 }
 
-func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (p cuda.DevicePtr, err error) {
+func (d *device) alloc(on Stream, size uint64, from ID, request arena.Request) (p cuda.DevicePtr, err error) {
 	ticket := d.shelves.Ticket()
 	if size > blocks.MaxSize {
 		return 0, fmt.Errorf("%w: requested %d bytes, but no buffer can have over 1 TiB", alloc.ErrOutOfMemory, size)
@@ -80,7 +93,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 			return 0, err
 		}
 	}
-	request := arena.Request{N: int64(size), At: at, External: true, Tag: tag}
+	request.N, request.External = int64(size), true
 	err = d.onStream(on, true, func(st *stream, u *unannounced) (err error) {
 		var source *graphs.Pool // serves in place of the pool that was named
 		if u != nil {
@@ -100,7 +113,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, tag Tag, at cuda.DeviceP
 		if err != nil || size == 0 {
 			return err
 		}
-		if p, err = d.service.handOut(b); err == nil && u == nil && at == 0 { // a graph may hold the buffer at a chosen address
+		if p, err = d.service.handOut(b); err == nil && u == nil && request.At == 0 && !b.Spilled() { // a graph may hold the buffer at a chosen address
 			d.stock(ticket, b, on, st, named)
 		}
 		return err

@@ -45,6 +45,9 @@ type Service struct {
 	sleeping  sync.Mutex
 	asleep    atomic.Bool
 	hostCache atomic.Pointer[int64] // nil until it is set
+	// spill is for each device that is opened. No allocation spills while spillPauses is above 0.
+	spill       atomic.Int64
+	spillPauses atomic.Int32
 }
 
 // ID names a pool, a graph or a checkpoint.
@@ -123,7 +126,7 @@ func Open(driver cuda.Driver, room *shelf.Room) (*Service, error) {
 	}
 	s := newService(count, room)
 	s.driver = driver
-	return s, nil
+	return s, s.spillFromEnvironment()
 }
 
 // Over returns a service over a Go program's allocators.
@@ -177,7 +180,7 @@ func (s *Service) open(ordinal cuda.Device) (*device, error) {
 		if s.asleep.Load() {
 			return alloc.ErrAsleep
 		}
-		config := alloc.Config{Driver: s.driver, Device: d.ordinal, History: int(s.history.Load()), Limit: d.limit, Headroom: d.headroom}
+		config := alloc.Config{Driver: s.driver, Device: d.ordinal, History: int(s.history.Load()), Limit: d.limit, Headroom: d.headroom, Spill: s.spill.Load()}
 		if keep := s.hostCache.Load(); keep != nil {
 			config.PinnedCache = cmp.Or(*keep, -1)
 		}
@@ -209,6 +212,18 @@ func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
 	}
 	d.catchUp()
 	return d.locked(func() error { return f(d) })
+}
+
+// inUseOrOpening is inUse that waits for a device which is being opened, and so may have missed a new setting.
+func (s *Service) inUseOrOpening(yield func(*device) bool) {
+	for _, d := range s.devices {
+		d.mu.Lock()
+		opened := d.opened.Load()
+		d.mu.Unlock()
+		if opened && !yield(d) {
+			return
+		}
+	}
 }
 
 // inUse yields the devices that are open.

@@ -173,13 +173,8 @@ func (s *Service) SetHostCache(bytes int64) error {
 		return err
 	}
 	s.hostCache.Store(&bytes)
-	for _, d := range s.devices {
-		d.mu.Lock() // a device that is being opened may have missed it
-		opened := d.opened.Load()
-		d.mu.Unlock()
-		if opened {
-			err = errors.Join(err, (*core.Allocator)(d.Allocator).Host().SetKeep(bytes))
-		}
+	for d := range s.inUseOrOpening {
+		err = errors.Join(err, (*core.Allocator)(d.Allocator).Host().SetKeep(bytes))
 	}
 	return err
 }

@@ -22,6 +22,8 @@ type Stream struct {
 	Handle cuda.Stream
 	Device cuda.Device
 	Flags  StreamFlags
+	// AsksBeforeSpill is the one flag that is about the call, and not the stream.
+	AsksBeforeSpill bool
 }
 
 // StreamFlags are the GPUMEM_STREAM constants.
@@ -170,7 +172,7 @@ func (s *Service) CreateStream(ordinal cuda.Device) (Stream, error) {
 	if err != nil {
 		return Stream{}, errors.Join(err, leased.Release())
 	}
-	return Stream{raw, ordinal, Announced}, nil
+	return Stream{Handle: raw, Device: ordinal, Flags: Announced}, nil
 }
 
 // enter puts a leased stream in the table, and returns its handle.

@@ -181,7 +181,7 @@ func TestLibrariesWithDifferentRulesShareAStream(t *testing.T) {
 	r := newRig(t)
 	declared := r.stream(0, Announced)
 	r.written(declared, 1, 0)
-	r.freedUnderReader(Stream{declared.Handle, 0, torchLike}, 0)
+	r.freedUnderReader(Stream{Handle: declared.Handle, Flags: torchLike}, 0)
 	r.sync(declared)
 	r.written(r.stream(0, Announced), 64*mib, 0)
 	if got := r.stats().Reserved; got < 128*mib {

@@ -19,10 +19,10 @@ type bins struct {
 	heads   [binCount]Index
 }
 
-// FreeBlocks counts the free blocks. A running count would slow every hit.
+// FreeBlocks counts the free blocks on the device. A running count would slow every hit.
 func (s *Set) FreeBlocks() (count int) {
 	for i := range s.all {
-		if s.all[i].State == Free {
+		if s.all[i].State == Free && s.all[i].Class != Host {
 			count++
 		}
 	}

@@ -34,33 +34,41 @@ func ByPlace(all []*Page) (onDevice, onHost []*Page) {
 	return onDevice, onHost
 }
 
-// HostOptions returns how to make a device's host pages, or why it can have none.
-func HostOptions(driver cuda.Driver, device cuda.Device) (cuda.MemOptions, error) {
-	if integrated, err := driver.DeviceGetAttribute(cuda.AttrIntegrated, device); err == nil && integrated != 0 {
-		return cuda.MemOptions{}, fmt.Errorf("%w: device %d cannot spill, since its memory is the host's already", fault.ErrUnsupported, device)
-	}
-	options, err := cuda.HostMemOptions(driver, device, UnitSize)
-	if err != nil {
-		err = fmt.Errorf("%w: device %d cannot spill, since the driver or the container refuses pages in the host's memory: %w", fault.ErrUnsupported, device, err)
-	}
-	return options, err
-}
-
 // SetHostLimit changes the most host memory to take. 0 allows none. Pages that exist stay.
 func (s *Store) SetHostLimit(bytes int64) error {
 	if bytes > 0 && !s.host.options.OnHost {
-		if !s.Paged {
-			return fmt.Errorf("%w: spilling needs virtual memory, which the device lacks or the allocator was told not to use", fault.ErrUnsupported)
-		}
-		err := s.Device.Do(func() (err error) {
-			s.host.options, err = HostOptions(s.Device.Driver, s.Device.Ordinal)
-			return err
-		})
-		if err != nil {
-			return err
+		if err := s.tryHostPage(); err != nil {
+			return fmt.Errorf("%w: device %d cannot spill to the host: %w", fault.ErrUnsupported, s.Device.Ordinal, err)
 		}
 	}
 	s.host.limit = bytes
+	return nil
+}
+
+// tryHostPage learns how to make host pages, and makes one as a test. That also shows that a unit suits their granularity.
+func (s *Store) tryHostPage() error {
+	d := s.Device
+	switch {
+	case !s.Paged:
+		return errors.New("that needs virtual memory, which the device lacks or the allocator was told not to use")
+	case d.Integrated:
+		return errors.New("its memory is the host's already")
+	}
+	var page cuda.MemHandle
+	var options cuda.MemOptions
+	err := d.Do(func() (err error) {
+		if options, err = cuda.HostMemOptions(d.Driver, d.Ordinal); err == nil {
+			page, err = d.Driver.MemCreateWithOptions(UnitSize, d.Ordinal, options)
+		}
+		return err
+	})
+	if page != 0 {
+		d.Undo(func() error { return d.Driver.MemRelease(page) })
+	}
+	if err != nil {
+		return fmt.Errorf("the driver or the container refuses pages in the host's memory: %w", err)
+	}
+	s.host.options = options
 	return nil
 }
 

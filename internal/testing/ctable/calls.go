@@ -118,6 +118,31 @@ func (t Table) SetHeadroom(device int, bytes int64) error {
 	return t.err(C.call_set_headroom(t.api, C.int32_t(device), C.int64_t(bytes)))
 }
 
+// SetSpill calls set_spill.
+func (t Table) SetSpill(bytes int64) error { return t.err(C.call_set_spill(t.api, C.int64_t(bytes))) }
+
+// PauseSpill calls pause_spill.
+func (t Table) PauseSpill(delta int) error { return t.err(C.call_pause_spill(t.api, C.int32_t(delta))) }
+
+// AllocSpilling calls alloc_spilling.
+func (t Table) AllocSpilling(on Stream, size int64, pool, tag uint64, site string) (cuda.DevicePtr, error) {
+	var result C.uintptr_t
+	text := C.CString(site)
+	defer C.free(unsafe.Pointer(text))
+	err := t.err(C.call_alloc_spilling(t.api, on.c(), C.size_t(size), C.uint64_t(pool), C.uint64_t(tag), text, &result))
+	return cuda.DevicePtr(result), err
+}
+
+// SpillStats is a gpumem_spill_stats.
+type SpillStats struct{ Spilled, Reserved, PeakReserved, Limit, Spills int64 }
+
+// SpillStats calls spill_stats.
+func (t Table) SpillStats(device int) (SpillStats, error) {
+	var s C.gpumem_spill_stats
+	err := t.err(C.call_spill_stats(t.api, C.int32_t(device), &s))
+	return SpillStats{int64(s.spilled), int64(s.reserved), int64(s.peak_reserved), int64(s.limit), int64(s.spills)}, err
+}
+
 // BudgetBegin calls budget_begin.
 func (t Table) BudgetBegin(device int) error {
 	return t.err(C.call_budget_begin(t.api, C.int32_t(device)))

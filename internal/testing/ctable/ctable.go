@@ -40,6 +40,7 @@ const (
 	Other          Status = C.GPUMEM_ERROR_OTHER
 	Asleep         Status = C.GPUMEM_ERROR_ASLEEP
 	Transient      Status = C.GPUMEM_ERROR_TRANSIENT
+	WouldSpill     Status = C.GPUMEM_ERROR_WOULD_SPILL
 )
 
 func (t Table) err(status C.gpumem_status) error {
@@ -60,6 +61,7 @@ type Stream struct {
 const (
 	Announced      = C.GPUMEM_STREAM_ANNOUNCED
 	Fleeting       = C.GPUMEM_STREAM_FLEETING
+	AskBeforeSpill = C.GPUMEM_STREAM_ASK_BEFORE_SPILL
 	UndeclaredUses = C.GPUMEM_STREAM_UNDECLARED_USES
 )
 

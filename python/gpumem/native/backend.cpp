@@ -417,3 +417,5 @@ extern "C" C10_EXPORT int64_t gpumem_torch_prepare_sleep() {
 }
 
 extern "C" C10_EXPORT void gpumem_torch_set_registering(bool value) { registering = value; }
+
+extern "C" C10_EXPORT void gpumem_torch_set_site_writer(decltype(write_site) writer) { write_site = writer; }

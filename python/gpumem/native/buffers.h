@@ -66,6 +66,9 @@ inline void deleter(void* buffer) {
   api().free_quickly(buffer);
 }
 
+// Writes where Python's code is. It takes Python's lock.
+inline void (*write_site)(char* text, size_t room) = nullptr;
+
 inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
 
 class Buffers {
@@ -101,6 +104,7 @@ class Buffers {
   }
 
   [[gnu::always_inline]] c10::DataPtr allocate(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void* buffer) {
+    stream.flags |= GPUMEM_STREAM_ASK_BEFORE_SPILL;  // recover has things to try first
     if (buffer) {
       check(api().alloc_at(stream, size, pool, tag, buffer));
     } else if (any_shared_.load(std::memory_order_relaxed)) {
@@ -113,15 +117,19 @@ class Buffers {
 
   [[gnu::cold]] c10::DataPtr recover(gpumem_status status, gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag) {
     void* buffer = nullptr;
-    if (status == GPUMEM_ERROR_OUT_OF_MEMORY && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
-    if (status != GPUMEM_ERROR_OUT_OF_MEMORY) {
-      check(status);
-      return own(buffer, stream.device);
-    }
+    auto is_short = [&] { return status == GPUMEM_ERROR_OUT_OF_MEMORY || status == GPUMEM_ERROR_WOULD_SPILL; };
+    if (is_short() && collect_shared_tensors()) status = api().alloc(stream, size, pool, tag, &buffer);
     std::string explanation = api().last_error();
-    c10::DataPtr spare = pool ? c10::DataPtr() : from_last_resorts(stream, size, tag);
-    if (!spare) throw_out_of_memory(stream.device, size, explanation);
-    return spare;
+    if (c10::DataPtr spare = is_short() && !pool ? from_last_resorts(stream, size, tag) : c10::DataPtr()) return spare;
+    if (status == GPUMEM_ERROR_WOULD_SPILL) {
+      char site[512] = "";
+      if (write_site) write_site(site, sizeof site);
+      status = api().alloc_spilling(stream, size, pool, tag, site, &buffer);
+      explanation = api().last_error();
+    }
+    if (is_short()) throw_out_of_memory(stream.device, size, explanation);
+    check(status);
+    return own(buffer, stream.device);
   }
 
   [[gnu::noinline]] c10::DataPtr serve_observed(gpumem_stream stream, size_t size, gpumem_pool pool, void* at) {
