@@ -35,7 +35,11 @@ def no_spill() -> Iterator[None]:
 
 def site() -> bytes:
     """Returns the line of the program that is allocating. A backward pass has none, so it gets the main thread's."""
-    for start in (sys._getframe(), sys._current_frames().get(threading.main_thread().ident or 0)):
+    # A variable that held this call's own frame would make a cycle, which would keep the callers' tensors alive.
+    starts = [sys._getframe(1)]
+    if (main := threading.main_thread().ident) and main != threading.get_ident():
+        starts += [frame for thread, frame in sys._current_frames().items() if thread == main]
+    for start in starts:
         for frame, line in traceback.walk_stack(start):
             if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
                 return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}".encode(errors="replace")

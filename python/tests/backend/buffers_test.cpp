@@ -414,3 +414,54 @@ TEST(callbacks_are_asked_before_failing) {
   EXPECT(filled(64 * MiB).address());
   EXPECT_EQ(Sent::calls, 1);
 }
+
+extern "C" void gpumem_torch_set_site_writer(void (*)(char*, size_t));
+
+std::string logged_by(auto work) {
+  int ends[2], original = dup(STDERR_FILENO);
+  EXPECT(pipe(ends) == 0);
+  dup2(ends[1], STDERR_FILENO), close(ends[1]);
+  work();
+  dup2(original, STDERR_FILENO);
+  char text[1024];
+  return {text, size_t(read(ends[0], text, sizeof text))};
+}
+
+TEST(spill_comes_after_sent_tensors_and_last_resorts_and_is_no_failure) {
+  const gpumem_api& api = *gpumem_get_api(GPUMEM_VERSION);
+  auto spilled = [&] {
+    gpumem_spill_stats found;
+    EXPECT_EQ(api.spill_stats(0, &found), GPUMEM_OK);
+    return found.spilled;
+  };
+  static int sites = 0;
+  gpumem_torch_set_site_writer([](char* text, size_t room) { sites++, snprintf(text, room, "train.py:7"); });
+  int observed = 0;
+  backend().attachOutOfMemoryObserver([&](auto...) { observed++; });
+  set_limit(128 * MiB);
+  EXPECT_EQ(api.set_spill(256 * MiB), GPUMEM_OK);
+  MemPool spare;
+  spare.use_on_oom();
+  spare.filled(48 * MiB);
+  Sent::tensor = filled(64 * MiB);
+  Tensor after_collecting = filled(64 * MiB), from_spare = filled(48 * MiB);
+  EXPECT(lies_in(from_spare.address(), spare.id));
+  EXPECT_EQ(sites, 0);
+
+  Tensor x;
+  EXPECT_HAS(logged_by([&] { x = filled(100 * MiB); }), "site=train.py:7");
+  EXPECT_EQ(spilled(), 84 * MiB);
+  EXPECT_EQ(sites, 1);
+  EXPECT_EQ(allocated(), 212 * MiB);
+  EXPECT_EQ(reserved(), 128 * MiB);
+  EXPECT_EQ(stats().num_ooms + observed, 0);
+  EXPECT_ERROR(backend().shareIpcHandle(x.address()), "spilled");
+
+  EXPECT_EQ(api.pause_spill(1), GPUMEM_OK);
+  EXPECT_OUT_OF_MEMORY(empty(4 * MiB));
+  EXPECT_EQ(api.pause_spill(-1), GPUMEM_OK);
+  EXPECT(filled(4 * MiB).address());
+  EXPECT_OUT_OF_MEMORY(empty(200 * MiB));
+  EXPECT_EQ(observed, 2);
+  from_spare.free();
+}
