@@ -86,15 +86,17 @@ func TestRepeatedSpillIsTightAndCallsNoDriver(t *testing.T) {
 					s = f.Lease(alloc.UndeclaredUses())
 				}
 				var calls int
-				for range 4 {
-					calls = f.sim.Calls("MemCreate", "MemMap", "MemUnmap")
+				for step := range 4 {
+					if step == 1 {
+						calls = f.sim.Calls("MemCreate", "MemMap", "MemUnmap")
+					}
 					var live []alloc.Buffer
 					for _, size := range sizes {
 						live = append(live, f.Alloc(s, size))
 					}
 					f.Free(live...)
 				}
-				equal(t, "driver calls in the fourth step", f.sim.Calls("MemCreate", "MemMap", "MemUnmap")-calls, 0)
+				equal(t, "driver calls after the first step", f.sim.Calls("MemCreate", "MemMap", "MemUnmap")-calls, 0)
 				if missing, held := peak-limit, f.Stats().PeakSpillReserved; held < missing || held > missing+64*MiB {
 					t.Errorf("%d MiB are missing, and the host has %d", missing/MiB, held/MiB)
 				}

@@ -1,6 +1,7 @@
 package fuzz
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,6 +16,7 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 )
@@ -52,6 +54,9 @@ func TestConcurrentStress(t *testing.T) {
 	t.Run("plain", func(t *testing.T) {
 		stress(t, testdevice.Sim(t, sim.Config{Lazy: true, NoVirtualMemory: true}), alloc.Config{Poison: true}, 0)
 	})
+	t.Run("spill", func(t *testing.T) {
+		stress(t, testdevice.Sim(t, sim.Config{Lazy: true}), alloc.Config{Limit: 48 * miB, Spill: 256 * miB}, workers/4)
+	})
 	t.Run("undeclared", func(t *testing.T) {
 		testdevice.Each(t, func(t *testing.T, d *testdevice.Device) { stress(t, d, alloc.Config{}, workers/2) })
 		t.Run("lazy", func(t *testing.T) {
@@ -65,7 +70,7 @@ func TestConcurrentStress(t *testing.T) {
 
 // stress runs the workers, of which so many follow PyTorch's rule.
 func stress(t *testing.T, d *testdevice.Device, config alloc.Config, hiders uint64) {
-	config.Limit = 256 * miB
+	config.Limit = cmp.Or(config.Limit, 256*miB)
 	if d.Sim != nil {
 		d.Driver = &fragileDriver{Driver: d.Driver, t: t}
 	}
@@ -77,6 +82,7 @@ func stress(t *testing.T, d *testdevice.Device, config alloc.Config, hiders uint
 	for i := range uint64(workers) {
 		w := &worker{c, rand.New(rand.NewPCG(*firstSeed, i)), c.Lease()}
 		jobs := []func() error{
+			w.reviewSpills,
 			w.send, w.send, w.send, w.send, w.receive, w.receive, w.receive, w.receive, w.capture, w.launch, w.launch,
 			w.captureUnnoted, w.announce, w.launchNested, w.lend, w.lend, w.launchInLentWork,
 			w.replacePools, w.swapLease, w.pin, w.sleep, w.freeTwice, w.look, func() error { return second(c.Trim(64 * miB)) },
@@ -283,4 +289,9 @@ func (w *worker) look() error {
 		return fmt.Errorf("%d bytes are reserved, past the limit of %d", stats.Reserved, stats.Limit)
 	}
 	return w.Snapshot().Validate()
+}
+
+func (w *worker) reviewSpills() error {
+	(*core.Allocator)(w.Allocator).Heap().ReviewSpills()
+	return nil
 }

@@ -39,6 +39,7 @@ SECTIONS = {
     "processes": ["gpumem"],  # and it starts those that it times
     "pool": ["gpumem", "default", "expandable"],  # cudaMallocAsync has no pools
     "batch": [*MODES],
+    "spill": ["gpumem"],
     "handover": ["gpumem", "default"],  # last, since its budget lasts for the rest of the process
 }
 
@@ -228,6 +229,21 @@ class Run:
         for label in () if "failed" in ours else ours:
             mine, peer, tight = (1000 * get(figures, label) for figures in (ours, theirs, limited))
             line([*row(label, [mine, peer], 1), f"{peer / mine:.2f}x", f"{tight:,.1f}" if label in limited else ""])
+
+    def spill(self, sides: Sequence[Side]) -> None:
+        heading("A step over the limit", "With room, ms", "The first", "The slowest later one", "MiB missing", "On the host", "Bits")
+        for name in self.labels(sides, "spill"):
+            reset(sides)
+            (roomy,) = together(sides, "spilled_steps", name, None)
+            live, ms = get(roomy, "live"), get(roomy, "later")
+            for percent in () if "failed" in roomy else (2, 10):
+                reset(sides)
+                limit = int(live / (1 + percent / 100))
+                (tight,) = together(sides, "spilled_steps", name, limit)
+                ratios = (f"{get(tight, step) / ms:.2f}x" for step in ("first", "later"))
+                sizes = row("", [(live - limit) / MIB, get(tight, "peak_host") / MIB])[1:]
+                bits = "the same" if tight.get("digest") == roomy["digest"] else "different"
+                line([*row(f"{name}, {percent}% over", [ms], 1), *ratios, *sizes, bits])
 
     def models(self, sides: Sequence[Side]) -> None:
         times, sums = [], [0.0, 0.0]

@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import calls
@@ -95,7 +95,8 @@ class Worker:
         }
 
     def labels(self, table: str) -> Figures:
-        return {"labels": list(workloads.ALL if table == "models" else calls.TABLES[table])}
+        tables: dict[str, Iterable[str]] = {"models": workloads.ALL, "spill": workloads.ONE_STEP, **calls.TABLES}
+        return {"labels": list(tables[table])}
 
     def crowd(self, count: int) -> Figures:
         self.held = calls.crowd(count)
@@ -192,6 +193,19 @@ class Worker:
             "The first step after coming back": statistics.median(times["first"]),
             "The next three": statistics.median(times["later"]),
         } | ({} if limit else {"A step in `gpumem.budget()`": calls.once(budgeted_step)})
+
+    def spilled_steps(self, name: str, limit: int | None) -> Figures:
+        """Runs six steps. Under a limit, the first that is timed is the first that spills."""
+        gpumem.set_limit(limit)
+        gpumem.set_spill(16 << 30)
+        try:
+            self.run_pass = workloads.ONE_STEP[name]()
+            steps = [self.measure() | gpumem.memory() | {"live": torch.cuda.max_memory_allocated()} for _ in range(6)]
+        finally:
+            gpumem.set_limit(None)
+            gpumem.set_spill(None)
+        first, *later = (step["ms"] for step in steps if step["peak_host"] or not limit)
+        return steps[-1] | {"first": first, "later": max(later) if limit else statistics.median(later)}
 
     def graph_pool(self, order: str) -> Figures:
         counts = sorted(workloads.GRAPH_TOKENS, reverse=order == "falling")

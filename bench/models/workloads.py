@@ -136,16 +136,21 @@ def llama_generate() -> Pass:
     return lambda: [generate(*shape) for shape in zip(varied(4, 8, 48), varied(4, 100, 1500), strict=True)]
 
 
-def resnet_multiscale() -> Pass:
+def classifier(build: Callable[[], torch.nn.Module], sides: Sequence[int]) -> Pass:
+    """Trains a model of images for one step on each size of them."""
     with torch.device("cuda"):
-        model = torchvision.models.resnet50().to(memory_format=torch.channels_last)
+        model = build().to(memory_format=torch.channels_last)
 
     def loss_of(side: int) -> Tensor:
         images = torch.randn(96, side, side, 3, device="cuda").permute(0, 3, 1, 2)
         return torch.nn.functional.cross_entropy(model(images), tokens(96, 1, 1000)[:, 0])
 
     step = trainer(model, loss_of)
-    return lambda: [step(32 * side) for side in varied(6, 4, 9)]
+    return lambda: [step(side) for side in sides]
+
+
+def resnet_multiscale() -> Pass:
+    return classifier(torchvision.models.resnet50, [32 * side for side in varied(6, 4, 9)])
 
 
 def bert_streams() -> Pass:
@@ -208,4 +213,11 @@ ALL: dict[str, Callable[[], Pass]] = {
         *(tiny_operations, qwen_generate, t5_small_batches),  # bound by the host
         *(llama_train, gpt2_train, llama_finetune, llama_generate, resnet_multiscale, bert_streams, graphs),
     )
+}
+
+# Each of these passes is one training step, always of the same size.
+ONE_STEP: dict[str, Callable[[], Pass]] = {
+    "llama-train": llama_train,
+    "resnet-train": lambda: classifier(torchvision.models.resnet50, [224]),
+    "vit-train": lambda: classifier(torchvision.models.vit_b_16, [224]),
 }
