@@ -2,7 +2,8 @@ package torch
 
 import "github.com/gpumem/gpumem/snapshot"
 
-// Step is an event under PyTorch's name for it, such as "free_completed".
+// Step is an event under PyTorch's name for it, such as "free_completed". As in
+// PyTorch, the Addr of an "oom" is what the device had free.
 type Step struct {
 	snapshot.Event
 	Name string
@@ -15,5 +16,5 @@ func View(snap *snapshot.Snapshot) (segments []snapshot.Segment, history []Step)
 	if len(snap.History) == 0 {
 		return segments, nil
 	}
-	return segments, viewerHistory(snap.History, segments)
+	return segments, withDeviceFree(viewerHistory(snap.History, segments), snap)
 }

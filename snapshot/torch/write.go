@@ -60,7 +60,7 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 		out.Key("device_traces").List(len(devices), func(i int) {
 			var steps []Step
 			if d := devices[i]; d != nil {
-				steps = viewerHistory(withFailure(d.snap), d.segments)
+				steps = withDeviceFree(viewerHistory(withFailure(d.snap), d.segments), d.snap)
 			}
 			out.List(len(steps), func(n int) { devices[i].event(steps[n]) })
 		})
@@ -78,6 +78,21 @@ func withFailure(snap *snapshot.Snapshot) []snapshot.Event {
 	}
 	f := snap.Failure
 	return []snapshot.Event{{Action: snapshot.OutOfMemory, Time: max(0, f.Time.UnixMicro()), Size: f.Size, Stream: f.Stream, Pool: f.Pool}}
+}
+
+// withDeviceFree gives each failure what the device had free, by which a reader tells a
+// full device from the program's own limit. A snapshot has only the latest failure's figure.
+func withDeviceFree(steps []Step, snap *snapshot.Snapshot) []Step {
+	free := snap.Device.Free
+	if f := snap.Failure; f != nil && f.DeviceFree >= 0 {
+		free = f.DeviceFree
+	}
+	for i := range steps {
+		if steps[i].Name == actionOutOfMemory {
+			steps[i].Addr = uint64(free)
+		}
+	}
+	return steps
 }
 
 // firstUnused returns an aligned address above all that a snapshot mentions.
@@ -171,7 +186,7 @@ func (d *deviceWriter) event(s Step) {
 	d.Dict(func() {
 		d.Key("action").String(s.Name)
 		if s.Name == actionOutOfMemory {
-			d.Key("device_free").Int(d.freeAtFailure())
+			d.Key("device_free").Int(int64(s.Addr))
 		} else {
 			d.Key("addr").Int(int64(s.Addr))
 		}
@@ -185,13 +200,6 @@ func (d *deviceWriter) event(s Step) {
 			d.site(s.Site)
 		}
 	})
-}
-
-func (d *deviceWriter) freeAtFailure() int64 {
-	if f := d.snap.Failure; f != nil && f.DeviceFree >= 0 {
-		return f.DeviceFree
-	}
-	return d.snap.Device.Free
 }
 
 func (d *deviceWriter) pool(key string, id pools.ID) {

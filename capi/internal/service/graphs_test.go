@@ -108,6 +108,20 @@ func TestShortHistoryKeepsTheLatestTags(t *testing.T) {
 	}
 }
 
+// PyTorch writes the address of a failure as device_free.
+func TestAFailureUnderAFractionSaysWhatTheDeviceHadFree(t *testing.T) {
+	r := newRig(t)
+	r.ok(errors.Join(r.SetHistory(100), r.SetDefaultLimit(0, 64*mib)))
+	r.written(Stream{}, 48*mib, 0)
+	if _, err := r.Alloc(Stream{}, 32*mib, 0, 0); !errors.Is(err, alloc.ErrOutOfMemory) {
+		t.Fatal(err)
+	}
+	steps := must(r.View(0, nil)).Steps
+	if last := steps[len(steps)-1]; last.Name != "oom" || last.Addr != (1024-48)*mib {
+		t.Errorf("the last step is %+v", last)
+	}
+}
+
 // A graph has thousands of allocations, and each driver call costs about as much as the rest of one.
 func TestCapturedHitOnlyAsksWhichCaptureItIsIn(t *testing.T) {
 	r := newRig(t)
