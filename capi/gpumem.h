@@ -214,7 +214,8 @@ typedef struct gpumem_segment {
 
 typedef struct gpumem_event {
   /* As in PyTorch: alloc, free_requested, free_completed, segment_alloc,
-   * segment_free, segment_map or oom. */
+   * segment_free, segment_map or oom. The address of an oom is the bytes that
+   * the device had free at the latest one. */
   const char *action, *pool;
   uintptr_t address, stream;
   int64_t size, microseconds; /* since the Unix epoch */
