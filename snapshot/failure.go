@@ -43,6 +43,25 @@ type Failure struct {
 	DeviceFree, Outside int64
 	// Count is the number of failures so far, with this one.
 	Count int64
+	// RunPeak is the most bytes that the whole run would have had live. Only a replay
+	// knows what comes after a failure, so it is 0 elsewhere.
+	RunPeak int64
+}
+
+// pyTorchRounding is the most that PyTorch adds to a request when it asks the driver.
+const pyTorchRounding = 20 << 20
+
+// Room returns the most that could have been reserved at the failure, or 0 if that is
+// unknown. PyTorch records no limit, but if the device was too full for the request,
+// the room was what was reserved and what the device had free.
+func (f *Failure) Room() int64 {
+	switch {
+	case f.Bound == DeviceSize:
+		return max(0, f.Limit-max(0, f.Outside))
+	case f.Bound == UnknownBound && f.DeviceFree >= 0 && f.DeviceFree-pyTorchRounding < f.Size:
+		return f.Usage.Reserved + f.DeviceFree
+	}
+	return f.Limit
 }
 
 // Peak is the most that an allocator has reserved since its peaks were reset.

@@ -54,18 +54,24 @@ func (s *Snapshot) Only(id pools.ID) *Snapshot {
 		only.Segments = append(only.Segments, *seg)
 	}
 	only.Graphs = slices.DeleteFunc(slices.Clone(s.Graphs), func(g Graph) bool { return g.Pool != id })
-	keep := false
-	for _, e := range s.History {
+	keep, steps := false, s.Steps
+	for i, e := range s.History {
 		switch e.Action {
 		case Piece: // goes with the Alloc before it
 		case Use, Reserve, Release, Trim, Sync, Wait, Done:
-			continue
+			keep = false
 		default:
 			keep = e.Pool == id
 		}
 		if keep {
 			only.History = append(only.History, e)
 		}
+		if len(steps) > 0 && steps[0] == i+1 {
+			if steps = steps[1:]; len(only.History) > 0 {
+				only.Steps = append(only.Steps, len(only.History))
+			}
+		}
 	}
+	only.Steps = slices.Compact(only.Steps)
 	return only
 }

@@ -27,6 +27,9 @@ type Snapshot struct {
 	Sites []Site
 	// History is the latest events, oldest first, with no gap up to Time.
 	History []Event
+	// Steps has the number of History's events before the end of each of the program's
+	// steps, in rising order. It is empty unless the steps were marked, as in a trace.
+	Steps []int
 	// StackRate is N if only one allocation in N has recorded its stack, now or
 	// earlier, and else 0. See [Snapshot.Estimated].
 	StackRate int

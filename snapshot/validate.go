@@ -46,13 +46,18 @@ func (s *Snapshot) Validate() error {
 			return fmt.Errorf("event %d has an unknown action or site, or a negative size: %+v", i, e)
 		}
 	}
+	for i, events := range s.Steps {
+		if events < 1 || events > len(s.History) || i > 0 && events <= s.Steps[i-1] {
+			return fmt.Errorf("step %d ends after event %d, which is out of order or not in the history", i+1, events)
+		}
+	}
 	return nil
 }
 
 func (f *Failure) valid() bool {
 	u := f.Usage
 	sizes := []int64{u.Reserved, u.Live, u.Padding, u.Pending, u.Held, u.Scratch, u.Stranded, u.Idle, u.Asleep, u.Spilled, f.DeviceFree + 1, f.Outside + 1}
-	return bounds.has(f.Bound) && min(f.Size, f.Limit, f.Count, slices.Min(sizes)) >= 0 && slices.Max(sizes) <= addressSpace+1
+	return bounds.has(f.Bound) && min(f.Size, f.Limit, f.Count, f.RunPeak, slices.Min(sizes)) >= 0 && slices.Max(sizes) <= addressSpace+1
 }
 
 func (s *Snapshot) hasSite(id SiteID) bool { return id == 0 || int64(id) < int64(len(s.Sites)) }

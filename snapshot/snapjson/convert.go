@@ -12,6 +12,7 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 	w := wireSnapshot{
 		Time:         s.Time,
 		Source:       s.Source,
+		Steps:        s.Steps,
 		StackRate:    s.StackRate,
 		Device:       device{d.Index, d.Name, d.Total, d.Free, d.Limit, convert(d.Processes, func(p snapshot.Process) process { return process(p) })},
 		Pools:        convert(s.Pools, func(p snapshot.Pool) pool { return pool(p) }),
@@ -41,7 +42,7 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 	w.Sites = convert(s.Sites, encodeSite)
 	w.Peak = peak{encodeRequest(s.Peak.Request), s.Peak.Reserved, s.Peak.Live}
 	if f := s.Failure; f != nil {
-		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count}
+		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count, f.RunPeak}
 	}
 	return w
 }
@@ -73,6 +74,7 @@ func (w *wireSnapshot) decode() (*snapshot.Snapshot, error) {
 	}
 	s := &snapshot.Snapshot{
 		Source:       w.Source,
+		Steps:        w.Steps,
 		StackRate:    w.StackRate,
 		Peak:         snapshot.Peak{Request: w.decodeRequest(w.Peak.request), Reserved: w.Peak.Reserved, Live: w.Peak.Live},
 		Time:         w.Time,
@@ -87,7 +89,7 @@ func (w *wireSnapshot) decode() (*snapshot.Snapshot, error) {
 	if f := w.Failure; f != nil {
 		s.Failure = &snapshot.Failure{
 			Request: w.decodeRequest(f.request), Bound: f.Bound, Limit: f.Limit, Usage: snapshot.Usage(f.Usage),
-			DeviceFree: f.DeviceFree, Outside: f.Outside, Count: f.Count,
+			DeviceFree: f.DeviceFree, Outside: f.Outside, Count: f.Count, RunPeak: f.RunPeak,
 		}
 	}
 	return s, nil

@@ -43,6 +43,7 @@ func TestRoundTripKeepsEverything(t *testing.T) {
 	first := want[0]
 	first.Source, first.StackRate, first.Failure, first.Sites[1].Sampled = "a replay", 128, first.LatestFailure(), true
 	first.Failure.Site = snapshot.Site{Frames: []snapshot.Frame{{Function: "only here"}}}
+	first.Steps, first.Failure.RunPeak = []int{3, 9}, 7
 	first.Peak = snapshot.Peak{Request: first.Failure.Request, Reserved: 9, Live: 8}
 	first.Segments[1].PageBounds = []uint64{sample.Home, sample.Home + 2*sample.MiB, sample.Home + 64*sample.MiB}
 	file := encode(t, want...)

@@ -23,6 +23,7 @@ type wireSnapshot struct {
 	Frames       []frame   `json:"frames,omitempty"`
 	Sites        []site    `json:"sites,omitempty"`
 	History      []event   `json:"history,omitempty"`
+	Steps        []int     `json:"steps,omitempty"`
 	StackRate    int       `json:"stack_rate,omitzero"`
 	Failure      *failure  `json:"failure,omitzero"`
 	Peak         peak      `json:"peak,omitzero"`
@@ -44,6 +45,7 @@ type failure struct {
 	DeviceFree int64          `json:"device_free"`
 	Outside    int64          `json:"outside"`
 	Count      int64          `json:"count"`
+	RunPeak    int64          `json:"run_peak,omitzero"`
 }
 
 type usage struct {
