@@ -18,6 +18,7 @@ const (
 	maxPools     = 1 << 16
 	maxGraphs    = 1 << 16
 	maxLive      = 1 << 62
+	maxBuffer    = 1 << 40 // the allocator refuses a larger request as invalid
 )
 
 func tooLarge(most int64, of string) error {

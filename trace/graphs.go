@@ -64,7 +64,7 @@ func (p *player) capture(o op) (err error) {
 		return err
 	}
 	body := func(c *capture.Scope) error {
-		if p.atPeak != nil {
+		if p.watcher != nil {
 			if err := c.SetName(p.trace.lineName(p.next)); err != nil {
 				return err
 			}

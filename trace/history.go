@@ -3,6 +3,7 @@ package trace
 import (
 	"cmp"
 	"errors"
+	"math"
 	"slices"
 
 	"github.com/gpumem/gpumem/pools"
@@ -24,31 +25,62 @@ type Original struct {
 	// EarlierGraphs is set if graphs were captured before the history began. Their
 	// scratch and launches are not in the trace.
 	EarlierGraphs bool
+	// Unserved is what the failed request that ended the run adds to the trace's peak of
+	// live bytes. The run itself had that much less live.
+	Unserved int64
 }
 
 // FromSnapshot returns the trace of a snapshot's history, which may start mid-run.
 // PyTorch records no captures, so each run of allocations from a private pool on
 // one stream becomes one. It records no waits either, and its streams have undeclared
 // uses, so the memory that a replay of its history reserves is an upper bound.
+//
+// If a request failed and none was served after it, the trace makes that request too, and
+// frees its buffer at once. Failures that the program went on from are left out.
 func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
-	if !slices.ContainsFunc(s.History, func(e snapshot.Event) bool { return e.Action == snapshot.Alloc || e.Action == snapshot.Free }) {
+	failure := lastEvent(s, snapshot.OutOfMemory)
+	if failure < lastEvent(s, snapshot.Alloc) {
+		failure = 0
+	}
+	return convert(s, failure)
+}
+
+// lastEvent returns the number of the last event of one kind, or 0.
+func lastEvent(s *snapshot.Snapshot, action snapshot.Action) int {
+	for i, e := range slices.Backward(s.History) {
+		if e.Action == action {
+			return i + 1
+		}
+	}
+	return 0
+}
+
+// convert is FromSnapshot with the number of the failure whose request is made again, or 0.
+func convert(s *snapshot.Snapshot, retried int) (*Trace, Original, error) {
+	if retried == 0 && lastEvent(s, snapshot.Alloc) == 0 && lastEvent(s, snapshot.Free) == 0 {
 		return nil, Original{}, ErrNoHistory
 	}
 	c := &converter{
 		snap: s, live: map[uint64]*pastBuffer{}, graphs: map[uint64]*pastCapture{}, captured: map[pools.ID]bool{}, lent: map[pools.ID]*pastCapture{},
-		inferred: map[pools.ID][]*pastCapture{}, grown: map[pools.ID]int64{}, sites: map[uint64]snapshot.SiteID{},
+		inferred: map[pools.ID][]*pastCapture{}, grown: map[pools.ID]int64{}, sites: map[uint64]snapshot.SiteID{}, retried: retried,
 	}
 	for i, e := range s.History {
 		c.now = i + 1
 		c.event(e)
+		if _, endsStep := slices.BinarySearch(s.Steps, c.now); endsStep {
+			c.add(line{kind: opStep})
+		}
 	}
 	c.finish()
 	t, err := schedule(c)
 	pyTorch := slices.ContainsFunc(s.Pools, func(p snapshot.Pool) bool { return p.Torch != nil })
+	original := Original{PyTorch: pyTorch, PeakReserved: peakReserved(s), EarlierBuffers: len(c.earlier), EarlierGraphs: c.earlierGraphs}
 	if err == nil {
-		t.past.pyTorch = pyTorch
+		if t.past.pyTorch = pyTorch; t.past.servedPeak >= 0 {
+			original.Unserved = t.peakLive - t.past.servedPeak
+		}
 	}
-	return t, Original{PyTorch: pyTorch, PeakReserved: peakReserved(s), EarlierBuffers: len(c.earlier), EarlierGraphs: c.earlierGraphs}, err
+	return t, original, err
 }
 
 // peakReserved undoes the history from the final segments.
@@ -70,7 +102,8 @@ type converter struct {
 	earlier, steps []step
 	earlierGraphs  bool
 
-	now int // the number of the event at hand
+	now     int // the number of the event at hand
+	retried int // the number of the failure whose request is made again, or 0
 
 	buffers  uint64
 	sites    map[uint64]snapshot.SiteID // by buffer
@@ -143,6 +176,12 @@ func (c *converter) event(e snapshot.Event) {
 	case snapshot.Free:
 		c.touch(opFree, c.noteSite(c.buffer(e.Addr, e.Size, e.Stream), e.Site), e.Stream)
 		delete(c.live, e.Addr)
+	case snapshot.OutOfMemory:
+		if c.now == c.retried && e.Size <= maxBuffer {
+			e.Addr = math.MaxUint64 // it got no address, and no buffer has this one
+			c.alloc(e)
+			c.event(snapshot.Event{Action: snapshot.Free, Addr: e.Addr, Stream: e.Stream})
+		}
 	case snapshot.Use:
 		c.touch(opUse, c.buffer(e.Addr, 0, e.Stream), e.Stream)
 	case snapshot.Done:

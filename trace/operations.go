@@ -44,6 +44,8 @@ func (p *player) do(o op) (err error) {
 		err = p.syncAll()
 	case opSyncStream:
 		err = p.sync(int(o.stream))
+	case opStep:
+		p.noteStep()
 	}
 	return err
 }

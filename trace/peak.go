@@ -11,11 +11,24 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// The bounds on the events and the labelled buffers in a snapshot of the peak.
+// The bounds on the events of a snapshot of one moment, on those of a whole run, and
+// on the labelled buffers.
 const (
-	peakHistory = 1 << 20
-	peakLabels  = 1 << 12
+	momentHistory = 1 << 20
+	runHistory    = 1 << 24
+	mostLabels    = 1 << 12
 )
+
+// watcher is what a replay keeps in order to take a snapshot.
+type watcher struct {
+	// at is the number of operations that are done at the snapshot, which moment names. It is
+	// the peak or the end.
+	at     int
+	moment string
+	// stepEnds has the allocator's count of allocations and frees at each step line.
+	stepEnds []int64
+	taken    *snapshot.Snapshot
+}
 
 // SnapshotAtPeak replays one cold pass and returns the allocator as it was when
 // the most bytes were live, with the history that led there. If memory runs out, it
@@ -26,36 +39,32 @@ const (
 // the largest are named by their lines, as graphs are.
 func (t *Trace) SnapshotAtPeak(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
 	options.Passes = 1
-	return t.snapshot(ctx, options)
+	return t.SnapshotAtFailure(ctx, options)
 }
 
 // SnapshotAtFailure is SnapshotAtPeak for a replay that may run out of memory in any of
 // its passes. If none does, the snapshot is of the last one's peak.
 func (t *Trace) SnapshotAtFailure(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
-	options.Passes = cmp.Or(options.Passes, DefaultPasses)
-	return t.snapshot(ctx, options)
+	options.Passes, options.Config.History = cmp.Or(options.Passes, DefaultPasses), cmp.Or(options.Config.History, momentHistory)
+	return t.snapshot(ctx, options, &watcher{at: t.peakAt, moment: "at the peak of live bytes"})
 }
 
-func (t *Trace) snapshot(ctx context.Context, options Options) (taken *snapshot.Snapshot, err error) {
-	options.Config.History = cmp.Or(options.Config.History, peakHistory)
-	var take func(moment string, op int)
+// SnapshotAtEnd is SnapshotAtPeak for the end of the trace, so its history has the whole run.
+func (t *Trace) SnapshotAtEnd(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
+	options.Passes, options.Config.History = 1, cmp.Or(options.Config.History, runHistory)
+	return t.snapshot(ctx, options, &watcher{at: len(t.ops), moment: "at its end"})
+}
+
+func (t *Trace) snapshot(ctx context.Context, options Options, w *watcher) (*snapshot.Snapshot, error) {
 	var running *player
 	options.Config.SnapshotOnOutOfMemory = func(s *snapshot.Snapshot) {
-		taken = s
-		if running != nil {
-			take("where memory ran out", running.next)
+		if w.taken = s; running != nil {
+			running.labelLargest()
+			running.takeSnapshot("where memory ran out", running.next)
 		}
 	}
-	err = t.withPlayer(ctx, options, func(p *player) (err error) {
-		running, take = p, func(moment string, op int) {
-			if t.past == nil {
-				p.labelLargest()
-			}
-			taken = p.allocator.Snapshot()
-			p.translate(taken)
-			taken.Source = p.describeMoment(moment, op)
-		}
-		p.atPeak = func() { take("at the peak of live bytes", p.next-1) }
+	err := t.withPlayer(ctx, options, func(p *player) (err error) {
+		running, p.watcher = p, w
 		for p.passesDone < options.Passes && err == nil {
 			_, err = p.runPass()
 		}
@@ -64,7 +73,41 @@ func (t *Trace) snapshot(ctx context.Context, options Options) (taken *snapshot.
 	if err != nil && !errors.Is(err, alloc.ErrOutOfMemory) {
 		return nil, err
 	}
-	return taken, err
+	return w.taken, err
+}
+
+func (p *player) takeSnapshot(moment string, op int) {
+	s := p.allocator.Snapshot()
+	p.translate(s)
+	s.Source, s.Steps = p.describeMoment(moment, op), p.stepsIn(s.History)
+	p.watcher.taken = s
+}
+
+func (p *player) callsMade() int64 {
+	stats := p.allocator.Stats()
+	return stats.Allocs + stats.Frees
+}
+
+func (p *player) noteStep() {
+	if p.watcher != nil {
+		p.watcher.stepEnds = append(p.watcher.stepEnds, p.callsMade())
+	}
+}
+
+// stepsIn finds the ends of steps in the history so far. It counts the calls backwards,
+// since the history may have lost its first events.
+func (p *player) stepsIn(history []snapshot.Event) (steps []int) {
+	calls := p.callsMade()
+	for i, e := range slices.Backward(history) {
+		if e.Action == snapshot.Alloc || e.Action == snapshot.Free {
+			if _, ends := slices.BinarySearch(p.watcher.stepEnds, calls); ends {
+				steps = append(steps, i+1)
+			}
+			calls--
+		}
+	}
+	slices.Reverse(steps)
+	return steps
 }
 
 func (p *player) describeMoment(moment string, op int) string {
@@ -80,8 +123,12 @@ func (p *player) describeMoment(moment string, op int) string {
 	return moment
 }
 
-// labelLargest labels the largest live buffers with the lines that allocated them.
+// labelLargest labels the largest live buffers with the lines that allocated them, unless
+// they have a history's sites.
 func (p *player) labelLargest() {
+	if p.trace.past != nil {
+		return
+	}
 	allocatedAt := make([]int, len(p.buffers))
 	for i, o := range p.trace.ops[:p.next] {
 		if o.kind == opAlloc {
@@ -95,7 +142,7 @@ func (p *player) labelLargest() {
 		}
 	}
 	slices.SortStableFunc(live, func(a, b int) int { return cmp.Compare(p.buffers[b].Size(), p.buffers[a].Size()) })
-	for _, slot := range live[:min(len(live), peakLabels)] {
+	for _, slot := range live[:min(len(live), mostLabels)] {
 		_ = p.buffers[slot].SetLabel(p.trace.lineName(allocatedAt[slot])) // the snapshot is of use without it
 	}
 }

@@ -28,6 +28,19 @@ func TestPeakNamesTheLines(t *testing.T) {
 	}
 }
 
+func TestStepsSurviveASnapshotAndItsTrace(t *testing.T) {
+	const text = "a 0 100 0\nstep\na 1 200 0\nf 0\nstep\na 2 300 0\nf 2\nstep\nf 1\n"
+	for history, want := range map[int]string{0: text, 4: "a 0 100 0\na 1 200 0\nf 0\nstep\na 2 300 0\nf 2\nstep\nf 1\n"} {
+		snap, err := mustRead(t, text).SnapshotAtEnd(t.Context(), Options{Config: alloc.Config{Driver: sim.New(sim.Config{}), History: history}})
+		if err != nil || snap.Validate() != nil {
+			t.Fatal(err, snap.Validate())
+		}
+		if again, _, err := FromSnapshot(snap); err != nil || textOf(t, again) != want {
+			t.Errorf("with a history of %d: got %q, %v", history, textOf(t, again), err)
+		}
+	}
+}
+
 func TestSnapshotHasTheTracesNumbers(t *testing.T) {
 	tr := mustRead(t, "capture 7 5\na 0 1000 5\nend\ncapture 0 5\na 1 2000 5\nend\ncapture 1 5\na 2 67108864 5\nend")
 	for range 2 { // the allocator's own ids never repeat

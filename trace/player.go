@@ -20,7 +20,7 @@ type player struct {
 	ctx     context.Context
 	trace   *Trace
 	options Options
-	atPeak  func()   // may be nil
+	watcher *watcher // nil unless the replay is for a snapshot
 	slowest *longest // nil unless each call is timed
 
 	allocator *alloc.Allocator
@@ -149,7 +149,7 @@ func (p *player) play(end int) error {
 			return nil
 		}
 		var err error
-		if o := p.trace.ops[p.next]; o.kind.isCall() && p.verifier == nil && p.atPeak == nil && p.slowest == nil {
+		if o := p.trace.ops[p.next]; o.kind.isCall() && p.verifier == nil && p.watcher == nil && p.slowest == nil {
 			err = p.allocsAndFrees(min(end, p.pauseAt))
 		} else {
 			err = p.step(o)
@@ -215,10 +215,13 @@ func (p *player) pause() error {
 	p.pauseAt = p.next + pauseEvery
 	p.pauseBy(length)
 	p.pauseBy(p.trace.halfAt)
-	if p.atPeak != nil {
+	if w := p.watcher; w != nil {
 		p.pauseBy(p.trace.peakAt)
-		if p.next == p.trace.peakAt {
-			p.atPeak()
+		if p.next == p.trace.peakAt || p.next == w.at {
+			p.labelLargest()
+		}
+		if p.next == w.at {
+			p.takeSnapshot(w.moment, p.next-1)
 		}
 	}
 	if report := p.options.Progress; report != nil {

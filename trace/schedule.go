@@ -30,7 +30,7 @@ type scheduler struct {
 func schedule(from *converter) (*Trace, error) {
 	steps := slices.Concat(from.earlier, from.steps)
 	s := &scheduler{builder: newBuilder(), rest: map[*pastCapture][]step{}, from: from, past: past{
-		sites: from.snap.Sites, stackRate: from.snap.StackRate, pools: map[uint64]snapshot.Pool{}, streams: map[uint64]snapshot.StreamID{},
+		sites: from.snap.Sites, stackRate: from.snap.StackRate, servedPeak: -1, pools: map[uint64]snapshot.Pool{}, streams: map[uint64]snapshot.StreamID{},
 	}}
 	for _, st := range steps {
 		if st.inside {
@@ -107,6 +107,9 @@ func (s *scheduler) add(l line) {
 		switch l.kind {
 		case opAlloc:
 			site = s.from.sites[l.object]
+			if l.event > 0 && l.event == s.from.retried {
+				s.past.servedPeak = s.builder.trace.peakLive
+			}
 		case opCapture, opLend, opClose:
 			l.object = s.poolNumber(l.object)
 		}

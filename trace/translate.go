@@ -17,6 +17,8 @@ type past struct {
 	sites     []snapshot.Site
 	stackRate int
 	pyTorch   bool
+	// servedPeak is the peak of live bytes before a failed request that the trace makes, or -1.
+	servedPeak int64
 	// siteOf has the site of each operation that allocates.
 	siteOf []snapshot.SiteID
 	// pools and streams have the snapshot's for the trace's numbers.
@@ -26,7 +28,7 @@ type past struct {
 
 // tagSite labels a new buffer with the number of its past site, for translate to replace.
 func (p *player) tagSite(b alloc.Buffer) {
-	if past := p.trace.past; past != nil && p.atPeak != nil && past.siteOf[p.next] != 0 {
+	if past := p.trace.past; past != nil && p.watcher != nil && past.siteOf[p.next] != 0 {
 		_ = b.SetLabel(strconv.Itoa(int(past.siteOf[p.next]))) // the snapshot is of use without it
 	}
 }
@@ -110,6 +112,7 @@ func (p *player) translate(s *snapshot.Snapshot) {
 	}
 	if f := s.Failure; f != nil {
 		f.Pool, f.Stream, f.Site = ids[f.Pool], streams[f.Stream], p.trace.siteAt(p.next)
+		f.RunPeak = p.trace.peakLive
 		for _, e := range s.History {
 			if e.Action == snapshot.OutOfMemory && e.Site != 0 {
 				s.Sites[e.Site] = f.Site
