@@ -33,9 +33,9 @@ func (d *device) obstacleTable(rows int) table {
 		t.addSite(site, about(site.Estimated)+Size(o.Kept()), d.poolTitle(o.Pool), reason(o), d.siteName(site))
 	}
 	if len(t.Rows) == 0 {
-		t.note("Nothing: a trim would give back all that is free.")
+		t.note("Nothing: all that is free can be given back to the driver.")
 	} else {
-		t.note("Kept is what a trim could give back without these blocks, not counting live buffers of open pools.")
+		t.note("Kept is what the driver could have back without these blocks, not counting live buffers of open pools.")
 	}
 	if slices.ContainsFunc(d.part.Pools, func(p snapshot.Pool) bool { return p.Torch != nil && p.ID != pools.Default }) {
 		t.note("PyTorch also keeps a private pool's idle segments for as long as the pool is in use.")

@@ -15,8 +15,8 @@ var (
 	pending  = word{"pending", "freed, but another stream may still use it"}
 	held     = word{"held", "freed, but a graph uses it"}
 	scratch  = word{"scratch", "the working memory of graphs"}
-	stranded = word{"stranded", "free, but on a page or segment that is partly in use"}
-	idle     = word{"idle", "free for reuse, and a trim gives it back to the driver"}
+	stranded = word{"stranded", "fragmentation: free, but on a page or segment that is partly in use"}
+	idle     = word{"idle", "free for reuse, and can be given back to the driver"}
 	asleep   = word{"asleep", "buffers of sleeping pools, which are not on the device"}
 	outside  = word{"outside", "used by other processes, other libraries and the CUDA context"}
 	unused   = word{"unused", "room under the limit that nothing had taken"}
