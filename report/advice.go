@@ -3,43 +3,89 @@ package report
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// adviseOnLiveData says how much less would have fitted, if that is known.
-func adviseOnLiveData(v *verdict, s shortage, how string) {
-	short := s.Size + s.Usage.Reserved - s.Usage.Idle + s.outside - s.limit
-	switch {
-	case v.Cause == liveData && s.limit > 0 && short > 0:
-		v.advise("Keep at least %s less live, or ask for less: %s.", Size(short), how)
-	case v.Cause == liveData:
-		v.advise("Keep less live, or ask for less: %s.", how)
-	case v.Cause == hugeRequest:
-		v.advise("Check how the size was computed, or split the work into smaller requests.")
-	}
+const lessFragmentation = "Run on gpumem, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. To see what gpumem reserves, run gpumem replay on this file."
+
+// leastWaste is the least that is worth advice when no request failed.
+const leastWaste = 256 << 20
+
+// fragmentsSegments reports whether the snapshot is of PyTorch's default mode, in which a
+// buffer must fit in one segment.
+func (d *device) fragmentsSegments() bool {
+	return d.fromPyTorch() && !slices.ContainsFunc(d.whole.Segments, func(seg snapshot.Segment) bool { return seg.Kind != snapshot.Plain })
 }
 
-func (d *device) advise(v *verdict, s shortage) {
-	adviseOnLiveData(v, s, "use a smaller batch, free buffers sooner, or put an idle pool to sleep")
+// inPyTorch chooses between the words for a PyTorch program and those for any other.
+func (d *device) inPyTorch(theirs, ours string) string {
+	if d.runsPyTorch {
+		return theirs
+	}
+	return ours
+}
+
+func (d *device) adviseOnCause(v *verdict, s shortage) {
+	lessLive := cmp.Or(v.lessLive,
+		d.inPyTorch("use a smaller batch, activation checkpointing or a narrower type", "use a smaller batch, free buffers sooner, or put an idle pool to sleep"))
+	if over := s.RunPeak + s.outside - s.limit; s.RunPeak > 0 && over > 0 && v.Cause != hugeRequest && s.Bound != snapshot.PoolLimit {
+		v.advise("The whole run needs %s, so keep at least %s less live at its peak: %s.", Size(s.RunPeak), Size(over), lessLive)
+		return // nothing else would make it fit
+	}
 	switch v.Cause {
-	case strandedMemory:
-		v.advise("Give long-lived buffers a pool of their own, or allocate them first, so that they share no pages with short-lived ones.")
-		setAside := d.whole.All().Where(func(seg *snapshot.Segment) bool { return seg.Kind == snapshot.Spare && seg.Pool != s.Pool })
-		if bytes := setAside.Reserved(); bytes > 0 {
-			v.advise("Other pools have reserved %s ahead, which serves only them: check the calls of Reserve.", Size(bytes))
+	case hugeRequest:
+		v.advise("Check how the size was computed, or split the work into smaller requests.")
+	case liveData:
+		if s.limit > 0 && s.spare() < 0 {
+			v.advise("Keep at least %s less live for this request, and more if later ones need it: %s.", Size(-s.spare()), lessLive)
+		} else {
+			v.advise("Keep less live, or ask for less: %s.", lessLive)
 		}
+	case strandedMemory:
+		d.adviseOnFragmentation(v, s)
 	case pendingFrees:
-		v.advise("Let the streams that use these buffers catch up: bound how far the host runs ahead, or call Sync on them, and try again.")
+		v.advise("%s", d.inPyTorch("Synchronize the streams that were passed to record_stream more often.",
+			"Let the streams that use these buffers catch up: bound how far the host runs ahead, or call Sync on them, and try again."))
 	case graphs:
-		v.advise("Close the graphs that are no longer launched, and capture the others into one pool, where they share their scratch.")
+		v.advise("%s", d.inPyTorch("Delete the graphs that are no longer replayed, and let the others share one pool.",
+			"Close the graphs that are no longer launched, and capture the others into one pool, where they share their scratch."))
 	case otherUsers:
 		v.advise("Stop or limit the other users of the device%s.", d.largestProcesses())
 	}
-	if setting := map[snapshot.Bound]string{snapshot.AllocatorLimit: "allocator's", snapshot.PoolLimit: "pool's"}[s.Bound]; setting != "" && s.DeviceFree >= s.Size {
-		v.advise("Raise the %s limit: this request needed %s in all, and the device had %s free.", setting, Size(max(s.limit, s.Usage.Reserved-s.Usage.Idle+s.Size)), Size(s.DeviceFree))
+	if v.Cause != liveData && s.limit > 0 && 0 <= s.spare() && s.spare() < s.limit/barely {
+		v.advise("That leaves only %s for later requests. If they need more, keep less live: %s.", Size(s.spare()), lessLive)
+	}
+}
+
+func (d *device) adviseOnFragmentation(v *verdict, s shortage) {
+	if d.fragmentsSegments() {
+		v.advise("gpumem would most likely have served this request, since it stitches free pieces into one buffer. %s", lessFragmentation)
+		return
+	}
+	v.advise("Give long-lived buffers a pool of their own, or allocate them first, so that they share no pages with short-lived ones.")
+	setAside := d.whole.All().Where(func(seg *snapshot.Segment) bool { return seg.Kind == snapshot.Spare && seg.Pool != s.Pool })
+	if bytes := setAside.Reserved(); bytes > 0 {
+		v.advise("Other pools have reserved %s ahead, which serves only them: check the calls of Reserve.", Size(bytes))
+	}
+}
+
+func (d *device) adviseOnLimit(v *verdict, s shortage) {
+	setting := map[snapshot.Bound]string{snapshot.AllocatorLimit: "allocator's", snapshot.PoolLimit: "pool's"}[s.Bound]
+	needed := max(s.limit, s.Usage.Reserved-s.Usage.Idle+s.Size)
+	switch {
+	case setting != "" && s.RunPeak > needed && s.DeviceFree >= s.RunPeak-s.Usage.Reserved:
+		v.advise("Raise the %s limit to over %s, which the whole run needs. The device had %s free.", setting, Size(s.RunPeak), Size(s.DeviceFree))
+	case setting != "" && s.RunPeak <= needed && s.DeviceFree >= s.Size:
+		v.advise("Raise the %s limit: this request needed %s in all, and the device had %s free.", setting, Size(needed), Size(s.DeviceFree))
+	case !d.fromPyTorch():
+	case s.limit > 0:
+		v.advise("PyTorch does not record the device's size. If it is well above %s, other processes had the rest: see nvidia-smi.", Size(s.limit))
+	case s.DeviceFree >= 0:
+		v.advise("Raise the share that was given to torch.cuda.set_per_process_memory_fraction.")
 	}
 }
 
@@ -52,21 +98,4 @@ func (d *device) largestProcesses() string {
 		return ". To see who they are, run nvidia-smi or set Config.Monitor"
 	}
 	return ". Its largest, this one included, are " + strings.Join(names, ", ")
-}
-
-func advisePyTorch(v *verdict, s shortage) {
-	adviseOnLiveData(v, s, "use a smaller batch, activation checkpointing or a narrower type")
-	switch v.Cause {
-	case strandedMemory:
-		v.advise("Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. To see whether gpumem would fit this run, use gpumem replay --limit on the file.")
-	case pendingFrees:
-		v.advise("Synchronize the streams that were passed to record_stream more often.")
-	case graphs:
-		v.advise("Delete the graphs that are no longer replayed, and let the others share one pool.")
-	}
-	if s.limit > 0 {
-		v.advise("PyTorch does not record the device's size. If it is well above %s, other processes had the rest: see nvidia-smi.", Size(s.limit))
-	} else if s.DeviceFree >= 0 {
-		v.advise("Raise the share that was given to torch.cuda.set_per_process_memory_fraction.")
-	}
 }

@@ -129,7 +129,14 @@ func (d *device) addMarks(c *chart, stacks *stackTable) {
 	if c.Last == 0 {
 		return
 	}
-	c.Marks = []mark{{Kind: "peak", Text: "peak " + Size(d.timeline.Live[c.Start]), Moment: c.Start, End: c.Start}}
+	for i, moment := range d.trend.Steps {
+		text := "end of step " + count(i+1)
+		if len(d.part.Steps) == 0 { // found by a buffer that each step makes
+			text = "step " + count(i+1)
+		}
+		c.Marks = append(c.Marks, mark{Kind: "step", Text: text, Moment: moment, End: moment})
+	}
+	c.Marks = append(c.Marks, mark{Kind: "peak", Text: "peak " + Size(d.timeline.Live[c.Start]), Moment: c.Start, End: c.Start})
 	open := map[uint64]int{} // from a graph to its mark
 	for i, e := range d.part.History {
 		switch moment := i + 1; e.Action {

@@ -29,7 +29,10 @@ type device struct {
 	placeOf map[snapshot.SiteID]naming.ID
 	// sitesTell means that the sites say more than sizes and pools do.
 	sitesTell bool
-	old       *device // or nil
+	origins   timeline.Origins
+	// runsPyTorch is set for a file of PyTorch's, and for one of gpumem's that has PyTorch's stacks.
+	runsPyTorch bool
+	old         *device // or nil
 }
 
 func newDevice(o Options, now selected, before *selected) *device {
@@ -38,13 +41,34 @@ func newDevice(o Options, now selected, before *selected) *device {
 		d.old = measure(*before, o.OldFile, d.places)
 	}
 	d.sitesTell = d.judgeSites()
-	d.trend = d.timeline.Trend(func(b timeline.Buffer) int {
-		if d.sitesTell {
-			return int(d.placeOf[b.Site])
-		}
-		return int(b.Pool)
-	})
+	d.readOrigins()
+	d.trend = d.timeline.Trend(d.part.Steps, d.origins)
 	return d
+}
+
+// readOrigins finds what each site tells of its buffers.
+func (d *device) readOrigins() {
+	d.origins = make(timeline.Origins, len(d.whole.Sites)+1)
+	buffers := map[naming.ID]int{}
+	for _, b := range d.timeline.Buffers {
+		buffers[d.placeOf[b.Site]]++
+	}
+	for id, place := range d.placeOf {
+		// A label that only one buffer has, such as its line in a trace, makes no group.
+		if site := d.whole.Site(id); len(site.Frames) > 0 || buffers[place] > 1 {
+			d.origins[id] = timeline.Origin{Place: place, Purpose: d.places.Purpose(site)}
+			d.runsPyTorch = d.runsPyTorch || d.origins[id].PyTorch
+		}
+	}
+	d.runsPyTorch = d.runsPyTorch || d.fromPyTorch()
+	// PyTorch runs the backward pass on a thread of its own, which has no Python stack. Where
+	// other allocations were recorded with their stacks, those with none are that thread's.
+	if slices.ContainsFunc(d.whole.History, func(e snapshot.Event) bool {
+		origin := d.origins[e.Site]
+		return e.Action == snapshot.Alloc && origin.PyTorch && origin.Role == naming.Activations
+	}) {
+		d.origins[0].Role = naming.Gradients
+	}
 }
 
 func measure(s selected, file string, places *naming.Table) *device {
@@ -132,8 +156,8 @@ func (d *device) bySize(moment int) []share {
 
 func sizeGroup(size int64) string { return "buffers of " + Size(size) }
 
-// judgeSites finds that sites tell little if no buffer has one, or if many buffers
-// have only a label of their own, as in a replay.
+// judgeSites finds that sites tell little if no buffer has one, or if buffers have only
+// a label of their own, as in a replay, and those labels are many or leave most buffers out.
 func (d *device) judgeSites() bool {
 	labelled := 0
 	for _, b := range d.timeline.Buffers {
@@ -144,7 +168,8 @@ func (d *device) judgeSites() bool {
 			labelled++
 		}
 	}
-	return labelled > 0 && (len(d.placeOf) <= chartLayers || labelled > 2*len(d.placeOf))
+	fewPlaces := len(d.placeOf) <= chartLayers && (d.whole.Source == "" || 2*labelled > len(d.timeline.Buffers))
+	return labelled > 0 && (fewPlaces || labelled > 2*len(d.placeOf))
 }
 
 func poolTitle(pool snapshot.Pool) string {

@@ -28,9 +28,6 @@ type shortage struct {
 	limit, outside, unused int64
 }
 
-// torchRounding is the most that PyTorch adds to a request when it asks the driver.
-const torchRounding = 20 << 20
-
 func (d *device) shortage(f *snapshot.Failure) shortage {
 	s := shortage{Failure: *f, limit: f.Limit}
 	// The allocator's counters do not tell stranded from idle, but its blocks do.
@@ -40,11 +37,10 @@ func (d *device) shortage(f *snapshot.Failure) shortage {
 		}
 		s.Usage = memory.Usage()
 	}
-	switch {
-	case f.Bound == snapshot.DeviceSize:
+	if f.Bound == snapshot.DeviceSize {
 		s.outside = max(0, f.Outside)
-	case f.Bound == snapshot.UnknownBound && f.DeviceFree >= 0 && f.DeviceFree-torchRounding < f.Size:
-		s.limit = f.Usage.Reserved + f.DeviceFree
+	} else {
+		s.limit = f.Room()
 	}
 	s.unused = max(0, s.limit-s.outside-s.Usage.Reserved)
 	// The allocator keeps idle memory when even that would not make a request fit. If
@@ -56,9 +52,14 @@ func (d *device) shortage(f *snapshot.Failure) shortage {
 	return s
 }
 
-// barely is the share of memory below which what is not live is not to blame: winning
-// it back would only put the failure off.
+// barely is a share of memory so small that winning it back only puts a failure off.
 const barely = 20
+
+// spare returns what the limit leaves beside the live data and the request. It is
+// negative if those alone do not fit.
+func (s shortage) spare() int64 {
+	return s.limit - s.outside - s.Usage.Live - s.Usage.Padding - s.Size
+}
 
 // blame returns the cause, and its bytes.
 func (s shortage) blame() (cause, int64) {
@@ -71,12 +72,15 @@ func (s shortage) blame() (cause, int64) {
 		bytes int64
 	}
 	missing := s.Size - s.unused - u.Idle
-	suspects := []suspect{{graphs, u.Held + u.Scratch}, {pendingFrees, u.Pending}, {otherUsers, s.outside}, {strandedMemory, u.Stranded}}
+	suspects := []suspect{{graphs, u.Held + u.Scratch}, {pendingFrees, u.Pending}, {strandedMemory, u.Stranded}}
+	if s.outside > (u.Reserved+s.outside)/barely { // less is the CUDA context, which every program has
+		suspects = append(suspects, suspect{otherUsers, s.outside})
+	}
 	var all int64
 	for _, each := range suspects {
 		all += each.bytes
 	}
-	if all < missing || all <= (u.Reserved+s.outside)/barely {
+	if all < max(missing, 1) {
 		return liveData, u.Live
 	}
 	worst := slices.MaxFunc(suspects, func(a, b suspect) int { return cmp.Compare(a.bytes, b.bytes) })
@@ -90,7 +94,7 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 	v.Headline = fmt.Sprintf("Out of memory: a request for %s failed, because %s.", Size(f.Size), fmt.Sprintf(map[cause]string{
 		hugeRequest:    "it is larger than the whole limit of %s",
 		liveData:       "%s of live data left no room for it",
-		strandedMemory: "%s of free memory was stranded",
+		strandedMemory: "of fragmentation: %s was free, but stranded between live buffers",
 		pendingFrees:   "%s was pending: freed, but still waiting for other streams",
 		graphs:         "graphs kept %s",
 		otherUsers:     "%s was in use outside the allocator",
@@ -98,6 +102,12 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 
 	d.addAsker(v, f.Site)
 	v.say("Limit", "%s", d.limitOf(s))
+	if s.RunPeak > s.Usage.Live+s.Size {
+		v.say("Whole run", "needs %s live at its peak, which comes later", Size(s.RunPeak))
+	}
+	if blamed == strandedMemory && s.limit > 0 && s.spare() > 0 {
+		v.say("Room", "live data and the request are %s under the limit", Size(s.spare()))
+	}
 	moment, inHistory := d.failureMoment()
 	when := d.ago(f.Request)
 	if inHistory {
@@ -111,10 +121,11 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 		d.addCulprits(v)
 	}
 	if inHistory || d.whole.AtFailure() {
-		d.addLargest(v, "Largest then", moment)
+		d.describeLive(v, "Largest then", moment)
 	} else {
 		v.say("Since then", "memory has changed, and with no history the rest of this report is of the snapshot's moment")
-		d.addLargest(v, "Largest now", moment)
+		d.describeLive(v, "Largest now", moment)
+		v.lessLive = "" // it is not of the failure's moment
 	}
 
 	v.AccountTitle = fmt.Sprintf("At the failure, %s was reserved from the driver", Size(s.Usage.Reserved))
@@ -122,11 +133,8 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 		v.AccountTitle += " for the pool"
 	}
 	v.Account = append(amounts(s.Usage), amount{outside, s.outside}, amount{unused, s.unused})
-	if d.fromPyTorch() {
-		advisePyTorch(v, s)
-	} else {
-		d.advise(v, s)
-	}
+	d.adviseOnCause(v, s)
+	d.adviseOnLimit(v, s)
 }
 
 // addCulprits names the blocks behind a cause that lies inside the allocator.
@@ -166,7 +174,7 @@ func (d *device) limitOf(s shortage) string {
 	case s.limit > 0:
 		return fmt.Sprintf("%s, which is what was reserved and the %s that the device had free", Size(s.limit), Size(s.DeviceFree))
 	case s.DeviceFree >= 0:
-		return fmt.Sprintf("not recorded. The device had %s free, so the limit was the program's own", Size(s.DeviceFree))
+		return fmt.Sprintf("the program's own, such as a memory fraction, since the device had %s free. Its size is not recorded", Size(s.DeviceFree))
 	}
 	return "not recorded"
 }

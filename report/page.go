@@ -80,7 +80,7 @@ func (o Options) writePage(w io.Writer, downloads []download, snaps []*snapshot.
 		return err
 	}
 	p := page{Title: strings.TrimSuffix("GPU memory: "+snapshot.Printable(o.File), ": "), Downloads: downloads, Stacks: newStackTable()}
-	for _, d := range devices {
+	for _, d := range failuresFirst(devices) {
 		shown := devicePage{Title: d.title(), Source: d.source(), Verdict: d.verdict(), Changes: d.changeTables(pageRows)}
 		shown.Growth, shown.States = d.growthTables(pageRows), d.stateTables(pageRows)
 		if shown.Chart, err = d.chart(p.Stacks); err != nil {

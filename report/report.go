@@ -90,6 +90,19 @@ func (o Options) devices(snaps []*snapshot.Snapshot) (devices []*device, err err
 	return devices, nil
 }
 
+// failuresFirst orders the devices as a reader wants them: those where a request failed, then the others.
+func failuresFirst(devices []*device) []*device {
+	var failed, others []*device
+	for _, d := range devices {
+		if d.part.LatestFailure() != nil {
+			failed = append(failed, d)
+		} else {
+			others = append(others, d)
+		}
+	}
+	return append(failed, others...)
+}
+
 func onDevice(snaps []*snapshot.Snapshot, index int) *snapshot.Snapshot {
 	if i := slices.IndexFunc(snaps, func(s *snapshot.Snapshot) bool { return s.Device.Index == index }); i >= 0 {
 		return snaps[i]

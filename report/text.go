@@ -36,7 +36,7 @@ func (o Options) writeText(w io.Writer, snaps []*snapshot.Snapshot, tables func(
 		return err
 	}
 	var out printer
-	for i, d := range devices {
+	for i, d := range failuresFirst(devices) {
 		if i > 0 {
 			out.WriteString("\n")
 		}

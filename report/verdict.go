@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/report/internal/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
@@ -20,6 +21,8 @@ type verdict struct {
 	// Request and Limit are those of the failure. Limit is 0 if it is unknown.
 	Request, Limit int64
 	Advice         []string
+	// lessLive is the way to keep less live that fits this program, if its stacks tell.
+	lessLive string
 }
 
 // fact is one line of a verdict. Its Site, if any, has the stack behind the text.
@@ -59,6 +62,14 @@ func (d *device) verdict() verdict {
 	for _, g := range d.growing()[:min(len(d.trend.Growing), mostNamed)] {
 		v.add("Growing", g.site, "%s: %s", g.rise, g.name)
 	}
+	if len(d.trend.Growing) > 0 {
+		how := d.inPyTorch("find what still refers to those tensors, such as a list of outputs or a sum of losses, and keep item() or detach().cpu() instead", "free those buffers in each step")
+		at := len(v.Advice)
+		if g := d.trend.Growing[0]; g.To-g.From > slices.Max(d.timeline.Live)/barely {
+			at = 0
+		}
+		v.Advice = slices.Insert(v.Advice, at, "Memory keeps growing. Unless that is meant, "+how+".")
+	}
 	if rate := d.whole.StackRate; rate > 1 {
 		v.say("Sampled", "one allocation in %s recorded its stack, so sizes marked ~ are estimates", count(rate))
 	}
@@ -76,7 +87,7 @@ func (d *device) verdict() verdict {
 // unnamed returns the live bytes of which nothing says whose they are.
 func (d *device) unnamed() (bytes int64) {
 	for b := range d.timeline.At(d.timeline.Last()) {
-		if b.Site == 0 {
+		if b.Site == 0 && (untold(b) || d.origins[0].Role != naming.Gradients) {
 			bytes += b.Size
 		}
 	}
@@ -94,10 +105,10 @@ func (d *device) explainPeak(v *verdict) {
 			v.say("Reached", "%s, by a request for %s from pool %s", d.ago(peak.Request), Size(peak.Size), d.poolTitle(peak.Pool))
 			d.addAsker(v, peak.Site)
 		}
-		d.addLargest(v, "Largest now", t.Last())
+		d.describeLive(v, "Largest now", t.Last())
 	case t.Last() == 0:
 		v.Headline = fmt.Sprintf("%s is live, in %s reserved. With no history, the peak is unknown.", Size(d.usage.Live), Size(d.usage.Reserved))
-		d.addLargest(v, "Largest", 0)
+		d.describeLive(v, "Largest", 0)
 	default:
 		v.Headline = fmt.Sprintf("Live memory peaked at %s.", Size(t.Live[most]))
 		v.say("When", "%s", d.when(most))
@@ -108,9 +119,12 @@ func (d *device) explainPeak(v *verdict) {
 			site := d.whole.Site(t.Buffers[i].Site)
 			v.add("Reached by", site, "a request for %s, %s", Size(t.Buffers[i].Size), d.siteName(site))
 		}
-		d.addLargest(v, "Largest then", most)
+		d.describeLive(v, "Largest then", most)
 		if !d.narrowed() && t.Reserved[mostReserved] > t.Reserved[most] {
 			v.say("Reserved", "peaked at another moment: %s %s", Size(t.Reserved[mostReserved]), d.when(mostReserved))
+		}
+		if waste := t.Reserved[mostReserved] - t.Live[most]; !d.narrowed() && d.fragmentsSegments() && waste > max(t.Live[most]/4, leastWaste) {
+			v.advise("PyTorch reserved %s more than was ever live, which is fragmentation and cache. %s", Size(waste), lessFragmentation)
 		}
 	}
 	v.AccountTitle = fmt.Sprintf("At the snapshot, %s is reserved from the driver", Size(d.usage.Reserved))
@@ -131,8 +145,11 @@ func (d *device) addAsker(v *verdict, site snapshot.Site) {
 	}
 }
 
-// addLargest names what had the most live bytes at a moment.
-func (d *device) addLargest(v *verdict, topic string, moment int) {
+// describeLive says what the live bytes of a moment were for and whose they were.
+func (d *device) describeLive(v *verdict, topic string, moment int) {
+	if v.lessLive = d.addUses(v, moment); v.lessLive != "" && v.Cause == "" {
+		v.advise("To need less: %s.", v.lessLive)
+	}
 	largest := d.bySize
 	if d.sitesTell {
 		largest = d.bySite

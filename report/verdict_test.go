@@ -82,7 +82,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			}
 			r.Free(freed...)
 			return r.stream.Alloc(16 * mib)
-		}, strandedMemory, []string{"56MiB of free memory was stranded", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
+		}, strandedMemory, []string{"because of fragmentation: 56MiB was free", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
 
 		"pending frees": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			other, b := r.Lease(alloc.Collectives()), r.keep(r.stream.Alloc(192*mib))
@@ -135,19 +135,89 @@ func TestVerdictOfALaterSnapshot(t *testing.T) {
 	wantText(t, render(t, Options{}.Verdict, r.Snapshot()), "because 192MiB of live data", "Since then memory has changed")
 }
 
-func TestVerdictOnAPyTorchFailure(t *testing.T) {
+func pyTorchRecording(t *testing.T) *snapshot.Snapshot {
+	t.Helper()
 	snaps, err := snapfile.Open("../snapshot/testdata/torch-2.11-graph-pool.pickle")
 	if err != nil {
 		t.Fatal(err)
 	}
+	return snaps[0]
+}
+
+func TestVerdictOnAPyTorchFailure(t *testing.T) {
 	// The recording's peak is at event 902, with 331MiB live and 414MiB reserved.
-	snap, asker := snaps[0], snaps[0].History[1].Site
-	for size, want := range map[int64]string{64 * mib: "of free memory was stranded", 256 * mib: "because 331MiB of live data"} {
+	snap := pyTorchRecording(t)
+	const full = "424MiB, which is what was reserved and the 10MiB"
+	for _, c := range []struct {
+		size, free int64
+		want       []string
+	}{
+		{64 * mib, 10 * mib, []string{full, "because of fragmentation", "gpumem would most likely have served"}},
+		{256 * mib, 10 * mib, []string{full, "because 331MiB of live data", "at least 163MiB less live", "the largest share is activations"}},
+		{256 * mib, 9000 * mib, []string{"because 331MiB of live data", "Limit the program's own", "set_per_process_memory_fraction"}},
+	} {
 		failed := *snap
-		failed.Device.Free = 10 * mib
-		failed.History = slices.Insert(slices.Clone(snap.History), 902, snapshot.Event{Action: snapshot.OutOfMemory, Size: size, Site: asker})
+		failed.Device.Free = c.free
+		failed.History = slices.Insert(slices.Clone(snap.History), 902, snapshot.Event{Action: snapshot.OutOfMemory, Size: c.size, Site: snap.History[1].Site})
 		wantText(t, render(t, Options{}.Verdict, reopened(t, torch.Write, &failed)),
-			"a request for "+Size(size), want, "Asked by __init__ (modeling_llama.py:353)", "424MiB, which is what was reserved and the 10MiB", "at event 903")
+			append(c.want, "a request for "+Size(c.size), "Asked by __init__ (modeling_llama.py:353)", "at event 903")...)
+	}
+}
+
+// However small a share the free memory is, it is the cause if the request would fit with it.
+func TestCauseFollowsTheArithmetic(t *testing.T) {
+	const limit = 40_000 * mib
+	for _, c := range []struct {
+		request, stranded, outside int64
+		want                       string
+	}{
+		{4000 * mib, 800 * mib, 0, "because of fragmentation: 800MiB was free"},
+		{4000 * mib, 800 * mib, 500 * mib, "the request are 640MiB under the limit"},
+		{4000 * mib, 800 * mib, 0, "That leaves only 640MiB for later requests"},
+		{4000 * mib, 100 * mib, 0, "Keep at least 60MiB less live"},
+		{4000 * mib, 100 * mib, 500 * mib, "of live data left no room"}, // every program has a CUDA context
+		{4000 * mib, 100 * mib, 9000 * mib, "8.79GiB was in use outside the allocator"},
+	} {
+		free := c.request - 160*mib
+		reserved := limit - c.outside - free
+		wantText(t, render(t, Options{}.Verdict, &snapshot.Snapshot{Failure: &snapshot.Failure{
+			Request: snapshot.Request{Size: c.request}, Bound: snapshot.DeviceSize, Limit: limit, DeviceFree: free, Outside: c.outside,
+			Usage: snapshot.Usage{Reserved: reserved, Live: reserved - c.stranded, Stranded: c.stranded},
+		}}), c.want)
+	}
+}
+
+func TestUsesOfAPyTorchPeak(t *testing.T) {
+	text := render(t, Options{}.Text, pyTorchRecording(t))
+	// The model has 37.8MiB of weights, and no gradient yet. The 32MiB are a workspace of cuBLAS.
+	wantText(t, text, "93.9MiB (28% of live) activations 91.6MiB (28% of live) temporaries of the backward pass 75.6MiB (23% of live) optimizer state",
+		"37.8MiB (11% of live) weights 32MiB (10% of live) of no known use", "the largest share is activations, so use a smaller batch")
+	if strings.Contains(text, "trim") || strings.Contains(text, "_record_memory_history") {
+		t.Errorf("advice that does not fit is in:\n%s", text)
+	}
+
+	m := newModel(8, false)
+	m.train(mib)
+	warm := len(m.snap.History)
+	m.train(mib)
+	wantText(t, render(t, Options{}.Verdict, m.snapshot(0)), "256MiB (47% of live) optimizer state", "128MiB (23% of live) weights", "128MiB (23% of live) gradients",
+		"the largest share is optimizer state, so use an 8-bit")
+	wantText(t, render(t, Options{}.Verdict, m.snapshot(warm)), "~128MiB (23% of live) weights", "the largest share is optimizer state", "have the sizes of gradients")
+
+	m = newModel(8, false)
+	m.forward(mib, 1, false)
+	wantText(t, render(t, Options{}.Verdict, m.snapshot(0)), "the largest share is weights, so load them in a narrower type")
+}
+
+func TestTheDeviceThatFailedComesFirst(t *testing.T) {
+	snaps := []*snapshot.Snapshot{pyTorchRecording(t), sample(t), {Device: snapshot.Device{Index: 2}}}
+	snaps[1].Device.Index = 1
+	for _, format := range []snapfile.Format{Options{}.Text, Options{}.HTML} {
+		text := render(t, format, snaps...)
+		order := []int{strings.Index(text, "Out of memory"), strings.Index(text, "Live memory peaked at 331MiB"), strings.Index(text, "0B is live")}
+		if order[0] < 0 || !slices.IsSorted(order) {
+			t.Errorf("the verdicts are at %v", order)
+		}
 	}
 }
 

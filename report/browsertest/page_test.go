@@ -28,7 +28,7 @@ func TestPage(t *testing.T) {
 	browser := startBrowser(t)
 	for name, test := range map[string]func(tab){
 		"two devices": twoDevices, "the mouse": mouse, "the keyboard, in a narrow window": keyboard, "names stay text": namesStayText,
-		"a deep stack": deepStack, "sizes": sizesAgree, "no history": noHistory, "a spike among many events": spike,
+		"a deep stack": deepStack, "sizes": sizesAgree, "no history": noHistory, "a spike among many events": spike, "steps": steps,
 	} {
 		t.Run(name, func(t *testing.T) { test(tab{t, browser}) })
 	}
@@ -158,6 +158,21 @@ func noHistory(t tab) {
 	t.open(wide, snap, &snapshot.Snapshot{Device: snapshot.Device{Index: 1}})
 	t.want(textOf(".readout"), "At the snapshot: 78.3MiB live, 198MiB reserved|At the snapshot: 0B live")
 	t.want(textOf(".flame button"), "78.3MiB all|60.3MiB main.main")
+}
+
+func steps(t tab) {
+	snap := t.read(ours)
+	const overlayNow = `document.querySelector(".overlay").toDataURL()`
+	t.open(wide, snap)
+	unmarked := eval[string](t, overlayNow)
+	snap.Steps = []int{5, 11}
+	t.open(wide, snap)
+	if eval[string](t, overlayNow) == unmarked {
+		t.Error("the steps are not drawn")
+	}
+	t.tabTo(".chart")
+	t.press("p" + kb.ArrowLeft)
+	t.want(textOf(".readout"), "end of step 2")
 }
 
 func spike(t tab) {

@@ -57,10 +57,10 @@ class Overlay {
     this.pen.fillText(text, x, y);
   }
 
-  // Writes beside x, on the side that has room, over a patch of the background.
-  label(text, x, y, color) {
+  // Writes beside x, by default on the side that has room, over a patch of the background.
+  label(text, x, y, color, leftwards = x > this.width / 2) {
     const length = this.pen.measureText(text).width + 8;
-    const left = x > this.width / 2 ? x - length - 3 : x + 3;
+    const left = leftwards ? x - length - 3 : x + 3;
     this.pen.fillStyle = this.colors.card + "dd";
     this.pen.fillRect(left, y - 8, length, 16);
     this.text(text, left + 4, y, color, "left");
@@ -101,13 +101,21 @@ class Overlay {
     const { pen, colors, buffers } = this;
     const inSight = buffers.chart.Marks.filter((mark) => this.x(mark.End) >= 0 && this.x(mark.Moment) <= this.width);
     const lastFailure = inSight.findLast((mark) => mark.Kind === "failure");
-    let failureDrawnAt = -Infinity;
+    let [failureDrawnAt, stepDrawnAt, stepNamedAt] = [-Infinity, -Infinity, 0];
     for (const mark of inSight) {
       const x = this.x(mark.Moment);
       const y = this.y(buffers.live[mark.Moment]);
       if (mark.Kind === "capture") {
         pen.fillStyle = colors.scratch;
         pen.fillRect(x, -6, Math.max(2, this.x(mark.End) - x), 5);
+      } else if (mark.Kind === "step") {
+        // Of many steps, only so many are drawn and named as leave the bands in view.
+        if (x - stepDrawnAt < 12) continue;
+        stepDrawnAt = x;
+        this.line(x, 0, x, this.height, colors.ink + "66", [2, 3]);
+        if (x - stepNamedAt < 140) continue;
+        stepNamedAt = x;
+        this.label(mark.Text, x, this.height - 10, colors.ink, true);
       } else if (mark.Kind === "peak") {
         this.text("▼", x, Math.max(y, 0) - 6, colors.ink, "center");
         this.label(mark.Text, x + (x > this.width / 2 ? -6 : 6), Math.max(y, 0) - 10, colors.ink);

@@ -101,24 +101,25 @@ func withoutSignature(function string) string {
 type call struct {
 	text string
 	kind Kind
+	role Role
 }
 
 func newCall(f snapshot.Frame) call {
 	kind, function := Describe(f)
 	switch parts := backward.FindStringSubmatch(function); {
 	case parts != nil:
-		return call{"backward: " + parts[1], kind}
+		return call{text: "backward: " + parts[1], kind: kind}
 	case kind == Backward:
-		return call{engineWork[function], kind}
+		return call{text: engineWork[function], kind: kind}
 	}
 	// A Go function starts with its package's whole path.
 	path, _, _ := strings.Cut(function, "[")
 	function = Shortened(function[strings.LastIndex(path, "/")+1:])
 	if f.File == "" || f.File == "??" {
-		return call{function, kind}
+		return call{text: function, kind: kind}
 	}
 	parts := strings.Split(strings.ReplaceAll(f.File, `\`, "/"), "/")
-	return call{fmt.Sprintf("%s (%s:%d)", function, Shortened(parts[len(parts)-1]), f.Line), kind}
+	return call{text: fmt.Sprintf("%s (%s:%d)", function, Shortened(parts[len(parts)-1]), f.Line), kind: kind}
 }
 
 // telling drops the calls that say nothing of who wanted a buffer. It returns the

@@ -75,3 +75,30 @@ func TestEveryPlaceHasAShortNameOfItsOwn(t *testing.T) {
 		t.Errorf("256 places have %d short names", len(names))
 	}
 }
+
+func TestPurpose(t *testing.T) {
+	const torch = "/lib/site-packages/torch/"
+	for stack, want := range map[string]Role{
+		torch + "nn/modules/module.py convert|" + torch + "nn/modules/module.py _apply|train.py main": Weights,
+		torch + "distributed/fsdp/_fsdp_collectives.py foreach_all_gather|model.py forward":           Weights,
+		"model.go main.loadWeights":                                                     Weights,
+		"model.go model.(*Layer).Forward":                                               Activations,
+		"loss.py cross_entropy_loss|train.py forward_backward_step":                     Activations,
+		"model.py forward|train.py closure|" + torch + "optim/optimizer.py wrapper":     Activations,
+		"model.py forward|" + torch + "utils/checkpoint.py recompute_fn":                Recomputed,
+		"?? torch::autograd::generated::MmBackward0::apply(std::vector<at::Tensor>&&)":  Gradients,
+		"kernels.py backward":                                                           Gradients,
+		"mine.py step|" + torch + "optim/optimizer.py wrapper|train.py train_with_loss": Optimizer,
+		"adam.go optim.(*Adam).Step":                                                    Optimizer,
+		"data.py collate|/optimizer_study/train.py train_step":                          Other,
+	} {
+		var site snapshot.Site
+		for frame := range strings.SplitSeq(stack, "|") {
+			file, function, _ := strings.Cut(frame, " ")
+			site.Frames = append(site.Frames, snapshot.Frame{File: file, Function: function})
+		}
+		if got := NewTable().Purpose(site).Role; got != want {
+			t.Errorf("%s has the role %d, want %d", stack, got, want)
+		}
+	}
+}

@@ -39,12 +39,7 @@ func NewTable() *Table {
 func (t *Table) Add(site snapshot.Site) ID {
 	calls := make([]call, len(site.Frames))
 	for i, f := range site.Frames {
-		c, known := t.calls[f]
-		if !known {
-			c = newCall(f)
-			t.calls[f] = c
-		}
-		calls[i] = c
+		calls[i] = t.call(f)
 	}
 	calls, lead := telling(calls)
 	p := place{label: site.Label, lead: lead}
@@ -58,6 +53,16 @@ func (t *Table) Add(site snapshot.Site) ID {
 		t.places, t.ids[key], t.names = append(t.places, p), id, nil
 	}
 	return id
+}
+
+func (t *Table) call(f snapshot.Frame) call {
+	c, known := t.calls[f]
+	if !known {
+		c = newCall(f)
+		c.role = roleOf(f, c.kind)
+		t.calls[f] = c
+	}
+	return c
 }
 
 // Calls returns the telling calls of a place, innermost first.

@@ -2,56 +2,65 @@ package timeline
 
 import (
 	"cmp"
+	"maps"
 	"slices"
-
-	"github.com/gpumem/gpumem/snapshot"
 )
 
-// One kind of buffer in quorum must agree on the steps. Among many, a few do by chance.
-const quorum = 5
-
-// findSteps returns the indexes at which the buffers repeat themselves, or nil. No event
-// marks a step, so it looks for kinds of buffer that come back at even intervals, and
-// takes the number of returns that most kinds agree on.
-func findSteps(made []Buffer) []int {
-	type kind struct {
-		site snapshot.SiteID
-		size int64 // stands in for a site that is unknown
+// findSteps returns the moments at which steps begin in a history that marks none, or nil.
+// Each kind of buffer that comes back at even intervals proposes its returns. A model's
+// layers come back evenly too, so a proposal counts only if what lies between its
+// returns looks like a whole step. The surest proposal wins, and of equals the one that
+// most kinds make.
+func (t *Timeline) findSteps(made []Buffer, origins Origins) (moments []int) {
+	type proposer struct {
+		kind
+		survives bool // a leak may share its site with each layer's temporaries
 	}
-	births := map[kind][]int{}
+	births := map[proposer][]int{}
 	for i, b := range made {
-		k := kind{site: b.Site}
-		if b.Site == 0 {
-			k.size = b.Size
-		}
-		births[k] = append(births[k], i)
+		p := proposer{origins.kindOf(b), b.Died > t.Last()}
+		births[p] = append(births[p], i)
 	}
-	votes, example := map[int]int{}, map[int][]int{}
+	votes, proposals := map[int]int{}, map[int][]int{} // by the number of returns
 	voters := 0
 	for _, indexes := range births {
-		if len(indexes) > leastSteps {
+		if spansMost(indexes, len(made)) {
 			voters++
 		}
 		for _, starts := range [...][]int{bursts(indexes), indexes} {
 			if n := len(starts); evenlySpaced(starts, len(made)) {
-				if votes[n]++; example[n] == nil || starts[0] < example[n][0] {
-					example[n] = starts
+				if votes[n]++; proposals[n] == nil || starts[0] < proposals[n][0] {
+					proposals[n] = starts
 				}
 				break
 			}
 		}
 	}
-	best := 0
-	for n, count := range votes {
-		if cmp.Or(cmp.Compare(count, votes[best]), cmp.Compare(best, n)) > 0 {
-			best = n
+	best, bestLikeness := 0, noStep
+	for _, n := range slices.Sorted(maps.Keys(proposals)) {
+		// Among many kinds, a few are evenly spaced by chance, but only for a few returns.
+		if n < manyReturns && votes[n]*quorum < voters {
+			continue
+		}
+		starts, least := proposals[n], sureStep
+		for _, i := range [...]int{n / 4, n / 2, n - 2} {
+			least = min(least, origins.judge(made[starts[i]:starts[i+1]+1]))
+		}
+		if least > noStep && cmp.Or(cmp.Compare(least, bestLikeness), cmp.Compare(votes[n], votes[best])) > 0 {
+			best, bestLikeness = n, least
 		}
 	}
-	if votes[best]*quorum < voters {
-		return nil
+	for _, i := range proposals[best] {
+		moments = append(moments, made[i].Born)
 	}
-	return example[best]
+	return moments
 }
+
+// A proposal of fewer than manyReturns needs the votes of one kind of buffer in quorum.
+const (
+	manyReturns = 12
+	quorum      = 10
+)
 
 func gaps(indexes []int) (gaps []int) {
 	for i := 1; i < len(indexes); i++ {
@@ -76,10 +85,15 @@ func bursts(indexes []int) []int {
 	return starts
 }
 
+// spansMost reports whether there are several indexes, over two thirds of total or more.
+func spansMost(indexes []int, total int) bool {
+	return len(indexes) > leastSteps && 3*(indexes[len(indexes)-1]-indexes[0]) >= 2*total
+}
+
 // evenlySpaced reports whether the indexes cover most of total, with nearly all
 // of their gaps close to the usual one.
 func evenlySpaced(indexes []int, total int) bool {
-	if len(indexes) <= leastSteps || 3*(indexes[len(indexes)-1]-indexes[0]) < 2*total {
+	if !spansMost(indexes, total) {
 		return false
 	}
 	between := gaps(indexes)

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -122,6 +123,10 @@ func TestTrend(t *testing.T) {
 			p.buffers = append(p.buffers, p.history[len(p.history)-1])
 		}
 	}
+	origins := make(Origins, 301)
+	for site := range origins {
+		origins[site].Place = naming.ID(site)
+	}
 	for name, c := range map[string]struct {
 		run  func(*program)
 		want string
@@ -132,8 +137,8 @@ func TestTrend(t *testing.T) {
 		var p program
 		c.run(&p)
 		var groups []int
-		for _, g := range p.timeline(0).Trend(func(b Buffer) int { return int(b.Site) }).Growing {
-			groups = append(groups, g.Group)
+		for _, g := range p.timeline(0).Trend(nil, origins).Growing {
+			groups = append(groups, int(g.Place))
 		}
 		if got := fmt.Sprint(groups); got != c.want {
 			t.Errorf("%s: sites %s grow, want %s", name, got, c.want)
