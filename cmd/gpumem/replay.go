@@ -36,7 +36,7 @@ type replayCmd struct {
 	Busy           bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
 	UndeclaredUses bool     `help:"Follow PyTorch's rule: freed memory leaves its stream only after a wait for the whole device. A PyTorch history always does."`
 	Latency        bool     `default:"true" negatable:"" help:"Time each call in one more cold pass, unless verifying."`
-	Snapshot       string   `placeholder:"OUT" help:"Write the snapshot at the peak or the failure: JSON, or by OUT's ending .pickle, .pb.gz or .html."`
+	Snapshot       string   `placeholder:"OUT" help:"Write the snapshot at the peak or the failure: JSON, or by OUT's ending .pickle or .pb.gz. With .html, write the whole run's page."`
 	SourceDevice   *int     `placeholder:"N" help:"Replay this device of a snapshot that has the history of several."`
 	Trace          string   `arg:"" help:"A trace, or a gpumem or PyTorch snapshot with history, gzipped or not."`
 }
@@ -61,7 +61,7 @@ func (c *replayCmd) Run(con *console) error {
 	if c.Snapshot != "" && sameFile(c.Snapshot, c.Trace) {
 		return fmt.Errorf("writing the snapshot would replace %s: give it a name of its own", c.Trace)
 	}
-	t, original, err := c.open()
+	t, recorded, original, err := c.open()
 	if err != nil {
 		return err
 	}
@@ -77,39 +77,46 @@ func (c *replayCmd) Run(con *console) error {
 	options.Progress, done = progressBar(con.err)
 	result, err := t.Replay(context.Background(), options)
 	done()
+	var retried *trace.Retried
+	if recorded != nil && (err == nil || errors.Is(err, alloc.ErrOutOfMemory)) {
+		var retryErr error
+		options.Progress, done = progressBar(con.err)
+		retried, retryErr = trace.Retry(context.Background(), recorded, options)
+		done()
+		err = errors.Join(err, retryErr)
+	}
 	var latency trace.Latency
 	if err == nil && c.Latency && !c.Verify {
 		options.Progress, done = progressBar(con.err)
 		latency, err = t.ColdLatency(context.Background(), options)
 		done()
 	}
-	outOfMemory := errors.Is(err, alloc.ErrOutOfMemory)
-	if err != nil {
-		err = fmt.Errorf("%s, on %s: %w", c.Trace, device, err)
-	} else {
-		err = c.print(con.out, replayed{t, original, device, result, latency})
+	if err == nil {
+		err = c.print(con.out, replayed{t, original, retried, device, result, latency})
+	} else if err = fmt.Errorf("%s, on %s: %w", c.Trace, device, err); retried != nil {
+		err = fmt.Errorf("%w\nthe recorded run's failed request: %s", err, c.describeRetry(retried))
 	}
-	if outOfMemory || c.Snapshot != "" && err == nil {
+	if outOfMemory := errors.Is(err, alloc.ErrOutOfMemory); outOfMemory || c.Snapshot != "" && err == nil {
 		err = errors.Join(err, c.explain(con, t, options, outOfMemory))
 	}
 	return err
 }
 
-// open returns the trace and, if it is a snapshot's history, what that run did.
-func (c *replayCmd) open() (*trace.Trace, *trace.Original, error) {
+// open returns the trace and, if it is a snapshot's history, that snapshot and what its run did.
+func (c *replayCmd) open() (*trace.Trace, *snapshot.Snapshot, *trace.Original, error) {
 	t, err := trace.Open(c.Trace)
 	if !errors.Is(err, trace.ErrSnapshot) {
 		if err == nil && c.SourceDevice != nil {
 			err = fmt.Errorf("--source-device is for snapshots, and %s is a trace", c.Trace)
 		}
-		return t, nil, err
+		return t, nil, nil, err
 	}
 	if info, err := os.Stat(c.Trace); err == nil && !info.Mode().IsRegular() { // its start is gone
-		return nil, nil, fmt.Errorf("%s: a snapshot cannot be replayed from a pipe: save it to a file", c.Trace)
+		return nil, nil, nil, fmt.Errorf("%s: a snapshot cannot be replayed from a pipe: save it to a file", c.Trace)
 	}
 	snaps, err := snapfile.Open(c.Trace)
 	if err != nil {
-		return nil, nil, err
+		return nil, nil, nil, err
 	}
 	var original trace.Original
 	snap, err := c.withHistory(snaps)
@@ -117,9 +124,9 @@ func (c *replayCmd) open() (*trace.Trace, *trace.Original, error) {
 		t, original, err = trace.FromSnapshot(snap)
 	}
 	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w", c.Trace, err)
+		return nil, nil, nil, fmt.Errorf("%s: %w", c.Trace, err)
 	}
-	return t, &original, nil
+	return t, snap, &original, nil
 }
 
 func (c *replayCmd) withHistory(snaps []*snapshot.Snapshot) (chosen *snapshot.Snapshot, err error) {
@@ -145,8 +152,11 @@ func (c *replayCmd) withHistory(snaps []*snapshot.Snapshot) (chosen *snapshot.Sn
 // so that history costs the measured passes nothing.
 func (c *replayCmd) explain(con *console, t *trace.Trace, options trace.Options, failed bool) error {
 	take := t.SnapshotAtPeak
+	format, isPage := formatOf(c.Snapshot)
 	if failed {
 		take = t.SnapshotAtFailure
+	} else if isPage { // its timeline shows the peak, and what came after it too
+		take = t.SnapshotAtEnd
 	}
 	var done func()
 	options.Progress, done = progressBar(con.err)
@@ -156,26 +166,28 @@ func (c *replayCmd) explain(con *console, t *trace.Trace, options trace.Options,
 		return err
 	}
 	snap.Source = fmt.Sprintf("a replay of %s, %s", c.Trace, snap.Source)
-	if err := c.save(snap); err != nil || snap.Failure == nil {
-		return err
+	if c.Snapshot != "" {
+		if err := snapfile.Save(c.Snapshot, format, snap); err != nil {
+			return err
+		}
+	}
+	if snap.Failure == nil {
+		return nil
 	}
 	return report.Options{}.Verdict(con.err, snap)
 }
 
-func (c *replayCmd) save(snap *snapshot.Snapshot) error {
-	if c.Snapshot == "" {
-		return nil
-	}
-	format := snapjson.Write
-	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(c.Snapshot), ".gz")) {
+// formatOf returns the format that a file's name asks for.
+func formatOf(path string) (format snapfile.Format, isPage bool) {
+	switch filepath.Ext(strings.TrimSuffix(strings.ToLower(path), ".gz")) {
 	case ".pickle", ".pkl":
-		format = torch.Write
+		return torch.Write, false
 	case ".pprof", ".pb":
-		format = heapprof.Write
+		return heapprof.Write, false
 	case ".html", ".htm":
-		format = report.Options{}.HTML
+		return report.Options{}.HTML, true
 	}
-	return snapfile.Save(c.Snapshot, format, snap)
+	return snapjson.Write, false
 }
 
 // replayDevice is a driver, with its name as --driver has it.

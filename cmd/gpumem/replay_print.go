@@ -17,6 +17,7 @@ import (
 type replayed struct {
 	trace    *trace.Trace
 	original *trace.Original // nil unless the trace is a snapshot's history
+	retried  *trace.Retried  // nil unless that history has a failure
 	device   replayDevice
 	result   *trace.Result
 	latency  trace.Latency // zero unless it was measured
@@ -46,6 +47,13 @@ type replaySummary struct {
 	Captures          int              `json:"captures"`
 	CaptureMS         float64          `json:"ms_per_capture"`
 	Original          *originalSummary `json:"original,omitempty"`
+	FailedRequest     *retrySummary    `json:"failed_request,omitempty"`
+}
+
+type retrySummary struct {
+	Bytes  int64 `json:"bytes"`
+	Limit  int64 `json:"limit_bytes,omitzero"`
+	Served *bool `json:"served,omitzero"` // nil if there is no limit to judge by
 }
 
 type originalSummary struct {
@@ -78,7 +86,27 @@ func (c *replayCmd) summarize(r replayed) replaySummary {
 			s.Original.Allocator, s.UndeclaredUses, s.UpperBound = "PyTorch", true, true
 		}
 	}
+	if f := r.retried; f != nil {
+		s.FailedRequest = &retrySummary{Bytes: f.Size, Limit: f.Limit}
+		if f.Limit > 0 {
+			s.FailedRequest.Served = &f.Served
+		}
+	}
 	return s
+}
+
+func (c *replayCmd) describeRetry(r *trace.Retried) string {
+	size, within := report.Size(r.Size), "the "+report.Size(r.Limit)+" that the recorded run had"
+	if c.Limit > 0 {
+		within = "the limit of " + report.Size(r.Limit)
+	}
+	switch {
+	case r.Limit == 0:
+		return size + ", under a limit that a replay cannot know: give --limit to see whether gpumem serves it"
+	case r.Served:
+		return size + ", which gpumem serves within " + within
+	}
+	return size + ", which gpumem cannot serve either within " + within
 }
 
 func (c *replayCmd) print(w io.Writer, r replayed) error {
@@ -107,7 +135,10 @@ func (c *replayCmd) print(w io.Writer, r replayed) error {
 		row("", "an upper bound: the history does not say when the program waited for the device, so memory stays with its stream")
 	}
 	if o := s.Original; o != nil {
-		row(o.Allocator+" reserved", "%s, in the recorded run", withWaste(o.PeakReserved, s.PeakLive))
+		row(o.Allocator+" reserved", "%s, in the recorded run", withWaste(o.PeakReserved, s.PeakLive-r.original.Unserved))
+		if r.retried != nil {
+			row("failed request", "%s", c.describeRetry(r.retried))
+		}
 		if o.EarlierBuffers > 0 {
 			row("older buffers", "%s were live when the history began, and are allocated first", humanize.Comma(int64(o.EarlierBuffers)))
 		}

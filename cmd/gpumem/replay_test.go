@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"html"
 	"io"
 	"os"
 	"path/filepath"
@@ -17,6 +18,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/snapfile"
 	"github.com/gpumem/gpumem/snapshot/snapjson"
+	"github.com/gpumem/gpumem/snapshot/torch"
 )
 
 // smallTrace peaks at 96 MiB, of which 32 are in its graph pool.
@@ -186,6 +188,91 @@ func TestReplayFromAPipe(t *testing.T) {
 func TestReplayBesidePyTorch(t *testing.T) {
 	if out, _ := runReplay(t, 0, "--driver", "sim", torchSnapshot); !strings.Contains(out, "PyTorch reserved     498MiB") || !strings.Contains(out, "an upper bound") {
 		t.Errorf("PyTorch's peak, or the word on ours, is not in:\n%s", out)
+	}
+}
+
+func TestReplayNamesWhatTheWholeRunNeeds(t *testing.T) {
+	out := filepath.Join(t.TempDir(), "failure.json")
+	_, verdict := runReplay(t, 1, "--driver", "sim", "--limit", "8GiB", "--snapshot", out, "../../trace/testdata/gpt2-train.trace.gz")
+	var saved strings.Builder
+	run([]string{"snapshot", out}, &saved, &saved)
+	for _, text := range []string{verdict, saved.String()} {
+		if !strings.Contains(text, "The whole run needs 25.5GiB, so keep at least 17.5GiB less live") || strings.Contains(text, "Growing") {
+			t.Errorf("the verdict is:\n%s", text)
+		}
+	}
+}
+
+// leakyTrace has six layers, and keeps 5 MiB in each step. Its peak is in the first.
+func leakyTrace(steps int) string {
+	var all strings.Builder
+	for step := range steps {
+		for layer := range 6 {
+			fmt.Fprintf(&all, "a 9 12582912 0\na %d 8388608 0\nf 9\n", layer)
+		}
+		fmt.Fprintf(&all, "a %d 5242880 0\nf 5\nf 4\nf 3\nf 2\nf 1\nf 0\nstep\n", 10+step)
+	}
+	return "a 0 4294967296 0\nf 0\n" + all.String() + "capture 0 1\na 0 1000 1\nend\n"
+}
+
+func TestAReplaysPageHasTheWholeRun(t *testing.T) {
+	for _, steps := range []int{20, 400} {
+		out := filepath.Join(t.TempDir(), "run.html")
+		replayObject(t, "--passes", "1", "--snapshot", out, traceFile(t, leakyTrace(steps)))
+		data, _ := os.ReadFile(out)
+		page := html.UnescapeString(string(data))
+		for want, times := range map[string]int{
+			fmt.Sprintf("<dd>+5MiB a step, over %d steps: buffers of 5MiB in pool 0", steps-2): 1,
+			`"Kind":"step"`: steps, `"Kind":"peak","Text":"peak 4GiB"`: 1, `"Kind":"capture"`: 1, "<dt>Growing": 1,
+		} {
+			if got := strings.Count(page, want); got != times {
+				t.Errorf("with %d steps, the page has %s %d times, want %d", steps, want, got, times)
+			}
+		}
+	}
+}
+
+func TestReplayMakesTheFailedRequest(t *testing.T) {
+	const mib = 1 << 20
+	// PyTorch has two segments of 64 MiB, each half free, and the device has 10 MiB more.
+	save := func(request, deviceFree int64, survives bool) string {
+		s := &snapshot.Snapshot{Pools: []snapshot.Pool{{}}, Device: snapshot.Device{Free: deviceFree}}
+		for _, addr := range []uint64{1 << 30, 2 << 30} {
+			s.Segments = append(s.Segments, snapshot.Segment{Addr: addr, Size: 64 * mib, Reserved: 64 * mib, Kind: snapshot.Plain, Blocks: []snapshot.Block{
+				{Addr: addr, Size: 32 * mib, Requested: 32 * mib, State: snapshot.Live}, {Addr: addr + 32*mib, Size: 32 * mib},
+			}})
+		}
+		s.History = []snapshot.Event{{Action: snapshot.Alloc, Addr: 1 << 30, Size: 32 * mib}, {Action: snapshot.OutOfMemory, Size: request}}
+		if survives {
+			s.History = append(s.History, snapshot.Event{Action: snapshot.Alloc, Addr: 2 << 30, Size: 32 * mib})
+		}
+		path := filepath.Join(t.TempDir(), "failed.pickle")
+		if err := snapfile.Save(path, torch.Write, s); err != nil {
+			t.Fatal(err)
+		}
+		return path
+	}
+	for _, c := range []struct {
+		path   string
+		peak   int64
+		served any
+		says   string
+	}{
+		{save(60*mib, 10*mib, false), 124 * mib, true, "60MiB, which gpumem serves within the 138MiB that the recorded run had"},
+		{save(90*mib, 10*mib, false), 154 * mib, false, "90MiB, which gpumem cannot serve either within the 138MiB"},
+		{save(90*mib, 10*mib, true), 64 * mib, true, "90MiB, which gpumem serves"},
+		{save(1<<50, 10*mib, false), 64 * mib, false, "cannot serve"},
+		{save(60*mib, 900*mib, false), 124 * mib, nil, "give --limit"},
+	} {
+		got := replayObject(t, c.path)
+		text, _ := runReplay(t, 0, "--driver", "sim", c.path)
+		if failed, _ := got["failed_request"].(map[string]any); failed["served"] != c.served || got["peak_live_bytes"] != float64(c.peak) ||
+			!strings.Contains(text, c.says) || !strings.Contains(text, "(64MiB of waste), in the recorded run") {
+			t.Errorf("want %q, got %v and:\n%s", c.says, got, text)
+		}
+	}
+	if _, complaints := runReplay(t, 1, "--driver", "sim", "--limit", "100MiB", save(60*mib, 10*mib, false)); !strings.Contains(complaints, "cannot serve either within the limit of 100MiB") {
+		t.Errorf("under a limit it says %s", complaints)
 	}
 }
 
