@@ -3,7 +3,6 @@ module github.com/gpumem/gpumem
 go 1.26.0
 
 require (
-	github.com/NVIDIA/go-nvml v0.12.9-0 // from v0.13 on, each build prints pages of C deprecation warnings
 	github.com/alecthomas/kong v1.17.0
 	github.com/chromedp/chromedp v0.24.0
 	github.com/dustin/go-humanize v1.1.0

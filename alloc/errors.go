@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
@@ -71,6 +72,10 @@ type OutOfMemoryError struct {
 	// memory in use, and so can serve only requests that fit there.
 	Stranded int64
 	Stats    snapshot.Stats
+	// Cause is what was most to blame, in words that follow "because", and Advice is what to try.
+	Cause, Advice string
+	// Processes are the device's users, this one included. They are known only with a Config.Monitor.
+	Processes []snapshot.Process
 }
 
 // An explainer is Config.SnapshotOnOutOfMemory.
@@ -93,28 +98,35 @@ const mostListed = 8
 func (e *OutOfMemoryError) Error() string {
 	var b strings.Builder
 	s := e.Stats
-	fmt.Fprintf(&b, "%v: requested %s, but %s; reserved %s: live %s, cached %s (%s of it stranded beside live buffers), pending on other streams %s, held by graphs %s, graphs' scratch %s",
-		ErrOutOfMemory, mebibytes(e.Requested), e.Reason, mebibytes(s.Reserved), mebibytes(s.Live), mebibytes(s.Cached), mebibytes(e.Stranded), mebibytes(s.Pending), mebibytes(s.Held), mebibytes(s.Scratch))
+	fmt.Fprintf(&b, "%v: requested %s, but %s. It failed because %s. %s ", ErrOutOfMemory, blame.Mebibytes(e.Requested), e.Reason, e.Cause, e.Advice)
+	if len(e.Processes) > 1 { // in a container, NVML's ids do not tell which is ours
+		fmt.Fprintf(&b, "Of the %d processes on the GPU, this one included, the largest are %s. ", len(e.Processes), blame.Processes(e.Processes, blame.Mebibytes))
+	}
+	fmt.Fprintf(&b, "In all, reserved %s: live %s, cached %s (%s of it stranded beside live buffers), pending on other streams %s, held by graphs %s, graphs' scratch %s",
+		blame.Mebibytes(s.Reserved), blame.Mebibytes(s.Live), blame.Mebibytes(s.Cached), blame.Mebibytes(e.Stranded), blame.Mebibytes(s.Pending), blame.Mebibytes(s.Held), blame.Mebibytes(s.Scratch))
 	if s.Held > 0 {
-		fmt.Fprintf(&b, "; graphs still use %s that was freed, so delete those graphs to get it back", mebibytes(s.Held))
+		fmt.Fprintf(&b, "; graphs still use %s that was freed, so delete those graphs to get it back", blame.Mebibytes(s.Held))
+	}
+	if s.Spilled > 0 {
+		fmt.Fprintf(&b, "; spilled to the host %s", blame.Mebibytes(s.Spilled))
 	}
 	if s.Saved > 0 {
-		fmt.Fprintf(&b, "; sleeping pools keep %s on the host", mebibytes(s.Saved))
+		fmt.Fprintf(&b, "; sleeping pools keep %s on the host", blame.Mebibytes(s.Saved))
 	}
 	if s.Limit > 0 {
-		fmt.Fprintf(&b, "; limit %s", mebibytes(s.Limit))
+		fmt.Fprintf(&b, "; limit %s", blame.Mebibytes(s.Limit))
 	}
 	if e.DeviceFree >= 0 {
-		fmt.Fprintf(&b, "; device free %s, held outside this allocator %s", mebibytes(e.DeviceFree), mebibytes(e.Outside))
+		fmt.Fprintf(&b, "; device free %s, held outside this allocator %s", blame.Mebibytes(e.DeviceFree), blame.Mebibytes(e.Outside))
 	}
 	for i, p := range largestFirst(s.Pools, e.Pool) {
 		if i == mostListed {
 			fmt.Fprintf(&b, "; and %d more pools", len(s.Pools)-i)
 			break
 		}
-		fmt.Fprintf(&b, "; pool %v %q holds %s", p.ID, p.Name, mebibytes(p.Reserved))
+		fmt.Fprintf(&b, "; pool %v %q holds %s", p.ID, p.Name, blame.Mebibytes(p.Reserved))
 		if p.Limit > 0 {
-			fmt.Fprintf(&b, " of its limit %s", mebibytes(p.Limit))
+			fmt.Fprintf(&b, " of its limit %s", blame.Mebibytes(p.Limit))
 		}
 	}
 	return b.String()
@@ -129,13 +141,6 @@ func largestFirst(all []snapshot.PoolStats, first pools.ID) []snapshot.PoolStats
 		return -p.Reserved
 	}
 	return slices.SortedStableFunc(slices.Values(all), func(a, b snapshot.PoolStats) int { return cmp.Compare(rank(a), rank(b)) })
-}
-
-func mebibytes(n int64) string {
-	if n > 0 && n < 1<<20 {
-		return fmt.Sprintf("%dB", n)
-	}
-	return strings.TrimSuffix(fmt.Sprintf("%.1f", float64(n)/(1<<20)), ".0") + "MiB"
 }
 
 // LeakError reports the buffers that were still live at [Allocator.Close].
@@ -158,7 +163,7 @@ func (e *LeakError) Error() string {
 		if h.Site != 0 {
 			where = strconv.Quote(e.Snapshot.Site(h.Site).String())
 		}
-		fmt.Fprintf(&b, "; %d of %s in all from %s", h.Buffers, mebibytes(h.Requested), where)
+		fmt.Fprintf(&b, "; %d of %s in all from %s", h.Buffers, blame.Mebibytes(h.Requested), where)
 	}
 	return b.String()
 }

@@ -236,3 +236,25 @@ func TestOutOfMemoryAccountsForEveryByte(t *testing.T) {
 		f.Free(combed[i])
 	}
 }
+
+type crowdedGPU []cuda.Process
+
+func (c crowdedGPU) Usage(cuda.UUID) (cuda.Usage, error) { return cuda.Usage{Processes: c}, nil }
+
+func TestOOMGivesTheCauseTheOtherProcessesAndWhatToTry(t *testing.T) {
+	others := crowdedGPU{{PID: 7, Name: "serve\x1b[2J", Bytes: 300 * MiB}, {PID: 9, Bytes: 64 * MiB}}
+	f := openSim(t, sim.Config{Memory: 512 * MiB}, alloc.Config{Monitor: others})
+	s := f.Lease()
+	defer f.Free(f.Alloc(s, 64*MiB))
+	wantInMessage(t, f.outOfMemory(s.Alloc(460*MiB)), "It failed because 64MiB of live data left no room for it. Keep less live", "gpumem.set_spill")
+
+	var theirs cuda.DevicePtr
+	f.inContext(func(d cuda.Driver) (err error) { theirs, err = d.MemAlloc(300 * MiB); return err })
+	defer f.inContext(func(d cuda.Driver) error { return d.MemFree(theirs) })
+	f.Must(f.SetSpill(16 * MiB))
+	wantInMessage(t, f.outOfMemory(s.Alloc(200*MiB)), "It failed because 300MiB was in use outside the allocator. Stop or limit",
+		"than the 16MiB allowed", `the largest are serve\x1b[2J (process 7) with 300MiB, a program (process 9) with 64MiB.`)
+	if text := f.outOfMemory(f.pool("plain", alloc.PlainSegments()).Alloc(s, 600*MiB)).Error(); strings.Contains(text, "pill") {
+		t.Errorf("spill cannot help a plain pool, but the error says: %s", text)
+	}
+}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capture"
+	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/snapshot"
@@ -214,7 +215,7 @@ func TestSpillsAreLoggedAndIdlePagesGo(t *testing.T) {
 			for range 2 {
 				f.Free(f.Alloc(s, 160*MiB))
 			}
-			after(0, `size="160 MiB"`, `on_host="32 MiB"`, "spill_test.go", "no_spill")
+			after(0, `size=160MiB`, `on_host=32MiB`, "spill_test.go", "no_spill")
 			for range 10 { // a long batch every 20 seconds keeps its pages
 				f.Churn(s, 160*MiB)
 				after(20 * time.Second)
@@ -225,9 +226,24 @@ func TestSpillsAreLoggedAndIdlePagesGo(t *testing.T) {
 
 			stays := f.Alloc(s, 140*MiB)
 			after(59 * time.Second)
-			after(time.Second, "still on the host", `on_host="12 MiB"`, "spill_test.go")
+			after(time.Second, "still on the host", `on_host=12MiB`, "spill_test.go")
 			after(time.Hour)
 			f.Free(stays)
 		})
+	}
+}
+
+func TestSpillOnAFullDeviceWhoseDriverGivesLessThanItSays(t *testing.T) {
+	for refusals, onHost := range []int64{44 * MiB, 78 * MiB} {
+		f := openSim(t, sim.Config{Memory: 256 * MiB}, alloc.Config{Spill: GiB})
+		f.sim.SetHook(func(method string) {
+			if usage := f.sim.Usage(); refusals > 0 && method == "MemCreate" && usage.PhysicalBytes == 250*MiB {
+				refusals--
+				f.sim.Fail(sim.Failure{Method: "MemCreate", Result: cuda.ErrOutOfMemory})
+			}
+		})
+		b := f.Alloc(f.Lease(), 300*MiB)
+		equal(t, "spilled", f.Stats().Spilled, onHost)
+		f.Free(b)
 	}
 }

@@ -23,6 +23,7 @@ import (
 	"github.com/gpumem/gpumem/capi/internal/service"
 	"github.com/gpumem/gpumem/capi/internal/shelf"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/cuda/nvml"
 	"github.com/gpumem/gpumem/cuda/sim"
 )
 
@@ -99,12 +100,22 @@ func addOpen(simulated sim.Config) error {
 		if err != nil {
 			return err
 		}
-		showDriver(driver)
+		if showDriver(driver); simulated.Devices == 0 {
+			s.Monitor = monitor
+		}
 		current.Store(s)
 	}
 	opens++
 	return nil
 }
+
+// monitor starts NVML at its first use, and leaves it running. It returns nil if there is none.
+var monitor = sync.OnceValue(func() cuda.Monitor {
+	if m, err := nvml.Open(); err == nil {
+		return m
+	}
+	return nil
+})
 
 // showDriver lets C ask the real driver about a stream. It must go through Go to ask any other.
 func showDriver(driver cuda.Driver) {

@@ -51,3 +51,22 @@ func TestSpillThatCannotBeHadIsAnErrorAtTheStart(t *testing.T) {
 	}
 	must(second(s.Close()))
 }
+
+type twoProcesses struct{ queries *int }
+
+func (m twoProcesses) Usage(cuda.UUID) (cuda.Usage, error) {
+	*m.queries++
+	return cuda.Usage{Processes: []cuda.Process{{PID: 7, Name: "engine", Bytes: miB}, {PID: 8}}}, nil
+}
+
+func TestOnlyAFailureAsksForTheOtherProcesses(t *testing.T) {
+	s, queries := get(service.Open(sim.New(sim.Config{Memory: 64 * miB}), nil)), 0
+	s.Monitor = func() cuda.Monitor { return twoProcesses{&queries} }
+	must(s.SetSpill(64 * miB))
+	must(s.Free(get(s.Alloc(service.Stream{}, 100*miB, 0, 0)), 0))
+	get(s.View(0, nil))
+	if _, err := s.Alloc(service.Stream{}, 200*miB, 0, 0); err == nil || !strings.Contains(err.Error(), "engine (process 7)") || queries != 1 {
+		t.Errorf("after %d queries, got %v", queries, err)
+	}
+	must(second(s.Close()))
+}

@@ -318,9 +318,9 @@ func TestMemoryProperties(t *testing.T) {
 	expect(t, "<nil>")(s.MemAdvise(11, 12, AdviseAccessedBy, DeviceCPU))
 	expect(t, "[11 12 5 2]")(s.args[:4])
 	answer(s, 0, allocationProp{rdma: true, handleTypes: 8})
-	expect(t, "{true false} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
+	expect(t, "{true false false 0} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
 	answer(s, 0, allocationProp{handleTypes: 9})
-	expect(t, "{false true} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
+	expect(t, "{false true false 0} <nil>")(s.MemGetAllocationPropertiesFromHandle(11))
 }
 
 func TestHostMemAvailable(t *testing.T) {

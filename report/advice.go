@@ -2,11 +2,9 @@ package report
 
 import (
 	"cmp"
-	"fmt"
 	"slices"
-	"strings"
 
-	"github.com/gpumem/gpumem/report/internal/naming"
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -29,73 +27,69 @@ func (d *device) inPyTorch(theirs, ours string) string {
 	return ours
 }
 
-func (d *device) adviseOnCause(v *verdict, s shortage) {
+func (d *device) adviseOnCause(v *verdict, s blame.Shortage) {
 	lessLive := cmp.Or(v.lessLive,
 		d.inPyTorch("use a smaller batch, activation checkpointing or a narrower type", "use a smaller batch, free buffers sooner, or put an idle pool to sleep"))
-	if over := s.RunPeak + s.outside - s.limit; s.RunPeak > 0 && over > 0 && v.Cause != hugeRequest && s.Bound != snapshot.PoolLimit {
+	if over := s.RunPeak + s.Others - s.Ceiling; s.RunPeak > 0 && over > 0 && v.Cause != blame.HugeRequest && s.Bound != snapshot.PoolLimit {
 		v.advise("The whole run needs %s, so keep at least %s less live at its peak: %s.", Size(s.RunPeak), Size(over), lessLive)
 		return // nothing else would make it fit
 	}
 	switch v.Cause {
-	case hugeRequest:
-		v.advise("Check how the size was computed, or split the work into smaller requests.")
-	case liveData:
-		if s.limit > 0 && s.spare() < 0 {
-			v.advise("Keep at least %s less live for this request, and more if later ones need it: %s.", Size(-s.spare()), lessLive)
+	case blame.HugeRequest:
+		v.advise("%s", v.Cause.Remedy())
+	case blame.LiveData:
+		if s.Ceiling > 0 && s.Spare() < 0 {
+			v.advise("Keep at least %s less live for this request, and more if later ones need it: %s.", Size(-s.Spare()), lessLive)
 		} else {
 			v.advise("Keep less live, or ask for less: %s.", lessLive)
 		}
-	case strandedMemory:
+	case blame.Fragmentation:
 		d.adviseOnFragmentation(v, s)
-	case pendingFrees:
+	case blame.PendingFrees:
 		v.advise("%s", d.inPyTorch("Synchronize the streams that were passed to record_stream more often.",
 			"Let the streams that use these buffers catch up: bound how far the host runs ahead, or call Sync on them, and try again."))
-	case graphs:
+	case blame.Graphs:
 		v.advise("%s", d.inPyTorch("Delete the graphs that are no longer replayed, and let the others share one pool.",
 			"Close the graphs that are no longer launched, and capture the others into one pool, where they share their scratch."))
-	case otherUsers:
+	case blame.OtherUsers:
 		v.advise("Stop or limit the other users of the device%s.", d.largestProcesses())
 	}
-	if v.Cause != liveData && s.limit > 0 && 0 <= s.spare() && s.spare() < s.limit/barely {
-		v.advise("That leaves only %s for later requests. If they need more, keep less live: %s.", Size(s.spare()), lessLive)
+	if v.Cause != blame.LiveData && s.Ceiling > 0 && 0 <= s.Spare() && s.Spare() < s.Ceiling/blame.Barely {
+		v.advise("That leaves only %s for later requests. If they need more, keep less live: %s.", Size(s.Spare()), lessLive)
 	}
 }
 
-func (d *device) adviseOnFragmentation(v *verdict, s shortage) {
+func (d *device) adviseOnFragmentation(v *verdict, s blame.Shortage) {
 	if d.fragmentsSegments() {
 		v.advise("gpumem would most likely have served this request, since it stitches free pieces into one buffer. %s", lessFragmentation)
 		return
 	}
-	v.advise("Give long-lived buffers a pool of their own, or allocate them first, so that they share no pages with short-lived ones.")
+	v.advise("%s", blame.Fragmentation.Remedy())
 	setAside := d.whole.All().Where(func(seg *snapshot.Segment) bool { return seg.Kind == snapshot.Spare && seg.Pool != s.Pool })
 	if bytes := setAside.Reserved(); bytes > 0 {
 		v.advise("Other pools have reserved %s ahead, which serves only them: check the calls of Reserve.", Size(bytes))
 	}
 }
 
-func (d *device) adviseOnLimit(v *verdict, s shortage) {
+func (d *device) adviseOnLimit(v *verdict, s blame.Shortage) {
 	setting := map[snapshot.Bound]string{snapshot.AllocatorLimit: "allocator's", snapshot.PoolLimit: "pool's"}[s.Bound]
-	needed := max(s.limit, s.Usage.Reserved-s.Usage.Idle+s.Size)
+	needed := max(s.Ceiling, s.Usage.Reserved-s.Usage.Idle+s.Size)
 	switch {
 	case setting != "" && s.RunPeak > needed && s.DeviceFree >= s.RunPeak-s.Usage.Reserved:
 		v.advise("Raise the %s limit to over %s, which the whole run needs. The device had %s free.", setting, Size(s.RunPeak), Size(s.DeviceFree))
 	case setting != "" && s.RunPeak <= needed && s.DeviceFree >= s.Size:
 		v.advise("Raise the %s limit: this request needed %s in all, and the device had %s free.", setting, Size(needed), Size(s.DeviceFree))
 	case !d.fromPyTorch():
-	case s.limit > 0:
-		v.advise("PyTorch does not record the device's size. If it is well above %s, other processes had the rest: see nvidia-smi.", Size(s.limit))
+	case s.Ceiling > 0:
+		v.advise("PyTorch does not record the device's size. If it is well above %s, other processes had the rest: see nvidia-smi.", Size(s.Ceiling))
 	case s.DeviceFree >= 0:
 		v.advise("Raise the share that was given to torch.cuda.set_per_process_memory_fraction.")
 	}
 }
 
 func (d *device) largestProcesses() string {
-	var names []string
-	for _, p := range d.processes()[:min(len(d.whole.Device.Processes), mostNamed)] {
-		names = append(names, fmt.Sprintf("%s (process %d) with %s", cmp.Or(naming.Shortened(p.Name), "a program"), p.PID, Size(p.Bytes)))
-	}
-	if names == nil {
+	if len(d.whole.Device.Processes) == 0 {
 		return ". To see who they are, run nvidia-smi or set Config.Monitor"
 	}
-	return ". Its largest, this one included, are " + strings.Join(names, ", ")
+	return ". Its largest, this one included, are " + blame.Processes(d.whole.Device.Processes, Size)
 }

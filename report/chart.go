@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/report/internal/timeline"
@@ -172,17 +173,17 @@ func (d *device) addMarks(c *chart, stacks *stackTable) {
 // would dwarf the rest.
 func (d *device) scale(c *chart) {
 	t, f := d.timeline, d.part.LatestFailure()
-	var s shortage
+	var s blame.Shortage
 	if f != nil && f.Bound != snapshot.PoolLimit {
 		s = d.shortage(f)
 	}
 	switch device := d.whole.Device; {
 	case d.narrowed() && len(d.part.Pools) > 0 && d.part.Pools[0].Limit > 0:
 		c.Limit, c.LimitName = d.part.Pools[0].Limit, "the pool's limit"
-	case s.outside > 0:
-		c.Limit, c.LimitName = s.limit-s.outside, "limit less outside"
-	case s.limit > 0:
-		c.Limit, c.LimitName = s.limit, "limit"
+	case s.Others > 0:
+		c.Limit, c.LimitName = s.Ceiling-s.Others, "limit less outside"
+	case s.Ceiling > 0:
+		c.Limit, c.LimitName = s.Ceiling, "limit"
 	case device.Limit > 0:
 		c.Limit, c.LimitName = device.Limit, "limit"
 	default:

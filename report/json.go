@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"io"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -31,11 +32,11 @@ type poolSums struct {
 }
 
 type verdictSummary struct {
-	Device  int    `json:"device"`
-	Text    string `json:"text"`
-	Cause   cause  `json:"cause,omitzero"`
-	Request int64  `json:"failed_bytes,omitzero"`
-	Limit   int64  `json:"limit_bytes,omitzero"`
+	Device  int         `json:"device"`
+	Text    string      `json:"text"`
+	Cause   blame.Cause `json:"cause,omitzero"`
+	Request int64       `json:"failed_bytes,omitzero"`
+	Limit   int64       `json:"limit_bytes,omitzero"`
 }
 
 type change struct {

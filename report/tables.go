@@ -25,7 +25,7 @@ func (d *device) stateTables(rows int) []table {
 func (d *device) poolTable() table {
 	host := d.part.Host().Usage()
 	figures := func(u snapshot.Usage) []amount {
-		return slices.Concat([]amount{{reserved, u.Reserved}}, amounts(u), []amount{{asleep, u.Asleep}})
+		return slices.Concat([]amount{{reserved, u.Reserved}}, amounts(u), []amount{{asleep, u.Asleep}, {spilled, u.Spilled}})
 	}
 	columns := []string{"Pool", "Kind"}
 	var words []word

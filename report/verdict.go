@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/report/internal/naming"
 	"github.com/gpumem/gpumem/report/internal/timeline"
 	"github.com/gpumem/gpumem/snapshot"
@@ -12,7 +13,7 @@ import (
 // verdict is what a report says first: why a request failed, or else what made the peak.
 type verdict struct {
 	// Cause is empty unless a request failed.
-	Cause    cause
+	Cause    blame.Cause
 	Headline string
 	Facts    []fact
 	// Account says where the memory is, or was at the failure.
@@ -56,6 +57,7 @@ func (d *device) verdict() verdict {
 	} else {
 		d.explainPeak(&v)
 	}
+	d.addSpilled(&v)
 	if d.old != nil {
 		v.say("Changed", "%s live and %s reserved, since %s", signed(d.usage.Live-d.old.usage.Live), signed(d.usage.Reserved-d.old.usage.Reserved), d.oldSource())
 	}
@@ -65,7 +67,7 @@ func (d *device) verdict() verdict {
 	if len(d.trend.Growing) > 0 {
 		how := d.inPyTorch("find what still refers to those tensors, such as a list of outputs or a sum of losses, and keep item() or detach().cpu() instead", "free those buffers in each step")
 		at := len(v.Advice)
-		if g := d.trend.Growing[0]; g.To-g.From > slices.Max(d.timeline.Live)/barely {
+		if g := d.trend.Growing[0]; g.To-g.From > slices.Max(d.timeline.Live)/blame.Barely {
 			at = 0
 		}
 		v.Advice = slices.Insert(v.Advice, at, "Memory keeps growing. Unless that is meant, "+how+".")
@@ -162,4 +164,17 @@ func (d *device) describeLive(v *verdict, topic string, moment int) {
 		}
 		v.add(topic, s.site, "%s (%s of live) in %s%s", s.size(), percent(s.bytes, d.timeline.Live[moment]), plural(s.buffers, "buffer"), which)
 	}
+}
+
+// addSpilled names what is on the host.
+func (d *device) addSpilled(v *verdict) {
+	if d.usage.Spilled == 0 {
+		return
+	}
+	holders := d.part.All().Where(func(seg *snapshot.Segment) bool { return seg.Kind == snapshot.Spilled }).Holders()
+	for _, h := range holders[:min(len(holders), mostNamed)] {
+		site := d.whole.Site(h.Site)
+		v.add("On the host", site, "%s of %s, %s", Size(h.Requested), plural(h.Buffers, "buffer"), d.siteName(site))
+	}
+	v.advise("%s has spilled to the host, and slows each step that uses it. Once the device has room, allocate it again, or sleep and wake.", Size(d.usage.Spilled))
 }

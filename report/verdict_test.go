@@ -11,6 +11,7 @@ import (
 	"github.com/gpumem/gpumem/capture"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/testing/testalloc"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/snapshot"
@@ -56,15 +57,15 @@ func TestVerdictNamesTheCause(t *testing.T) {
 	for name, c := range map[string]struct {
 		limit int64
 		fail  func(rig) (alloc.Buffer, error)
-		cause cause
+		cause blame.Cause
 		want  []string
 	}{
 		"live data": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			r.keep(r.stream.Alloc(192 * mib))
 			return r.stream.Alloc(96 * mib)
-		}, liveData, []string{"a request for 96MiB failed, because 192MiB of live data", "256MiB, the allocator's limit", "at least 32MiB less", "needed 288MiB"}},
+		}, blame.LiveData, []string{"a request for 96MiB failed, because 192MiB of live data", "256MiB, the allocator's limit", "at least 32MiB less", "needed 288MiB"}},
 
-		"a huge request": {0, func(r rig) (alloc.Buffer, error) { return r.stream.Alloc(4096 * mib) }, hugeRequest, []string{"1GiB, the device's memory"}},
+		"a huge request": {0, func(r rig) (alloc.Buffer, error) { return r.stream.Alloc(4096 * mib) }, blame.HugeRequest, []string{"1GiB, the device's memory"}},
 
 		"a pool's limit": {0, func(r rig) (alloc.Buffer, error) {
 			pool, err := r.NewPool("kv")
@@ -72,7 +73,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			r.keep(r.stream.Alloc(512 * mib))
 			r.keep(pool.Alloc(r.stream, 48*mib))
 			return pool.Alloc(r.stream, 32*mib)
-		}, liveData, []string{"48MiB of live data", "64MiB, the limit of pool", "Raise the pool's limit"}},
+		}, blame.LiveData, []string{"48MiB of live data", "64MiB, the limit of pool", "Raise the pool's limit"}},
 
 		"stranded memory": {64 * mib, func(r rig) (alloc.Buffer, error) {
 			var freed []alloc.Buffer
@@ -82,7 +83,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			}
 			r.Free(freed...)
 			return r.stream.Alloc(16 * mib)
-		}, strandedMemory, []string{"because of fragmentation: 56MiB was free", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
+		}, blame.Fragmentation, []string{"because of fragmentation: 56MiB was free", "To blame 56MiB, stranded by live 8MiB in 32 buffers", "a pool of their own"}},
 
 		"pending frees": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			other, b := r.Lease(alloc.Collectives()), r.keep(r.stream.Alloc(192*mib))
@@ -90,7 +91,7 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			r.Fill(other, b, 1)
 			r.Free(b)
 			return r.stream.Alloc(128 * mib)
-		}, pendingFrees, []string{"192MiB was pending", "To blame 192MiB, pending on another stream", "call Sync"}},
+		}, blame.PendingFrees, []string{"192MiB was pending", "To blame 192MiB, pending on another stream", "call Sync"}},
 
 		"graphs": {256 * mib, func(r rig) (alloc.Buffer, error) {
 			pool, err := capture.NewPool(r.Allocator, "decode")
@@ -98,14 +99,14 @@ func TestVerdictNamesTheCause(t *testing.T) {
 			_, err = capture.Run(r.t.Context(), r.stream, pool, func(*capture.Scope) error { return r.Alloc(r.stream, 192*mib).Free() })
 			r.Must(err)
 			return r.stream.Alloc(128 * mib)
-		}, graphs, []string{"graphs kept 192MiB", "To blame 192MiB, scratch of the pool's graphs: decode: report.TestVerdict", "scratch the working memory of graphs"}},
+		}, blame.Graphs, []string{"graphs kept 192MiB", "To blame 192MiB, scratch of the pool's graphs: decode: report.TestVerdict", "scratch the working memory of graphs"}},
 
 		"another user": {0, func(r rig) (alloc.Buffer, error) {
 			var theirs cuda.DevicePtr
 			r.Must(r.Do(func() (err error) { theirs, err = r.Driver().MemAlloc(900 * mib); return err }))
 			r.t.Cleanup(func() { r.Must(r.Do(func() error { return r.Driver().MemFree(theirs) })) })
 			return r.stream.Alloc(256 * mib)
-		}, otherUsers, []string{"900MiB was in use outside the allocator", "nvidia-smi"}},
+		}, blame.OtherUsers, []string{"900MiB was in use outside the allocator", "nvidia-smi"}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			var saved *snapshot.Snapshot
@@ -264,4 +265,21 @@ func TestChanges(t *testing.T) {
 		t.Errorf("a steady site is among the changes:\n%s", changes)
 	}
 	wantText(t, render(t, options.HTML, r.Snapshot()), "What changed, by pool", "What changed, by site", "Sites that keep growing")
+}
+
+func TestReportNamesWhatIsOnTheHost(t *testing.T) {
+	r := newRig(t, alloc.Config{Limit: 64 * mib, Spill: 256 * mib, History: 100})
+	r.Must(r.keep(r.stream.Alloc(100 * mib)).SetLabel("logits"))
+	r.Must(r.keep(r.stream.Alloc(8 * mib)).SetLabel("gradient"))
+	snap := reopened(t, snapjson.Write, r.Snapshot())
+	text := strings.Join(strings.Fields(render(t, Options{}.Text, snap)), " ")
+	for _, part := range []string{"On the host 36MiB of 1 buffer, logits", "8MiB of 1 buffer, gradient", "44MiB has spilled to the host", "SPILLED"} {
+		if !strings.Contains(text, part) {
+			t.Errorf("%q is missing from: %s", part, text)
+		}
+	}
+	render(t, Options{}.HTML, snap)
+	if reserved := reopened(t, torch.Write, snap).All().Reserved(); reserved != 64*mib {
+		t.Errorf("PyTorch's format has %d bytes reserved, want the device's 64 MiB", reserved)
+	}
 }

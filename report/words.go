@@ -18,6 +18,7 @@ var (
 	stranded = word{"stranded", "fragmentation: free, but on a page or segment that is partly in use"}
 	idle     = word{"idle", "free for reuse, and can be given back to the driver"}
 	asleep   = word{"asleep", "buffers of sleeping pools, which are not on the device"}
+	spilled  = word{"spilled", "the parts of live buffers that are in the host's memory, since the device had no room"}
 	outside  = word{"outside", "used by other processes, other libraries and the CUDA context"}
 	unused   = word{"unused", "room under the limit that nothing had taken"}
 )

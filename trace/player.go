@@ -131,7 +131,7 @@ func (p *player) runPass() (Pass, error) {
 		err = p.freeAll()
 	}
 	p.allocator.ResetPeaks()
-	p.pass.PeakReserved, p.pass.GraphPeakReserved = stats.PeakReserved, stats.GraphPeakReserved
+	p.pass.PeakReserved, p.pass.GraphPeakReserved, p.pass.PeakHost = stats.PeakReserved, stats.GraphPeakReserved, stats.PeakSpillReserved
 	p.pass.MemoryCalls = p.meter.calls.Load() - callsBefore
 	p.passesDone++
 	return p.pass, err

@@ -54,6 +54,8 @@ type Pass struct {
 	// PeakReserved is the most physical bytes held from the driver, and
 	// GraphPeakReserved the most held by graph pools.
 	PeakReserved, GraphPeakReserved int64
+	// PeakHost is the most host memory held for spilling.
+	PeakHost int64
 	// MemoryCalls counts the driver calls that take, map or give back device memory
 	// or addresses, including those of the work between this pass and the next.
 	MemoryCalls int64

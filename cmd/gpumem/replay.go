@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"math"
 	"os"
 	"path/filepath"
@@ -31,6 +32,7 @@ type replayCmd struct {
 	Driver         string   `enum:"auto,cuda,sim" default:"auto" help:"cuda is GPU 0, sim the simulated device, and auto the GPU if there is one."`
 	Passes         int      `default:"6" help:"Run the trace this many times, keeping the cache."`
 	Limit          sizeFlag `placeholder:"SIZE" help:"Reserve at most this much, such as 512MiB."`
+	Spill          sizeFlag `placeholder:"SIZE" help:"Let buffers that do not fit spill to this much of the host's memory."`
 	JSON           bool     `help:"Print one JSON object instead of the table."`
 	Verify         bool     `help:"Mark every buffer when it is allocated and check it when it is freed."`
 	Busy           bool     `help:"Let no stream's work finish before the next sync, as under real kernels."`
@@ -70,8 +72,11 @@ func (c *replayCmd) Run(con *console) error {
 		return err
 	}
 	options := trace.Options{
-		Config: alloc.Config{Driver: device.driver, Limit: int64(c.Limit)},
+		Config: alloc.Config{Driver: device.driver, Limit: int64(c.Limit), Spill: int64(c.Spill)},
 		Passes: c.Passes, Verify: c.Verify, Busy: c.Busy, UndeclaredUses: c.UndeclaredUses,
+	}
+	if c.Spill > 0 { // the table tells of a spill, and each of the replays below would log one
+		options.Config.Logger = slog.New(slog.NewTextHandler(con.err, &slog.HandlerOptions{Level: slog.LevelError}))
 	}
 	var done func()
 	options.Progress, done = progressBar(con.err)

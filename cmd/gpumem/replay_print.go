@@ -34,6 +34,7 @@ type replaySummary struct {
 	Calls             int              `json:"calls"`
 	PeakLive          int64            `json:"peak_live_bytes"`
 	PeakReserved      int64            `json:"peak_reserved_bytes"`
+	PeakHost          int64            `json:"peak_host_bytes"`
 	ColdPeakReserved  int64            `json:"cold_peak_reserved_bytes"`
 	GraphPeakLive     int64            `json:"graph_pool_peak_live_bytes"`
 	GraphPeakReserved int64            `json:"graph_pool_peak_reserved_bytes"`
@@ -75,7 +76,7 @@ func (c *replayCmd) summarize(r replayed) replaySummary {
 	s.ColdNS, s.SecondHalfNS = r.result.ColdNanoseconds()
 	s.PeakReserved, s.GraphPeakReserved = r.result.PeakReserved()
 	for _, pass := range r.result.Passes {
-		s.MemoryCalls = append(s.MemoryCalls, pass.MemoryCalls)
+		s.MemoryCalls, s.PeakHost = append(s.MemoryCalls, pass.MemoryCalls), max(s.PeakHost, pass.PeakHost)
 	}
 	for _, took := range cold.Captures {
 		s.CaptureMS += float64(took) / millisecond / float64(s.Captures)
@@ -99,6 +100,9 @@ func (c *replayCmd) describeRetry(r *trace.Retried) string {
 	size, within := report.Size(r.Size), "the "+report.Size(r.Limit)+" that the recorded run had"
 	if c.Limit > 0 {
 		within = "the limit of " + report.Size(r.Limit)
+	}
+	if c.Spill > 0 {
+		within += " and " + report.Size(int64(c.Spill)) + " of spill"
 	}
 	switch {
 	case r.Limit == 0:
@@ -130,7 +134,11 @@ func (c *replayCmd) print(w io.Writer, r replayed) error {
 	}
 	row("calls in a pass", "%s", humanize.Comma(int64(s.Calls)))
 	row("peak live", "%s", report.Size(s.PeakLive))
-	row("peak reserved", "%s", withWaste(s.PeakReserved, s.PeakLive))
+	if s.PeakHost > 0 {
+		row("peak reserved", "%s, and %s more on the host", report.Size(s.PeakReserved), report.Size(s.PeakHost))
+	} else {
+		row("peak reserved", "%s", withWaste(s.PeakReserved, s.PeakLive))
+	}
 	if s.UpperBound {
 		row("", "an upper bound: the history does not say when the program waited for the device, so memory stays with its stream")
 	}

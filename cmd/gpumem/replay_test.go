@@ -302,3 +302,16 @@ func TestReplayChoosesAmongDevices(t *testing.T) {
 		}
 	}
 }
+
+func TestReplaySpills(t *testing.T) {
+	arguments := []string{"--driver", "sim", "--limit", "25GiB", "--json", "../../trace/testdata/gpt2-train.trace.gz"}
+	runReplay(t, 1, arguments...)
+	printed, complaints := runReplay(t, 0, append(arguments, "--spill", "1GiB", "--verify", "--passes", "2")...)
+	var got replaySummary
+	if err := json.Unmarshal([]byte(printed), &got); err != nil || complaints != "" {
+		t.Fatal(err, complaints)
+	}
+	if missing := got.PeakLive - 25<<30; got.PeakReserved != 25<<30 || got.PeakHost < missing || got.PeakHost > missing+64<<20 {
+		t.Errorf("%d bytes are missing, and it took %d on the device and %d on the host", missing, got.PeakReserved, got.PeakHost)
+	}
+}

@@ -1,65 +1,82 @@
-//go:build cgo && linux
-
 package nvml
 
 import (
+	"bytes"
 	"cmp"
 	"fmt"
 	"maps"
 	"math"
 	"slices"
-	"sync"
-
-	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
 
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// shared is the one go-nvml instance of all Monitors. Its loading and unloading
-// set package variables, which it does only for the first and the last of them.
-var shared = sync.OnceValue(func() gonvml.Interface { return gonvml.New() })
+// A result is an nvmlReturn_t.
+type result int32
 
-func open() (*Monitor, error) { return openLibrary(shared()) }
+const (
+	success         result = 0
+	notSupported    result = 3
+	noPermission    result = 4
+	notFound        result = 6
+	tooSmall        result = 7
+	driverNotLoaded result = 9
+	gpuLost         result = 15
+	versionsDiffer  result = 18
+)
 
-func openLibrary(api gonvml.Interface) (*Monitor, error) {
-	switch ret := api.Init(); ret {
-	case gonvml.SUCCESS:
-		return &Monitor{session: library{api}}, nil
-	case gonvml.ERROR_LIBRARY_NOT_FOUND:
-		return nil, fmt.Errorf("%w: libnvidia-ml.so.1 was not found", ErrUnavailable)
-	default:
-		return nil, fmt.Errorf("%w: %w", ErrUnavailable, failure("nvmlInit", ret))
+// These are nvmlMemory_t and nvmlProcessInfo_t.
+type (
+	memoryInfo  struct{ total, _, used uint64 }
+	processInfo struct {
+		pid   uint32
+		bytes uint64
+		_     [2]uint32
+	}
+)
+
+// A lister writes a GPU's processes of one kind, or says how much room they need.
+type lister func(device uintptr, count *uint32, into *processInfo) result
+
+// library is the functions of nvml.h that a Monitor calls.
+type library struct {
+	start, shutdown                func() result
+	find                           func(uuid string, device *uintptr) result
+	memory                         func(device uintptr, into *memoryInfo) result
+	name                           func(pid uint32, into *byte, room uint32) result
+	computing, drawing, mpsClients lister
+}
+
+func (list lister) all(device uintptr) ([]processInfo, result) {
+	for room := uint32(64); ; room *= 2 { // more processes may start meanwhile
+		infos := make([]processInfo, room)
+		if ret := list(device, &room, &infos[0]); ret == success {
+			return infos[:room], ret
+		} else if ret != tooSmall {
+			return nil, ret
+		}
 	}
 }
 
-// library is the session of the real NVML.
-type library struct{ api gonvml.Interface }
-
-func (l library) close() error {
-	if ret := l.api.Shutdown(); ret != gonvml.SUCCESS {
-		return failure("nvmlShutdown", ret)
-	}
-	return nil
-}
-
-func (l library) usage(gpu cuda.UUID) (cuda.Usage, error) {
+func (l *library) usage(gpu cuda.UUID) (cuda.Usage, error) {
 	usage := cuda.Usage{Total: cuda.UnknownBytes, Used: cuda.UnknownBytes}
 	// NVML names a whole GPU and a MIG instance by different prefixes.
 	id := fmt.Sprintf("%x-%x-%x-%x-%x", gpu[:4], gpu[4:6], gpu[6:8], gpu[8:10], gpu[10:])
-	device, ret := l.api.DeviceGetHandleByUUID("GPU-" + id)
-	if ret == gonvml.ERROR_NOT_FOUND {
-		device, ret = l.api.DeviceGetHandleByUUID("MIG-" + id)
+	var device uintptr
+	ret := l.find("GPU-"+id, &device)
+	if ret == notFound {
+		ret = l.find("MIG-"+id, &device)
 	}
 	if denied(ret) {
 		usage.ProcessesUnknown = true
 		return usage, nil
 	}
-	if ret != gonvml.SUCCESS {
+	if ret != success {
 		return cuda.Usage{}, failure("nvml: find GPU "+id, ret)
 	}
-	memory, ret := device.GetMemoryInfo()
-	if ret == gonvml.SUCCESS {
-		usage.Total, usage.Used = byteCount(memory.Total), byteCount(memory.Used)
+	var memory memoryInfo
+	if ret = l.memory(device, &memory); ret == success {
+		usage.Total, usage.Used = byteCount(memory.total), byteCount(memory.used)
 	} else if !denied(ret) {
 		return cuda.Usage{}, failure("nvml: read the memory of GPU "+id, ret)
 	}
@@ -67,26 +84,21 @@ func (l library) usage(gpu cuda.UUID) (cuda.Usage, error) {
 	// A process that both computes and draws is in two lists. Clients of MPS are in
 	// a list of their own, which only Volta and later have.
 	held := map[int]int64{}
-	mpsClients := func() ([]gonvml.ProcessInfo, gonvml.Return) {
-		infos, ret := device.GetMPSComputeRunningProcesses()
-		if ret == gonvml.ERROR_NOT_SUPPORTED {
-			return nil, gonvml.SUCCESS
+	const mps = 2
+	for kind, list := range [...]lister{l.computing, l.drawing, mps: l.mpsClients} {
+		infos, ret := list.all(device)
+		if kind == mps && ret == notSupported {
+			continue
 		}
-		return infos, ret
-	}
-	for _, list := range []func() ([]gonvml.ProcessInfo, gonvml.Return){
-		device.GetComputeRunningProcesses, device.GetGraphicsRunningProcesses, mpsClients,
-	} {
-		infos, ret := list()
 		if denied(ret) {
 			usage.ProcessesUnknown = true
-		} else if ret != gonvml.SUCCESS {
+		} else if ret != success {
 			return cuda.Usage{}, failure("nvml: list the processes of GPU "+id, ret)
 		}
 		for _, info := range infos {
-			pid, bytes := int(info.Pid), byteCount(info.UsedGpuMemory)
-			if before, seen := held[pid]; !seen || bytes > before {
-				held[pid] = bytes
+			pid, size := int(info.pid), byteCount(info.bytes)
+			if before, seen := held[pid]; !seen || size > before {
+				held[pid] = size
 			}
 		}
 	}
@@ -95,21 +107,22 @@ func (l library) usage(gpu cuda.UUID) (cuda.Usage, error) {
 }
 
 // describe lists processes, largest first, given the bytes that each PID holds.
-func (l library) describe(held map[int]int64) []cuda.Process {
+func (l *library) describe(held map[int]int64) []cuda.Process {
 	var processes []cuda.Process
 	for _, pid := range slices.Sorted(maps.Keys(held)) {
-		name, ret := l.api.SystemGetProcessName(pid)
-		if ret != gonvml.SUCCESS { // it has ended, or is in another container
-			name = ""
+		var text [256]byte
+		name := text[:0]
+		if l.name(uint32(pid), &text[0], uint32(len(text))) == success { // or it has ended, or is in another container
+			name, _, _ = bytes.Cut(text[:], []byte{0})
 		}
-		processes = append(processes, cuda.Process{PID: pid, Name: name, Bytes: held[pid]})
+		processes = append(processes, cuda.Process{PID: pid, Name: string(name), Bytes: held[pid]})
 	}
 	slices.SortStableFunc(processes, func(a, b cuda.Process) int { return cmp.Compare(b.Bytes, a.Bytes) })
 	return processes
 }
 
-func denied(ret gonvml.Return) bool {
-	return ret == gonvml.ERROR_NO_PERMISSION || ret == gonvml.ERROR_NOT_SUPPORTED
+func denied(ret result) bool {
+	return ret == noPermission || ret == notSupported
 }
 
 // byteCount converts a size, in which all ones is NVML_VALUE_NOT_AVAILABLE.
@@ -120,15 +133,14 @@ func byteCount(n uint64) int64 {
 	return int64(n)
 }
 
-// failure gives ret as a number. Its Error method calls NVML, which by then may
-// have failed to start or been shut down.
-func failure(what string, ret gonvml.Return) error {
-	hint := map[gonvml.Return]string{
-		gonvml.ERROR_NO_PERMISSION:           " (no permission)",
-		gonvml.ERROR_NOT_FOUND:               " (not found)",
-		gonvml.ERROR_DRIVER_NOT_LOADED:       " (the driver is not loaded)",
-		gonvml.ERROR_GPU_IS_LOST:             " (the GPU is lost)",
-		gonvml.ERROR_LIB_RM_VERSION_MISMATCH: " (the library and the driver differ in version)",
+// failure gives ret as a number, since NVML may have failed to start and so cannot name it.
+func failure(what string, ret result) error {
+	hint := map[result]string{
+		noPermission:    " (no permission)",
+		notFound:        " (not found)",
+		driverNotLoaded: " (the driver is not loaded)",
+		gpuLost:         " (the GPU is lost)",
+		versionsDiffer:  " (the library and the driver differ in version)",
 	}[ret]
 	return fmt.Errorf("%s: NVML error %d%s", what, int32(ret), hint)
 }

@@ -1,19 +1,18 @@
-//go:build cgo && linux
-
 package nvml
 
 import (
+	"cmp"
 	"errors"
+	"fmt"
 	"math"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"reflect"
 	"strings"
 	"sync"
 	"testing"
-
-	gonvml "github.com/NVIDIA/go-nvml/pkg/nvml"
-	"github.com/NVIDIA/go-nvml/pkg/nvml/mock"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/cuda"
 )
@@ -23,49 +22,42 @@ var testUUID = cuda.UUID{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 0xff}
 // machine says how a mocked NVML with one GPU answers.
 type machine struct {
 	prefix                       string
-	find, memory, processes, mps gonvml.Return
+	find, memory, processes, mps result
 }
 
-func (c machine) open(t *testing.T) (*Monitor, *mock.Interface) {
+func (c machine) open(t *testing.T) (*Monitor, *library) {
 	t.Helper()
-	list := func(infos ...gonvml.ProcessInfo) func() ([]gonvml.ProcessInfo, gonvml.Return) {
-		if c.processes != gonvml.SUCCESS {
-			infos = nil
+	list := func(ret result, infos ...processInfo) lister {
+		return func(_ uintptr, count *uint32, into *processInfo) result {
+			*count = uint32(copy(unsafe.Slice(into, *count), infos))
+			return ret
 		}
-		return func() ([]gonvml.ProcessInfo, gonvml.Return) { return infos, c.processes }
 	}
-	device := &mock.Device{
-		GetMemoryInfoFunc: func() (gonvml.Memory, gonvml.Return) { return gonvml.Memory{Total: 100, Used: 60}, c.memory },
-		GetComputeRunningProcessesFunc: list(
-			gonvml.ProcessInfo{Pid: 1, UsedGpuMemory: math.MaxUint64}, gonvml.ProcessInfo{Pid: 2, UsedGpuMemory: 10}),
-		GetGraphicsRunningProcessesFunc: list(
-			gonvml.ProcessInfo{Pid: 2, UsedGpuMemory: 10}, gonvml.ProcessInfo{Pid: 3, UsedGpuMemory: 40}),
-		GetMPSComputeRunningProcessesFunc: func() ([]gonvml.ProcessInfo, gonvml.Return) {
-			if c.mps != gonvml.SUCCESS {
-				return nil, c.mps
-			}
-			return list(gonvml.ProcessInfo{Pid: 4, UsedGpuMemory: 50})()
-		},
-	}
-	api := &mock.Interface{
-		InitFunc:     func() gonvml.Return { return gonvml.SUCCESS },
-		ShutdownFunc: func() gonvml.Return { return gonvml.SUCCESS },
-		DeviceGetHandleByUUIDFunc: func(id string) (gonvml.Device, gonvml.Return) {
+	l := &library{
+		start: func() result { return success }, shutdown: func() result { return success },
+		find: func(id string, _ *uintptr) result {
 			if id != c.prefix+"-00010203-0405-0607-0809-0a0b0c0d0eff" {
-				return nil, gonvml.ERROR_NOT_FOUND
+				return notFound
 			}
-			return device, c.find
+			return c.find
 		},
-		SystemGetProcessNameFunc: func(pid int) (string, gonvml.Return) {
-			if pid == 2 {
-				return "server", gonvml.SUCCESS
+		memory: func(_ uintptr, into *memoryInfo) result {
+			into.total, into.used = 100, 60
+			return c.memory
+		},
+		computing:  list(c.processes, processInfo{pid: 1, bytes: math.MaxUint64}, processInfo{pid: 2, bytes: 10}),
+		drawing:    list(c.processes, processInfo{pid: 2, bytes: 10}, processInfo{pid: 3, bytes: 40}),
+		mpsClients: list(cmp.Or(c.mps, c.processes), processInfo{pid: 4, bytes: 50}),
+		name: func(pid uint32, into *byte, room uint32) result {
+			if copy(unsafe.Slice(into, room), "server\x00junk"); pid != 2 {
+				return notFound
 			}
-			return "junk", gonvml.ERROR_NOT_FOUND
+			return success
 		},
 	}
-	m, err := openLibrary(api)
+	m, err := start(l, nil)
 	check(t, err)
-	return m, api
+	return m, l
 }
 
 func check(t *testing.T, err error) {
@@ -76,7 +68,7 @@ func check(t *testing.T, err error) {
 }
 
 func TestUsage(t *testing.T) {
-	const unknown, refused, lost = cuda.UnknownBytes, gonvml.ERROR_NO_PERMISSION, gonvml.ERROR_GPU_IS_LOST
+	const unknown, refused, lost = cuda.UnknownBytes, noPermission, gpuLost
 	all := []cuda.Process{{PID: 4, Bytes: 50}, {PID: 3, Bytes: 40}, {PID: 2, Name: "server", Bytes: 10}, {PID: 1, Bytes: unknown}}
 	for _, c := range []struct {
 		machine
@@ -86,9 +78,9 @@ func TestUsage(t *testing.T) {
 		{machine{prefix: "GPU"}, cuda.Usage{Total: 100, Used: 60, Processes: all}, ""},
 		{machine{prefix: "MIG"}, cuda.Usage{Total: 100, Used: 60, Processes: all}, ""},
 		{machine{prefix: "GPU", memory: refused}, cuda.Usage{Total: unknown, Used: unknown, Processes: all}, ""},
-		{machine{prefix: "GPU", processes: gonvml.ERROR_NOT_SUPPORTED}, cuda.Usage{Total: 100, Used: 60, ProcessesUnknown: true}, ""},
+		{machine{prefix: "GPU", processes: notSupported}, cuda.Usage{Total: 100, Used: 60, ProcessesUnknown: true}, ""},
 		{machine{prefix: "GPU", find: refused}, cuda.Usage{Total: unknown, Used: unknown, ProcessesUnknown: true}, ""},
-		{machine{prefix: "GPU", mps: gonvml.ERROR_NOT_SUPPORTED}, cuda.Usage{Total: 100, Used: 60, Processes: all[1:]}, ""},
+		{machine{prefix: "GPU", mps: notSupported}, cuda.Usage{Total: 100, Used: 60, Processes: all[1:]}, ""},
 		{machine{prefix: "GPU", mps: refused}, cuda.Usage{Total: 100, Used: 60, Processes: all[1:], ProcessesUnknown: true}, ""},
 		{machine{prefix: "other"}, cuda.Usage{}, "not found"},
 		{machine{prefix: "GPU", memory: lost}, cuda.Usage{}, "lost"},
@@ -102,23 +94,44 @@ func TestUsage(t *testing.T) {
 	}
 }
 
+func TestTypesAgreeWithTheHeader(t *testing.T) {
+	headers := os.Getenv("GPUMEM_CUDA_INCLUDE")
+	if headers == "" {
+		t.Skip("set GPUMEM_CUDA_INCLUDE to the folder of nvml.h")
+	}
+	path := filepath.Join(t.TempDir(), "fake.so")
+	if output, err := exec.CommandContext(t.Context(), "cc", "-shared", "-fPIC", "-I", headers, "-o", path, "testdata/fake.c").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	m, err := start(load(path))
+	check(t, err)
+	got, err := m.Usage(testUUID)
+	check(t, errors.Join(err, m.Close()))
+	want := cuda.Usage{Total: 80 << 30, Used: 60 << 30}
+	for pid := 101; pid > 0; pid-- {
+		want.Processes = append(want.Processes, cuda.Process{PID: pid, Name: fmt.Sprint("worker ", pid), Bytes: int64(pid) << 30})
+	}
+	if !reflect.DeepEqual(got, want) {
+		t.Errorf("got %+v", got)
+	}
+}
+
 func TestNoCallAfterAFailedInit(t *testing.T) {
-	for _, api := range []gonvml.Interface{
-		// A mock panics on any call that it was not given.
-		&mock.Interface{InitFunc: func() gonvml.Return { return gonvml.ERROR_DRIVER_NOT_LOADED }},
-		gonvml.New(gonvml.WithLibraryPath(filepath.Join(t.TempDir(), "absent.so"))),
-	} {
-		if m, err := openLibrary(api); m != nil || !errors.Is(err, ErrUnavailable) {
+	_, absent := load(filepath.Join(t.TempDir(), "absent.so"))
+	for _, loading := range []error{nil, absent} {
+		if m, err := start(&library{start: func() result { return driverNotLoaded }}, loading); m != nil || !errors.Is(err, ErrUnavailable) {
 			t.Errorf("got %v, %v; want ErrUnavailable", m, err)
 		}
 	}
 }
 
 func TestNoCallAfterClose(t *testing.T) {
-	m, api := machine{prefix: "GPU"}.open(t)
-	api.ShutdownFunc = func() gonvml.Return {
-		api.DeviceGetHandleByUUIDFunc, api.SystemGetProcessNameFunc, api.ShutdownFunc = nil, nil, nil
-		return gonvml.SUCCESS
+	m, l := machine{prefix: "GPU"}.open(t)
+	var shutdowns int
+	l.shutdown = func() result {
+		*l = library{} // any later call panics
+		shutdowns++
+		return success
 	}
 	var wg sync.WaitGroup
 	for range 8 {
@@ -132,8 +145,8 @@ func TestNoCallAfterClose(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	if _, err := m.Usage(testUUID); !errors.Is(err, ErrClosed) || len(api.ShutdownCalls()) != 1 {
-		t.Errorf("Usage: %v, after %d shutdowns; want ErrClosed after 1", err, len(api.ShutdownCalls()))
+	if _, err := m.Usage(testUUID); !errors.Is(err, ErrClosed) || shutdowns != 1 {
+		t.Errorf("Usage: %v, after %d shutdowns; want ErrClosed after 1", err, shutdowns)
 	}
 }
 

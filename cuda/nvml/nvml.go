@@ -1,12 +1,10 @@
 // Package nvml reads how much GPU memory each process holds, through NVIDIA's
-// management library. It works in Linux programs that are built with cgo, and
-// elsewhere [Open] returns [ErrUnavailable].
-//
-// NVML's symbols are bound on first use, so do not link with "-z now".
+// management library. It works on Linux, and elsewhere [Open] returns [ErrUnavailable].
 package nvml
 
 import (
 	"errors"
+	"fmt"
 	"sync"
 
 	"github.com/gpumem/gpumem/cuda"
@@ -21,42 +19,47 @@ var (
 
 // Monitor is a [cuda.Monitor]. Its methods are safe for concurrent use.
 type Monitor struct {
-	// mu is held through each query, as a call into an unloaded NVML kills the
-	// process.
-	mu      sync.Mutex
-	session session // nil once closed
+	mu      sync.Mutex // held through each query, so that Close waits for it
+	library *library   // nil once closed
 }
 
 var _ cuda.Monitor = (*Monitor)(nil)
 
-// session is an initialized NVML.
-type session interface {
-	usage(gpu cuda.UUID) (cuda.Usage, error)
-	close() error
-}
-
 // Open loads NVML. If it cannot, the error wraps [ErrUnavailable].
-func Open() (*Monitor, error) { return open() }
+func Open() (*Monitor, error) { return start(load("libnvidia-ml.so.1")) }
+
+func start(l *library, err error) (*Monitor, error) {
+	if err == nil {
+		if ret := l.start(); ret != success {
+			err = failure("nvmlInit", ret)
+		}
+	}
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrUnavailable, err)
+	}
+	return &Monitor{library: l}, nil
+}
 
 // Usage describes the GPU or MIG instance that CUDA knows by this UUID. What
 // NVML denies or cannot tell is marked as unknown in the result.
 func (m *Monitor) Usage(gpu cuda.UUID) (cuda.Usage, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.session == nil {
+	if m.library == nil {
 		return cuda.Usage{}, ErrClosed
 	}
-	return m.session.usage(gpu)
+	return m.library.usage(gpu)
 }
 
 // Close waits for running queries and releases NVML. Closing again does nothing.
 func (m *Monitor) Close() error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	s := m.session
-	if s == nil {
-		return nil
+	l := m.library
+	if m.library = nil; l != nil {
+		if ret := l.shutdown(); ret != success {
+			return failure("nvmlShutdown", ret)
+		}
 	}
-	m.session = nil
-	return s.close()
+	return nil
 }

@@ -28,7 +28,7 @@ func (a *Allocator) withPinned(s snapshot.Stats) snapshot.Stats {
 
 // Explain implements [heap.Owner].
 func (a *Allocator) Explain(f heap.Failure) error {
-	f.Stats = a.withPinned(f.Stats)
+	f.Stats, f.Processes = a.withPinned(f.Stats), ProcessesOn(a.config.Monitor, a.heap.Device.UUID)
 	return a.config.Explainer.OutOfMemory(a, f)
 }
 
@@ -49,7 +49,7 @@ func PoolStats(handle *heap.Handle) snapshot.PoolStats {
 // Snapshot returns the allocator at one instant.
 func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	s := look(a, a.beginSnapshot)()
-	s.Device.Processes = processesOn(a.config.Monitor, a.heap.Device.UUID)
+	s.Device.Processes = ProcessesOn(a.config.Monitor, a.heap.Device.UUID)
 	return s
 }
 

@@ -5,8 +5,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// processesOn returns who uses a device, or nil if that is not wholly known.
-func processesOn(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
+// ProcessesOn returns who uses a device, or nil if that is not wholly known.
+func ProcessesOn(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
 	if monitor == nil {
 		return nil
 	}

@@ -3,6 +3,7 @@ package heap
 import (
 	"fmt"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -16,6 +17,8 @@ type Failure struct {
 	DeviceFree, Outside int64
 	Stranded            int64
 	Stats               snapshot.Stats
+	Cause, Advice       string
+	Processes           []snapshot.Process
 }
 
 // explain makes the error for a demand that could not be met. It drops the heap's lock.
@@ -34,6 +37,8 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
 	f.Stranded = st.stranded(f.Stats.Cached)
 	st.keepFailure(f, shortage)
+	verdict := blame.Of(*st.latestFailure)
+	f.Cause, f.Advice = verdict.Because(blame.Mebibytes), verdict.Cause.Remedy()+st.spillAdvice(d)
 	st.inUserCode(func() { err = st.heap.Owner.Explain(f) })
 	return err
 }
@@ -41,7 +46,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 // keepFailure stores the figures of a failure for all later snapshots. It takes them from the
 // counters, since listing every block would stall a caller that tries again.
 func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
-	kept, stats := &snapshot.Failure{DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures}, f.Stats
+	kept, stats := &snapshot.Failure{Request: snapshot.Request{Size: f.Requested}, DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures}, f.Stats
 	switch shortage {
 	case pages.DeviceFull:
 		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.heap.Device.Total-st.store.Headroom)

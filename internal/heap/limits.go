@@ -190,19 +190,15 @@ func available(st *State, p *Pool) (int64, error) {
 
 // unowned returns the memory that no pool holds and that payer, which may be nil, can have, in whole units.
 func unowned(st *State, payer *pages.Account) (int64, error) {
-	room, err := st.roomToGrow(payer)
+	underLimit, onDevice, err := st.store.Room(payer)
 	if err != nil {
 		return 0, err
 	}
-	return max(0, room+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
+	return max(0, min(underLimit, surelyFree(onDevice))+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
 }
 
-// roomToGrow returns how much more can surely be reserved for payer. It may be negative.
-func (st *State) roomToGrow(payer *pages.Account) (int64, error) {
-	underLimit, onDevice, err := st.store.Room(payer)
-	// The driver needs some of what it calls free, for page tables.
-	return min(underLimit, onDevice-32<<20-onDevice/4096), err
-}
+// surelyFree leaves the driver the part of what it calls free that it needs for page tables.
+func surelyFree(onDevice int64) int64 { return onDevice - 32<<20 - onDevice/4096 }
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.
 func idleBytes(st *State) (bytes int64) {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/blocks"
@@ -43,17 +44,30 @@ func (b Buffer) Spilled() (is bool) {
 	return is
 }
 
-// maySpill reports whether a cache's buffers may get host pages. A pool's own limit is a bound on
-// its buffers, wherever they are. A budget's warm-up must not seem to fit when it does not.
-func (st *State) maySpill(c *Cache) bool {
-	return st.store.HostLimit() > 0 && c.backing == Backing(mapped{}) && c.Role == Ordinary && c.Pool.Kind == snapshot.EagerPool &&
+// maySpill reports whether a demand is of a kind that may get host pages: an ordinary buffer, outside a capture. A pool's
+// own limit is a bound on its buffers, wherever they are. A budget's warm-up must not seem to fit when it does not.
+func (st *State) maySpill(d Demand) bool {
+	c := d.Cache
+	return d.Borrower != (Stream{}) && c.backing == Backing(mapped{}) && c.Role == Ordinary && c.Pool.Kind == snapshot.EagerPool &&
 		c.Account.Limit() == 0 && st.eagerPools.Meter() == nil
+}
+
+// spillAdvice returns what the error of a demand says of spill, with a space before it, or nothing.
+func (st *State) spillAdvice(d Demand) string {
+	switch limit := st.store.HostLimit(); {
+	case !st.maySpill(d):
+		return ""
+	case limit == 0:
+		return " To get through a rare peak slowly, allow spill to the host (gpumem.set_spill, or Config.Spill in Go)."
+	default:
+		return fmt.Sprintf(" Spill did not serve it: it is paused, or needs more host memory than there is, or than the %s allowed.", blame.Mebibytes(limit))
+	}
 }
 
 // spill serves an allocation that has met a shortage, or returns that shortage. It drops the heap's lock at times.
 func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffer, err error) {
 	c := d.Cache
-	if capturing := d.Borrower == (Stream{}); capturing || request.Spilling == arena.NoSpill || !st.maySpill(c) {
+	if request.Spilling == arena.NoSpill || st.store.HostLimit() == 0 || !st.maySpill(d) {
 		return b, shortage
 	}
 	if onDevice, _ := withinReach(st, d, nil); d.Size-max(0, onDevice) > st.store.HostLimit()-st.liveOnHost() {
@@ -71,7 +85,7 @@ func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffe
 	job := func(bool) (err error) {
 		st.sweepHost(c)
 		c.Exclusive(func() {
-			if b, err = st.attempt(c, request, true); isShortage(err) && st.maySpill(c) {
+			if b, err = st.attempt(c, request, true); isShortage(err) && st.maySpill(d) {
 				b, err = st.placeSpilled(c, request)
 			}
 		})
@@ -108,14 +122,17 @@ func (st *State) placeSpilled(c *Cache, request arena.Request) (Buffer, error) {
 		st.Evict(st.store.Reserved())
 		job.OwnOnly, allowed = true, c.Account.Room()
 	}
-	room, err := st.roomToGrow(c.Account)
+	underLimit, onDevice, err := st.store.Room(c.Account)
 	if err != nil {
 		return Buffer{}, err
 	}
-	host := pages.HostSource{Store: &st.store}
-	ref, err := st.home.Spill(job, min(allowed, room+st.store.Spare(c.Account)), host)
-	if isShortage(err) { // the driver had less than it said
-		ref, err = st.home.Spill(job, 0, host)
+	var ref arena.Ref
+	spare := st.store.Spare(c.Account)
+	// The driver may give less than it calls free, and other processes may take the rest meanwhile.
+	for _, growth := range [...]int64{onDevice, surelyFree(onDevice), -spare} {
+		if ref, err = st.home.Spill(job, min(allowed, min(underLimit, growth)+spare), pages.HostSource{Store: &st.store}); !isShortage(err) {
+			break
+		}
 	}
 	if err != nil {
 		return Buffer{}, err

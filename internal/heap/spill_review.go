@@ -5,8 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/dustin/go-humanize"
-
+	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
@@ -73,7 +72,7 @@ func (st *State) warn(b spilledBuffer, message string, more ...any) {
 	if b.site != 0 {
 		site = h.Sites.Pick([]snapshot.SiteID{b.site})[0].String()
 	}
-	figures := []any{"device", int(h.Device.Ordinal), "size", humanize.IBytes(uint64(b.size)), "on_host", humanize.IBytes(uint64(b.onHost)), "site", site}
+	figures := []any{"device", int(h.Device.Ordinal), "size", blame.Mebibytes(b.size), "on_host", blame.Mebibytes(b.onHost), "site", site}
 	st.inUserCode(func() { h.Device.Log.Warn(message, append(figures, more...)...) })
 }
 

@@ -38,7 +38,7 @@ def test_spill_comes_after_garbage_and_names_its_line(cupy, pool):
         assert gpumem.memory()["peak_host"] == 0
         held += [cupy.cuda.alloc(40 * MIB), cupy.cuda.alloc(MIB)]
     (line,) = lines
-    assert all(part in line for part in ('size="40 MiB"', "test_spill_simulated.py:", "no_spill"))
+    assert all(part in line for part in ('size=40MiB', "test_spill_simulated.py:", "no_spill"))
     assert gpumem.memory().items() >= {"live": 81 * MIB, "reserved": 64 * MIB, "spilled": 17 * MIB, "host": 18 * MIB}.items()
     held.clear()
     assert gpumem.memory()["spilled"] == 0  # a buffer on a shelf would still count

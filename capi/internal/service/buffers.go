@@ -8,6 +8,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -51,6 +52,9 @@ func (s *Service) allocate(on Stream, size uint64, from ID, request arena.Reques
 	p, err := d.alloc(on, size, from, request)
 	if errors.Is(err, alloc.ErrOutOfMemory) && !errors.Is(err, heap.ErrWouldSpill) {
 		d.failures.Inc()
+		if failure, ok := errors.AsType[*alloc.OutOfMemoryError](err); ok && s.Monitor != nil {
+			failure.Processes = core.ProcessesOn(s.Monitor(), d.heap.Device.UUID)
+		}
 	}
 	return p, err
 }

@@ -32,7 +32,10 @@ var ErrLeaked = errors.New("gpumem: buffers were never freed")
 type Service struct {
 	// driver opens each device on first use. It is nil if the allocators are a Go
 	// program's, which then closes them too.
-	driver  cuda.Driver
+	driver cuda.Driver
+	// Monitor, if set before the first call, returns what tells of the devices' other users, or nil. A query
+	// takes milliseconds, so only a failed allocation makes one, and no snapshot does.
+	Monitor func() cuda.Monitor
 	devices []*device // by ordinal
 	finder  heap.Finder
 	objects sync.Map // by ID; an entry changes under its device's lock

@@ -39,7 +39,7 @@ var layers = [][]string{
 	{"internal/mem/arena"},
 	{"internal/mem/pages"},
 	{"segments"},
-	{"internal/mem/blocks", "internal/stream/timeline", "internal/history", "internal/testing/testdevice", "internal/testing/ctable"},
+	{"internal/mem/blocks", "internal/stream/timeline", "internal/history", "internal/blame", "internal/testing/testdevice", "internal/testing/ctable"},
 	{"snapshot", "cuda/sim", "cuda/nvml", "internal/cublas"},
 	{"pools", "cuda", "internal/fault"},
 }
