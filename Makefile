@@ -62,6 +62,7 @@ lib:
 python:
 	$(MAKE) lib LIB=$(PACKAGE)/lib
 	$(CC) -O2 -fPIC -fno-plt -fno-semantic-interposition -shared -s -Icapi -o $(PACKAGE)/lib/cupy_native.so python/gpumem/_cupy_native.c
+	go build -trimpath -ldflags='-s -w' -o $(PACKAGE)/lib/ ./cmd/gpumem
 
 wheel:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(DIST) .

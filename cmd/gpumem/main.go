@@ -4,6 +4,7 @@ package main
 import (
 	"io"
 	"os"
+	"reflect"
 	"runtime/debug"
 
 	"github.com/alecthomas/kong"
@@ -16,6 +17,8 @@ type cli struct {
 	Replay   replayCmd   `cmd:"" help:"Run a trace, or the history in a snapshot, through the allocator."`
 	Snapshot snapshotCmd `cmd:"" help:"Say why memory ran out or what made the peak, compare two snapshots, or convert one."`
 	Doctor   doctorCmd   `cmd:"" help:"Check the driver, the devices and NVML, and run a short self-test."`
+
+	AddStacks addStacksCmd `cmd:"" hidden:"" help:"Give gpumem's snapshot the stacks of PyTorch's. The Python package calls this."`
 }
 
 // console is where a command prints. Each command has Run(*console) error.
@@ -33,6 +36,7 @@ func run(args []string, out, err io.Writer) int {
 		kong.Name("gpumem"),
 		kong.Description("Inspect and exercise GPU memory."),
 		kong.Vars{"version": "gpumem " + version},
+		kong.KindMapper(reflect.String, kong.MapperFunc(verbatim)),
 		kong.Writers(out, err),
 		kong.Exit(func(int) { helped = true }),
 	)
@@ -51,4 +55,11 @@ func run(args []string, out, err io.Writer) int {
 		return 1
 	}
 	return 0
+}
+
+// verbatim takes a string as it is. kong's own way replaces the bytes of a file's name that are not UTF-8.
+func verbatim(ctx *kong.DecodeContext, target reflect.Value) error {
+	token, err := ctx.Scan.PopValue("string")
+	target.SetString(token.String())
+	return err
 }

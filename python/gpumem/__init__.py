@@ -90,7 +90,7 @@ def trim(device: int = 0) -> None:
 
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:
-    """Writes where every byte is to a JSON file, for ``gpumem snapshot``."""
-    from . import _library
+    """Writes where every byte is to a JSON file, for ``gpumem snapshot``. It has Python's stacks while PyTorch records them."""
+    from . import _command
 
-    _library.load().call("snapshot_save", os.fsencode(path), _library.FORMAT_JSON)
+    _command.save(path)

@@ -1,6 +1,9 @@
-"""Usage: python -m gpumem [Python's options] SCRIPT | -m MODULE | -c CODE [arguments]
+"""Usage: python -m gpumem [--report PAGE.html] [Python's options] SCRIPT | -m MODULE | -c CODE [arguments]
 
 Runs Python again with those arguments, and with gpumem as the allocator of PyTorch and CuPy.
+
+  --report PAGE.html  Record Python's stacks, and write a page that explains the out-of-memory error
+                      that ends the script, or else its peak. Each rank and child gets a page beside it.
 """
 
 import os
@@ -36,12 +39,30 @@ def _earlier_options() -> list[str]:
     return options if last == "-" else [*options, last]
 
 
+def _ask_for_report(name: str) -> None:
+    """Refuses a bad name now, and not after a long run. The ending keeps a forgotten name from costing the script."""
+    path = os.path.abspath(name)
+    if not name.lower().endswith((".html", ".htm")):
+        sys.exit(f"gpumem: --report needs the name of the page to write, such as run.html, and got {name!r}")
+    if os.path.isdir(path) or not os.access(os.path.join(os.path.dirname(path), "."), os.W_OK | os.X_OK):
+        sys.exit(f"gpumem: --report cannot write {path}: it must be a file in a folder that exists and is writable")
+    os.environ[_children.REPORT] = f"{os.getpid()}:{path}"
+
+
+# The launcher's own options, which come first. Each takes a value.
+_OWN_OPTIONS = {"--report": _ask_for_report}
+
+
 def main() -> None:
     """Replaces this process, so that the script runs exactly as it would alone."""
-    if sys.argv[1:] in ([], ["-h"], ["--help"]):
+    arguments = sys.argv[1:]
+    while arguments and arguments[0].partition("=")[0] in _OWN_OPTIONS:
+        option, joined, value = arguments.pop(0).partition("=")
+        _OWN_OPTIONS[option](value if joined or not arguments else arguments.pop(0))
+    if arguments in ([], ["-h"], ["--help"]):
         print(__doc__)
-        sys.exit(0 if sys.argv[1:] else 2)
-    arguments = _earlier_options() + sys.argv[1:]
+        sys.exit(0 if arguments else 2)
+    arguments = _earlier_options() + arguments
     if set(_options(arguments)) & set("EIS"):
         sys.exit("gpumem: -E, -I and -S would keep it from loading; call gpumem.install() in the script instead")
     _children.prepare(os.environ)

@@ -6,6 +6,9 @@ from collections.abc import MutableMapping
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 
+# The variable that asks for a report. It has the launcher's process id, a colon, and the page's path.
+REPORT = "GPUMEM_REPORT"
+
 
 def prepare(environment: MutableMapping[str, str]) -> None:
     """Makes Python run _boot/sitecustomize.py as it starts, if it is this installation of Python."""

@@ -11,7 +11,7 @@ import threading
 
 import cupy
 
-from . import _cupy_native, _cupy_peers, _library, _spill
+from . import _cupy_native, _cupy_peers, _library, _report, _spill
 from ._cupy_memory import Memory, OutOfMemoryError, call_hooks, fields_offset
 from ._errors import Error
 
@@ -55,6 +55,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 self._pass_limit_to(pool.value)
                 _cupy_peers.connect(device)
                 ids[device] = pool.value
+                if _report.wanted():
+                    _report.page()
 
     def _pass_limit_to(self, pool: int) -> None:
         _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
@@ -88,6 +90,8 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         if status:
             message = _library.load().last_error()
             if status == _library.ERROR_OUT_OF_MEMORY:
+                if _report.wanted():
+                    _report.page().failed()
                 raise OutOfMemoryError(memory.size, self.total_bytes(), self.get_limit(), message)
             raise Error(message)
 

@@ -30,6 +30,12 @@ def libraries() -> list[ModuleType]:
     return found
 
 
+def recording_torch() -> ModuleType | None:
+    """Returns `_torch` if PyTorch runs on gpumem and is recording its stacks."""
+    torch = _installed.get("._torch")
+    return torch if torch and torch.is_recording() else None
+
+
 def device_or_current(device: int | None) -> int:
     """Returns a device's index, or for None the current one's."""
     current: Callable[[], int] = libraries()[0].current_device

@@ -81,6 +81,7 @@ _PROTOTYPES = {
     "set_limit": ctypes.CFUNCTYPE(c_int, c_int32, c_int64),
     "trim": ctypes.CFUNCTYPE(c_int, c_int32, c_char_p, c_uint64),
     "stats": ctypes.CFUNCTYPE(c_int, c_int32, POINTER(Stats)),
+    "set_history": ctypes.CFUNCTYPE(c_int, c_size_t),
     "snapshot_save": ctypes.CFUNCTYPE(c_int, c_char_p, c_int),
     "synchronize": ctypes.CFUNCTYPE(c_int, c_int32),
     "pool_usage": ctypes.CFUNCTYPE(c_int, c_uint64, POINTER(PoolUsage)),

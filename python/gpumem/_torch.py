@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from . import _build, _library, _spill, _torch_patches, _torch_settings
+from . import _build, _library, _report, _spill, _torch_patches, _torch_settings
 from ._errors import Error
 
 OLDEST, NEWEST = (2, 10), (2, 14)
@@ -62,7 +62,29 @@ def _backend() -> ctypes.CDLL:
     _torch_patches.apply(backend)
     backend.gpumem_torch_set_site_writer(_write_site)
     backend.gpumem_torch_prepare_sleep.restype = ctypes.c_int64
+    if _report.wanted():
+        torch.cuda._lazy_call(_record_for_report)  # recording now would start CUDA
     return backend
+
+
+def _in_use() -> bool:
+    """A script may have replaced gpumem, by change_current_allocator."""
+    return bool(torch.cuda.get_allocator_backend() == "gpumem")
+
+
+def is_recording() -> bool:
+    return _in_use() and bool(torch._C._cuda_isHistoryEnabled())
+
+
+def dump_snapshot(path: os.PathLike[str]) -> None:
+    torch.cuda.memory._dump_snapshot(os.fspath(path))
+
+
+def _record_for_report() -> None:
+    if _in_use():
+        torch._C._cuda_attach_out_of_memory_observer(_report.page().failed)
+        if not is_recording():  # the script's own settings stand
+            torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=_report.EVENTS)
 
 
 def current_device() -> int:

@@ -1,0 +1,104 @@
+package main
+
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/report"
+	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/snapshot/snapfile"
+	"github.com/gpumem/gpumem/snapshot/snapjson"
+)
+
+// addStacksCmd joins two snapshots of one Python process. gpumem's own has the limits, the
+// failure, the graphs and stitched buffers as wholes, but only PyTorch's has Python's stacks.
+type addStacksCmd struct {
+	Stacks string `placeholder:"PICKLE" help:"PyTorch's snapshot, taken just after gpumem's."`
+	Source string `help:"Which run and which moment this is."`
+	HTML   bool   `help:"Write the report page instead of JSON."`
+	File   string `arg:"" help:"gpumem's snapshot."`
+	Out    string `arg:""`
+}
+
+func (c *addStacksCmd) Run(*console) error {
+	snaps, err := snapfile.Open(c.File)
+	var recorded []*snapshot.Snapshot
+	if err == nil && c.Stacks != "" {
+		recorded, err = snapfile.Open(c.Stacks)
+	}
+	if err != nil {
+		return err
+	}
+	for _, own := range snaps {
+		theirs := &snapshot.Snapshot{}
+		if i := slices.IndexFunc(recorded, func(s *snapshot.Snapshot) bool { return s.Device.Index == own.Device.Index }); i >= 0 {
+			theirs = recorded[i]
+		}
+		// gpumem's own stacks all go, since they show only the Go behind the C interface.
+		own.Source, own.Sites, own.Peak.Site = c.Source, theirs.Sites, snapshot.Site{}
+		addBlockSites(own, theirs)
+		addEventSites(own, theirs)
+		if own.Failure != nil {
+			own.Failure.Site = snapshot.Site{}
+			if f := theirs.LatestFailure(); f != nil && f.Size == own.Failure.Size {
+				own.Failure.Site = f.Site
+			}
+		}
+	}
+	if c.HTML {
+		return snapfile.Save(c.Out, report.Options{}.HTML, snaps...)
+	}
+	return snapfile.Save(c.Out, snapjson.Write, snaps...)
+}
+
+// addBlockSites matches blocks by their size too, since other threads may have run between the two snapshots.
+func addBlockSites(own, recorded *snapshot.Snapshot) {
+	type place struct {
+		addr      uint64
+		requested int64
+	}
+	sites := map[place]snapshot.SiteID{}
+	for b := range recorded.All().Buffers() {
+		sites[place{b.Addr, b.Requested}] = b.Site
+	}
+	for _, seg := range own.Segments {
+		for i, b := range seg.Blocks {
+			seg.Blocks[i].Site = sites[place{b.Addr, b.Requested}]
+		}
+	}
+}
+
+// addEventSites gives each request its stack, and drops the start of the history if PyTorch has forgotten it.
+func addEventSites(own, recorded *snapshot.Snapshot) {
+	type request struct {
+		action snapshot.Action
+		time   int64
+		addr   uint64
+	}
+	// Times are to the millisecond, so several requests may look alike. They are in the same order in both.
+	sites := map[request][]snapshot.SiteID{}
+	for _, e := range recorded.History {
+		if key := (request{e.Action, e.Time, e.Addr}); e.Action == snapshot.Alloc || e.Action == snapshot.OutOfMemory {
+			sites[key] = append(sites[key], e.Site)
+		}
+	}
+	// Either history may have lost its start, so they are matched from the end.
+	for i, e := range slices.Backward(own.History) {
+		key, next := request{e.Action, e.Time, e.Addr}, own.History[i+1:]
+		own.History[i].Site = 0
+		if e.Action != snapshot.Alloc && e.Action != snapshot.OutOfMemory {
+			continue
+		}
+		if len(next) > 0 && next[0].Action == snapshot.Piece { // PyTorch sees only a stitched buffer's pieces
+			key.addr = next[0].Addr
+		}
+		if alike := sites[key]; len(alike) > 0 {
+			own.History[i].Site, sites[key] = alike[len(alike)-1], alike[:len(alike)-1]
+		} else if len(recorded.History) > 0 && e.Time <= recorded.History[0].Time {
+			for len(next) > 0 && next[0].Action == snapshot.Piece {
+				next = next[1:]
+			}
+			own.History = next
+			break
+		}
+	}
+}
