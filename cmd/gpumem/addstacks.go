@@ -29,25 +29,43 @@ func (c *addStacksCmd) Run(*console) error {
 		return err
 	}
 	for _, own := range snaps {
-		theirs := &snapshot.Snapshot{}
+		own.Source = c.Source
+		dropStacks(own)
 		if i := slices.IndexFunc(recorded, func(s *snapshot.Snapshot) bool { return s.Device.Index == own.Device.Index }); i >= 0 {
-			theirs = recorded[i]
-		}
-		// gpumem's own stacks all go, since they show only the Go behind the C interface.
-		own.Source, own.Sites, own.Peak.Site = c.Source, theirs.Sites, snapshot.Site{}
-		addBlockSites(own, theirs)
-		addEventSites(own, theirs)
-		if own.Failure != nil {
-			own.Failure.Site = snapshot.Site{}
-			if f := theirs.LatestFailure(); f != nil && f.Size == own.Failure.Size {
-				own.Failure.Site = f.Site
-			}
+			addStacks(own, recorded[i])
 		}
 	}
 	if c.HTML {
 		return snapfile.Save(c.Out, report.Options{}.HTML, snaps...)
 	}
 	return snapfile.Save(c.Out, snapjson.Write, snaps...)
+}
+
+// dropStacks removes gpumem's own stacks, which show only the Go behind the C interface.
+func dropStacks(own *snapshot.Snapshot) {
+	own.Peak.Site.Frames = nil
+	if own.Failure != nil {
+		own.Failure.Site.Frames = nil
+	}
+	for i := range own.Sites {
+		own.Sites[i].Frames = nil
+	}
+}
+
+func addStacks(own, recorded *snapshot.Snapshot) {
+	// PyTorch's sites keep their numbers. gpumem's own have only labels left, on its host memory.
+	sites := slices.Clone(recorded.Sites)
+	for _, seg := range own.HostSegments {
+		for i, b := range seg.Blocks {
+			seg.Blocks[i].Site, sites = snapshot.SiteID(len(sites)), append(sites, own.Site(b.Site))
+		}
+	}
+	own.Sites = sites
+	addBlockSites(own, recorded)
+	addEventSites(own, recorded)
+	if f := recorded.LatestFailure(); f != nil && own.Failure != nil && f.Size == own.Failure.Size {
+		own.Failure.Site = f.Site
+	}
 }
 
 // addBlockSites matches blocks by their size too, since other threads may have run between the two snapshots.
