@@ -36,7 +36,7 @@ type Obstacle struct {
 	// has neither.
 	Addr    uint64
 	Buffers int
-	// Bytes is the size of the blocks themselves.
+	// Bytes is the size of the buffers themselves, with all the pieces of a stitched one.
 	Bytes int64
 	// Idle is the idle bytes that share their pages or segments. Where several
 	// blocks pin the same bytes, each gets an equal part.
@@ -69,7 +69,12 @@ func (s Selection) searchObstacles() obstacleSearch {
 	if s.host {
 		all = s.snap.HostSegments
 	}
-	search := obstacleSearch{snap: s.snap, index: map[Obstacle]int{}, counted: map[uint64]bool{}, stranded: map[pools.ID]int64{}}
+	search := obstacleSearch{snap: s.snap, index: map[Obstacle]int{}, uncounted: map[uint64]int64{}, stranded: map[pools.ID]int64{}}
+	for b := range s.snap.All().Buffers() {
+		if b.Pieces > 1 {
+			search.uncounted[b.Addr] = b.Size
+		}
+	}
 	selected := s.segments
 	for i := range all {
 		isSelected := len(selected) > 0 && selected[0] == &all[i]
@@ -104,10 +109,10 @@ func (s *Segment) unit(addr uint64) (start, end uint64) {
 
 // obstacleSearch walks blocks in order of address, one unit of release at a time.
 type obstacleSearch struct {
-	snap    *Snapshot
-	found   []Obstacle
-	index   map[Obstacle]int // from an obstacle without its totals to its place in found
-	counted map[uint64]bool  // the stitched buffers that are in found
+	snap      *Snapshot
+	found     []Obstacle
+	index     map[Obstacle]int // from an obstacle without its totals to its place in found
+	uncounted map[uint64]int64 // the size of each stitched buffer, or 0 once it is in found
 	// stranded has the idle bytes that obstacles count, by the pool that owns them.
 	stranded map[pools.ID]int64
 
@@ -198,13 +203,12 @@ func (o *obstacleSearch) list(p *pin) *Obstacle {
 		return found
 	}
 	p.listed = true
-	found.Bytes += p.block.Size
-	found.Addr = cmp.Or(found.Addr, p.block.bufferAddr())
-	if !o.counted[p.block.Stitched] {
-		found.Buffers++
+	size := p.block.Size
+	if whole, stitched := o.uncounted[p.block.Stitched]; stitched { // the first piece that is listed counts for them all
+		size, o.uncounted[p.block.Stitched] = whole, 0
 	}
-	if p.block.Stitched != 0 {
-		o.counted[p.block.Stitched] = true
+	if size > 0 {
+		found.Addr, found.Buffers, found.Bytes = cmp.Or(found.Addr, p.block.bufferAddr()), found.Buffers+1, found.Bytes+size
 	}
 	return found
 }
