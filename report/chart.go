@@ -116,8 +116,8 @@ func (d *device) addBuffers(c *chart, stacks *stackTable) {
 
 // callOf adds a site's calls to the flame graph, and returns the innermost.
 func (d *device) callOf(id snapshot.SiteID, calls *numbering[callNode]) (node int) {
-	path := d.places.Calls(d.placeOf[id])
-	for _, call := range slices.Backward(path) {
+	path := d.places.Outline(d.whole.Site(id))
+	for _, call := range path {
 		node = calls.of(callNode{node, call})
 	}
 	if label := d.whole.Site(id).Label; label != "" || len(path) == 0 {
