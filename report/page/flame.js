@@ -2,12 +2,14 @@
 
 const flameRowPixels = 22;
 const leastFlameShare = 0.004;
+// Widening the box of other calls shows at least so many of them, however narrow they still are.
+const leastOthersShown = 100;
 const leastLabelledShare = 0.025;
 
 class Flame {
   // choose is called with the largest buffer under a box.
   constructor(panel, buffers, choose) {
-    Object.assign(this, { panel, buffers, choose, calls: buffers.chart.Calls, widened: 0 });
+    Object.assign(this, { panel, buffers, choose, calls: buffers.chart.Calls, widened: { node: 0 } });
     this.children = this.calls.map(() => []);
     this.calls.forEach(({ Parent }, node) => this.children[Parent]?.push(node));
     walkWithArrows(panel);
@@ -27,46 +29,65 @@ class Flame {
     for (let node = calls.length - 1; node > 0; node--) {
       if (this.largest[node] >= 0) add(calls[node].Parent, this.bytes[node], this.largest[node], this.estimated[node]);
     }
-    if (this.bytes[this.widened] === 0) this.widened = 0;
+    this.widened = this.box(this.bytes[this.widened.node] > 0 ? this.widened.node : 0);
     this.draw();
   }
 
+  // A box stands for a call, or for the calls under it that are too narrow to draw apart. Those are its others.
+  box(node, others) {
+    if (!others) return { node, bytes: this.bytes[node], largest: this.largest[node], estimated: this.estimated[node], name: this.calls[node].Name };
+    const bytes = others.reduce((sum, other) => sum + this.bytes[other], 0);
+    const estimated = others.some((other) => this.estimated[other]);
+    return { node, others, bytes, largest: this.largest[others[0]], estimated, name: `other (${formatPlural(others.length, "call")})` };
+  }
+
+  // Returns the boxes in the row below one, widest first.
+  below(box) {
+    if (box.others && box !== this.widened) return [];
+    const nodes = box.others ?? this.children[box.node].filter((child) => this.bytes[child] > 0).sort((a, b) => this.bytes[b] - this.bytes[a]);
+    const least = leastFlameShare * this.widened.bytes;
+    const narrow = nodes.findIndex((node, i) => this.bytes[node] < least && !(box.others && i < leastOthersShown));
+    const boxes = nodes.slice(0, narrow < 0 ? undefined : narrow).map((node) => this.box(node));
+    const rest = narrow >= 0 && this.box(box.node, nodes.slice(narrow));
+    return rest.bytes >= least ? [...boxes, rest] : boxes;
+  }
+
   draw() {
+    const { widened } = this;
     const above = [];
-    for (let node = this.calls[this.widened].Parent; node >= 0; node = this.calls[node].Parent) above.unshift(node);
-    const boxes = above.map((node, depth) => ({ node, depth, left: 0, width: 1 }));
-    const waiting = this.bytes[0] > 0 ? [{ node: this.widened, depth: above.length, left: 0, width: 1 }] : [];
+    for (let node = widened.others ? widened.node : this.calls[widened.node].Parent; node >= 0; node = this.calls[node].Parent) above.unshift(node);
+    const placed = above.map((node, depth) => ({ box: this.box(node), depth, left: 0, width: 1 }));
+    const waiting = widened.bytes > 0 ? [{ box: widened, depth: above.length, left: 0, width: 1 }] : [];
     while (waiting.length > 0) {
-      const box = waiting.pop();
-      const below = [];
-      let left = box.left;
-      for (const node of this.children[box.node].filter((child) => this.bytes[child] > 0).sort((a, b) => this.bytes[b] - this.bytes[a])) {
-        const width = this.bytes[node] / this.bytes[this.widened];
-        if (width >= leastFlameShare) below.unshift({ node, depth: box.depth + 1, left, width });
-        left += width;
+      const parent = waiting.pop();
+      const row = [];
+      let left = parent.left;
+      for (const box of this.below(parent.box)) {
+        row.unshift({ box, depth: parent.depth + 1, left, width: box.bytes / widened.bytes });
+        left += row[0].width;
       }
-      boxes.push(box);
-      waiting.push(...below);
+      placed.push(parent);
+      waiting.push(...row);
     }
     this.panel.replaceChildren();
-    for (const box of boxes) this.panel.append(this.button(box));
-    this.panel.style.height = boxes.reduce((rows, box) => Math.max(rows, box.depth + 1), 0) * flameRowPixels + "px";
+    for (const each of placed) this.panel.append(this.button(each));
+    this.widenedButton = this.panel.children[above.length];
+    this.panel.style.height = placed.reduce((rows, { depth }) => Math.max(rows, depth + 1), 0) * flameRowPixels + "px";
     enterAtFirstButton(this.panel);
   }
 
-  button({ node, depth, left, width }) {
-    const text = `${this.estimated[node] ? "~" : ""}${formatSize(this.bytes[node])} ${this.calls[node].Name}`;
+  button({ box, depth, left, width }) {
+    const text = `${box.estimated ? "~" : ""}${formatSize(box.bytes)} ${box.name}`;
     const button = element("button", { tabIndex: -1, title: text }, width < leastLabelledShare ? "" : text);
-    // A call with others below it is pale, and one that allocates has the colour of its band.
-    const allocates = this.buffers.siteOf(this.largest[node]).Call === node;
+    // A call with more below it is pale, and one that allocates has the colour of its band.
+    const allocates = this.buffers.siteOf(box.largest).Call === box.node;
     button.style.cssText = `left:${100 * left}%;width:${100 * width}%;top:${depth * flameRowPixels}px`;
-    button.style.setProperty("--color", allocates ? this.buffers.color(this.buffers.group[this.largest[node]]) : "#cfd9ea");
-    button.dataset.node = node;
+    button.style.setProperty("--color", box.others ? otherColor : allocates ? this.buffers.color(this.buffers.group[box.largest]) : "#cfd9ea");
     button.addEventListener("click", () => {
-      this.widened = node;
+      this.widened = box;
       this.draw();
-      this.panel.querySelector(`[data-node="${node}"]`).focus({ preventScroll: true });
-      this.choose(this.largest[node]);
+      this.widenedButton.focus({ preventScroll: true });
+      this.choose(box.largest);
     });
     return button;
   }
