@@ -35,8 +35,9 @@ var downloads = []download{
 //
 // Under the prefix, "heap" is the pprof profile, "snapshot.json" and
 // "snapshot.pickle" are the snapshot, and anything else is the page. The query
-// ?file=NAME picks one of these too. As with net/http/pprof, whoever can reach
-// the handler sees the program's call stacks.
+// ?file=NAME picks one of these too. The page reloads itself every few seconds
+// until its reader explores it, and has a timeline if the history is on. As with
+// net/http/pprof, whoever can reach the handler sees the program's call stacks.
 func Handler(source func() *snapshot.Snapshot) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.Method != http.MethodGet && r.Method != http.MethodHead {

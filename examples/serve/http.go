@@ -25,6 +25,7 @@ func (f *fleet) handler() http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
 	mux.Handle("GET /debug/gpumem/", report.Handler(f.allocator.Snapshot))
+	mux.Handle("GET /{$}", http.RedirectHandler("/debug/gpumem/", http.StatusFound))
 	mux.Handle("POST /sessions/{id}", f.jsonHandler(func(srv *server, r *http.Request) (any, error) {
 		text, err := io.ReadAll(io.LimitReader(r.Body, maxTokens+1))
 		if err != nil {

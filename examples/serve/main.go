@@ -9,7 +9,7 @@
 //	curl -d 'hi' localhost:8080/sessions/a?model=1 # each model has its own sessions
 //	curl -X DELETE localhost:8080/sessions/a
 //	curl -X POST localhost:8080/reload             # new weights, while serving
-//	curl localhost:8080/metrics                    # the report is at /debug/gpumem/
+//	curl localhost:8080/metrics                    # a browser finds the live report at localhost:8080
 //
 // To see how it uses gpumem, read:
 //
@@ -75,7 +75,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return err
 	}
 
-	memory := alloc.Config{Limit: *limit << 20, Stacks: alloc.SampledStacks}
+	memory := alloc.Config{Limit: *limit << 20, Stacks: alloc.SampledStacks, History: 100_000}
 	if *simulated {
 		device := sim.New(sim.Config{})
 		memory.Driver, c.openBLAS = device, simulate(device)

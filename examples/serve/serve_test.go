@@ -327,7 +327,7 @@ func TestCommand(t *testing.T) {
 	if err := c.say([]byte("hello")); err != nil {
 		t.Error(err)
 	}
-	for path, want := range map[string]string{"/metrics": `pool="weights"`, "/debug/gpumem/": "batch of 16"} {
+	for path, want := range map[string]string{"/metrics": `pool="weights"`, "/debug/gpumem/": "batch of 16", "/": "Live buffers over time"} {
 		if page, err := c.call(http.MethodGet, path, nil); err != nil || !bytes.Contains(page, []byte(want)) {
 			t.Errorf("%s lacks %s: %v", path, want, err)
 		}

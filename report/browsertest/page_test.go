@@ -2,8 +2,12 @@ package browsertest
 
 import (
 	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/chromedp/cdproto/input"
@@ -29,6 +33,7 @@ func TestPage(t *testing.T) {
 	for name, test := range map[string]func(tab){
 		"two devices": twoDevices, "the mouse": mouse, "the keyboard, in a narrow window": keyboard, "names stay text": namesStayText,
 		"a deep stack": deepStack, "sizes": sizesAgree, "no history": noHistory, "a spike among many events": spike, "steps": steps,
+		"many small boxes": smallBoxes, "libraries around the user's calls": underJupyter, "a served page": served,
 	} {
 		t.Run(name, func(t *testing.T) { test(tab{t, browser}) })
 	}
@@ -184,4 +189,75 @@ func spike(t tab) {
 	// Near the top, one column of pixels has the spike, and all others what is reserved.
 	t.want(`(c => Object.values(Object.groupBy(new Uint32Array(c.getContext("2d").getImageData(0, c.height / 5, c.width, 1).data.buffer), String))
 		.filter(same => same.length === 1).length + " spike")(document.querySelector(".bands"))`, "1 spike")
+}
+
+// withBuffers returns a snapshot that has one live buffer for each site.
+func withBuffers(size func(i int) int64, sites ...snapshot.Site) *snapshot.Snapshot {
+	seg := snapshot.Segment{Addr: 1 << 30}
+	for i := range sites {
+		seg.Blocks = append(seg.Blocks, snapshot.Block{Addr: seg.Addr + uint64(seg.Size), Size: size(i), Requested: size(i), State: snapshot.Live, Site: snapshot.SiteID(i + 1)})
+		seg.Size, seg.Reserved = seg.Size+size(i), seg.Size+size(i)
+	}
+	return &snapshot.Snapshot{Pools: []snapshot.Pool{{}}, Segments: []snapshot.Segment{seg}, Sites: append([]snapshot.Site{{}}, sites...)}
+}
+
+func smallBoxes(t tab) {
+	sites := []snapshot.Site{{Label: "weights"}}
+	for i := range 600 {
+		sites = append(sites, snapshot.Site{Label: fmt.Sprint("layer ", i)})
+	}
+	const titles, other = `[...document.querySelectorAll(".flame button")].map(b => b.title).join("|") + "."`, `.flame [title*="other"]:last-child`
+	t.open(wide, withBuffers(func(i int) int64 { return mib * max(1, 300*int64(1-i)) }, sites...))
+	t.want(titles, "900MiB all|300MiB weights|600MiB other (600 calls).")
+	t.want(fmt.Sprintf("document.querySelector(%q).style.width", other), "66.66")
+	t.click(other)
+	t.want(titles, "900MiB all|600MiB other (600 calls)|1MiB layer 0|1MiB layer 1|")
+	t.want(titles, "|1MiB layer 99|500MiB other (500 calls).")
+	t.want("document.activeElement.title", "600MiB other")
+	t.click(other)
+	t.want(titles, "900MiB all|500MiB other (500 calls)|1MiB layer 100|")
+	t.click(".flame button")
+	t.want(titles, "900MiB all|300MiB weights|600MiB other (600 calls).")
+}
+
+func underJupyter(t tab) {
+	calls := func(count int, function, file string) []snapshot.Frame {
+		return slices.Repeat([]snapshot.Frame{{Function: function, File: file, Line: 1}}, count)
+	}
+	const packages = "/usr/lib/python3.11/site-packages/"
+	kernel := slices.Concat(calls(9, "run_cell", packages+"IPython/shell.py"), calls(10, "run_forever", "/usr/lib/python3.11/asyncio/base_events.py"))
+	notebook := slices.Concat(calls(3, "attend", packages+"models/bert.py"), calls(1, "training_step", "/home/me/model.py"),
+		calls(15, "fit", packages+"trainer/loop.py"), calls(1, "<module>", "/tmp/ipykernel_7/42.py"), kernel)
+	t.open(wide, withBuffers(func(int) int64 { return mib }, snapshot.Site{Frames: notebook}), withBuffers(func(int) int64 { return mib }, snapshot.Site{Frames: kernel}))
+	t.want(textOf("#device-0 .flame button"), "1MiB all|1MiB <module> (42.py:1)|1MiB fit (loop.py:1), and 14 more library calls|1MiB training_step (model.py:1)"+
+		strings.Repeat("|1MiB attend (bert.py:1)", 3))
+	t.want(`document.querySelectorAll("#device-1 .flame button").length + " rows"`, "20 rows") // with no call of the user's, all stay
+	t.click("#device-0 .flame button")
+	t.want(`document.querySelectorAll("#device-0 .timeline .stack li").length + " frames"`, "39 frames")
+}
+
+func served(t tab) {
+	var taken atomic.Int64
+	handler := report.Handler(func() *snapshot.Snapshot { return &snapshot.Snapshot{Source: fmt.Sprint("snapshot ", taken.Add(1))} })
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		page := httptest.NewRecorder()
+		handler.ServeHTTP(page, r)
+		// This script runs before the page's module, and lets the test be the page's clock.
+		_, _ = io.WriteString(w, page.Body.String()+"<script>intervals = []; setInterval = (tick) => intervals.push(tick)</script>")
+	}))
+	defer server.Close()
+	t.visit(server.URL)
+	t.click(".verdict h2")
+	t.want(`intervals.forEach(tick => tick()) ?? document.querySelector("nav input").checked`, "false")
+	t.click("nav input")
+	t.want(textOf(".source"), "snapshot 1")
+	t.want(`setTimeout(intervals[0]) > 0`, "true")
+	for text := ""; text != "snapshot 2" && t.ctx.Err() == nil; { // a script fails while the page is being replaced
+		text, _ = chromedp.Run(t.ctx, chromedp.Evaluate[string](textOf(".source")))
+	}
+	if got := taken.Load(); got != 2 {
+		t.Errorf("the page took %d snapshots, want 2", got)
+	}
+	t.open(wide, t.read(ours))
+	t.want(`document.querySelector("nav input")`, "null") // a file has nothing to refresh
 }

@@ -28,7 +28,7 @@ func startBrowser(t testing.TB) context.Context {
 	}
 	options := append(chromedp.DefaultExecAllocatorOptions[:], chromedp.ExecPath(path), chromedp.DisableGPU, chromedp.WindowSize(1280, 900),
 		chromedp.Flag("disable-quic", true), chromedp.Flag("disable-component-update", true),
-		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND"), chromedp.Flag("no-sandbox", os.Geteuid() == 0))
+		chromedp.Flag("host-resolver-rules", "MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"), chromedp.Flag("no-sandbox", os.Geteuid() == 0))
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Minute)
 	t.Cleanup(cancel)
 	ctx, cancel = chromedp.NewExecAllocator(ctx, options...)
@@ -80,7 +80,12 @@ func (t tab) save(snaps ...*snapshot.Snapshot) (path string) {
 // load shows a file, and returns the milliseconds until its chart was drawn.
 func (t tab) load(path string) float64 {
 	t.Helper()
-	t.do(chromedp.Navigate("file://" + filepath.ToSlash(path)))
+	return t.visit("file://" + filepath.ToSlash(path))
+}
+
+func (t tab) visit(url string) float64 {
+	t.Helper()
+	t.do(chromedp.Navigate(url))
 	return eval[float64](t, `new Promise(function check(done) {
 		const [drawn] = performance.getEntriesByName("drawn");
 		if (drawn) done(drawn.startTime); else setTimeout(check, 10, done);

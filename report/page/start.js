@@ -7,6 +7,7 @@ async function start() {
     const chart = JSON.parse(section.querySelector("script").textContent);
     new Timeline(section, new Buffers(chart, await unpackColumns(chart.Columns)));
   }
+  document.querySelectorAll("nav input").forEach(refreshWhileChecked);
   // The mark follows the first frame, for whoever times the page.
   requestAnimationFrame(() => setTimeout(() => performance.mark("drawn")));
 }
