@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -84,9 +85,9 @@ func TestLimitsHoldAfterDecompression(t *testing.T) {
 		file  string
 	}{
 		{&limit.FileBytes, len(json), json}, {&limit.FileBytes, len(pickled), pickled},
-		{&limit.Frames, 5, json}, {&limit.Frames, 5, pickled}, {&limit.Text, 50, pickled},
+		{&limit.Frames, 5, json}, {&limit.Frames, 5, pickled},
 		{&limit.Decoded, 1000, json}, {&limit.Decoded, 1000, pickled}, {&limit.PickleDecoded, 1000, pickled},
-		{&limit.JSONBytes, 1000, json}, {&limit.PickleItems, 20, pickled}, {&limit.PickleValues, 100, pickled}, {&limit.PickleObjects, 100, pickled},
+		{&limit.JSONBytes, 1000, json}, {&limit.PickleItems, 20, pickled}, {&limit.PickleValues, 100, pickled},
 	} {
 		usual := c.limit.Most
 		c.limit.Most = int64(c.most)
@@ -94,6 +95,50 @@ func TestLimitsHoldAfterDecompression(t *testing.T) {
 		c.limit.Most = usual
 		if !errors.Is(err, ErrTooLarge) || !strings.Contains(err.Error(), c.limit.Of) {
 			t.Errorf("with at most %d %s: got %v", c.most, c.limit.Of, err)
+		}
+	}
+}
+
+// Each pickle is endless or far past the limit, in a way of its own.
+func TestAPickleTakesNoMoreMemoryThanItsLimit(t *testing.T) {
+	defer func(usual limit.Limit) { limit.PickleDecoded = usual }(limit.PickleDecoded)
+	limit.PickleDecoded.Most = 12 << 20
+	withEvents := func(count int, event func(i int, snap *snapshot.Snapshot) snapshot.Event) io.Reader {
+		snap, file := &snapshot.Snapshot{Sites: []snapshot.Site{{}}}, new(bytes.Buffer)
+		for i := range count {
+			snap.History = append(snap.History, event(i, snap))
+		}
+		if err := torch.Write(file, snap); err != nil {
+			t.Fatal(err)
+		}
+		return file
+	}
+	withStacks := func(count int, frame func(site, depth int) int) io.Reader {
+		return withEvents(count, func(i int, snap *snapshot.Snapshot) snapshot.Event {
+			site := snapshot.Site{Frames: make([]snapshot.Frame, 100)}
+			for depth := range site.Frames {
+				site.Frames[depth].Line = frame(i, depth)
+			}
+			snap.Sites = append(snap.Sites, site)
+			return snapshot.Event{Action: snapshot.OutOfMemory, Site: snapshot.SiteID(i + 1)}
+		})
+	}
+	repeating := func(item string) io.Reader {
+		return io.MultiReader(strings.NewReader("\x80\x04]"), &endless{text: item})
+	}
+	for name, file := range map[string]io.Reader{
+		"strings":    repeating("X\x00\x00\x09\x00" + strings.Repeat("x", 9<<16) + "a"),
+		"numbers":    repeating("J\x01\x02\x03\x04a"),
+		"the memo":   repeating("J\x01\x02\x03\x04\x94a"),
+		"stacks":     withStacks(4000, func(site, depth int) int { return site >> (depth % 12) & 1 }),
+		"new frames": withStacks(300, func(site, depth int) int { return 100*site + depth }),
+	} {
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, err := Read(file)
+		runtime.ReadMemStats(&after)
+		if took := int64(after.TotalAlloc - before.TotalAlloc); !errors.Is(err, ErrTooLarge) || took > 2*limit.PickleDecoded.Most {
+			t.Errorf("%s: got %v, after allocating %d bytes", name, err, took)
 		}
 	}
 }

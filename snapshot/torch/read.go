@@ -75,9 +75,9 @@ func (r *reader) device(index int64) *device {
 const firstNumberedPool = 1 << 32
 
 // pool returns the ID for a pair, and lists the pool when it is new.
-func (d *device) pool(pair snapshot.Pair) pools.ID {
+func (r *reader) pool(d *device, pair snapshot.Pair) pools.ID {
 	id, ok := d.poolIDs[pair]
-	if !ok {
+	if !ok && r.admit(entryBytes) {
 		pool := snapshot.Pool{ID: pools.ID(pair[1]), Torch: new(pair)}
 		if pair[0] != 0 || pair[1] >= firstNumberedPool {
 			pool.ID = pools.ID(firstNumberedPool + len(d.Pools))
@@ -170,7 +170,7 @@ func (r *reader) segment(dict pickle.Value, d *device) snapshot.Segment {
 		}
 	}
 	seg.Addr, seg.Size = uint64(r.int(address, "a segment's address")), r.int(size, "a segment's total_size")
-	seg.Reserved, seg.Pool = seg.Size, d.pool(pair)
+	seg.Reserved, seg.Pool = seg.Size, r.pool(d, pair)
 	if seg.Kind == snapshot.Mapped {
 		seg.PageBase, seg.PageSize = seg.Addr, largePage
 		if seg.Small {

@@ -24,7 +24,7 @@ func (r *reader) history(events []pickle.Value, d *device) {
 			continue
 		}
 		if given(pool) {
-			e.Pool = d.pool(r.pair(pool))
+			e.Pool = r.pool(d, r.pair(pool))
 		} else if seg, held := segments.around(e.Addr); held && e.Action != snapshot.Release {
 			e.Pool = seg.pool
 		}

@@ -2,6 +2,8 @@ package torch
 
 import (
 	"encoding/binary"
+	"slices"
+	"unsafe"
 
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/internal/limit"
@@ -22,7 +24,7 @@ type siteTable struct {
 	frameID map[snapshot.Frame]uint32
 	key     []byte // the number of frames, their ids and the label
 
-	framesInSites, textBytes int64
+	framesInSites int64
 }
 
 func newSiteTable(w *walker) *siteTable {
@@ -96,21 +98,16 @@ func forgetIfFull[K comparable, V any](cache map[K]V) {
 func (t *siteTable) addSite(stack []pickle.Value, label []byte) snapshot.SiteID {
 	t.framesInSites += int64(len(stack))
 	t.fail(limit.Frames.Check(t.framesInSites))
-	if t.countText(len(label)); t.err != nil {
+	if !t.admit(entryBytes + len(t.key) + len(label) + len(stack)*int(unsafe.Sizeof(snapshot.Frame{}))) {
 		return 0
 	}
-	site := snapshot.Site{Label: string(label)}
+	site := snapshot.Site{Label: string(label), Frames: slices.Grow([]snapshot.Frame(nil), len(stack))}
 	for _, frame := range stack {
 		site.Frames = append(site.Frames, t.frames[t.frame(frame)])
 	}
 	id := snapshot.SiteID(len(t.sites))
 	t.sites, t.siteIDs[string(t.key)] = append(t.sites, site), id
 	return id
-}
-
-func (t *siteTable) countText(size int) {
-	t.textBytes += int64(size)
-	t.fail(limit.Text.Check(t.textBytes))
 }
 
 func (t *siteTable) frame(dict pickle.Value) uint32 {
@@ -135,7 +132,7 @@ func (t *siteTable) frame(dict pickle.Value) uint32 {
 	t.visit(size / bytesPerValue)
 	id, ok := t.frameID[frame]
 	if !ok {
-		t.countText(size)
+		t.admit(entryBytes + size)
 		id = uint32(len(t.frames))
 		t.frames, t.frameID[frame] = append(t.frames, frame), id
 	}

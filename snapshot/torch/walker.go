@@ -17,6 +17,7 @@ type walker struct {
 	err     error
 	visited int64
 	decoded int64 // the bytes of the records so far
+	other   int64 // the bytes of all else that has been made of the pickle
 }
 
 func (w *walker) fail(err error) {
@@ -63,11 +64,21 @@ func (w *walker) list(v pickle.Value, what string) []pickle.Value {
 func recordList[T any](w *walker, v pickle.Value, what string) []pickle.Value {
 	items := w.items(v, pickle.List, what)
 	w.decoded += int64(len(items)) * int64(reflect.TypeFor[T]().Size())
-	if w.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(w.decoded, w.doc.Bytes), limit.Decoded.Check(w.decoded))); w.err != nil {
+	if w.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(w.decoded, w.doc.Bytes), limit.Decoded.Check(w.decoded))); !w.admit(0) {
 		return nil
 	}
 	return items
 }
+
+// admit counts memory that is about to be allocated, and reports whether all is well.
+func (w *walker) admit(bytes int) bool {
+	w.other += int64(bytes)
+	w.fail(limit.PickleDecoded.Check(w.doc.Allocated + w.decoded + w.other))
+	return w.err == nil
+}
+
+// entryBytes is about what a site, a frame or a pool takes in the slices and maps that list it, as they grow.
+const entryBytes = 512
 
 // fields yields the entries of a dict that have strings as keys.
 func (w *walker) fields(dict pickle.Value, what string) iter.Seq2[[]byte, pickle.Value] {

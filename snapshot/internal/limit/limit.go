@@ -29,7 +29,6 @@ var (
 	FileBytes  = Limit{2 << 30, "bytes, once decompressed"}
 	StackDepth = Limit{1 << 14, "frames in one stack"}
 	Frames     = Limit{1 << 24, "frames in distinct stacks"}
-	Text       = Limit{1 << 29, "bytes in distinct frames and labels"}
 	// Decoded bounds the memory that a file's records take once read.
 	Decoded = Limit{768 << 20, "bytes of records, once decoded"}
 
@@ -37,10 +36,10 @@ var (
 	JSONBytes  = Limit{1 << 30, "bytes of JSON"}
 	JSONValues = Limit{1 << 26, "JSON values"}
 
-	PickleGrowth  = Limit{12, "times its own size in values, once decoded"}
-	PickleDecoded = Limit{2 << 30, "bytes of pickled values, once decoded"}
+	PickleGrowth = Limit{12, "times its own size in values, once decoded"}
+	// PickleDecoded bounds all that reading a pickle allocates: its values, and the records, stacks and text that are made of them.
+	PickleDecoded = Limit{2 << 30, "bytes of values and records, once decoded"}
 	PickleValues  = Limit{1 << 28, "pickled values"}
-	PickleObjects = Limit{1 << 26, "pickled strings and containers"}
 	PickleItems   = Limit{1 << 25, "values in one list or dict"}
 	PickleStack   = Limit{1 << 22, "values waiting for their container"}
 	PickleDepth   = Limit{64, "levels of nesting"}

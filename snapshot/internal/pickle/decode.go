@@ -26,11 +26,14 @@ type decoder struct {
 	marks []int
 	memo  []Value
 	slab  []Value // room for the items of new containers
+	// lists has recent lists' items by their hash. PyTorch spells a whole stack out in each
+	// event, so sharing equal items saves most of the memory that a snapshot would take.
+	lists map[Value][]Value
 }
 
 // Decode reads r to its end.
 func Decode(r io.Reader) (*Document, error) {
-	d := decoder{input: input{from: bufio.NewReaderSize(limit.FileBytes.Reader(r), int(limit.PickleString.Most))}, Document: Document{ends: []uint32{0}}}
+	d := decoder{input: input{from: bufio.NewReaderSize(limit.FileBytes.Reader(r), int(limit.PickleString.Most))}, lists: map[Value][]Value{}}
 	op, arg := d.instruction()
 	switch {
 	case op == 0 && errors.Is(d.err, limit.ErrTruncated):
@@ -51,7 +54,7 @@ func Decode(r io.Reader) (*Document, error) {
 		return nil, d.err
 	}
 	doc := d.Document
-	doc.Root = d.stack[0]
+	doc.Root, doc.Bytes = d.stack[0], d.before+int64(d.taken)
 	return &doc, nil
 }
 
@@ -161,51 +164,53 @@ func (d *decoder) put(index int64) {
 		d.damaged("it memoizes a value that is not there")
 		return
 	}
-	for int64(len(d.memo)) <= index {
-		d.memo = append(doubled(d.memo, 1), 0)
+	if missing := int(index) + 1 - len(d.memo); missing > 0 {
+		if d.memo = d.grown(d.memo, missing); d.err != nil {
+			return
+		}
+		d.memo = d.memo[:index+1]
 	}
 	d.memo[index] = d.stack[len(d.stack)-1]
 }
 
-// doubled makes room for n more elements. It copies a large slice far less often
-// than append would.
-func doubled[E any](s []E, n int) []E {
-	if len(s)+n <= cap(s) {
+// admit counts memory that is about to be allocated, and reports whether the limits allow it.
+func (d *decoder) admit(bytes int) bool {
+	d.Allocated += int64(bytes)
+	d.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(d.Allocated, d.before+int64(d.taken)), limit.PickleDecoded.Check(d.Allocated)))
+	return d.err == nil
+}
+
+const valueBytes = int(unsafe.Sizeof(Value(0)))
+
+// grown makes room for n more values, unless a limit forbids it. It copies a large slice far less often than append would.
+func (d *decoder) grown(s []Value, n int) []Value {
+	size := len(s) + max(n, len(s))
+	if len(s)+n <= cap(s) || !d.admit(size*valueBytes) {
 		return s
 	}
-	return slices.Grow(s, max(n, len(s)))
+	return append(make([]Value, 0, size), s...)
 }
 
 func (d *decoder) pushString(size int64) {
 	if d.fail(limit.PickleString.Check(size)); d.err != nil {
 		return
 	}
-	d.text = append(doubled(d.text, int(size)), d.take(int(size))...)
-	d.ends = append(doubled(d.ends, 1), uint32(len(d.text)))
-	d.countObjects()
-	d.push(value(String, int64(len(d.ends)-2)))
+	if n := len(d.text); n == 0 || len(d.text[n-1])+int(size) > textPiece {
+		d.admit(textPiece)
+		d.text = append(d.text, make([]byte, 0, textPiece))
+	}
+	last := len(d.text) - 1
+	d.push(value(String, (int64(last)<<textBits|int64(len(d.text[last])))<<textBits|size))
+	d.text[last] = append(d.text[last], d.take(int(size))...)
 }
 
 func (d *decoder) newContainer(kind Kind) Value {
 	if d.Containers%chunkSize == 0 {
+		d.admit(int(unsafe.Sizeof(*d.chunks[0])))
 		d.chunks = append(d.chunks, new([chunkSize]container))
 	}
 	d.Containers++
-	d.countObjects()
 	return value(kind, d.Containers-1)
-}
-
-func (d *decoder) countObjects() {
-	d.fail(limit.PickleObjects.Check(d.Containers + int64(len(d.ends))))
-	d.checkDecoded()
-}
-
-// checkDecoded bounds the memory that the document takes so far.
-func (d *decoder) checkDecoded() {
-	const valueBytes, endBytes = int64(unsafe.Sizeof(Value(0))), 4
-	d.Bytes = d.before + int64(d.taken)
-	decoded := (d.Size+int64(len(d.memo)))*valueBytes + d.Containers*int64(unsafe.Sizeof(container{})) + int64(len(d.text)+len(d.ends)*endBytes)
-	d.fail(cmp.Or(limit.PickleGrowth.CheckGrowth(decoded, d.Bytes), limit.PickleDecoded.Check(decoded)))
 }
 
 // popMark returns the stack's height at the last mark, or -1.
@@ -247,16 +252,45 @@ func (d *decoder) move(into Value, from int) {
 	}
 	d.fail(limit.PickleDepth.Check(c.depth + 1))
 	d.fail(limit.PickleValues.Check(d.Size))
-	d.checkDecoded()
 	if d.fail(limit.PickleItems.Check(int64(len(c.items) + len(items)))); d.err != nil {
 		return
 	}
-	if c.items == nil {
-		if len(d.slab) < len(items) {
-			d.slab = make([]Value, max(len(items), 1<<15))
+	const leastShared = 4 // a shorter list is not worth the search
+	switch {
+	case c.items != nil:
+		if c.items = d.grown(c.items, len(items)); d.err == nil {
+			c.items = append(c.items, items...)
 		}
-		c.items, d.slab = d.slab[:0:len(items)], d.slab[len(items):]
+	case into.Kind() == List && len(items) >= leastShared:
+		c.items = d.shared(items)
+	default:
+		c.items = d.stored(items)
 	}
-	c.items = append(doubled(c.items, len(items)), items...)
 	d.stack = d.stack[:from]
+}
+
+// stored returns a copy of items that has no room to spare, so that whoever appends to it makes another.
+func (d *decoder) stored(items []Value) (kept []Value) {
+	if len(d.slab) < len(items) {
+		d.slab = make([]Value, max(len(items), 1<<15))
+		d.admit(len(d.slab) * valueBytes)
+	}
+	kept, d.slab = d.slab[:0:len(items)], d.slab[len(items):]
+	return append(kept, items...)
+}
+
+// shared is stored, but returns an earlier copy if it finds one.
+func (d *decoder) shared(items []Value) []Value {
+	const mostLists, prime = 1 << 16, 1099511628211
+	var hash Value
+	for _, v := range items {
+		hash = hash*prime + v
+	}
+	if !slices.Equal(d.lists[hash], items) {
+		if len(d.lists) == mostLists {
+			clear(d.lists)
+		}
+		d.lists[hash] = d.stored(items)
+	}
+	return d.lists[hash]
 }

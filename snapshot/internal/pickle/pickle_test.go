@@ -1,6 +1,7 @@
 package pickle
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"strings"
@@ -107,8 +108,43 @@ func TestEncodedValuesDecode(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if got := doc.show(doc.Root); got != fmt.Sprint(want) || len(doc.ends) != 401 {
-		t.Errorf("got %d strings, want 400, in %.300s", len(doc.ends)-1, got)
+	if got := doc.show(doc.Root); got != fmt.Sprint(want) || strings.Count(file.String(), "\uFFFD") != 400 {
+		t.Errorf("got %d strings, want 400, in %.300s", strings.Count(file.String(), "\uFFFD"), got)
+	}
+}
+
+func TestEqualListsShareTheirMemory(t *testing.T) {
+	const events = 20_000
+	stack := "](" + strings.Repeat("K\x07", 100) + "e"
+	// The first list grows after its items have been stored, which must not reach the others.
+	doc, err := Decode(strings.NewReader("\x80\x04](" + stack + "K\x08a" + strings.Repeat(stack, events) + stack + "K\x09ae."))
+	if err != nil {
+		t.Fatal(err)
+	}
+	lists, sevens := doc.Items(doc.Root), strings.Repeat("7 ", 99)+"7"
+	for i, want := range map[int]string{0: sevens + " 8", 1: sevens, events: sevens, events + 1: sevens + " 9"} {
+		if got := doc.show(lists[i]); got != "["+want+"]" {
+			t.Errorf("list %d is %s", i, got)
+		}
+	}
+	if perList := doc.Allocated / events; perList > 100 {
+		t.Errorf("each list of 800 bytes took %d", perList)
+	}
+}
+
+func TestLongStringsStayWhole(t *testing.T) {
+	sizes, file := []int{0, textPiece, 0, 1, textPiece - 1, 1, 700_000, 700_000}, "\x80\x04("
+	for i, size := range sizes {
+		file += string(binary.LittleEndian.AppendUint32([]byte("X"), uint32(size))) + strings.Repeat(fmt.Sprint(i), size)
+	}
+	doc, err := Decode(strings.NewReader(file + "t."))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for i, v := range doc.Items(doc.Root) {
+		if got := string(doc.Text(v)); got != strings.Repeat(fmt.Sprint(i), sizes[i]) {
+			t.Errorf("string %d has %d bytes: %.20s", i, len(got), got)
+		}
 	}
 }
 

@@ -45,13 +45,20 @@ type Document struct {
 	Size, Bytes int64
 	// Containers is the number of lists and dicts. Int numbers them from 0.
 	Containers int64
+	// Allocated is the bytes that decoding has taken, garbage included.
+	Allocated int64
 
 	chunks []*[chunkSize]container // so that growing copies none
-	text   []byte
-	ends   []uint32 // string i is text[ends[i]:ends[i+1]]
+	text   [][]byte                // likewise in pieces
 }
 
 const chunkSize = 1 << 10
+
+// A String's number has the index of its piece of text, and then textBits each for its start and its length.
+const (
+	textBits  = 21
+	textPiece = 1 << 20 // the longest string fits
+)
 
 type container struct {
 	items []Value
@@ -66,4 +73,8 @@ func (d *Document) container(v Value) *container {
 func (d *Document) Items(v Value) []Value { return d.container(v).items }
 
 // Text returns the bytes of a String.
-func (d *Document) Text(v Value) []byte { return d.text[d.ends[v.Int()]:d.ends[v.Int()+1]] }
+func (d *Document) Text(v Value) []byte {
+	const mask = 1<<textBits - 1
+	n := v.Int()
+	return d.text[n>>(2*textBits)][n>>textBits&mask:][:n&mask]
+}
