@@ -2,12 +2,15 @@
 package main
 
 import (
+	"fmt"
 	"io"
 	"os"
 	"reflect"
 	"runtime/debug"
 
 	"github.com/alecthomas/kong"
+
+	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
 // cli has one field for each command.
@@ -24,7 +27,13 @@ type cli struct {
 // console is where a command prints. Each command has Run(*console) error.
 type console struct{ out, err io.Writer }
 
-func main() { os.Exit(run(os.Args[1:], os.Stdout, os.Stderr)) }
+func main() {
+	guardMemory(pages.ContainerRoom, func(err error) {
+		fmt.Fprintln(os.Stderr, "gpumem: error:", err)
+		os.Exit(1)
+	})
+	os.Exit(run(os.Args[1:], os.Stdout, os.Stderr))
+}
 
 // run runs one command line and returns its exit status.
 func run(args []string, out, err io.Writer) int {

@@ -1,0 +1,6 @@
+//go:build !linux
+
+package main
+
+// guardMemory knows only the caps of Linux.
+func guardMemory(func() int64, func(error)) {}
