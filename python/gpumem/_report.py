@@ -6,7 +6,6 @@ at each out-of-memory error, before anyone knows whether the script will survive
 
 import functools
 import os
-import shlex
 import sys
 import threading
 import time
@@ -85,7 +84,7 @@ class Page:
     def _write(self, moment: str) -> bool:
         """Raises no error, which would replace the script's own."""
         try:
-            _command.save(self.path, "--html", f"--source={shlex.join(sys.argv)[:300]}, {moment}")
+            _command.save(self.path, "--html", f"--source={sys.argv[0]}, {moment}")  # pages get shared, and arguments may be secret
         except Exception as error:
             print(f"gpumem: could not write {self.path}: {error}", file=sys.stderr)
             return False
