@@ -100,23 +100,28 @@ func addEventSites(own, recorded *snapshot.Snapshot) {
 		}
 	}
 	// Either history may have lost its start, so they are matched from the end.
+	var pieces []uint64 // of the request at hand, which PyTorch sees in place of a stitched buffer
 	for i, e := range slices.Backward(own.History) {
-		key, next := request{e.Action, e.Time, e.Addr}, own.History[i+1:]
 		own.History[i].Site = 0
+		if e.Action == snapshot.Piece {
+			pieces = append(pieces, e.Addr)
+		}
 		if e.Action != snapshot.Alloc && e.Action != snapshot.OutOfMemory {
 			continue
 		}
-		if len(next) > 0 && next[0].Action == snapshot.Piece { // PyTorch sees only a stitched buffer's pieces
-			key.addr = next[0].Addr
+		later, found := own.History[i+1+len(pieces):], false
+		if len(pieces) == 0 {
+			pieces = append(pieces, e.Addr)
 		}
-		if alike := sites[key]; len(alike) > 0 {
-			own.History[i].Site, sites[key] = alike[len(alike)-1], alike[:len(alike)-1]
-		} else if len(recorded.History) > 0 && e.Time <= recorded.History[0].Time {
-			for len(next) > 0 && next[0].Action == snapshot.Piece {
-				next = next[1:]
+		for _, addr := range pieces {
+			key := request{e.Action, e.Time, addr}
+			if last := len(sites[key]) - 1; last >= 0 {
+				own.History[i].Site, sites[key], found = sites[key][last], sites[key][:last], true
 			}
-			own.History = next
-			break
+		}
+		if pieces = pieces[:0]; !found && len(recorded.History) > 0 && e.Time <= recorded.History[0].Time {
+			own.History = later
+			return
 		}
 	}
 }
