@@ -28,7 +28,7 @@ type cli struct {
 type console struct{ out, err io.Writer }
 
 func main() {
-	guardMemory(pages.ContainerRoom, func(err error) {
+	guardMemory(pages.ContainerRoom(), func(err error) {
 		fmt.Fprintln(os.Stderr, "gpumem: error:", err)
 		os.Exit(1)
 	})

@@ -16,22 +16,25 @@ import (
 // guardMemory keeps the command under a cap that a container or ulimit has set. The readers' limits bound
 // what a file decodes to, but what a report or a replay then needs depends on what is in it. Go cannot
 // recover from a failed allocation, so this watches the heap, and calls refuse while there is still room.
-func guardMemory(containerRoom func() int64, refuse func(error)) {
-	container, mappings := containerRoom(), mappingRoom()
-	if min(container, mappings) == math.MaxInt64 {
+func guardMemory(containerRoom int64, refuse func(error)) {
+	mappings := mappingRoom()
+	if min(containerRoom, mappings) == math.MaxInt64 {
 		return
 	}
-	// The collector must work harder well before the refusal, or garbage would cause it.
-	debug.SetMemoryLimit(min(debug.SetMemoryLimit(-1), max(64<<20, min(container, mappings/2)/4*3)))
+	// A container counts pages as they are touched, which leaves time to stop. ulimit counts a new
+	// slice at once, and one that grows may ask for as much as the whole heap.
+	budget := min(containerRoom/5*4, mappings/2)
 	go func() {
 		samples := []metrics.Sample{{Name: "/memory/classes/total:bytes"}, {Name: "/memory/classes/heap/released:bytes"}}
 		var before int64
 		for range time.Tick(10 * time.Millisecond) {
 			metrics.Read(samples)
 			heap := int64(samples[0].Value.Uint64() - samples[1].Value.Uint64())
-			// A container counts pages as they are touched, which takes time. ulimit counts a new
-			// slice at once, and one that grows may ask for as much as the whole heap.
-			if heap > before && (containerRoom() < heap/8 || mappingRoom() < heap) {
+			// Garbage must not cause a refusal. Go's memory limit would prevent that too, but a heap that has to pass it crawls.
+			if before <= budget/3 && budget/3 < heap {
+				debug.SetGCPercent(20)
+			}
+			if heap > budget || heap > before && mappingRoom() < heap { // threads and gaps take addresses too
 				refuse(fmt.Errorf("the input is too large for this process's cap on memory: it has taken %s so far. Raise the cap, or record a shorter history", report.Size(heap)))
 			}
 			before = heap

@@ -22,7 +22,7 @@ func runCapped(kind string, args []string) {
 		return pages * int64(os.Getpagesize())
 	}
 	if kind == "container" { // a test may not make a real one
-		guardMemory(func() int64 { return roomUnderCap - used(1) }, func(err error) {
+		guardMemory(roomUnderCap-used(1), func(err error) {
 			if used(1) < roomUnderCap { // or the kernel would have ended the process
 				fmt.Println(err)
 			}

@@ -3,4 +3,4 @@
 package main
 
 // guardMemory knows only the caps of Linux.
-func guardMemory(func() int64, func(error)) {}
+func guardMemory(int64, func(error)) {}
