@@ -6,19 +6,18 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math"
 	"os"
 	"path/filepath"
 	"strings"
 	"time"
 
-	"github.com/dustin/go-humanize"
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/cuda/sim"
+	"github.com/gpumem/gpumem/internal/sizes"
 	"github.com/gpumem/gpumem/report"
 	"github.com/gpumem/gpumem/snapshot"
 	"github.com/gpumem/gpumem/snapshot/heapprof"
@@ -47,9 +46,8 @@ type replayCmd struct {
 type sizeFlag int64
 
 func (s *sizeFlag) UnmarshalText(text []byte) error {
-	// The parser drops commas, which would make 1,5GiB ten times too much.
-	n, err := humanize.ParseBytes(string(text))
-	if err != nil || n == 0 || n > math.MaxInt64 || strings.Contains(string(text), ",") {
+	n, err := sizes.Parse(string(text))
+	if err != nil || n == 0 {
 		return fmt.Errorf("%q is not a size above 0, such as 512MiB or 1.5GiB", text)
 	}
 	*s = sizeFlag(n)

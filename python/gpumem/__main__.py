@@ -1,9 +1,11 @@
-"""Usage: python -m gpumem [--report PAGE.html] [Python's options] SCRIPT | -m MODULE | -c CODE [arguments]
+"""Usage: python -m gpumem [--report PAGE.html] [--spill SIZE] [Python's options] SCRIPT | -m MODULE | -c CODE [arguments]
 
 Runs Python again with those arguments, and with gpumem as the allocator of PyTorch and CuPy.
 
   --report PAGE.html  Record Python's stacks, and write a page that explains the out-of-memory error
                       that ends the script, or else its peak. Each rank and child gets a page beside it.
+  --spill SIZE        Let tensors that do not fit use so much of the host's memory, such as 16GiB, for each GPU.
+                      A step that needs it is slow, but does not fail.
 """
 
 import os
@@ -49,8 +51,15 @@ def _ask_for_report(name: str) -> None:
     os.environ[_children.REPORT] = f"{os.getpid()}:{path}"
 
 
+def _allow_spill(size: str) -> None:
+    """The library reads the size when CUDA starts. This only keeps a forgotten one from taking the script's name."""
+    if not size[:1].isdigit():
+        sys.exit(f"gpumem: --spill needs a size, such as 16GiB, and got {size!r}")
+    os.environ["GPUMEM_SPILL"] = size
+
+
 # The launcher's own options, which come first. Each takes a value.
-_OWN_OPTIONS = {"--report": _ask_for_report}
+_OWN_OPTIONS = {"--report": _ask_for_report, "--spill": _allow_spill}
 
 
 def main() -> None:

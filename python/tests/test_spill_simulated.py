@@ -38,7 +38,7 @@ def test_spill_comes_after_garbage_and_names_its_line(cupy, pool):
         assert gpumem.memory()["peak_host"] == 0
         held += [cupy.cuda.alloc(40 * MIB), cupy.cuda.alloc(MIB)]
     (line,) = lines
-    assert all(part in line for part in ('size=40MiB', "test_spill_simulated.py:", "no_spill"))
+    assert all(part in line for part in ("size=40MiB", "test_spill_simulated.py:", "no_spill"))
     assert gpumem.memory().items() >= {"live": 81 * MIB, "reserved": 64 * MIB, "spilled": 17 * MIB, "host": 18 * MIB}.items()
     held.clear()
     assert gpumem.memory()["spilled"] == 0  # a buffer on a shelf would still count
@@ -69,3 +69,10 @@ def test_a_batch_size_finder_sees_the_device_alone_under_no_spill(cupy, pool):
     assert largest_batch() == 64
     with pytest.raises(ValueError, match="a spill of -1 bytes"):
         gpumem.set_spill(-1)
+
+
+def test_the_launcher_passes_the_size_on_and_refuses_a_forgotten_one(python):
+    code = "import os; print(os.environ['GPUMEM_SPILL'])"
+    assert python("-m", "gpumem", "--spill", "16GiB", "-c", code).stdout == "16GiB\n"
+    result = python("-m", "gpumem", "--spill", "train.py", "--epochs", "3")
+    assert (result.returncode, result.stderr) == (1, "gpumem: --spill needs a size, such as 16GiB, and got 'train.py'\n")

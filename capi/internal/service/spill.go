@@ -5,16 +5,14 @@ package service
 import (
 	"errors"
 	"fmt"
-	"math"
 	"os"
-
-	"github.com/dustin/go-humanize"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/fault"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
+	"github.com/gpumem/gpumem/internal/sizes"
 )
 
 // spillFromEnvironment lets a launcher allow spill in every process of a job.
@@ -23,11 +21,11 @@ func (s *Service) spillFromEnvironment() error {
 	if text == "" {
 		return nil
 	}
-	bytes, err := humanize.ParseBytes(text)
-	if err != nil || bytes > math.MaxInt64 {
-		return fmt.Errorf("%w: GPUMEM_SPILL, which --spill sets, is %q and not a size such as 16GiB", alloc.ErrInvalid, text)
+	bytes, err := sizes.Parse(text)
+	if err != nil {
+		return fmt.Errorf("%w: GPUMEM_SPILL, which --spill sets: %w", alloc.ErrInvalid, err)
 	}
-	return s.SetSpill(int64(bytes))
+	return s.SetSpill(bytes)
 }
 
 // SetSpill changes how much host memory each device may spill to. It opens none.

@@ -16,7 +16,7 @@ import (
 // AdmitOnHost fails if the host has no room to pin size more bytes. Linux would grant the memory all
 // the same, and end a process when it is touched.
 func AdmitOnHost(driver cuda.Driver, size int64) error {
-	room := containerRoom(os.DirFS("/"))
+	room := ContainerRoom()
 	if available, err := driver.HostMemAvailable(); err == nil {
 		room = min(room, available)
 	}
@@ -25,6 +25,9 @@ func AdmitOnHost(driver cuda.Driver, size int64) error {
 	}
 	return nil
 }
+
+// ContainerRoom returns how much more of the host's memory the process's container allows, or math.MaxInt64.
+func ContainerRoom() int64 { return containerRoom(os.DirFS("/")) }
 
 // containerRoom returns how much more memory the process's cgroup (version 2) and those above it allow.
 // The kernel gives up cached files on demand, so they count as room.

@@ -41,7 +41,7 @@ var layers = [][]string{
 	{"segments"},
 	{"internal/mem/blocks", "internal/stream/timeline", "internal/history", "internal/blame", "internal/testing/testdevice", "internal/testing/ctable"},
 	{"snapshot", "cuda/sim", "cuda/nvml", "internal/cublas"},
-	{"pools", "cuda", "internal/fault"},
+	{"pools", "cuda", "internal/fault", "internal/sizes"},
 }
 
 // place returns the entry that covers a package and its row, or -1.

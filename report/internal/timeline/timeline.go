@@ -8,6 +8,7 @@ import (
 	"cmp"
 	"iter"
 	"slices"
+	"sort"
 
 	"github.com/gpumem/gpumem/pools"
 	"github.com/gpumem/gpumem/snapshot"
@@ -132,7 +133,11 @@ func whileAwake(s *snapshot.Snapshot, buffers []Buffer) []Buffer {
 	}
 	var awake []Buffer
 	for _, b := range buffers {
-		for _, n := range naps[b.Pool] {
+		all := naps[b.Pool]
+		for _, n := range all[sort.Search(len(all), func(i int) bool { return all[i].to > b.Born }):] {
+			if n.from >= b.Died {
+				break
+			}
 			if before := b; b.Born < min(b.Died, n.from) {
 				before.Died = min(b.Died, n.from)
 				awake = append(awake, before)
