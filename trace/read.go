@@ -30,9 +30,6 @@ var (
 	ErrSnapshot = errors.New("the file is JSON or a pickle, not a trace")
 )
 
-// maxLiveBuffers bounds the table of live buffers, which would otherwise take several times the memory of the trace.
-const maxLiveBuffers = 1 << 22
-
 var errUnknown = errors.New("unknown operation")
 
 // Open reads the named file as [Read] does, but is quicker to refuse one that is too large.
@@ -127,8 +124,6 @@ func parse(text io.Reader, lookAhead func() error) (*Trace, error) {
 			return nil, &LineError{Line: number, Err: tooLarge(maxLineBytes, "bytes in one line")}
 		case err != nil && !errors.Is(err, io.EOF):
 			return nil, err
-		case len(b.buffers) > maxLiveBuffers:
-			err = tooLarge(maxLiveBuffers, "buffers live at once")
 		case len(row) == 0 && first:
 			return nil, ErrEmpty
 		case len(row) == 0:

@@ -38,7 +38,8 @@ var (
 
 	PickleGrowth = Limit{12, "times its own size in values, once decoded"}
 	// PickleDecoded bounds all that reading a pickle allocates: its values, and the records, stacks and text that are made of them.
-	PickleDecoded = Limit{2 << 30, "bytes of values and records, once decoded"}
+	// It must let through every file that an earlier release wrote and could open.
+	PickleDecoded = Limit{6 << 30, "bytes of values and records, once decoded"}
 	PickleValues  = Limit{1 << 28, "pickled values"}
 	PickleItems   = Limit{1 << 25, "values in one list or dict"}
 	PickleStack   = Limit{1 << 22, "values waiting for their container"}
