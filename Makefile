@@ -62,6 +62,7 @@ lib:
 python:
 	$(MAKE) lib LIB=$(PACKAGE)/lib
 	$(CC) -O2 -fPIC -fno-plt -fno-semantic-interposition -shared -s -Icapi -o $(PACKAGE)/lib/cupy_native.so python/gpumem/_cupy_native.c
+	$(CC) -O2 -fPIC -shared -s -o $(PACKAGE)/lib/site.so python/gpumem/_site.c
 	go build -trimpath -ldflags='-s -w' -o $(PACKAGE)/lib/ ./cmd/gpumem
 
 wheel:

@@ -17,6 +17,7 @@ import (
 	"github.com/gpumem/gpumem/cuda/sim"
 	"github.com/gpumem/gpumem/internal/testing/testdevice"
 	"github.com/gpumem/gpumem/snapshot"
+	"github.com/gpumem/gpumem/snapshot/torch"
 )
 
 var spilling = alloc.Config{Limit: 128 * MiB, Spill: 256 * MiB}
@@ -246,4 +247,88 @@ func TestSpillOnAFullDeviceWhoseDriverGivesLessThanItSays(t *testing.T) {
 		equal(t, "spilled", f.Stats().Spilled, onHost)
 		f.Free(b)
 	}
+}
+
+func TestSpillTakesWhatIsPendingInOtherCaches(t *testing.T) {
+	for _, options := range [][]alloc.StreamOption{nil, {alloc.UndeclaredUses()}} {
+		f := openSim(t, sim.Config{Lazy: true}, spilling)
+		owner, user, asker := f.Lease(options...), f.Lease(options...), f.Lease(options...)
+		f.Free(f.filled(user, f.Alloc(owner, 100*MiB), 1))
+		b := f.filled(asker, f.Alloc(asker, 130*MiB), 2)
+		equal(t, "spilled", f.Stats().Spilled, 2*MiB)
+		f.Free(b)
+	}
+}
+
+func TestStreamsThatSpillInTurnsShareHostPages(t *testing.T) {
+	for _, options := range [][]alloc.StreamOption{nil, {alloc.UndeclaredUses()}} {
+		f := openSim(t, sim.Config{Lazy: true}, spilling)
+		for range 8 {
+			f.Churn(f.Lease(options...), 160*MiB)
+		}
+		equal(t, "the most on the host", f.Stats().PeakSpillReserved, 32*MiB)
+	}
+}
+
+func TestReviewsKeepWhatEachStepNeedsAndNeverWait(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := openSim(t, sim.Config{}, spilling)
+		var streams []alloc.Stream
+		for range 4 {
+			streams = append(streams, f.Lease(alloc.UndeclaredUses()))
+		}
+		ballast, stays := f.Alloc(streams[0], 128*MiB), f.Alloc(streams[0], MiB)
+		steps := func(count int, size int64) {
+			for range count {
+				var all []alloc.Buffer
+				for _, s := range streams {
+					all = append(all, f.Alloc(s, size))
+				}
+				f.Free(all...)
+				time.Sleep(7 * time.Second)
+			}
+			synctest.Wait()
+		}
+		steps(1, 60*MiB)
+		made := f.sim.Calls("MemCreate")
+		steps(40, 60*MiB)
+		equal(t, "pages made again", f.sim.Calls("MemCreate")-made, 0)
+
+		f.Free(ballast)
+		events := f.sim.Calls("CtxRecordEvent")
+		steps(100, MiB)
+		equal(t, "held on the host once the steps fit", f.Stats().SpillReserved, 2*MiB)
+		equal(t, "context events", f.sim.Calls("CtxRecordEvent")-events, 1)
+		equal(t, "waits for the device", f.sim.Calls("MemFree", "CtxSynchronize"), 0)
+		f.Free(stays)
+	})
+}
+
+func TestFailedWakeCanStillGoBackToTheHost(t *testing.T) {
+	f := openSim(t, sim.Config{}, spilling)
+	s := f.Lease()
+	b := f.filled(s, f.Alloc(s, 160*MiB), 1)
+	f.Must(errors.Join(errOf(f.Sleep(t.Context())), f.SetLimit(GiB)))
+	f.sim.Fail(sim.Failure{Method: "MemMap", Nth: 75})
+	wantError(t, "a wake that fails near its end", f.Wake(t.Context()), cuda.ErrUnknown)
+	f.Must(errors.Join(f.SetLimit(128*MiB), f.Wake(t.Context())))
+	equal(t, "spilled", f.Stats().Spilled, 32*MiB)
+	f.Check(s, b, 1)
+	f.Free(b)
+}
+
+func TestPyTorchsHistoryLeavesOutTheHost(t *testing.T) {
+	config := spilling
+	config.History = 1000
+	f := openSim(t, sim.Config{}, config)
+	s := f.Lease()
+	f.Churn(s, 200*MiB)
+	defer f.Free(f.Alloc(s, 100*MiB), f.Alloc(s, 60*MiB), f.Alloc(s, 20*MiB))
+	sums := map[string]int64{}
+	_, steps := torch.View(f.Snapshot())
+	for _, e := range steps {
+		sums[e.Name] += e.Size
+	}
+	equal(t, "ever reserved", sums["segment_map"]+sums["segment_alloc"], 128*MiB)
+	equal(t, "live at the end", sums["alloc"]-sums["free_completed"], 128*MiB)
 }

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"strings"
 	"testing"
+	"testing/synctest"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/capi/internal/service"
@@ -65,8 +66,23 @@ func TestOnlyAFailureAsksForTheOtherProcesses(t *testing.T) {
 	must(s.SetSpill(64 * miB))
 	must(s.Free(get(s.Alloc(service.Stream{}, 100*miB, 0, 0)), 0))
 	get(s.View(0, nil))
-	if _, err := s.Alloc(service.Stream{}, 200*miB, 0, 0); err == nil || !strings.Contains(err.Error(), "engine (process 7)") || queries != 1 {
-		t.Errorf("after %d queries, got %v", queries, err)
+	synctest.Test(t, func(t *testing.T) { // in which no time passes
+		for range 3 {
+			if _, err := s.Alloc(service.Stream{}, 200*miB, 0, 0); err == nil || !strings.Contains(err.Error(), "engine (process 7)") || queries != 1 {
+				t.Errorf("after %d queries, got %v", queries, err)
+			}
+		}
+	})
+	must(second(s.Close()))
+}
+
+func TestSpillWithinALimitOnLiveBytesIsNoFailure(t *testing.T) {
+	s := get(service.Open(sim.New(sim.Config{Memory: 64 * miB}), nil))
+	pool := get(s.OpenPool(0, "cupy", service.EagerPool))
+	must(errors.Join(s.SetSpill(256*miB), s.SetLiveLimit(pool, 200*miB)))
+	must(s.Free(get(s.Alloc(service.Stream{}, 100*miB, pool, 0)), 0))
+	if failure := s.Snapshots()[0].Failure; failure != nil {
+		t.Errorf("a request that was served left the failure %+v", *failure)
 	}
 	must(second(s.Close()))
 }

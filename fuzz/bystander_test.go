@@ -46,6 +46,8 @@ func (m *machine) sparesCaptures() bool {
 	switch m.step.op.name {
 	case "capture", "lend": // whose bodies have steps of their own
 		return false
+	case "review-spills": // which may need a context event to let host pages go
+		return m.spilling.SpillReserved == 0
 	case "sync-device":
 		return m.way() != "context"
 	case "alloc", "alloc-in", "alloc-aligned", "alloc-exported", "lasting", "lent-lasting":

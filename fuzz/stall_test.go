@@ -120,7 +120,7 @@ func (m *machine) promisedInStall() bool {
 		return m.unlimited(m.handles[a[0]].pool) && m.enoughElsewhere(m.handles[a[0]].pool.size, nil, true)
 	case "pool", "graph-pool":
 		return !inWholeSegments(m.way())
-	case "trim", "limit", "review-spills":
+	case "trim", "limit":
 		return !m.freedBehindWholeDevice()
 	case "close":
 		ctx, cancel := context.WithTimeout(context.Background(), time.Millisecond)

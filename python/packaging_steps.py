@@ -8,7 +8,7 @@ from setuptools.command.build_py import build_py
 
 
 class BuildWithLibrary(build_py):  # type: ignore[misc]
-    """Adds libgpumem.so, cupy_native.so and the command, which take Go, make and a C compiler."""
+    """Adds the shared libraries and the command, which take Go, make and a C compiler."""
 
     def run(self) -> None:
         super().run()

@@ -166,8 +166,11 @@ func (d *device) describeLive(v *verdict, topic string, moment int) {
 	}
 }
 
-// addSpilled names what is on the host.
+// addSpilled says how much has been on the host, and names what still is.
 func (d *device) addSpilled(v *verdict) {
+	if peak := d.part.Peak.Host; peak > 0 {
+		v.say("Spill", "took up to %s of the host's memory, since the device had no room. Steps that needed it were slow", Size(peak))
+	}
 	if d.usage.Spilled == 0 {
 		return
 	}

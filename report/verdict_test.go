@@ -273,7 +273,7 @@ func TestReportNamesWhatIsOnTheHost(t *testing.T) {
 	r.Must(r.keep(r.stream.Alloc(8 * mib)).SetLabel("gradient"))
 	snap := reopened(t, snapjson.Write, r.Snapshot())
 	text := strings.Join(strings.Fields(render(t, Options{}.Text, snap)), " ")
-	for _, part := range []string{"On the host 36MiB of 1 buffer, logits", "8MiB of 1 buffer, gradient", "44MiB has spilled to the host", "SPILLED"} {
+	for _, part := range []string{"On the host 36MiB of 1 buffer, logits", "8MiB of 1 buffer, gradient", "44MiB has spilled to the host", "SPILLED", "took up to 44MiB of the host's memory"} {
 		if !strings.Contains(text, part) {
 			t.Errorf("%q is missing from: %s", part, text)
 		}

@@ -70,6 +70,8 @@ type Peak struct {
 	Request
 	// Reserved and Live are PeakReserved and PeakLive of [Stats].
 	Reserved, Live int64
+	// Host is its PeakSpillReserved.
+	Host int64
 }
 
 // LatestFailure returns s.Failure or, for a file that has only a history, what

@@ -221,7 +221,8 @@ const (
 	// Alloc sets Addr, Size (as requested), Stream, Pool and Site. For a
 	// stitched buffer Addr is the stitched address, and Piece events follow.
 	Alloc Action = iota
-	// Piece sets Addr and Size: a part of the stitched buffer just allocated.
+	// Piece sets Addr and Size: a part of the stitched buffer just allocated. A buffer that has
+	// spilled has pieces too, and Stream is NoStream for those that are on the host.
 	Piece
 	// Free sets Addr, Size, Stream and Pool as the buffer's Alloc did.
 	Free

@@ -25,7 +25,7 @@ func (s *Snapshot) Validate() error {
 	if s.Device.Index < 0 || s.Device.Index >= maxDevices {
 		return fmt.Errorf("device index %d is not between 0 and %d", s.Device.Index, maxDevices-1)
 	}
-	if min(s.Peak.Size, s.Peak.Reserved, s.Peak.Live, int64(s.StackRate)) < 0 {
+	if min(s.Peak.Size, s.Peak.Reserved, s.Peak.Live, s.Peak.Host, int64(s.StackRate)) < 0 {
 		return errors.New("the peak or the stack rate is negative")
 	}
 	if s.Failure != nil && !s.Failure.valid() {

@@ -72,7 +72,8 @@ func (d *busyDriver) EventRecord(e cuda.Event, s cuda.Stream) error {
 func (d *busyDriver) CtxRecordEvent(ctx cuda.Context, e cuda.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.events[e] = &point{}
+	const wholeContext = ^cuda.Stream(0) // so that reaching one such event reaches the earlier ones
+	d.events[e] = d.extend(wholeContext, nil)
 	return d.Driver.CtxRecordEvent(ctx, e)
 }
 

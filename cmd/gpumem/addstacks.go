@@ -53,9 +53,10 @@ func dropStacks(own *snapshot.Snapshot) {
 }
 
 func addStacks(own, recorded *snapshot.Snapshot) {
-	// PyTorch's sites keep their numbers. gpumem's own have only labels left, on its host memory.
+	// PyTorch's sites keep their numbers. gpumem's own have only labels left, on pinned and spilled memory, which PyTorch does not see.
 	sites := slices.Clone(recorded.Sites)
-	for _, seg := range own.HostSegments {
+	spilled := slices.DeleteFunc(slices.Clone(own.Segments), func(seg snapshot.Segment) bool { return seg.Kind != snapshot.Spilled })
+	for _, seg := range slices.Concat(own.HostSegments, spilled) {
 		for i, b := range seg.Blocks {
 			seg.Blocks[i].Site, sites = snapshot.SiteID(len(sites)), append(sites, own.Site(b.Site))
 		}
@@ -80,7 +81,9 @@ func addBlockSites(own, recorded *snapshot.Snapshot) {
 	}
 	for _, seg := range own.Segments {
 		for i, b := range seg.Blocks {
-			seg.Blocks[i].Site = sites[place{b.Addr, b.Requested}]
+			if seg.Kind != snapshot.Spilled {
+				seg.Blocks[i].Site = sites[place{b.Addr, b.Requested}]
+			}
 		}
 	}
 }

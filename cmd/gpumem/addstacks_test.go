@@ -37,3 +37,12 @@ func TestRequestsThatLookAlikeGetTheirOwnStacks(t *testing.T) {
 		}
 	}
 }
+
+func TestASpilledBufferKeepsItsLabel(t *testing.T) {
+	block := []snapshot.Block{{Addr: 1 << 30, Size: 512, Requested: 512, Site: 1, State: snapshot.Live}}
+	own := &snapshot.Snapshot{Sites: []snapshot.Site{{}, {Label: "train.py:7"}}, Segments: []snapshot.Segment{{Kind: snapshot.Spilled, Blocks: block}}}
+	addStacks(own, &snapshot.Snapshot{Sites: []snapshot.Site{{}, {Label: "another"}}})
+	if got := own.Site(block[0].Site).Label; got != "train.py:7" {
+		t.Errorf("its label is %q", got)
+	}
+}

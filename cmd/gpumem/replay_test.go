@@ -315,3 +315,13 @@ func TestReplaySpills(t *testing.T) {
 		t.Errorf("%d bytes are missing, and it took %d on the device and %d on the host", missing, got.PeakReserved, got.PeakHost)
 	}
 }
+
+func TestBusyStreamsShareWhatTheySpill(t *testing.T) {
+	const limit = 2500 << 20
+	printed, _ := runReplay(t, 0, "--driver", "sim", "--busy", "--undeclared-uses", "--passes", "2", "--no-latency", "--json",
+		"--limit", fmt.Sprint(limit), "--spill", "8GiB", "../../trace/testdata/generated/six-streams.trace.gz")
+	var got replaySummary
+	if err := json.Unmarshal([]byte(printed), &got); err != nil || got.PeakHost > 2*(got.PeakLive-limit) {
+		t.Errorf("%d bytes are missing, and it took %d on the host: %v", got.PeakLive-limit, got.PeakHost, err)
+	}
+}

@@ -223,9 +223,11 @@ func (s Stream) miss(c *Cache, request arena.Request, part Part) (b Buffer, err 
 			d.Context = part.Context()
 		}
 		var err error
-		if request.Means == arena.AnyMeans {
+		if request.Means <= arena.Tentative {
 			err = st.satisfy(d, job, func(d Demand, shortage error) (err error) {
-				b, err = st.spill(d, request, shortage)
+				if b, err = st.spill(d, request, shortage); isShortage(err) && request.Means == arena.Tentative {
+					return ErrBeyondMeans
+				}
 				return err
 			})
 		} else if err = st.try(d, job, false); isShortage(err) {

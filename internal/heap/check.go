@@ -18,13 +18,18 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 	}
 	same("reserved", snap.All().Reserved(), stats.Reserved)
 	live, byPool := map[uint64]int64{}, snap.All().ByPool()
-	var mapped, onHost int64
+	var mapped, onHost, spilled int64
 	for _, seg := range snap.Segments {
 		if (seg.Kind == snapshot.Mapped || seg.Kind == snapshot.Spilled) && seg.Stream != snapshot.NoStream {
 			mapped += seg.Size
 		}
 		if seg.Kind == snapshot.Spilled && !st.pools[seg.Pool].account.Suspended() {
 			onHost += seg.Size
+			for _, b := range seg.Blocks {
+				if b.State != snapshot.Idle {
+					spilled += b.Size
+				}
+			}
 		}
 		for i, b := range seg.Blocks {
 			if b.State == snapshot.Live {
@@ -35,6 +40,7 @@ func (st *State) Check(snap *snapshot.Snapshot) error {
 			}
 		}
 	}
+	same("spilled", spilled, stats.Spilled)
 	same("host pages", onHost, stats.SpillReserved)
 	same("the home range's owned units", mapped, st.home.Range.Owned().Size())
 	if home := st.home.Range; !st.heap.Asleep() {

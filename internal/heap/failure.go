@@ -84,5 +84,5 @@ func (st *State) describeRequests(s *snapshot.Snapshot) {
 		s.Failure = new(*st.latestFailure)
 		s.Failure.Request = st.failedRequest.Describe()
 	}
-	s.Peak = snapshot.Peak{Request: st.peakRequest.Describe(), Reserved: st.store.Peak(), Live: st.Stats().PeakLive}
+	s.Peak = snapshot.Peak{Request: st.peakRequest.Describe(), Reserved: st.store.Peak(), Live: st.Stats().PeakLive, Host: st.store.HostBytes().Peak}
 }

@@ -103,22 +103,29 @@ func (st *State) PayerFor(group []*Pool) *Pool {
 	return st.defaultPool
 }
 
-// Resume gives memory to all of some suspended pages, or to none. Those that had spilled to the host
-// come back on the device, if it has room for all of them.
-func (st *State) Resume(payer *Pool, all []*pages.Page) error {
+// Resume gives memory to all of some suspended pages, and calls fill, which must suspend them again if it fails.
+// Pages that had spilled to the host come back on the device, if it has room for all of them.
+func (st *State) Resume(payer *Pool, all []*pages.Page, fill func() error) (err error) {
 	onDevice, onHost := pages.ByPlace(all)
-	if size := pages.SizeOf(all); len(onHost) > 0 && size <= payer.account.Room() && st.HasRoom(payer, size) {
+	if size, moving := pages.SizeOf(all), onHost; len(moving) > 0 && size <= payer.account.Room() && st.HasRoom(payer, size) {
 		onDevice, onHost = all, nil
-		defer st.unspill()
+		defer func() {
+			if err == nil {
+				st.unspill()
+			} else { // the next wake may have less room
+				pages.KeepOnHost(moving)
+			}
+		}()
 	}
 	st.Evict(pages.SizeOf(onDevice) - st.store.Spare(nil))
-	err := st.store.Resume(onDevice, &payer.account)
-	if err == nil {
-		if err = st.store.ResumeOnHost(onHost); err != nil {
-			st.Suspend(onDevice)
-		}
+	if err := st.store.Resume(onDevice, &payer.account); err != nil {
+		return err
 	}
-	return err
+	if err := st.store.ResumeOnHost(onHost); err != nil {
+		st.Suspend(onDevice)
+		return err
+	}
+	return fill()
 }
 
 // SetSaved notes how much host memory holds the contents of a pool that has slept.

@@ -76,27 +76,28 @@ func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffe
 	if request.Spilling == arena.AskBeforeSpill {
 		return b, ErrWouldSpill
 	}
-	// The earlier steps leave the cached memory alone if it cannot be enough. Now all of it is wanted.
-	if _, err := st.borrow(d, d.Size, nil); err != nil {
+	if err := st.gather(d); err != nil {
 		return b, err
 	}
-	st.splitIntact(c)
-	st.freeIdlePlain(0, 0)
+	// Waiting for the host pages that other streams have freed keeps each stream from pinning its own.
+	st.sweepHost(c)
+	work, elsewhere := st.freedOnHost(c)
+	host, onHost := pages.HostSource{Store: &st.store, Shut: elsewhere > worthAWait}, st.store.HostBytes().Current
 	job := func(bool) (err error) {
-		st.sweepHost(c)
 		c.Exclusive(func() {
 			if b, err = st.attempt(c, request, true); isShortage(err) && st.maySpill(d) {
-				b, err = st.placeSpilled(c, request)
+				b, err = st.placeSpilled(c, request, host)
 			}
 		})
 		return err
 	}
-	onHost := st.store.HostBytes().Current
-	if err = st.try(d, job, true); errors.Is(err, pages.ErrHostFull) {
-		if work := st.workOnHost(); len(work) > 0 {
-			if err = st.Await(d.Context, work...); err == nil {
-				err = st.try(d, job, true)
-			}
+	err = st.try(d, job, true)
+	for tries := 0; errors.Is(err, pages.ErrHostFull) && tries < 2; tries++ { // a pending block that one wait releases may take a new stamp
+		if err = st.awaitForSpill(d, work); err == nil {
+			st.sweepHost(c)
+			work, elsewhere = st.freedOnHost(c)
+			host.Shut = tries == 0 && elsewhere > worthAWait
+			err = st.try(d, job, true)
 		}
 	}
 	if err == nil {
@@ -112,8 +113,56 @@ func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffe
 	return Buffer{}, err
 }
 
+// worthAWait is the memory of other streams that a spill waits for, rather than take as much again from the host.
+const worthAWait = 16 << 20
+
+// gather brings the device's freed memory within the reach of a demand's cache. The earlier steps leave
+// that memory alone if it cannot be enough, but a spill wants all of it. It drops the heap's lock at times.
+func (st *State) gather(d Demand) error {
+	for waits := 0; ; waits++ {
+		if _, err := st.borrow(d, d.Size, nil); err != nil {
+			return err
+		}
+		var work timeline.Fences
+		var left int64 // mostly pending blocks, which only their own stream can borrow
+		for _, donor := range st.listed {
+			if donor != d.Cache && !donor.KeepsIdle() && !donor.Account.Suspended() {
+				donor.Exclusive(func() {
+					st.eachBusy(donor, func(bytes int64, fences timeline.Fences) {
+						work.Merge(fences)
+						left += bytes
+					})
+				})
+			}
+		}
+		if left <= worthAWait || waits == 2 {
+			break
+		}
+		if err := st.awaitForSpill(d, waitable(work)); err != nil {
+			return err
+		}
+		st.sweep(d.Cache, true)
+	}
+	st.splitIntact(d.Cache)
+	st.freeIdlePlain(0, 0)
+	return nil
+}
+
+// waitable leaves out the work that nobody may wait for: collectives, and that of a stream which other code is capturing.
+func waitable(work timeline.Fences) timeline.Fences {
+	work.Sort()
+	return slices.DeleteFunc(work, func(f timeline.Fence) bool { return f.Collective() || !f.NeedsWholeDevice() && f.Seal() != nil })
+}
+
+func (st *State) awaitForSpill(d Demand, work timeline.Fences) error {
+	for _, f := range work {
+		_ = f.Insist() // with no event, a wait for the whole device stalls other threads' launches too
+	}
+	return st.Await(d.Context, work...)
+}
+
 // placeSpilled serves a request with host pages. The caller holds the cache's lock.
-func (st *State) placeSpilled(c *Cache, request arena.Request) (Buffer, error) {
+func (st *State) placeSpilled(c *Cache, request arena.Request, host pages.Source) (Buffer, error) {
 	request.Thorough = true
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: true, Source: homeSource{st, c.Account}}
 	// While other pools hold memory, the second limit may allow the pool less than the idle pages.
@@ -130,7 +179,7 @@ func (st *State) placeSpilled(c *Cache, request arena.Request) (Buffer, error) {
 	spare := st.store.Spare(c.Account)
 	// The driver may give less than it calls free, and other processes may take the rest meanwhile.
 	for _, growth := range [...]int64{onDevice, surelyFree(onDevice), -spare} {
-		if ref, err = st.home.Spill(job, min(allowed, min(underLimit, growth)+spare), pages.HostSource{Store: &st.store}); !isShortage(err) {
+		if ref, err = st.home.Spill(job, min(allowed, min(underLimit, growth)+spare), host); !isShortage(err) {
 			break
 		}
 	}
@@ -184,25 +233,23 @@ func (st *State) sweepHost(except *Cache) {
 	})
 }
 
-// workOnHost returns the work that keeps freed host memory from a sweep, but for what waits for a collective.
-func (st *State) workOnHost() (work timeline.Fences) {
+// freedOnHost returns the freed host memory that all caches but one still have, and the work that keeps it from a sweep.
+func (st *State) freedOnHost(except *Cache) (work timeline.Fences, bytes int64) {
 	st.eachOnHost(func(c *Cache) {
-		if c.KeepsIdle() || c.Account.Suspended() {
-			return
+		if c != except && !c.KeepsIdle() && !c.Account.Suspended() {
+			if freed := c.FreedOnHost(&work); freed > 0 {
+				work.Merge(c.busyUntil)
+				bytes += freed
+			}
 		}
-		work.Merge(c.busyUntil)
-		for _, hole := range c.HostHoles() {
-			work.Add(c.After(hole))
-		}
-		c.EachPending(func(_ int64, others timeline.Fences, own timeline.Fence) {
-			work.Merge(others)
-			work.Add(own)
-		})
 	})
-	work.Sort()
-	return slices.DeleteFunc(work, func(f timeline.Fence) bool {
-		return f.Collective() || !f.NeedsWholeDevice() && f.Seal() != nil // other code may be capturing its stream
-	})
+	return waitable(work), bytes
+}
+
+// workOnHost returns the work that keeps any freed host memory from a sweep.
+func (st *State) workOnHost() timeline.Fences {
+	work, _ := st.freedOnHost(nil)
+	return work
 }
 
 // releaseIdleHost gives the host pages that no cache owns back to the driver.

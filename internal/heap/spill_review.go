@@ -1,13 +1,10 @@
 package heap
 
 import (
-	"context"
-	"slices"
 	"time"
 
 	"github.com/gpumem/gpumem/internal/blame"
 	"github.com/gpumem/gpumem/internal/mem/arena"
-	"github.com/gpumem/gpumem/internal/stream/timeline"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -21,7 +18,7 @@ const reviewPeriod = 30 * time.Second
 type spills struct {
 	caches []*Cache // those that may have host memory
 	count  int64
-	// recentPeak is the most host memory that a cache was using at a spill since the last review.
+	// recentPeak is the most host memory that was in use at a spill since the last review.
 	recentPeak int64
 	// reviews counts the reviews that each spilled buffer has been live at.
 	reviews map[arena.Life]int
@@ -54,13 +51,14 @@ func (st *State) noteSpill(b Buffer, request arena.Request) {
 		if spilled.onHost = c.SpilledOf(b.Record()); spilled.onHost > 0 && spilled.site != 0 {
 			c.SetSite(b.Record(), spilled.site)
 		}
-		st.spills.recentPeak = max(st.spills.recentPeak, c.Spilled())
 	})
 	st.scheduleReview()
 	if spilled.onHost == 0 {
 		return
 	}
-	st.spills.count++
+	var inUse int64
+	st.eachOnHost(func(c *Cache) { inUse += c.Spilled() })
+	st.spills.count, st.spills.recentPeak = st.spills.count+1, max(st.spills.recentPeak, inUse)
 	if !h.everSpilled.Swap(true) {
 		st.warn(spilled, "gpumem: a buffer has spilled to the host, which is slow. Run code that relies on the "+
 			"out-of-memory error, such as a batch-size finder, under gpumem.no_spill() or with spill off")
@@ -90,19 +88,16 @@ func (h *Heap) ReviewSpills() {
 		if s.timer != nil {
 			s.timer.Stop()
 		}
-		idle := st.store.HostBytes().Current > 2*s.recentPeak
-		if s.timer, s.recentPeak = nil, 0; idle {
-			// As a trim does, it waits only for work that would never be seen to end otherwise.
-			work := slices.DeleteFunc(st.workOnHost(), func(f timeline.Fence) bool { return !f.NeedsWholeDevice() })
-			if len(work) > 0 && !h.Device.Capturing() {
-				_ = st.Await(context.Background(), work...) // after a failure, the next review tries again
-			}
-			if err := h.Err(); err != nil {
-				return err
-			}
+		if st.store.HostBytes().Current > 2*s.recentPeak {
 			st.sweepHost(nil)
 			st.releaseIdleHost()
+			// A wait for the whole device would block the program's launches, which a collective may be waiting for.
+			// A context event blocks nothing, and a later review sees it pass. During a capture, that review asks again.
+			for _, f := range st.workOnHost() {
+				_ = f.Insist()
+			}
 		}
+		s.timer, s.recentPeak = nil, 0
 		largest, count := st.stayers()
 		if st.scheduleReview(); count > 0 {
 			st.warn(largest, "gpumem: a spilled buffer is still on the host, and slows every step that uses it. "+

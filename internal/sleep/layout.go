@@ -104,10 +104,7 @@ func (s *Sleeper) resume(ctx context.Context, st *heap.State, group []*heap.Pool
 	all := distinctPages(layouts)
 	onDevice, _ := pages.ByPlace(all)
 	return st.Satisfy(heap.Demand{Size: pages.SizeOf(onDevice), Pool: payer, Stream: snapshot.NoStream, Context: ctx}, func(bool) error {
-		if err := st.Resume(payer, all); err != nil {
-			return err
-		}
-		return fill(st, layouts, s.toRestore(st, group))
+		return st.Resume(payer, all, func() error { return fill(st, layouts, s.toRestore(st, group)) })
 	})
 }
 

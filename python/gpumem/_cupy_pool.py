@@ -8,6 +8,7 @@ import gc
 import operator
 import sys
 import threading
+import time
 
 import cupy
 
@@ -23,6 +24,9 @@ _get_hooks = cupy.cuda.memory_hook.get_memory_hooks
 # The id of gpumem's pool on each device where CuPy has allocated. Opening one makes a context.
 ids: dict[int, int] = {}
 _lock = threading.RLock()  # keeps a new limit from being missed by a pool that is being opened
+
+# A step can spill hundreds of arrays, and a collection takes milliseconds. After one that did not help, spills skip it until this time.
+_next_collection = 0.0
 
 
 def _usage() -> _library.PoolUsage:
@@ -83,10 +87,17 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
 
     def _recover(self, memory: Memory, status: int, named: int = 0) -> None:
         """Takes the status of a first try to fill a Memory. After a failure it tries again, or raises the error."""
-        if status in (_library.ERROR_OUT_OF_MEMORY, _library.ERROR_WOULD_SPILL):
-            gc.collect()  # as CuPy's own pool does
-            super().free_all_blocks()
+        global _next_collection
+        if status == _library.ERROR_WOULD_SPILL and time.monotonic() < _next_collection:
             status = _cupy_native.fill(self, memory, named, _spill.site())
+        if status in (_library.ERROR_OUT_OF_MEMORY, _library.ERROR_WOULD_SPILL):
+            began = time.monotonic()
+            gc.collect()  # as CuPy's own pool does
+            took = time.monotonic() - began
+            super().free_all_blocks()
+            if (status := _cupy_native.fill(self, memory, named, None)) == _library.ERROR_WOULD_SPILL:
+                _next_collection = time.monotonic() + 10 * took
+                status = _cupy_native.fill(self, memory, named, _spill.site())
         if status:
             message = _library.load().last_error()
             if status == _library.ERROR_OUT_OF_MEMORY:

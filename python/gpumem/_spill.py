@@ -1,14 +1,11 @@
 """Spill to the host."""
 
 import contextlib
-import sys
-import threading
-import traceback
-from collections.abc import Iterator
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
 
 from . import _library
-
-_LIBRARIES = ("gpumem", "torch", "cupy", "cupyx")
 
 
 def set_spill(size: int | None) -> None:
@@ -33,14 +30,14 @@ def no_spill() -> Iterator[None]:
         _library.load().call("pause_spill", -1)
 
 
+@functools.cache
+def site_writer() -> Callable[[object, ctypes.c_size_t], object]:
+    """Returns the function of _site.c, which writes the line of the program that is allocating."""
+    return ctypes.PyDLL(str(_library.path("site.so"))).gpumem_write_site
+
+
 def site() -> bytes:
-    """Returns the line of the program that is allocating. A backward pass has none, so it gets the main thread's."""
-    # A variable that held this call's own frame would make a cycle, which would keep the callers' tensors alive.
-    starts = [sys._getframe(1)]
-    if (main := threading.main_thread().ident) and main != threading.get_ident():
-        starts += [frame for thread, frame in sys._current_frames().items() if thread == main]
-    for start in starts:
-        for frame, line in traceback.walk_stack(start):
-            if str(frame.f_globals.get("__name__")).partition(".")[0] not in _LIBRARIES:
-                return f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}".encode(errors="replace")
-    return b""
+    """Returns that line."""
+    text = ctypes.create_string_buffer(512)
+    site_writer()(text, ctypes.c_size_t(len(text)))
+    return text.value

@@ -31,14 +31,6 @@ def _check() -> None:
         _torch_settings.say(f"trying PyTorch {torch.__version__}, which is untested; {_SUPPORTED} are supported")
 
 
-def _copy_site(text: int, room: int) -> None:
-    site = _spill.site()[-(room - 1) :] + b"\0"
-    ctypes.memmove(text, site, len(site))
-
-
-_write_site = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(_copy_site)
-
-
 def install() -> None:
     """Builds the backend if need be, and puts it in place of PyTorch's allocator."""
     _backend()
@@ -60,7 +52,7 @@ def _backend() -> ctypes.CDLL:
     if not backend.gpumem_torch_install(os.fsencode(library)):
         raise Error(_TOO_LATE)
     _torch_patches.apply(backend)
-    backend.gpumem_torch_set_site_writer(_write_site)
+    backend.gpumem_torch_set_site_writer(_spill.site_writer())
     backend.gpumem_torch_prepare_sleep.restype = ctypes.c_int64
     if _report.wanted():
         torch.cuda._lazy_call(_record_for_report)  # recording now would start CUDA

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import subprocess
 import tempfile
 import threading
 
@@ -76,3 +77,19 @@ def test_the_launcher_passes_the_size_on_and_refuses_a_forgotten_one(python):
     assert python("-m", "gpumem", "--spill", "16GiB", "-c", code).stdout == "16GiB\n"
     result = python("-m", "gpumem", "--spill", "train.py", "--epochs", "3")
     assert (result.returncode, result.stderr) == (1, "gpumem: --spill needs a size, such as 16GiB, and got 'train.py'\n")
+
+
+def test_naming_the_line_inside_an_operator_loses_no_signal(python, tmp_path):
+    source = "#include <signal.h>\nvoid operate(void (*write)(char *, unsigned long), char *text) { raise(SIGINT); write(text, 512); }"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "operator.so"], input=source, text=True, check=True)
+    code = f"""
+import ctypes, signal
+from gpumem import _spill
+signal.signal(signal.SIGINT, signal.default_int_handler)
+text = ctypes.create_string_buffer(512)
+try:
+    ctypes.CDLL("{tmp_path}/operator.so").operate(_spill.site_writer(), text)
+except KeyboardInterrupt:
+    print(text.value.decode())
+"""
+    assert python("-c", code).stdout == "<string>:7 in <module>\n"

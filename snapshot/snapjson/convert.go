@@ -40,7 +40,7 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 		return request{r.Time, r.Size, r.Pool, stream(r.Stream), encodeSite(r.Site)}
 	}
 	w.Sites = convert(s.Sites, encodeSite)
-	w.Peak = peak{encodeRequest(s.Peak.Request), s.Peak.Reserved, s.Peak.Live}
+	w.Peak = peak{encodeRequest(s.Peak.Request), s.Peak.Reserved, s.Peak.Live, s.Peak.Host}
 	if f := s.Failure; f != nil {
 		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count, f.RunPeak}
 	}
@@ -76,7 +76,7 @@ func (w *wireSnapshot) decode() (*snapshot.Snapshot, error) {
 		Source:       w.Source,
 		Steps:        w.Steps,
 		StackRate:    w.StackRate,
-		Peak:         snapshot.Peak{Request: w.decodeRequest(w.Peak.request), Reserved: w.Peak.Reserved, Live: w.Peak.Live},
+		Peak:         snapshot.Peak{Request: w.decodeRequest(w.Peak.request), Reserved: w.Peak.Reserved, Live: w.Peak.Live, Host: w.Peak.Host},
 		Time:         w.Time,
 		Device:       w.Device.decode(),
 		Pools:        convert(w.Pools, func(p pool) snapshot.Pool { return snapshot.Pool(p) }),

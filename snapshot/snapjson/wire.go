@@ -65,6 +65,7 @@ type peak struct {
 	request
 	Reserved int64 `json:"reserved"`
 	Live     int64 `json:"live"`
+	Host     int64 `json:"host,omitzero"`
 }
 
 type device struct {

@@ -45,8 +45,8 @@ func unstitched(history []snapshot.Event) []snapshot.Event {
 		case snapshot.Piece:
 			continue
 		case snapshot.Alloc:
-			pieces := piecesOf(e, history[i+1:])
-			if len(pieces) > 0 {
+			if i+1 < len(history) && history[i+1].Action == snapshot.Piece {
+				pieces := piecesOf(e, history[i+1:])
 				piecesAt[e.Addr] = pieces
 				plain = append(plain, pieces...)
 				continue
@@ -66,7 +66,7 @@ func unstitched(history []snapshot.Event) []snapshot.Event {
 	return plain
 }
 
-// piecesOf returns an Alloc for each Piece that comes next, with its part of the
+// piecesOf returns an Alloc for each Piece on the device that comes next, with its part of the
 // requested size.
 func piecesOf(alloc snapshot.Event, next []snapshot.Event) (pieces []snapshot.Event) {
 	left := alloc.Size
@@ -76,7 +76,9 @@ func piecesOf(alloc snapshot.Event, next []snapshot.Event) (pieces []snapshot.Ev
 		}
 		alloc.Addr, alloc.Size = e.Addr, min(e.Size, left)
 		left -= alloc.Size
-		pieces = append(pieces, alloc)
+		if e.Stream != snapshot.NoStream {
+			pieces = append(pieces, alloc)
+		}
 	}
 	return pieces
 }

@@ -8,7 +8,6 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
-	"github.com/gpumem/gpumem/internal/core"
 	graphs "github.com/gpumem/gpumem/internal/graph"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
@@ -53,7 +52,7 @@ func (s *Service) allocate(on Stream, size uint64, from ID, request arena.Reques
 	if errors.Is(err, alloc.ErrOutOfMemory) && !errors.Is(err, heap.ErrWouldSpill) {
 		d.failures.Inc()
 		if failure, ok := errors.AsType[*alloc.OutOfMemoryError](err); ok && s.Monitor != nil {
-			failure.Processes = core.ProcessesOn(s.Monitor(), d.heap.Device.UUID)
+			failure.Processes = d.processes()
 		}
 	}
 	return p, err
@@ -106,7 +105,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, request arena.Request) (
 			}
 		}
 		var b heap.Buffer
-		err = named.withinLimit(request, func() error {
+		err = named.withinLimit(request, func(request arena.Request) error {
 			return d.withRetry(func() error {
 				return d.withShelves(request, named, func(request arena.Request) (err error) {
 					b, err = serve(st.lease, request, named, source)

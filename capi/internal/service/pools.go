@@ -237,9 +237,9 @@ func growthFor(liveLimit int64) int64 {
 }
 
 // withinLimit calls allocate if the pool's limit on live bytes allows a request. A nil pool has none.
-func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
+func (p *pool) withinLimit(request arena.Request, allocate func(arena.Request) error) error {
 	if p == nil || p.liveLimit.Load() == 0 || request.N == 0 {
-		return allocate()
+		return allocate(request)
 	}
 	p.admitting.Lock()
 	defer p.admitting.Unlock()
@@ -251,13 +251,19 @@ func (p *pool) withinLimit(request arena.Request, allocate func() error) error {
 	if limit > 0 && live+request.Size() > limit {
 		return fmt.Errorf("%w: requested %d bytes, but pool %q has %d live and a limit of %d", alloc.ErrOutOfMemory, request.Size(), p.name, live, limit)
 	}
-	err := allocate()
-	if limit == 0 || !errors.Is(err, alloc.ErrOutOfMemory) || p.handle.SetLimit(0) != nil {
+	first := request
+	if limit > 0 {
+		first.Means = arena.Tentative
+	}
+	if err := allocate(first); !errors.Is(err, heap.ErrBeyondMeans) {
+		return err
+	}
+	if err := p.handle.SetLimit(0); err != nil {
 		return err
 	}
 	// Its live bytes are within their limit, so the pool may have the pages that they need.
 	defer func() { report(p.handle.SetLimit(growthFor(limit))) }()
-	return allocate()
+	return allocate(request)
 }
 
 // Usage is a gpumem_pool_usage.

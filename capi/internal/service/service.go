@@ -69,9 +69,10 @@ type device struct {
 	heap   *heap.Heap
 	opened atomic.Bool
 
-	recent   atomic.Pointer[stream] // saves looking in streams, and so taking mu
-	failures atomic.Int64
-	room     shelfRoom
+	recent    atomic.Pointer[stream] // saves looking in streams, and so taking mu
+	failures  atomic.Int64
+	room      shelfRoom
+	lastUsers atomic.Pointer[users]
 	// hadElastic is set by the first elastic buffer, which the counts of external buffers leave out.
 	hadElastic atomic.Bool
 	// scratchCalls counts the calls in progress that record, lend or launch, which the allocator

@@ -67,6 +67,7 @@ const mostGrants = 6
 // the heap grow, and a large buffer is placed as it would be without them. But if that alone served a small request,
 // the cache is too small to keep each size on a shelf, and the next one that misses may take more memory instead.
 func (d *device) withShelves(request arena.Request, named *pool, serve func(arena.Request) error) (err error) {
+	allowed := request.Means
 	within := func(means arena.Means) (settled bool) {
 		request.Means = means
 		err = serve(request)
@@ -88,7 +89,7 @@ func (d *device) withShelves(request arena.Request, named *pool, serve func(aren
 		}
 	}
 	d.catchUp()
-	within(arena.AnyMeans)
+	within(allowed)
 	return err
 }
 

@@ -4,11 +4,14 @@ package service
 
 import (
 	"cmp"
+	"time"
 
 	"github.com/gpumem/gpumem/cuda"
+	"github.com/gpumem/gpumem/internal/core"
 	"github.com/gpumem/gpumem/internal/heap"
 	"github.com/gpumem/gpumem/internal/mem/arena"
 	"github.com/gpumem/gpumem/internal/mem/pages"
+	"github.com/gpumem/gpumem/snapshot"
 )
 
 // Counter is a gpumem_counter.
@@ -65,4 +68,20 @@ func (s *Service) ResetTotals(ordinal cuda.Device) error {
 		d.heap.Inspect(func(st *heap.State) { st.ResetCounters(func(c *Counter) { c.Added, c.Removed = 0, 0 }) })
 		return nil
 	})
+}
+
+// users are a device's processes, as of some time.
+type users struct {
+	list []snapshot.Process
+	at   time.Time
+}
+
+// processes returns who uses the device. A caller that probes for a size fails many times in a row, so an answer lasts a second.
+func (d *device) processes() []snapshot.Process {
+	last := d.lastUsers.Load()
+	if last == nil || time.Since(last.at) > time.Second {
+		last = &users{core.ProcessesOn(d.service.Monitor(), d.heap.Device.UUID), time.Now()}
+		d.lastUsers.Store(last)
+	}
+	return last.list
 }

@@ -90,6 +90,7 @@ type Arena struct {
 	Serial uint64
 	// size is the bytes in its segments on the device, and hostSize in those of class Host.
 	size, hostSize int64
+	spilled        int64 // the part of hostSize that is not free
 	smallBytes     int64 // the part of size that is of class Small
 
 	// beforeLane is after the previous lives of the buffers that were live when line
@@ -193,7 +194,7 @@ func (a *Arena) Stream() snapshot.StreamID {
 // Close forgets every block, so that each later call misses or fails.
 func (a *Arena) Close() {
 	a.set.Reset()
-	a.parking, a.size, a.hostSize, a.smallBytes = parking{}, 0, 0, 0
+	a.parking, a.size, a.hostSize, a.spilled, a.smallBytes = parking{}, 0, 0, 0, 0
 	a.Watch(nil, 0)
 	a.byAddress, a.landmarks = nil, nil
 }
@@ -278,6 +279,7 @@ type Means uint8
 // The means, from the most to the least.
 const (
 	AnyMeans   Means = iota
+	Tentative        // the same, but a failure is not recorded, since the caller will lift a limit and ask again
 	NoPressure       // it fails where memory is short
 	HitOnly          // it fails where the cache has no block
 )
@@ -340,6 +342,9 @@ func (a *Arena) begin(i blocks.Index, r Request) Ref {
 	b.Site = 0
 	a.setSlack(i, uint32(b.Size-r.N))
 	a.count(r.N)
+	if a.hostSize > 0 {
+		a.countSpilled(i)
+	}
 	if a.watched {
 		a.sawAlloc(i, b, r)
 	}

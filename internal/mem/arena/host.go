@@ -2,6 +2,7 @@ package arena
 
 import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
+	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
 // Memory that has spilled to the host lies in segments of class Host. No pool pays for them, and they
@@ -11,14 +12,14 @@ import (
 func (a *Arena) HostSize() int64 { return a.hostSize }
 
 // Spilled returns the part of [Arena.HostSize] that is not free.
-func (a *Arena) Spilled() int64 {
-	bytes := a.hostSize
-	if bytes > 0 {
-		for hole := range a.LargestHoles(blocks.Host, blocks.Granule) {
-			bytes -= hole.Size
-		}
+func (a *Arena) Spilled() int64 { return a.spilled }
+
+// countSpilled counts a new buffer's host memory. It gives such a buffer a note, so that its free comes to [Arena.release].
+func (a *Arena) countSpilled(i blocks.Index) {
+	if bytes := a.SpilledOf(i); bytes > 0 {
+		a.note(i)
+		a.spilled += bytes
 	}
-	return bytes
 }
 
 // SpilledOf returns how many of a live or parked block's bytes are on the host.
@@ -34,12 +35,28 @@ func (a *Arena) SpilledOf(i blocks.Index) (bytes int64) {
 // HostHoles is [Arena.Holes] for host memory.
 func (a *Arena) HostHoles() []Hole { return a.holes(nil, a.Grain, blocks.Host) }
 
+// FreedOnHost returns the host memory that is in holes or pending, and adds the fences of the work on it.
+func (a *Arena) FreedOnHost(work *timeline.Fences) (bytes int64) {
+	for _, hole := range a.HostHoles() {
+		work.Add(a.After(hole))
+		bytes += hole.Size
+	}
+	for i := range a.pending.All {
+		if onHost := a.SpilledOf(i); onHost > 0 && !a.Held(i) {
+			work.Merge(a.peek(i).fences)
+			work.Add(a.Past(i))
+			bytes += onHost
+		}
+	}
+	return bytes
+}
+
 // Unspill makes a segment of class Host an ordinary one, once device pages have taken the place of
 // its own. It may join the segments beside it. The caller holds the heap's lock too.
 func (a *Arena) Unspill(s *Segment) {
 	a.resize(-s.Size, blocks.Host)
 	a.resize(s.Size, blocks.Large)
-	a.set.SetClass(s.Owner.Run, blocks.Large)
+	a.spilled -= a.set.SetClass(s.Owner.Run, blocks.Large)
 	s.Owner.Class = blocks.Large
 	join := func(first, second *Segment) {
 		a.shared.Index.Delete(second)

@@ -206,6 +206,9 @@ func (a *Arena) settle(i blocks.Index, n *note) {
 func (a *Arena) release(i blocks.Index, n *note) {
 	b := a.set.At(i)
 	a.countParked(n, -1)
+	if a.spilled > 0 {
+		a.spilled -= a.SpilledOf(i)
+	}
 	a.spareNotes = append(a.spareNotes, b.Note)
 	if n.alias == nil {
 		a.put(i, b.Stamp)

@@ -9,7 +9,6 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/mem/pages"
 	"github.com/gpumem/gpumem/internal/stream/timeline"
-	"github.com/gpumem/gpumem/segments"
 	"github.com/gpumem/gpumem/snapshot"
 )
 
@@ -65,9 +64,14 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
 	}
 	a.log(snapshot.Alloc, b, r.Tag)
 	if b.Note != 0 {
-		a.Backing(i, func(piece segments.Span) {
-			a.events.Add(snapshot.Event{Action: snapshot.Piece, Addr: uint64(piece.Addr), Size: piece.Size})
-		})
+		for _, part := range a.parts(i) {
+			piece := a.set.At(part)
+			e := snapshot.Event{Action: snapshot.Piece, Addr: uint64(piece.Addr), Size: piece.Size}
+			if piece.Class == blocks.Host {
+				e.Stream = snapshot.NoStream
+			}
+			a.events.Add(e)
+		}
 	}
 }
 

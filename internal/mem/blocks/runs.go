@@ -67,14 +67,17 @@ func (s *Set) Alone(i Index) bool {
 	return s.all[b.Prev].State == Edge && s.all[b.Next].State == Edge
 }
 
-// SetClass moves all of a run's blocks to a class.
-func (s *Set) SetClass(run Run, class Class) {
+// SetClass moves all of a run's blocks to a class, and returns the bytes of those that are not free.
+func (s *Set) SetClass(run Run, class Class) (taken int64) {
 	for i := s.all[run.Head].Next; i != run.Tail; i = s.all[i].Next {
 		b := &s.all[i]
 		if b.Class = class; b.State == Free {
 			s.rebin(i, b)
+		} else {
+			taken += b.Size
 		}
 	}
+	return taken
 }
 
 // Join makes one run of two that have the same class, and whose addresses meet.

@@ -34,6 +34,13 @@ func ByPlace(all []*Page) (onDevice, onHost []*Page) {
 	return onDevice, onHost
 }
 
+// KeepOnHost makes host pages again of those that [Store.Resume] had brought to the device, and that are suspended once more.
+func KeepOnHost(pages []*Page) {
+	for _, p := range pages {
+		p.onHost = p.suspended()
+	}
+}
+
 // SetHostLimit changes the most host memory to take. 0 allows none. Pages that exist stay.
 func (s *Store) SetHostLimit(bytes int64) error {
 	if bytes > 0 && !s.host.options.OnHost {
@@ -79,12 +86,16 @@ func (s *Store) HostLimit() int64 { return s.host.limit }
 func (s *Store) HostBytes() Counter { return s.host.bytes }
 
 // HostSource is the [Source] of a store's host pages. It keeps no spare ones.
-type HostSource struct{ *Store }
+type HostSource struct {
+	*Store
+	// Shut makes it give none.
+	Shut bool
+}
 
 // Take implements [Source].
 func (s HostSource) Take(lengths []int64, _ int64) ([]*Page, error) {
 	total := Sum(lengths)
-	if s.host.bytes.Current+total > s.host.limit {
+	if s.Shut || s.host.bytes.Current+total > s.host.limit {
 		return nil, ErrHostFull
 	}
 	pages := make([]*Page, total/UnitSize)

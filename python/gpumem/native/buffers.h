@@ -66,7 +66,7 @@ inline void deleter(void* buffer) {
   api().free_quickly(buffer);
 }
 
-// Writes where Python's code is. It takes Python's lock.
+// The function of _site.c. It takes Python's lock.
 inline void (*write_site)(char* text, size_t room) = nullptr;
 
 inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
