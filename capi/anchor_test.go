@@ -91,7 +91,8 @@ func TestUnannouncedGraphsInputLeavesOnlyForItsOwnLibrary(t *testing.T) {
 		p, err := c.Alloc(c.undeclared(0), inputSize, pool, 0)
 		if err == nil {
 			c.must(errors.Join(c.Free(p, 0), c.TrimFor(c.pool("nobody's", service.EagerPool), 0)))
-		} else if !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "64MiB that other pools have freed and a graph may still use") {
+		} else if !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "64MiB that other pools have freed and a graph may still use") ||
+			!strings.Contains(err.Error(), "because graphs kept") {
 			c.t.Fatal(err)
 		}
 	}

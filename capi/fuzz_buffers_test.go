@@ -27,6 +27,7 @@ type buffer struct {
 	elastic, unbacked bool
 	homeless          bool // its stream has been retired since
 	shared            bool // it has been given to use
+	onHost            bool // it has spilled whole, so the history leaves it out
 	recycled          bool // its pool had to reuse it at once, so a peer's open capture does not keep it
 }
 
@@ -180,7 +181,7 @@ func (m *machine) allocate(slot int, s *stream, size int64, named *pool, way str
 	if !b.pool.apart() {
 		m.checkDefaultLimit(s.Device)
 	}
-	if b.counted() {
+	if b.onHost = whollyOnHost(b.addr); b.counted() {
 		m.tag(b, "alloc", tag)
 	}
 	if s.graph != nil && b.graph != nil {
@@ -396,6 +397,9 @@ func (m *machine) back(a args) bool {
 		return false
 	}
 	allowed := append(m.ifShort(s.Device, b.pool, b.size), m.ifCapturing()...)
+	if m.devices[s.Device].budgeted { // a budget keeps room for the buffers that were live at its end, also once they are freed
+		allowed = append(allowed, ctable.OutOfMemory)
+	}
 	if m.ok(func() error { return table.ElasticBack(b.addr, s.Stream, 0, b.size) }, allowed...) {
 		b.unbacked = false
 		m.eager.set(b, []access{m.accessed(s)})

@@ -97,6 +97,7 @@ type device struct {
 
 	limit, defaultLimit int64
 	reservedAtLimit     int64 // the most that was reserved when either was set
+	budgeted            bool
 }
 
 // An outcome is what became of a script.

@@ -108,5 +108,6 @@ func (m *machine) budget(a args) bool {
 	// An empty warm-up sets nothing aside, so that later steps have the room that the model expects.
 	must(table.BudgetBegin(s.Device))
 	must(table.BudgetEnd(s.Device, &bytes))
+	m.devices[s.Device].budgeted = true
 	return true
 }

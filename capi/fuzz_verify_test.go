@@ -14,6 +14,8 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/cuda"
 	"github.com/gpumem/gpumem/internal/core"
+	"github.com/gpumem/gpumem/internal/heap"
+	"github.com/gpumem/gpumem/internal/mem/blocks"
 	"github.com/gpumem/gpumem/internal/testing/ctable"
 )
 
@@ -37,9 +39,21 @@ func (m *machine) count(b *buffer, sign int64) {
 }
 
 func (m *machine) tag(b *buffer, action string, tag uint64) {
-	if d := &m.devices[b.home.Device]; m.history {
+	if d := &m.devices[b.home.Device]; m.history && !b.onHost {
 		d.tagged = append(d.tagged, ctable.Event{Action: action, Tag: tag})
 	}
+}
+
+func whollyOnHost(p cuda.DevicePtr) (is bool) {
+	for _, a := range current.Load().Allocators() {
+		if b, err := (*core.Allocator)(a).Heap().Lookup(p); err == nil {
+			must(b.With(func(c *heap.Cache, i blocks.Index) error {
+				is = c.SpilledOf(i) == c.At(i).Size
+				return nil
+			}))
+		}
+	}
+	return is
 }
 
 func (m *machine) setHistory(args) bool {

@@ -35,7 +35,7 @@ func (d *device) adviseOnCause(v *verdict, s blame.Shortage) {
 		return // nothing else would make it fit
 	}
 	switch v.Cause {
-	case blame.HugeRequest:
+	case blame.HugeRequest, blame.Budget:
 		v.advise("%s", v.Cause.Remedy())
 	case blame.LiveData:
 		if s.Ceiling > 0 && s.Spare() < 0 {

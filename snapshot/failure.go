@@ -41,6 +41,8 @@ type Failure struct {
 	// DeviceFree is what the driver called free, and Outside what other code and
 	// other processes held. Each is -1 if unknown.
 	DeviceFree, Outside int64
+	// Budget is the free memory that a budget kept from the request, which was for an elastic buffer.
+	Budget int64
 	// Count is the number of failures so far, with this one.
 	Count int64
 	// RunPeak is the most bytes that the whole run would have had live. Only a replay

@@ -56,7 +56,7 @@ func (s *Snapshot) Validate() error {
 
 func (f *Failure) valid() bool {
 	u := f.Usage
-	sizes := []int64{u.Reserved, u.Live, u.Padding, u.Pending, u.Held, u.Scratch, u.Stranded, u.Idle, u.Asleep, u.Spilled, f.DeviceFree + 1, f.Outside + 1}
+	sizes := []int64{u.Reserved, u.Live, u.Padding, u.Pending, u.Held, u.Scratch, u.Stranded, u.Idle, u.Asleep, u.Spilled, f.Budget, f.DeviceFree + 1, f.Outside + 1}
 	return bounds.has(f.Bound) && min(f.Size, f.Limit, f.Count, f.RunPeak, slices.Min(sizes)) >= 0 && slices.Max(sizes) <= addressSpace+1
 }
 

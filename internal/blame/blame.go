@@ -21,6 +21,7 @@ const (
 	PendingFrees  Cause = "pending"
 	Graphs        Cause = "graphs"
 	OtherUsers    Cause = "outside"
+	Budget        Cause = "budget"
 )
 
 // wording has what each cause says of its bytes, and the first thing to try.
@@ -34,6 +35,7 @@ var wording = map[Cause]struct{ because, remedy string }{
 	PendingFrees: {"%s was pending: freed, but still waiting for other streams", "Wait for the streams that use freed buffers, and try again."},
 	Graphs:       {"graphs kept %s", "Delete the graphs that are no longer launched, and let the others share one pool."},
 	OtherUsers:   {"%s was in use outside the allocator", "Stop or limit the other users of the device."},
+	Budget:       {"the budget keeps %s for other work", "Back no more of the elastic buffers than the budget gave, or make a new budget."},
 }
 
 // Remedy returns a sentence that says what to try.
@@ -59,6 +61,10 @@ func Of(f snapshot.Failure) Shortage {
 		s.Ceiling, s.Others = f.Limit, max(0, f.Outside)
 	}
 	s.Unused = max(0, s.Ceiling-s.Others-s.Usage.Reserved)
+	if f.Budget > 0 && s.Size <= s.Unused+s.Usage.Idle {
+		s.Cause, s.bytes = Budget, f.Budget
+		return s
+	}
 	// The allocator keeps idle memory when even that would not make a request fit. If
 	// it would have, then the request could not use it, so it was stranded.
 	if u := &s.Usage; s.Size <= s.Unused+u.Idle {

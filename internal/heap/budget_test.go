@@ -58,7 +58,7 @@ func TestABudgetKeepsAStepsMemoryFromTheCache(t *testing.T) {
 	srv.Churn(srv.s, 200*mib) // loading is no part of the working set
 	testalloc.Equal(t, "the budget", srv.budget(t), kvBytes)
 	testalloc.Equal(t, "available", srv.available(), kvBytes-4*mib)
-	if err := srv.kv.Grow(srv.s, kvBytes+1); !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "74MiB that the budget keeps") {
+	if err := srv.kv.Grow(srv.s, kvBytes+1); !errors.Is(err, alloc.ErrOutOfMemory) || !strings.Contains(err.Error(), "74MiB that the budget keeps for other work. It failed because the budget keeps 74MiB") {
 		t.Errorf("growing past the budget: got error %v", err)
 	}
 	srv.Must(srv.kv.Grow(srv.s, kvBytes))

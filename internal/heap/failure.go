@@ -24,7 +24,9 @@ type Failure struct {
 // explain makes the error for a demand that could not be met. It drops the heap's lock.
 func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	f := Failure{Requested: d.Size, Pool: d.Pool.account.Pool, Reason: shortage.Error(), Stats: st.Stats()}
+	var forWork, forGraphs int64 // free memory that the request could not have
 	if kept := st.keptForWork(); d.Elastic && kept > 0 && shortage != pages.OverPoolLimit {
+		forWork = kept
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
 	if !d.Pool.account.SharesLimit(&st.defaultPool.account) { // the second limit does not bind it
@@ -32,11 +34,12 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	}
 	countsAllPools := shortage == pages.DeviceFull || shortage == pages.OverLimit && f.Stats.Limit == st.store.Limit()
 	if kept := st.anchoredFrom(d.Pool); kept > 0 && countsAllPools {
+		forGraphs = kept
 		f.Reason += fmt.Sprintf(", counting %dMiB that other pools have freed and a graph may still use (delete the graph, or empty those pools' caches)", kept>>20)
 	}
 	f.DeviceFree, f.Outside, _ = st.DeviceUse()
 	f.Stranded = st.stranded(f.Stats.Cached)
-	st.keepFailure(f, shortage)
+	st.keepFailure(f, shortage, forWork, forGraphs)
 	verdict := blame.Of(*st.latestFailure)
 	f.Cause, f.Advice = verdict.Because(blame.Mebibytes), verdict.Cause.Remedy()+st.spillAdvice(d)
 	st.inUserCode(func() { err = st.heap.Owner.Explain(f) })
@@ -45,8 +48,8 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 
 // keepFailure stores the figures of a failure for all later snapshots. It takes them from the
 // counters, since listing every block would stall a caller that tries again.
-func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
-	kept, stats := &snapshot.Failure{Request: snapshot.Request{Size: f.Requested}, DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures}, f.Stats
+func (st *State) keepFailure(f Failure, shortage pages.Shortage, forWork, forGraphs int64) {
+	kept, stats := &snapshot.Failure{Request: snapshot.Request{Size: f.Requested}, DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures, Budget: forWork}, f.Stats
 	switch shortage {
 	case pages.DeviceFull:
 		kept.Bound, kept.Limit = snapshot.DeviceSize, max(0, st.heap.Device.Total-st.store.Headroom)
@@ -67,6 +70,8 @@ func (st *State) keepFailure(f Failure, shortage pages.Shortage) {
 		kept.Usage.Stranded = max(0, kept.Usage.Idle-st.releasable(st.pools[f.Pool]))
 	}
 	kept.Usage.Idle = max(0, kept.Usage.Idle-kept.Usage.Stranded)
+	held := min(forGraphs, kept.Usage.Idle)
+	kept.Usage.Held, kept.Usage.Idle = kept.Usage.Held+held, kept.Usage.Idle-held
 	st.latestFailure = kept
 }
 

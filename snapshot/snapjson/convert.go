@@ -42,7 +42,7 @@ func encodeSnapshot(s *snapshot.Snapshot) wireSnapshot {
 	w.Sites = convert(s.Sites, encodeSite)
 	w.Peak = peak{encodeRequest(s.Peak.Request), s.Peak.Reserved, s.Peak.Live, s.Peak.Host}
 	if f := s.Failure; f != nil {
-		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count, f.RunPeak}
+		w.Failure = &failure{encodeRequest(f.Request), f.Bound, f.Limit, usage(f.Usage), f.DeviceFree, f.Outside, f.Count, f.RunPeak, f.Budget}
 	}
 	return w
 }
@@ -89,7 +89,7 @@ func (w *wireSnapshot) decode() (*snapshot.Snapshot, error) {
 	if f := w.Failure; f != nil {
 		s.Failure = &snapshot.Failure{
 			Request: w.decodeRequest(f.request), Bound: f.Bound, Limit: f.Limit, Usage: snapshot.Usage(f.Usage),
-			DeviceFree: f.DeviceFree, Outside: f.Outside, Count: f.Count, RunPeak: f.RunPeak,
+			DeviceFree: f.DeviceFree, Outside: f.Outside, Count: f.Count, RunPeak: f.RunPeak, Budget: f.Budget,
 		}
 	}
 	return s, nil

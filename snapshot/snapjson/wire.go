@@ -46,6 +46,7 @@ type failure struct {
 	Outside    int64          `json:"outside"`
 	Count      int64          `json:"count"`
 	RunPeak    int64          `json:"run_peak,omitzero"`
+	Budget     int64          `json:"budget,omitzero"`
 }
 
 type usage struct {
