@@ -283,3 +283,32 @@ func TestReportNamesWhatIsOnTheHost(t *testing.T) {
 		t.Errorf("PyTorch's format has %d bytes reserved, want the device's 64 MiB", reserved)
 	}
 }
+
+func TestCapturingGraphAfterGraphIsNoLeak(t *testing.T) {
+	r := newRig(t, alloc.Config{History: 1 << 16, Stacks: alloc.AllStacks})
+	pool, err := capture.NewPool(r.Allocator, "decode")
+	r.Must(err)
+	work := func(*capture.Scope) error {
+		for range 8 {
+			r.Churn(r.stream, 4*mib)
+		}
+		return nil
+	}
+	rounds := func(then func()) string {
+		for range 16 {
+			r.keep(r.stream.Alloc(2 * mib))
+			r.Must(work(nil))
+			then()
+		}
+		return render(t, Options{}.Text, r.Snapshot())
+	}
+	if text := rounds(func() {
+		_, err := capture.Run(t.Context(), r.stream, pool, work)
+		r.Must(err)
+	}); strings.Contains(text, "Growing") {
+		t.Errorf("the start-up is taken for a leak:\n%s", text)
+	}
+	if text := rounds(func() {}); !strings.Contains(text, "+2MiB a step") {
+		t.Errorf("the leak after the start-up is missed:\n%s", text)
+	}
+}

@@ -50,7 +50,11 @@ type check struct{ from, to, step int }
 // steps end, if those are known.
 func (t *Timeline) Trend(marked []int, origins Origins) Trend {
 	// Allocations are the clock here: other events come mostly while memory still grows.
-	older, _ := slices.BinarySearchFunc(t.Buffers, 1, func(b Buffer, moment int) int { return b.Born - moment })
+	start := 1
+	if len(t.captures) > leastSteps { // a start-up that captures graph after graph, and keeps each one's buffers, looks like a leak
+		start = slices.Max(t.captures)
+	}
+	older, _ := slices.BinarySearchFunc(t.Buffers, start, func(b Buffer, moment int) int { return b.Born - moment })
 	made, trend := t.Buffers[older:], Trend{Steps: marked}
 	if len(marked) == 0 {
 		trend.Steps = t.findSteps(made, origins)

@@ -32,6 +32,8 @@ type Timeline struct {
 	Buffers []Buffer
 	// Live and Reserved have the bytes at each moment.
 	Live, Reserved []int64
+
+	captures []int // the moments at which captures ended
 }
 
 // Of returns the timeline of a valid snapshot.
@@ -51,6 +53,9 @@ func Of(s *snapshot.Snapshot) *Timeline {
 	for i, e := range slices.Backward(s.History) {
 		_, added := e.Change()
 		t.Reserved[i] = t.Reserved[i+1] - added
+		if e.Action == snapshot.EndCapture {
+			t.captures = append(t.captures, i+1)
+		}
 	}
 	return t
 }
