@@ -288,22 +288,21 @@ func TestCapturingGraphAfterGraphIsNoLeak(t *testing.T) {
 	r := newRig(t, alloc.Config{History: 1 << 16, Stacks: alloc.AllStacks})
 	pool, err := capture.NewPool(r.Allocator, "decode")
 	r.Must(err)
-	work := func(*capture.Scope) error {
+	work := func() {
 		for range 8 {
 			r.Churn(r.stream, 4*mib)
 		}
-		return nil
 	}
 	rounds := func(then func()) string {
 		for range 16 {
 			r.keep(r.stream.Alloc(2 * mib))
-			r.Must(work(nil))
+			work()
 			then()
 		}
 		return render(t, Options{}.Text, r.Snapshot())
 	}
 	if text := rounds(func() {
-		_, err := capture.Run(t.Context(), r.stream, pool, work)
+		_, err := capture.Run(t.Context(), r.stream, pool, func(*capture.Scope) error { work(); return nil })
 		r.Must(err)
 	}); strings.Contains(text, "Growing") {
 		t.Errorf("the start-up is taken for a leak:\n%s", text)
