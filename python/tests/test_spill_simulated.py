@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import os
-import subprocess
 import tempfile
 import threading
 
@@ -79,17 +78,19 @@ def test_the_launcher_passes_the_size_on_and_refuses_a_forgotten_one(python):
     assert (result.returncode, result.stderr) == (1, "gpumem: --spill needs a size, such as 16GiB, and got 'train.py'\n")
 
 
-def test_naming_the_line_inside_an_operator_loses_no_signal(python, tmp_path):
-    source = "#include <signal.h>\nvoid operate(void (*write)(char *, unsigned long), char *text) { raise(SIGINT); write(text, 512); }"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "operator.so"], input=source, text=True, check=True)
-    code = f"""
-import ctypes, signal
+def test_naming_the_line_inside_an_operator_loses_no_signal(python):
+    code = """
+import ctypes, functools, operator, signal
 from gpumem import _spill
 signal.signal(signal.SIGINT, signal.default_int_handler)
-text = ctypes.create_string_buffer(512)
+text, call = ctypes.create_string_buffer(512), functools.partial
+write = ctypes.cast(_spill.site_writer(), ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_size_t))  # without Python's lock
+# No Python code runs between these two calls, as none does inside an operator.
+calls = [call(ctypes.CDLL(None)["raise"], signal.SIGINT.value), call(write, text, 512)]
 try:
-    ctypes.CDLL("{tmp_path}/operator.so").operate(_spill.site_writer(), text)
+    list(map(operator.methodcaller("__call__"), calls))
 except KeyboardInterrupt:
     print(text.value.decode())
 """
-    assert python("-c", code).stdout == "<string>:7 in <module>\n"
+    result = python("-c", code)
+    assert (result.stdout, result.stderr) == ("<string>:10 in <module>\n", "")
