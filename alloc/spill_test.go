@@ -1,7 +1,6 @@
 package alloc_test
 
 import (
-	"bytes"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -193,25 +192,30 @@ func TestWakeBringsSpilledBuffersToTheDeviceIfThereIsRoom(t *testing.T) {
 	})
 }
 
+// lines is a log that a timer may write to.
+type lines chan string
+
+func (l lines) Write(line []byte) (int, error) {
+	l <- string(line)
+	return len(line), nil
+}
+
 func TestSpillsAreLoggedAndIdlePagesGo(t *testing.T) {
 	for _, options := range [][]alloc.StreamOption{nil, {alloc.UndeclaredUses()}} {
 		synctest.Test(t, func(t *testing.T) {
-			var log bytes.Buffer
+			log := make(lines, 100)
 			config := spilling
-			config.Logger = slog.New(slog.NewTextHandler(&log, nil))
+			config.Logger = slog.New(slog.NewTextHandler(log, nil))
 			f := openSim(t, sim.Config{}, config)
 			s := f.Lease(options...)
 			after := func(pause time.Duration, parts ...string) {
 				t.Helper()
 				time.Sleep(pause)
 				synctest.Wait()
-				equal(t, "lines of the log", strings.Count(log.String(), "\n"), min(len(parts), 1))
-				for _, part := range parts {
-					if !strings.Contains(log.String(), part) {
-						t.Errorf("the log lacks %q: %s", part, &log)
-					}
+				equal(t, "lines of the log", len(log), min(len(parts), 1))
+				if len(log) > 0 {
+					wantInMessage(t, <-log, parts...)
 				}
-				log.Reset()
 			}
 			for range 2 {
 				f.Free(f.Alloc(s, 160*MiB))
