@@ -21,7 +21,7 @@ const (
 // its own. An entry also covers the packages under it that have none of their own,
 // and those may import each other.
 var layers = [][]string{
-	{"cmd", "examples", "fuzz", "bench", "python/tests", "internal/testing/layout"},
+	{"cmd", "docs", "examples", "fuzz", "bench", "python/tests", "internal/testing/layout"},
 	{"interop"},
 	{"capi", "trace", "metrics", "report", "gputest"},
 	{"internal/testing/testalloc"},
