@@ -8,22 +8,24 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// Some adopted streams are remembered after their release. A callback may adopt one stream
-// for each call, and should find its cache as it left it. Each costs host memory, so the
-// table remembers more than a few only if those that it forgets come back.
+// The table remembers some adopted streams after their release, because a callback may adopt the
+// same stream on every call and should find that stream's cache as it left it. Remembering costs
+// host memory, so the table keeps only fewReturned streams at first. It keeps one more, up to
+// maxReturned, each time that a stream which it had forgotten is adopted again.
 const fewReturned, maxReturned = 8, 128
 
-// Foreign is a stream of other code's, and the terms on which it is adopted.
+// Foreign describes a stream that other code created, and the terms on which we adopt it.
 type Foreign struct {
 	raw      cuda.Stream
-	id       uint64 // unlike the handle, it never comes to mean another stream
+	id       uint64 // the driver's id plus 1, or 0 if unknown; the driver reuses handles, but not ids
 	options  Options
-	exposed  bool // that code may capture it without telling us
+	exposed  bool // its owner may capture it without telling us
 	fleeting bool
 }
 
-// Fleeting describes a stream that may be destroyed outside the visits of its timeline. Whoever
-// leases it must tell it from later streams with the same handle, and look for captures of it.
+// Fleeting describes a stream that its owner may destroy without telling us, at any time outside a
+// [timeline.Timeline.BeginVisit] and its EndVisit. The holder of the lease must check whether the
+// stream is capturing, and must not confuse it with a later stream that gets the same handle.
 func Fleeting(raw cuda.Stream, options Options) Foreign {
 	return Foreign{raw: raw, options: options, fleeting: true}
 }
@@ -44,7 +46,7 @@ func (t *Table) CheckContext(raw cuda.Stream) error {
 	return nil
 }
 
-// Identify checks that a stream can be adopted.
+// Identify checks that a stream can be adopted, and describes it.
 func (t *Table) Identify(raw cuda.Stream, options Options, exposed bool) (Foreign, error) {
 	if raw == cuda.StreamPerThread {
 		return Foreign{}, fmt.Errorf("%w: the per-thread default stream changes as a goroutine changes threads", fault.ErrInvalid)
@@ -57,7 +59,7 @@ func (t *Table) Identify(raw cuda.Stream, options Options, exposed bool) (Foreig
 	if err != nil {
 		return Foreign{}, fmt.Errorf("gpumem: adopt a stream: %w", err)
 	}
-	if !capturing { // without an id, the stream only gets a new cache
+	if !capturing { // a capturing stream cannot be asked for its id, so it gets a new cache
 		f.id = id + 1
 	}
 	return f, nil
@@ -80,7 +82,7 @@ func (t *Table) Readopt(f Foreign) *Stream {
 	return s
 }
 
-// Adopt makes s, which is zero, stand for a stream of other code's.
+// Adopt initializes s, which must be zero, as the table's entry for a stream that other code created.
 func (t *Table) Adopt(s *Stream, f Foreign) error {
 	s.options, s.foreign = f.options, f
 	if !t.add(s, f.raw) {
@@ -89,8 +91,8 @@ func (t *Table) Adopt(s *Stream, f Foreign) error {
 	return nil
 }
 
-// giveBack lets the owner have an adopted stream again. It returns the entry that this
-// pushes out, or nil.
+// giveBack returns an adopted stream to its owner, and remembers its entry for Readopt. If the
+// table then remembers too many entries, giveBack returns the oldest for the caller to remove.
 func (t *Table) giveBack(s *Stream) (surplus *Stream) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -10,7 +10,7 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Number names one lease of a stream. No lease has the zero Number.
+// Number identifies one lease of a stream. No lease has the zero Number.
 type Number uint64
 
 // oneLease is the step between lease numbers. It leaves the low bits of a stream's
@@ -31,10 +31,10 @@ type Stream struct {
 	options  Options
 	ours     bool
 	foreign  Foreign      // if it is adopted
-	captures atomic.Int32 // those that involve the stream, and so forbid its release
+	captures atomic.Int32 // the open captures that involve the stream, which forbid its release
 	ending   sync.Mutex   // held while a lease ends, or is kept from ending
 	held     atomic.Bool  // it has a holder; cleared under ending
-	lent     bool         // guarded by ending
+	lent     bool         // whether it is running lent work; guarded by ending
 }
 
 // Begin starts the next lease of a stream that the table has just handed out.
@@ -61,7 +61,8 @@ func (s *Stream) CountCapture(delta int32) { s.captures.Add(delta) }
 // ErrLent is the error for a call that must wait until a stream's lent work has returned.
 var ErrLent = fmt.Errorf("%w: the stream is running lent work", fault.ErrBusy)
 
-// SetLent says whether the stream is running lent work. The caller is inside While.
+// SetLent records whether the stream is running lent work, which is uncaptured work that borrows a
+// graph pool's scratch memory. The caller is inside [Stream.While].
 func (s *Stream) SetLent(lent bool) {
 	if s.lent = lent; lent {
 		s.Slow(1)
@@ -80,8 +81,8 @@ func (s *Stream) While(n Number, f func() error) error {
 	return f()
 }
 
-// End ends lease n. It may return a stream that the table has no more use for, which the
-// caller must Remove.
+// End ends lease n. If the result is not nil, it is a stream that the table no longer needs, and
+// the caller must pass it to [Table.Remove].
 func (s *Stream) End(n Number) (surplus *Stream, err error) {
 	err = s.While(n, func() error {
 		if s.lent {

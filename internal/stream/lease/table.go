@@ -1,8 +1,9 @@
 // Package lease is the table of an allocator's streams, and says who holds each.
 //
-// A CUDA stream is costly to make, and has memory cached for it, so streams are
-// kept and lent out. Each loan is a lease with a new [Number]. A caller that shows
-// an old number is refused, which is how a released stream is caught.
+// A CUDA stream is costly to create, and has memory cached for it, so the table keeps streams for
+// reuse. A lease is one holder's exclusive use of a stream, and each lease has a new [Number]. A
+// call with an old number is refused, which catches the use of a stream after its release. A stream
+// that other code created can be leased too, which is called adopting it.
 package lease
 
 import (
@@ -34,18 +35,19 @@ type Table struct {
 	mu       sync.Mutex // guards the fields below
 	lastID   snapshot.StreamID
 	all      map[*Stream]struct{}
-	byHandle map[cuda.Stream]*Stream // all but the fleeting ones, and the adopted ones that were released
-	// idle are ours with no holder. returned are adopted ones that were released, and may
-	// have been destroyed since. In both, the most recently used is last.
+	byHandle map[cuda.Stream]*Stream // leaves out fleeting streams, and adopted streams that were released
+	// idle lists our own streams that have no holder. returned lists adopted streams that were
+	// released, and that their owners may have destroyed since. In both lists the most recently
+	// used stream is last.
 	idle, returned []*Stream
-	// forgotten are the latest to be pushed out of returned, and cameBack counts those of
-	// them that were adopted again.
+	// forgotten lists the streams most recently dropped from returned. cameBack counts how often a
+	// stream in that list was adopted again.
 	forgotten []Foreign
 	cameBack  int
 }
 
-// NewTable returns an empty table that lends at most so many of its own streams at
-// once, or any number if that is 0.
+// NewTable returns an empty table. most bounds how many of its own streams can be leased at once,
+// and 0 means no bound.
 func NewTable(device *timeline.Device, most int) *Table {
 	t := &Table{device: device, all: map[*Stream]struct{}{}, byHandle: map[cuda.Stream]*Stream{}}
 	if most > 0 {
@@ -54,11 +56,11 @@ func NewTable(device *timeline.Device, most int) *Table {
 	return t
 }
 
-// Acquire waits for the right to lease one of our streams, unless ctx or open ends.
+// Acquire waits for a permit to lease one of our own streams, unless ctx or open ends first.
 //
-// It returns the matching idle stream that was used last, since its cache is the
-// likeliest to be full. If there is none, the caller must Create one or Forfeit
-// the right, and first Remove the surplus stream that makes way for it, if any.
+// It returns the most recently used idle stream with the same options, since that stream's cache is the
+// likeliest to be full. If idle is nil, the caller must Create a stream or Forfeit the permit. Before that
+// it must Remove surplus, if not nil, which is an idle stream that makes way for the new one.
 func (t *Table) Acquire(ctx, open context.Context, options Options) (idle, surplus *Stream, err error) {
 	if t.permits != nil {
 		select {
@@ -91,14 +93,14 @@ func (t *Table) normalize(options Options) Options {
 	return options
 }
 
-// Forfeit gives up the right that Acquire gave.
+// Forfeit returns the permit that Acquire took.
 func (t *Table) Forfeit() {
 	if t.permits != nil {
 		<-t.permits
 	}
 }
 
-// Create makes s, which is zero, a new stream of ours.
+// Create creates a CUDA stream, and initializes s, which must be zero, as its entry in the table.
 func (t *Table) Create(s *Stream, options Options) error {
 	d := t.device
 	s.options, s.ours = t.normalize(options), true
@@ -119,7 +121,7 @@ func (t *Table) Create(s *Stream, options Options) error {
 func (t *Table) add(s *Stream, raw cuda.Stream) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !s.foreign.fleeting { // whose handle can come to mean another stream at any time
+	if !s.foreign.fleeting { // the driver may reuse a fleeting stream's handle at any time
 		if t.byHandle[raw] != nil {
 			return false
 		}
@@ -147,8 +149,8 @@ func (t *Table) putIdle(s *Stream) {
 	t.Forfeit()
 }
 
-// Remove forgets a stream that has no holder, so that its handle can come to mean
-// another stream.
+// Remove forgets a stream that has no holder, so that a new stream may have the same handle. It
+// destroys the stream if the stream is ours.
 func (t *Table) Remove(s *Stream) {
 	t.mu.Lock()
 	delete(t.all, s)
@@ -166,14 +168,14 @@ func (t *Table) destroy(s *Stream) {
 	t.device.Undo(func() error { return t.device.Driver.StreamDestroy(s.Line.Raw) })
 }
 
-// Capturing asks the driver which held streams are in a capture, and returns their handles
-// in order. It includes those of which the driver will not say.
+// Capturing asks the driver which leased streams are in a capture, and returns their handles,
+// sorted. A stream for which the query fails counts as capturing.
 func (t *Table) Capturing() (handles []cuda.Stream) {
 	t.mu.Lock()
 	known := slices.Collect(maps.Keys(t.all))
 	t.mu.Unlock()
 	for _, s := range known {
-		_ = s.While(s.Current(), func() error { // once released, it may be destroyed
+		_ = s.While(s.Current(), func() error { // the stream may be destroyed once its lease ends
 			if s.held.Load() && s.Line.Raw != cuda.StreamLegacy {
 				if capturing, err := s.Line.Capturing(); capturing || err != nil {
 					handles = append(handles, s.Line.Raw)
@@ -186,7 +188,7 @@ func (t *Table) Capturing() (handles []cuda.Stream) {
 	return slices.Compact(handles)
 }
 
-// Count returns the number of streams, and of those that have a holder.
+// Count returns the number of streams, and how many of them are leased.
 func (t *Table) Count() (all, leased int) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

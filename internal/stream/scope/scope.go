@@ -38,7 +38,7 @@ type Scope[B Buffer[B]] struct {
 	kept    map[B]struct{}
 }
 
-// Run runs f, and then frees what was added under the same lease meanwhile and not kept.
+// Run runs f in a new scope. It then frees the buffers that were added to the scope and not kept.
 func (st *Stack[B]) Run(holder lease.Number, f func(*Scope[B]) error) (err error) {
 	s := &Scope[B]{outer: st.innermost.Load().open(holder), lease: holder, kept: map[B]struct{}{}}
 	st.innermost.Store(s)
@@ -69,14 +69,14 @@ func (s *Scope[B]) add(b B) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if len(s.buffers) == cap(s.buffers) { // a long scope must not grow with what it has freed
+	if len(s.buffers) == cap(s.buffers) { // drop freed buffers, or a long scope would grow without bound
 		s.buffers = slices.DeleteFunc(s.buffers, func(b B) bool { return b.Check() != nil })
 		s.buffers = slices.Grow(s.buffers, len(s.buffers)+16)
 	}
 	s.buffers = append(s.buffers, b)
 }
 
-// Keep spares a buffer, or the buffer behind a view.
+// Keep exempts a buffer, or the buffer behind a view, from being freed when the scope ends.
 func (s *Scope[B]) Keep(b B) {
 	if s == nil || s.kept == nil { // Run did not make it, so it will free nothing
 		return
@@ -86,7 +86,7 @@ func (s *Scope[B]) Keep(b B) {
 	s.kept[b.Identity()] = struct{}{}
 }
 
-// keeps reports whether s, or a scope around it, spares b.
+// keeps reports whether Keep was called for b on s, or on a scope around s.
 func (s *Scope[B]) keeps(b B) bool {
 	if s == nil {
 		return false

@@ -4,21 +4,22 @@ import (
 	"slices"
 )
 
-// A clock is fences of other streams that a point in one stream is known to follow,
-// because of the waits that it made or that those streams had made before. It lets
-// memory pass between streams that the program has ordered already, with no new wait.
-// A clock never changes once it is made, so marks can share it.
+// A clock is a vector clock: the fences of other streams that some point in one stream is known to
+// follow. The stream waited for each fence, either directly or through another stream. Memory can
+// therefore pass without a new wait between streams that the program has already ordered. A clock
+// is immutable, so marks can share it.
 type clock []Fence
 
-// maxClock bounds a clock, or thousands of streams would make each wait slow. To forget
-// a fence is safe: memory then waits for its work to finish.
+// maxClock bounds the length of a clock, or thousands of streams would make each wait slow.
+// Forgetting a fence is safe: the memory is then reused only once its work has finished.
 const maxClock = 32
 
 func (c clock) covers(f Fence) bool {
 	return slices.ContainsFunc(c, func(known Fence) bool { return known.Line == f.Line && known.Epoch >= f.Epoch })
 }
 
-// with returns c with more fences, but none that self follows anyway.
+// with returns a copy of c with more fences. It leaves out the fences of self's own stream, which
+// self follows anyway.
 func (c clock) with(self *Timeline, more ...Fence) clock {
 	joined := append(make(Fences, 0, len(c)+len(more)), c...)
 	for _, f := range more {
@@ -35,7 +36,7 @@ func (t *Timeline) clock() clock {
 	return t.waits.clock
 }
 
-// learn notes that a wait for a mark of another line has just been queued.
+// learn updates t's clock after t has queued a wait for a mark of another timeline.
 func (t *Timeline) learn(line *Timeline, m mark) {
 	if t.lane != nil { // the graph's own edges say what a lane follows
 		return
@@ -45,7 +46,8 @@ func (t *Timeline) learn(line *Timeline, m mark) {
 	t.waits.clock = t.waits.clock.with(t, append(slices.Clip(m.clock), Fence{line, m.epoch})...)
 }
 
-// forgetWaits keeps a stream that is gone from keeping alive, in turn, those that it waited for.
+// forgetWaits empties the clock of a stream that is going away. Otherwise its timeline would keep a
+// chain of other retired timelines from being garbage collected.
 func (t *Timeline) forgetWaits() {
 	t.waits.mu.Lock()
 	defer t.waits.mu.Unlock()
@@ -56,8 +58,9 @@ func (t *Timeline) forgetWaits() {
 // The caller must not change it.
 func (t *Timeline) Followed() []Fence { return t.clock() }
 
-// implies reports whether later's next work follows the fence by its very nature. The whole
-// device's does not follow its own earlier work, which may be on other streams.
+// implies reports whether later's next work follows the fence without any wait, because the fence
+// has passed or is on the same stream. The whole device's timeline is the exception: its new work
+// does not follow its earlier work, which may be on other streams.
 func (f Fence) implies(later *Timeline) bool {
 	return f.Passed() || f.Line == later && !later.IsWhole()
 }
@@ -76,9 +79,10 @@ func (f Fence) Precedes(later *Timeline) bool {
 	return later.clock().covers(f)
 }
 
-// Join is Precedes for a fence that was sealed after the event that later waited for. If
-// we saw no work on the fence's stream between the two, it makes later wait for the fence
-// as well. That costs nothing unless the stream's handle was used behind our back.
+// Join handles a fence that Precedes only just misses: later has waited for an earlier event on the
+// fence's stream, and we saw that stream get no work between the event and the fence. Join then
+// makes later wait for the fence too, and reports whether it did. The extra wait costs nothing,
+// unless someone gave the stream work that we did not see.
 func (f Fence) Join(later *Timeline) bool {
 	known := later.clock()
 	if later.IsWhole() || !slices.ContainsFunc(known, func(other Fence) bool { return other.Line == f.Line }) {

@@ -5,17 +5,18 @@ import (
 	"sync"
 )
 
-// waits are what a stream was told to wait for.
+// waits records what a stream has been told to wait for.
 type waits struct {
 	mu    sync.Mutex // a leaf; guards the fields below
 	clock clock
-	// list has the collectives, at most one for each stream of them. Waiting for this
-	// stream's later work would be waiting for them too.
+	// list holds the fences of collectives, such as an all-reduce, that the stream waits for, with
+	// at most one fence for each other stream. Whoever waits for this stream's later work also
+	// waits for those collectives.
 	list []wait
 }
 
 type wait struct {
-	since uint64 // the first epoch that follows it
+	since uint64 // the waiting stream's first epoch that follows the fence
 	fence Fence
 }
 
@@ -25,7 +26,8 @@ func (f Fence) Collective() bool {
 	return slices.ContainsFunc(f.collectives(), func(c Fence) bool { return !c.Finished() })
 }
 
-// collectives returns the fences of collectives that f is, or follows.
+// collectives returns the fences of the collectives that must finish before f can pass. On a stream
+// that runs collectives, that is f itself.
 func (f Fence) collectives() (fences Fences) {
 	if f.Passed() {
 		return nil
@@ -44,7 +46,7 @@ func (f Fence) collectives() (fences Fences) {
 	return fences
 }
 
-// inherit notes that the timeline's work from now on follows f.
+// inherit notes that t's work from now on follows f, and so follows f's collectives too.
 func (t *Timeline) inherit(f Fence) {
 	for _, c := range f.collectives() {
 		t.waits.add(wait{t.epoch.Load(), c})

@@ -18,7 +18,8 @@ type Properties struct {
 	Integrated bool
 	// Granularity is the smallest page, or 0 if the device has no virtual memory.
 	Granularity int64
-	// PageOptions are all that the device offers. A page cannot be given them later.
+	// PageOptions are all the options that the device supports. Every page is created with them,
+	// because they cannot be added later.
 	PageOptions cuda.MemOptions
 	// Lower priorities are more urgent.
 	LeastPriority, GreatestPriority int
@@ -88,8 +89,8 @@ func (d *Device) describe() error {
 	return err
 }
 
-// AdmitPeer lets a peer reach plain segments. Pages get their access as they
-// are mapped.
+// AdmitPeer lets a peer device access plain (cuMemAlloc) segments. Access to pages is granted
+// separately, as they are mapped.
 func (d *Device) AdmitPeer(peer cuda.Device) error {
 	switch ok, err := d.Driver.DeviceCanAccessPeer(peer, d.Ordinal); {
 	case err != nil:
@@ -121,7 +122,8 @@ func (d *Device) Access() []cuda.Device {
 	return d.access
 }
 
-// AddAccess adds a peer that has been admitted, and can reach all that is mapped.
+// AddAccess adds a peer to [Device.Access]. The caller has admitted the peer, and has granted it
+// access to all pages that are mapped.
 func (d *Device) AddAccess(peer cuda.Device) {
 	d.mu.Lock()
 	d.access = append(slices.Clip(d.access), peer)
@@ -132,7 +134,7 @@ func (d *Device) AddAccess(peer cuda.Device) {
 // Disconnect lets go of the primary contexts that Connect took.
 func (d *Device) Disconnect() (err error) {
 	for _, dev := range d.retained {
-		// It gets a second try as in Undo, which needs a context to enter.
+		// Try twice, as Undo does. Undo itself cannot be used, since it needs a context to enter.
 		if d.Driver.DevicePrimaryCtxRelease(dev) != nil {
 			err = errors.Join(err, d.Driver.DevicePrimaryCtxRelease(dev))
 		}

@@ -1,5 +1,13 @@
-// Package timeline knows which work on a device has finished, and orders one
-// stream after another, both for running streams and inside a capture.
+// Package timeline tracks which work on a device has finished, and orders one stream after another,
+// both for running streams and inside a capture.
+//
+// A [Timeline] divides a stream's work into numbered stretches called epochs. A [Fence] is the end
+// of an epoch, and has passed once all work up to there has finished. Taking a fence needs no
+// driver call. Only when someone asks about the fence is its epoch sealed, by recording a CUDA
+// event on the stream. A sealed epoch with its event is called a mark.
+//
+// Two kinds of timeline do not stand for a running stream. A lane is a stream's part in a capture
+// (lane.go). The whole device's timeline covers all work, even on streams that we do not know (whole.go).
 package timeline
 
 import (
@@ -17,7 +25,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Device is a context, and the only way that the allocator calls the driver.
+// Device is a CUDA context, with the timelines of its streams. The allocator makes all of its
+// driver calls through a Device.
 type Device struct {
 	Driver  cuda.Driver
 	Context cuda.Context
@@ -26,7 +35,7 @@ type Device struct {
 	// Failed is closed when the device fails.
 	Failed chan struct{}
 	Properties
-	retained []cuda.Device // those whose primary contexts we hold; it grows under mu
+	retained []cuda.Device // the devices whose primary contexts we hold; appended to under mu
 
 	// alerts counts the reasons why no call may take its fast path. Cache hits
 	// read it and never write it, so it has a cache line to itself.
@@ -43,7 +52,7 @@ type Device struct {
 	mu         sync.Mutex // a leaf; guards the fields below
 	access     []cuda.Device
 	events     []cuda.Event
-	lines      map[*Timeline]struct{} // those of streams, until they are retired
+	lines      map[*Timeline]struct{} // the timelines of the streams that are not retired
 	unseenWork bool                   // see ExpectUnseenWork
 	retired    []*Timeline
 	nextCheck  int // the length at which retired is next pruned
@@ -59,7 +68,7 @@ func NewDevice(driver cuda.Driver, ordinal cuda.Device, ctx cuda.Context, log *s
 // Calm reports whether calls may take their fast paths.
 func (d *Device) Calm() bool { return d.alerts.Load() == 0 }
 
-// Alert sends every call to its slow path, for good.
+// Alert permanently sends every call to its slow path.
 func (d *Device) Alert() { d.alerts.Inc() }
 
 // Err returns why the device cannot be used any more, or nil.
@@ -109,17 +118,17 @@ func Sticky(err error) bool {
 	return ok && result.Sticky()
 }
 
-// leave only logs a failure: the work is done, and an error would make the
-// caller forget what it made.
+// leave restores the thread's CUDA state, and only logs a failure. The driver calls have been made
+// by then, and a caller that got an error would leak whatever they created.
 func (d *Device) leave(thread cuda.Thread) {
 	if err := thread.Leave(); err != nil {
 		d.Log.Error("gpumem: cannot restore the thread's CUDA state", "error", err)
 	}
 }
 
-// Undo runs one call that gives something back to the driver. The books have
-// already let go of it, so a call that fails again on a second try ends the
-// device's use rather than leave the two in disagreement.
+// Undo runs one driver call that releases a resource, and tries it a second time if it fails. The
+// allocator's records have already dropped the resource. So a second failure marks the device as
+// failed, rather than leave the records and the driver in disagreement.
 func (d *Device) Undo(f func() error) {
 	if d.doIn(d.Context, f) == nil {
 		return
@@ -146,8 +155,8 @@ func (d *Device) fail(err error) {
 // Failure returns the error that ended the device's use, or nil.
 func (d *Device) Failure() error { return d.failure.Load() }
 
-// CountCapture adds delta to the number of captures that any stream might join. It rises only
-// inside [Device.ExpectCapture].
+// CountCapture adds delta to the number of open captures that any stream might join. A positive
+// delta is allowed only between [Device.ExpectCapture] and its done.
 func (d *Device) CountCapture(delta int32) {
 	d.NoteCapture(delta)
 	d.captures.Add(delta)
@@ -186,8 +195,8 @@ func (d *Device) recycle(event cuda.Event) {
 	d.events = append(d.events, event)
 }
 
-// Retire takes over a frozen timeline whose stream is going away, and gets its
-// events back once its work has finished.
+// Retire takes over a frozen timeline whose stream is going away. The device recycles the
+// timeline's events once its work has finished.
 func (d *Device) Retire(t *Timeline) {
 	t.SetRetired(true)
 	t.forgetWaits()
@@ -195,7 +204,8 @@ func (d *Device) Retire(t *Timeline) {
 	d.mu.Lock()
 	delete(d.lines, t)
 	d.retired = append(d.retired, t)
-	// Each check polls them all, so with many it waits until their number has doubled.
+	// A check polls every retired timeline. So when there are many, the next check waits until
+	// their number has doubled.
 	const few = 8
 	if len(d.retired) <= few || len(d.retired) >= d.nextCheck {
 		unchecked = slices.Clone(d.retired)
@@ -214,8 +224,9 @@ func (d *Device) Retire(t *Timeline) {
 	d.nextCheck = 2 * len(d.retired)
 }
 
-// Fences returns a fence after each stream's work so far, in order of stream, also for the retired streams
-// that may be unfinished. It leaves out the fleeting ones, which cannot be followed.
+// Fences returns a fence after each stream's work so far, sorted by stream. It includes retired
+// streams whose work may be unfinished. It leaves out fleeting streams, since we cannot record an
+// event on them at will.
 func (d *Device) Fences() (fences Fences) {
 	for _, t := range d.allLines() {
 		if !t.Fleeting {

@@ -18,8 +18,8 @@ func (f Fence) Passed() bool {
 	return t == nil || f.Epoch <= t.finished.Load() || t.Fleeting && f.Epoch <= t.device.whole.finished.Load()
 }
 
-// Seal makes sure that work queued from now on is not before the fence. Its error is
-// ErrCapturing if no event can be recorded for that now.
+// Seal ends the fence's epoch, so that the fence does not cover work that is queued from now on. It
+// returns ErrCapturing if no event can be recorded now.
 func (f Fence) Seal() error {
 	_, err := f.mark()
 	return err
@@ -55,7 +55,7 @@ func (f Fence) Poll() (bool, error) {
 	return f.Passed(), err
 }
 
-// Finished is Poll for those to whom not knowing is as good as unfinished.
+// Finished is Poll for callers that treat an error as unfinished work.
 func (f Fence) Finished() bool {
 	done, _ := f.Poll()
 	return done
@@ -88,8 +88,8 @@ func (f Fence) Order(later *Timeline) error {
 	})
 }
 
-// OrderIfRunning is Order for someone who may not hold later. It fails if later
-// cannot take work now.
+// OrderIfRunning is Order for a caller that might not hold later's lease. It fails if later cannot
+// take work now.
 func (f Fence) OrderIfRunning(later *Timeline) error {
 	f, err := f.withinReach()
 	if err != nil {
@@ -101,7 +101,7 @@ func (f Fence) OrderIfRunning(later *Timeline) error {
 	})
 }
 
-// waitFor queues a wait for a mark of another line. The caller is inside Do.
+// waitFor makes t's stream wait for a mark of another timeline. The caller is inside Do.
 func (t *Timeline) waitFor(line *Timeline, m mark) error {
 	err := t.device.Driver.StreamWaitEvent(t.Raw, m.event)
 	if err == nil {
@@ -111,8 +111,8 @@ func (t *Timeline) waitFor(line *Timeline, m mark) error {
 	return err
 }
 
-// outside runs use, with no lock held, on the mark that covers the fence unless
-// that has passed. Its event is not reused meanwhile.
+// outside calls use, with no lock held, on the mark that covers the fence. The mark's event is not
+// recycled during the call. If the fence has passed, outside does nothing.
 func (f Fence) outside(use func(mark) error) error {
 	if f.Passed() {
 		return nil
@@ -129,7 +129,7 @@ func (f Fence) outside(use func(mark) error) error {
 // Fences holds at most one fence for each timeline.
 type Fences []Fence
 
-// Add adds f, unless it has passed or a later one stands for it.
+// Add adds f, unless f has passed or the set has a later fence of the same timeline.
 func (fs *Fences) Add(f Fence) {
 	if f.Passed() {
 		return
@@ -150,8 +150,8 @@ func (fs *Fences) Merge(others Fences) {
 	}
 }
 
-// Sort puts the fences in order of stream, so that a wait that fails halfway leaves
-// the same work finished on every rank.
+// Sort sorts the fences by stream. A wait that fails halfway then leaves the same work finished on
+// every rank of a distributed job.
 func (fs Fences) Sort() {
 	slices.SortFunc(fs, func(a, b Fence) int { return cmp.Compare(a.Line.ID, b.Line.ID) })
 }
@@ -166,8 +166,8 @@ func (fs Fences) Order(later *Timeline) error {
 	return nil
 }
 
-// A Poller asks about many fences at one moment. Epochs end in order, so it remembers the
-// earliest one of each stream that was busy, and does not ask about a later one.
+// A Poller saves driver calls when many fences are polled at one moment. It remembers each stream's
+// earliest epoch that it found busy. Epochs finish in order, so the later epochs must be busy too.
 type Poller map[*Timeline]uint64
 
 // Busy reports whether a fence has yet to pass.

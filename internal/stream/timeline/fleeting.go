@@ -7,26 +7,30 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// A fleeting stream's owner may destroy it without telling us, and a driver call on a
-// destroyed stream can crash. So we touch such a stream only during a visit: a call in which
-// the owner has named it. Its epochs are numbered as the whole device's are. An epoch that
-// no visit has sealed can therefore end when the whole device's epoch of that number does.
+// A fleeting stream is one that its owner may destroy without telling us. A driver call on a
+// destroyed stream can crash, so we touch a fleeting stream only during a visit: a call into the
+// allocator in which the owner passes us that stream.
+//
+// Outside a visit we cannot seal the stream's epochs. So the stream shares its epoch counter with
+// the whole device's timeline, and an unsealed epoch finishes when the whole device's epoch of the
+// same number does.
 
 var errOutOfReach = fmt.Errorf("%w: no event can be recorded for that work now", fault.ErrCapturing)
 
 // absent reports whether the stream's handle must not be used now.
 func (t *Timeline) absent() bool { return t.Fleeting && t.visits.Load() == 0 }
 
-// BeginVisit says that a fleeting stream exists until EndVisit.
+// BeginVisit promises that a fleeting stream exists until the matching EndVisit.
 func (t *Timeline) BeginVisit() { t.visits.Inc() }
 
-// EndVisit seals the stream's work so far while that is still possible. If the stream has
-// undeclared uses, its own memory has no need of that, so it seals only if someone has asked.
+// EndVisit ends a visit, and first seals the stream's open epoch while the stream can still be
+// touched. A stream with undeclared uses needs no seal for its own memory, which waits for the
+// whole device anyway. Such a stream is sealed only if someone has tried to seal it between visits.
 func (t *Timeline) EndVisit() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.frozen && (t.wanted || !t.Undeclared) {
-		_, _ = Call(t.device, t.seal) // after a failure, the whole device stands in
+		_, _ = Call(t.device, t.seal) // if this fails, the epoch ends with the whole device's
 	}
 	t.visits.Dec()
 }
@@ -39,8 +43,8 @@ func (t *Timeline) hasMarks() bool {
 
 func (f Fence) onWholeDevice() Fence { return Fence{f.Line.device.whole.Timeline, f.Epoch} }
 
-// widened returns the fence or, if it is a fleeting stream's and cannot be sealed, the same
-// moment on the whole device.
+// widened returns f itself, unless f is on a fleeting stream and cannot be sealed. It then returns
+// the whole device's fence for the same epoch.
 func (f Fence) widened() Fence {
 	if f.Line != nil && f.Line.Fleeting && errors.Is(f.Seal(), fault.ErrCapturing) {
 		return f.onWholeDevice()

@@ -8,15 +8,17 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A context event breaks every capture in its context. This file looks for those captures.
-// They may be another allocator's, such as that of a peer, so all open devices are listed.
+// A context event (cuCtxRecordEvent) covers all work in a context, but recording one breaks every
+// capture that is open there. This file looks for such captures first. A capture may belong to
+// another allocator, such as a peer device's, so the file keeps a list of all open devices.
 
 var enrolled = struct {
 	mu       sync.Mutex        // only Device.mu nests inside
 	byDriver map[any][]*Device // each list is replaced and never changed, so a copy needs no lock
 }{byDriver: map[any][]*Device{}}
 
-// driverKey is the driver or, if that cannot be a map's key, something that no other device has.
+// driverKey returns d's key in enrolled.byDriver. That is d's driver or, if the driver's type
+// cannot be a map key, d itself.
 func (d *Device) driverKey() any {
 	if reflect.ValueOf(d.Driver).Comparable() {
 		return d.Driver
@@ -42,20 +44,20 @@ func (d *Device) Withdraw() {
 	}
 }
 
-// siblings returns the open devices of d's driver, with d, oldest first.
+// siblings returns the open devices that use d's driver, including d, oldest first.
 func (d *Device) siblings() []*Device {
 	enrolled.mu.Lock()
 	defer enrolled.mu.Unlock()
 	return enrolled.byDriver[d.driverKey()]
 }
 
-// Reaches reports whether another device has made this one its peer.
+// Reaches reports whether d can access another device's memory, because other has made d its peer.
 func (d *Device) Reaches(other *Device) bool {
 	return other.Ordinal != d.Ordinal && other.driverKey() == d.driverKey() && slices.Contains(other.Access(), d.Ordinal)
 }
 
-// Watched reports whether an open capture may use the device's memory: one of its own, or a peer's.
-// Such a capture must hear of each allocation and free, so those take their slow paths.
+// Watched reports whether an open capture, on this device or on a peer, may use this device's memory. Such
+// a capture must be told of each allocation and free, so those calls take their slow paths.
 func (d *Device) Watched() bool { return d.watchers.Load() > 0 }
 
 // countWatchers brings Watched up to date on all of d's siblings.
@@ -91,7 +93,8 @@ func (d *Device) knowsOfCapture() bool {
 // MayBeCapturing reports whether we can find a capture on the device, announced or not.
 func (d *Device) MayBeCapturing() bool { return d.knowsOfCapture() || d.anyStreamCapturing() }
 
-// unlessCapturing makes a call that would break the captures of a context, if we can find none.
+// unlessCapturing runs call, which would break any capture in ctx. If it finds a capture there, it
+// returns errOutOfReach instead.
 func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
 	for _, other := range d.siblings() {
 		if other.Context != ctx {
@@ -104,7 +107,7 @@ func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
 		}
 	}
 	return d.doIn(ctx, func() error {
-		// The legacy stream has no status while any blocking stream is being captured.
+		// This query fails while any blocking stream is being captured, even one that we do not know.
 		if _, err := d.Driver.StreamIsCapturing(cuda.StreamLegacy); err != nil {
 			return errOutOfReach
 		}
@@ -112,8 +115,8 @@ func (d *Device) unlessCapturing(ctx cuda.Context, call func() error) error {
 	})
 }
 
-// anyStreamCapturing asks the driver about each stream that may be touched. One of which it
-// will not say counts as capturing.
+// anyStreamCapturing asks the driver whether any stream that we may touch is capturing. A stream
+// for which the query fails counts as capturing.
 func (d *Device) anyStreamCapturing() bool {
 	return slices.ContainsFunc(d.allLines(), func(t *Timeline) bool {
 		t.mu.Lock() // keeps its lease, or its visit, from ending

@@ -5,13 +5,13 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// A lane is a stream's part in a capture. Nothing in it runs, so its fences
-// never pass; what matters is whether one comes before another lane's next
-// node. The graph's own edges say so, however the streams were joined.
+// A lane is a stream's part in a capture. Captured work does not run, so a lane's fences never
+// pass. What matters instead is whether a fence comes before another lane's next node. We read that
+// from the graph's edges, which are right however the program joined the streams.
 type lane struct {
-	// ancestors are the nodes known to begin before the lane's next one, and
-	// whether each also finishes by then. Nothing is unlearned, so keeping it up
-	// to date reads each node's edges once. Guarded by the timeline's mu.
+	// ancestors holds the nodes that are known to begin before the lane's next node, and says for
+	// each whether it also finishes by then. Entries stay true as the graph grows, so each node's
+	// edges are read only once. Guarded by the timeline's mu.
 	ancestors map[cuda.GraphNode]bool
 }
 
@@ -37,10 +37,10 @@ func (t *Timeline) frontier() (cuda.CaptureInfo, error) {
 	return info, err
 }
 
-// markLane ends an epoch with every node that the stream's next one would follow.
-// One that it would follow weakly counts too, as it may be the stream's own work.
-// A stream's work ends in order even where kernels overlap, as it must for an
-// event to cover it, so these nodes stand for the earlier ones.
+// markLane seals a lane's epoch. The mark lists every node on which the stream's next node would
+// depend. That includes weak dependencies, which let two kernels overlap, since such a node may be
+// the stream's own work. The listed nodes stand for all earlier ones: even overlapping kernels of a
+// stream finish in order, or an event could not cover them.
 func (t *Timeline) markLane(epoch uint64) error {
 	frontier, err := t.frontier()
 	if err != nil {
@@ -76,9 +76,10 @@ func (t *Timeline) follows(nodes []cuda.GraphNode) (ok bool) {
 	return known() || t.device.Do(t.traceAncestors) == nil && known()
 }
 
-// traceAncestors walks back from the lane's next node. Only a full edge shows that
-// a node has finished. A weak one shows that it has begun, and so that the nodes
-// which it fully follows have finished. A failure leaves too little known, which is safe.
+// traceAncestors fills in ancestors by walking back from the lane's next node. Only a full edge
+// shows that its source node has finished. A weak edge shows only that the source has begun, though
+// the nodes with full edges to that source have then finished. After an error some ancestors stay
+// unknown, which is safe.
 func (t *Timeline) traceAncestors() error {
 	frontier, err := t.frontier()
 	for todo := frontier.Edges(); err == nil && len(todo) > 0; {

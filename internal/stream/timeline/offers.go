@@ -5,8 +5,9 @@ import (
 	"slices"
 )
 
-// Offers sums freed memory by the set of streams whose work it waits for, so that a
-// request can wait for as few streams as will do. One of the others may be stuck.
+// Offers helps a request choose which freed memory to wait for. It sums the memory by the set of
+// streams whose work must finish first, and each such sum is an offer. The request should wait for
+// as few streams as possible, because any stream may be stuck.
 type Offers struct {
 	all   []offer
 	index map[OfferKey]int
@@ -18,14 +19,15 @@ type offer struct {
 	bytes   int64
 }
 
-// An OfferKey stands for a set of streams. It is a hash: were two sets to share one, the
-// choice between them would be poorer, and no less safe.
+// An OfferKey identifies a set of streams. It is a hash: a collision would make the choice poorer,
+// but no less safe.
 type OfferKey uint64
 
-// streamsOfWholeDevice puts a wait for the whole device after any wait for single streams.
+// streamsOfWholeDevice is how many streams a wait for the whole device counts as. It is large, so
+// that any wait for single streams is preferred.
 const streamsOfWholeDevice = 1 << 20
 
-// KeyOf returns the key for the streams of those fences that have not passed.
+// KeyOf returns the key and the number of the streams whose fences have not passed.
 func KeyOf(fences ...Fence) (key OfferKey, streams int64) {
 	for _, f := range fences {
 		if !f.Passed() {
@@ -53,8 +55,8 @@ func (o *Offers) Add(bytes int64, fences ...Fence) {
 	o.all[i].bytes += bytes
 }
 
-// Choose returns the offers that give the most of need for each stream waited for, until
-// they cover it or there are no more.
+// Choose picks offers until they cover need bytes or run out. It starts with the offers that cover
+// the most of need per stream waited for.
 func (o *Offers) Choose(need int64) map[OfferKey]bool {
 	need = max(need, 1)
 	best := slices.SortedStableFunc(slices.Values(o.all), func(x, y offer) int {

@@ -14,21 +14,22 @@ import (
 
 // Traits are what never changes about a stream.
 type Traits struct {
-	// Collectives marks a stream that must not be waited for just to get its memory.
+	// Collectives marks a stream that runs collectives, such as an all-reduce. They depend on other
+	// processes, so nobody may wait for the stream just to get its memory.
 	Collectives bool
 	// Undeclared marks a stream whose buffers any stream may use without telling us.
 	Undeclared bool
 	// Exposed marks a stream that other code may capture without telling us.
 	Exposed bool
-	// Adopted marks a stream that gets work which we do not see.
+	// Adopted marks a stream that other code created, and so gets work that we do not see.
 	Adopted bool
 	// Fleeting marks a stream that may be destroyed at any moment outside a visit: see fleeting.go.
 	Fleeting bool
 }
 
-// Timeline divides a stream's work into epochs. Reading the open epoch is free,
-// which is all that a Free does. Whoever later needs to know about an epoch
-// seals it by recording an event.
+// Timeline divides a stream's work into epochs. A Free only reads the number of the open epoch,
+// which needs no driver call. Whoever later needs to know whether an epoch has finished seals it by
+// recording an event.
 //
 // A frozen timeline takes no new work, because its stream is capturing, idle or
 // gone. Its open epoch is already sealed, so nobody needs to touch the stream.
@@ -40,34 +41,35 @@ type Timeline struct {
 	Traits
 
 	device   *Device
-	slow     *atomic.Uint64 // if set, it is 1 more while the stream is suspect
+	slow     *atomic.Uint64 // if set, a counter that we keep 1 higher while suspect is true
 	ownEpoch atomic.Uint64  // what epoch points to, unless the stream is fleeting
-	visits   atomic.Int32   // if it is fleeting; it falls only under mu
+	visits   atomic.Int32   // the visits in progress, if fleeting; decremented only under mu
 	finished atomic.Uint64  // the latest epoch known to have finished
 	retired  atomic.Bool
 	lastWork atomic.Uint64 // the latest epoch in which we saw it get work
 	lentOut  atomic.Int32  // the calls in which the user's code has its handle
-	suspect  atomic.Bool   // such a call left it capturing
+	suspect  atomic.Bool   // one of those calls left the stream capturing
 	waits    waits
 	lane     *lane // set if this is a stream's part in a capture
 
 	mu     sync.Mutex // guards the fields below; only Device.mu nests inside
 	frozen bool
-	wanted bool         // someone could not seal the open epoch, since there was no visit
-	marks  []mark       // the sealed epochs that are lent or not known to have finished, oldest first
-	lent   []cuda.Event // one for each call that uses a mark's event outside the lock
+	wanted bool         // someone tried to seal the open epoch outside a visit
+	marks  []mark       // the sealed epochs that may be unfinished or whose events are in lent, oldest first
+	lent   []cuda.Event // the events in use outside the lock, once for each user
 	left   sync.Cond    // signalled when lent shrinks
 }
 
+// A mark is a sealed epoch, and the event that ends it.
 type mark struct {
 	epoch    uint64
 	event    cuda.Event
 	frontier []cuda.GraphNode // in a lane, the nodes that end the epoch
 	clock    clock            // what the event follows on other streams
-	work     uint64           // the last epoch up to this one that may have work
+	work     uint64           // the last epoch up to this one in which the stream may have got work
 }
 
-// pollAfter is how many marks gather before sealing also looks for finished ones.
+// pollAfter is the number of marks from which sealing an epoch also polls for finished marks.
 const pollAfter = 16
 
 // NewTimeline returns the timeline of a running stream.
@@ -89,7 +91,7 @@ func (d *Device) newTimeline(id snapshot.StreamID, raw cuda.Stream) *Timeline {
 	return t
 }
 
-// Counter returns the open epoch, for those who must read it at every free.
+// Counter returns the counter that holds the open epoch, for callers that read it at every free.
 func (t *Timeline) Counter() *atomic.Uint64 { return t.epoch }
 
 // Device returns the stream's device.
@@ -123,7 +125,7 @@ func (t *Timeline) mark(epoch uint64) error {
 	if err := t.checkRunning(); err != nil {
 		return err
 	}
-	follows := t.clock() // before the event, so that it has no wait that came after
+	follows := t.clock() // read first, so that it includes no wait queued after the event
 	event, err := t.device.record(t.Raw)
 	if err != nil {
 		return err
@@ -152,7 +154,7 @@ func (t *Timeline) cover(epoch uint64) (mark, error) {
 	return t.seal()
 }
 
-// markFor is cover without sealing.
+// markFor is cover without sealing: found is false if no mark covers the epoch yet.
 func (t *Timeline) markFor(epoch uint64) (m mark, found bool) {
 	if epoch <= t.finished.Load() {
 		return mark{}, true
@@ -166,8 +168,8 @@ func (t *Timeline) markFor(epoch uint64) (m mark, found bool) {
 
 // seal ends the open epoch, and returns its mark. The caller holds mu, inside Do.
 func (t *Timeline) seal() (mark, error) {
-	// The epoch advances first, so whoever read the old one had queued their work
-	// before the event. If recording fails, the next mark covers this epoch too.
+	// Advance the epoch first. Anyone who read the old number has then queued their work before the
+	// event. If recording fails, the next mark covers this epoch too.
 	if err := t.mark(t.epoch.Inc() - 1); err != nil {
 		return mark{}, err
 	}
@@ -222,15 +224,15 @@ func (t *Timeline) locked(f func() error) error {
 	return t.device.Do(f)
 }
 
-// Freeze seals the open epoch and keeps it open. Only the stream's holder may
-// call it, and must queue no more work until Thaw.
+// Freeze seals the open epoch without starting a new one. Only the stream's holder may call it, and
+// the holder must queue no more work until Thaw.
 func (t *Timeline) Freeze() error {
 	return t.locked(func() error {
 		if t.frozen {
 			return fault.ErrCapturing
 		}
 		var err error
-		if !t.Fleeting { // whose epochs go on, since they are the device's
+		if !t.Fleeting { // a fleeting stream shares the whole device's epochs, which cannot stop
 			err = t.mark(t.epoch.Load())
 		}
 		t.frozen = err == nil
@@ -255,8 +257,8 @@ func (t *Timeline) Thaw() {
 	}
 }
 
-// Enqueue runs f, which queues work, on behalf of someone who may not hold the
-// stream. It fails with ErrCapturing if the stream cannot take work now.
+// Enqueue runs f, which queues work on the stream, for a caller that might not hold the stream's
+// lease. It fails with ErrCapturing if the stream cannot take work now.
 func (t *Timeline) Enqueue(f func() error) error {
 	return t.locked(func() error {
 		if t.frozen || t.absent() {
@@ -269,12 +271,12 @@ func (t *Timeline) Enqueue(f func() error) error {
 	})
 }
 
-// Abandon treats all work so far as finished. If the timeline is over, it is
-// Gone from then on.
+// Abandon treats all work so far as finished. If over is true, the timeline is Gone from then on.
+// Otherwise it continues with a new epoch.
 func (t *Timeline) Abandon(over bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for len(t.lent) > 0 { // their work has finished, so they are on their way
+	for len(t.lent) > 0 { // the borrowers wait for work that has finished, so they return soon
 		t.left.Wait()
 	}
 	t.finish(t.epoch.Load())
@@ -286,7 +288,8 @@ func (t *Timeline) Abandon(over bool) {
 	}
 }
 
-// borrowMark is cover for a caller without the lock, who must then call returnMark.
+// borrowMark is cover for a caller that does not hold mu. If the mark has an event, the caller must
+// pass the mark to returnMark, and the event is not recycled until then.
 func (t *Timeline) borrowMark(epoch uint64) (m mark, err error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

@@ -8,8 +8,8 @@ import (
 	"time"
 )
 
-// Wait blocks until the fence has passed or ctx ends. It breaks no capture. If it has to
-// wait for the whole device with no event to poll, ctx counts only beforehand.
+// Wait blocks until the fence has passed or ctx ends. It breaks no capture. A wait for the whole device
+// that has no event to poll cannot be interrupted, so ctx is then checked only before the wait.
 func (f Fence) Wait(ctx context.Context) error {
 	if f = f.widened(); f.Line.IsWhole() && errors.Is(f.Seal(), errOutOfReach) {
 		if err := context.Cause(ctx); err != nil {
@@ -41,8 +41,9 @@ func (fs Fences) Wait(ctx context.Context) error {
 	return nil
 }
 
-// WaitAny blocks until one of the fences has passed, a wait fails, or ctx ends. The
-// first fence is the likeliest to be enough, and only that gets a thread at once.
+// WaitAny blocks until one of the fences has passed, a wait fails, or ctx ends. Each blocking wait
+// takes a thread, so at first only the first fence, which is the likeliest to be enough, gets one.
+// The other fences are polled until the wait has lasted a while.
 func (fs Fences) WaitAny(ctx context.Context) error {
 	const nap, patience, mostThreads = 500 * time.Microsecond, 200 * time.Millisecond, 64
 	if len(fs) == 1 {

@@ -10,14 +10,15 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// What we see of a stream's work. The handle of one of our own streams leaves us only
-// through Do, so between two calls of that we know that it got no work of the user's,
-// and that nobody began to capture it.
+// This file tracks whether a stream may have been given work, or may be capturing, so that we
+// seldom need to ask the driver. User code gets the handle of one of our own streams only inside
+// the stream's Do method, which calls Lend and TakeBack. Between two calls of Do, the user can
+// neither queue work on the stream nor begin to capture it.
 
 // NoteWork says that the stream has been given work, or is about to be.
 func (t *Timeline) NoteWork() { t.lastWork.Store(t.epoch.Load()) }
 
-// lastWorkBefore returns the last epoch, up to one that is being sealed, that may have work.
+// lastWorkBefore returns the last epoch, no later than sealing, in which the stream may have got work.
 func (t *Timeline) lastWorkBefore(sealing uint64) uint64 {
 	if t.Adopted || t.InUse() {
 		return sealing
@@ -31,7 +32,7 @@ func (t *Timeline) Lend() { t.lentOut.Inc() }
 // InUse reports whether the user's code has the stream's handle.
 func (t *Timeline) InUse() bool { return t.lentOut.Load() > 0 }
 
-// TakeBack undoes Lend, and finds out whether that code left the stream capturing.
+// TakeBack undoes Lend, and checks whether the user's code left the stream capturing.
 func (t *Timeline) TakeBack() {
 	t.NoteWork()
 	if !t.Exposed && (t.suspect.Load() || !t.surelyRunning()) {
@@ -45,11 +46,11 @@ func (t *Timeline) surelyRunning() bool {
 	return err == nil && !capturing
 }
 
-// Suspect reports whether the stream was capturing when we last asked after a Do.
+// Suspect reports whether the user's code left the stream capturing, as of the last TakeBack or Recheck.
 func (t *Timeline) Suspect() bool { return t.suspect.Load() }
 
-// Recheck asks the driver again. It does so under the lock, so that the last answer is
-// the one that stays.
+// Recheck asks the driver whether the stream is capturing, and updates Suspect. It holds the lock
+// while it asks, so that an older answer cannot overwrite a newer one.
 func (t *Timeline) Recheck() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -65,9 +66,9 @@ func (t *Timeline) Recheck() {
 // CountSuspicionIn makes a new timeline keep a counter 1 higher while Suspect is true.
 func (t *Timeline) CountSuspicionIn(counter *atomic.Uint64) { t.slow = counter }
 
-// MayBeCapturing reports whether it takes a driver call to rule out a capture.
+// MayBeCapturing reports whether the stream might be capturing, so that only the driver can tell.
 func (t *Timeline) MayBeCapturing() bool {
-	// TakeBack sets suspect before it stops counting as a use, so they are read in the other order.
+	// TakeBack sets suspect before it lowers lentOut, so InUse must be read before suspect.
 	return t.Exposed || t.InUse() || t.suspect.Load() || t.device.Capturing()
 }
 
@@ -77,8 +78,8 @@ func (t *Timeline) Capturing() (bool, error) {
 		return false, nil
 	}
 	d := t.device
-	// A stream that is not a default one names its own context, and setting the
-	// thread up would cost several times this call.
+	// For a stream other than the default ones, the driver finds the context from the handle. So
+	// skip setting up the thread, which would cost several times as much as the query.
 	if t.Raw > cuda.StreamPerThread {
 		if status, err := d.Driver.StreamIsCapturing(t.Raw); err == nil {
 			return status != cuda.CaptureNone, nil
@@ -88,7 +89,8 @@ func (t *Timeline) Capturing() (bool, error) {
 	return status != cuda.CaptureNone, err
 }
 
-// Identify asks the driver for a stream's id, unless it is capturing: that would break the capture.
+// Identify asks the driver for a stream's id. It does not ask if the stream is capturing, because
+// the query would break the capture.
 func (d *Device) Identify(raw cuda.Stream) (id uint64, capturing bool, err error) {
 	err = d.Do(func() error {
 		status, err := d.Driver.StreamIsCapturing(raw)
@@ -111,8 +113,9 @@ func (d *Device) CaptureInfo(raw cuda.Stream) (cuda.CaptureInfo, error) {
 	return Call(d, func() (cuda.CaptureInfo, error) { return d.Driver.StreamGetCaptureInfo(raw, nil) })
 }
 
-// checkRunning comes before we put anything on the stream. It asks about every adopted stream,
-// whatever was promised: a runtime cannot keep its users from capturing by CUDA's own calls.
+// checkRunning returns ErrCapturing if the stream is capturing. We call it before we queue anything
+// on the stream. It asks the driver about every adopted stream, even one that is not Exposed,
+// because a runtime cannot keep its users from starting a capture through CUDA directly.
 func (t *Timeline) checkRunning() error {
 	if !t.Adopted && !t.MayBeCapturing() {
 		return nil
@@ -124,9 +127,9 @@ func (t *Timeline) checkRunning() error {
 	return err
 }
 
-// Launch queues a graph. The call breaks no capture in any mode, and a stream that is not
-// a default one names its own context. So unless the thread has another context, this
-// skips the set-up, which would cost a microsecond.
+// Launch queues a graph on the stream. It skips Do's set-up of the thread where it can, which saves a
+// microsecond. The set-up is needed only for a default stream or when another context is current: a launch
+// breaks no capture in any mode, and the driver finds any other stream's context from its handle.
 func (t *Timeline) Launch(exec cuda.GraphExec) error {
 	d := t.device
 	launch := func() error { return d.Driver.GraphLaunch(exec, t.Raw) }
@@ -135,7 +138,7 @@ func (t *Timeline) Launch(exec cuda.GraphExec) error {
 	defer runtime.UnlockOSThread()
 	if t.Raw > cuda.StreamPerThread && d.Err() == nil {
 		if current, err := d.Driver.CtxGetCurrent(); err == nil && (current == 0 || current == d.Context) {
-			// cuda.h lets a driver insist on a current context.
+			// cuda.h allows a driver to require a current context. If it does, retry inside Do.
 			if err := launch(); current != 0 || !errors.Is(err, cuda.ErrInvalidContext) {
 				return d.observe(err)
 			}

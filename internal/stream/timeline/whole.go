@@ -14,32 +14,34 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// wholeDevice is a timeline of all the work of a device and its peers, also on streams that
-// we have never heard of. There are three ways to learn that one of its epochs has ended:
+// wholeDevice is a timeline of all the work of a device and its peers, including work on streams
+// that we do not know. There are three ways to learn that one of its epochs has finished:
 //
-//   - The program waits for the device itself, through [Device.Synchronize].
-//   - We record a context event. The host goes on, but a capture that we do not know of
-//     breaks. So Seal and Poll never record one, and only [Fence.Insist] and an order do.
+//   - The program itself waits for the device, through [Device.Synchronize].
+//   - We record a context event. The host does not stall, but any capture that we do not know of
+//     breaks. So Seal and Poll never record one. Only [Fence.Insist], [Fence.Order] and
+//     [Fence.OrderIfRunning] do.
 //   - We free some memory, which the driver does only after all earlier work. That breaks no
-//     capture, but stalls the host. [Fence.Wait] does it if there is no event.
+//     capture, but stalls the host. [Fence.Wait] does this if no event covers the fence.
 type wholeDevice struct {
 	*Timeline
 	contexts []member // the device's own and then its peers'; guarded by the timeline's mu
 	blocks   atomic.Int64
 
 	// synchronizing is read-locked around cuCtxSynchronize, which would break a capture that began
-	// meanwhile. It comes before the gate.
+	// during the call. It comes before gate in the lock order.
 	synchronizing sync.RWMutex
-	// gate makes one step of looking for captures and using a context event. It comes after
-	// the whole device's timeline in the order of locks, and before those of streams.
+	// gate is held from the search for captures until the context event has been used, so that no
+	// capture of ours begins in between. In the lock order it comes after the whole device's
+	// timeline, and before the timelines of streams.
 	gate     sync.Mutex
-	captures int // that we know to be open, or cannot tell to have ended
+	captures int // the captures that are open, or not known to have ended
 }
 
 // A member is a context whose kernels can reach the device's memory.
 type member struct {
 	context cuda.Context
-	waited  uint64 // the latest epoch whose work there the host has waited for
+	waited  uint64 // the latest epoch for which the host has waited in this context
 }
 
 // Whole returns the timeline of all work that can reach the device's memory.
@@ -48,8 +50,8 @@ func (d *Device) Whole() *Timeline { return d.whole.Timeline }
 // IsWhole reports whether t is what [Device.Whole] returns.
 func (t *Timeline) IsWhole() bool { return t != nil && t == t.device.whole.Timeline }
 
-// ForMemory returns the timeline of the work that may touch the stream's buffers unannounced:
-// the stream's own or, if it has undeclared uses, the whole device's.
+// ForMemory returns the timeline of the work that may use the stream's buffers without a declared
+// use. That is the stream's own timeline or, if the stream has undeclared uses, the whole device's.
 func (t *Timeline) ForMemory() *Timeline {
 	if t != nil && t.Undeclared && t.lane == nil {
 		return t.device.Whole()
@@ -57,16 +59,16 @@ func (t *Timeline) ForMemory() *Timeline {
 	return t
 }
 
-// ExpectUnseenWork says that streams which we cannot follow may use the device's memory. A
-// stream that is fleeting or has undeclared uses implies it.
+// ExpectUnseenWork records that the device's memory may be used by streams whose work we cannot
+// track. NewTimeline does the same for a stream that is fleeting or has undeclared uses.
 func (d *Device) ExpectUnseenWork() {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.unseenWork = true
 }
 
-// UnseenWork returns a fence after the whole device's work, or the zero Fence if the timelines
-// of streams tell all.
+// UnseenWork returns a fence after the whole device's work so far. It returns the zero Fence if the
+// streams' own timelines cover all work.
 func (d *Device) UnseenWork() Fence {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -103,7 +105,8 @@ func (f Fence) Insist() error {
 	return f.Seal()
 }
 
-// withinReach returns a fence, no earlier than f, that an event covers or that Seal can seal.
+// withinReach returns a fence, no earlier than f, that Seal can handle. If that takes the whole
+// device's timeline and no event covers the epoch yet, it records a context event.
 func (f Fence) withinReach() (Fence, error) {
 	if f = f.widened(); f.Passed() || !f.Line.IsWhole() {
 		return f, nil
@@ -134,7 +137,8 @@ func (d *Device) recordContext(ctx cuda.Context, event cuda.Event) error {
 	return d.unlessCapturing(ctx, func() error { return d.Driver.CtxRecordEvent(ctx, event) })
 }
 
-// recordWithPeers records one event after several contexts, on a stream that waits for each.
+// recordWithPeers records one event after the work of the device and all its peers. It records a context
+// event in each context, and then records event on a temporary stream that waits for all of those.
 func (d *Device) recordWithPeers(event cuda.Event) error {
 	joiner, err := d.Driver.StreamCreateWithPriority(cuda.StreamNonBlocking, 0)
 	if err != nil {
@@ -143,7 +147,7 @@ func (d *Device) recordWithPeers(event cuda.Event) error {
 	defer d.Undo(func() error { return d.Driver.StreamDestroy(joiner) })
 	for _, m := range d.whole.contexts {
 		var part cuda.Event
-		err := d.doIn(m.context, func() (err error) { // an event must be of the context that records it
+		err := d.doIn(m.context, func() (err error) { // an event must belong to the context that records it
 			if part, err = d.Driver.EventCreate(cuda.EventDisableTiming); err != nil {
 				return err
 			}
@@ -162,8 +166,9 @@ func (d *Device) recordWithPeers(event cuda.Event) error {
 	return d.Driver.EventRecord(event, joiner)
 }
 
-// withoutEvents turns the errors of an old driver, a full device or a capture that we could
-// not see into one that makes the caller wait on the host instead.
+// withoutEvents returns errOutOfReach for the errors that mean that context events cannot be used:
+// an old driver, a full device, or a capture that we could not see. The caller then waits on the
+// host instead.
 func withoutEvents(err error) error {
 	if errors.Is(err, cuda.ErrNotSupported) || errors.Is(err, cuda.ErrCaptureUnsupported) || cuda.IsOutOfMemory(err) {
 		return errOutOfReach
@@ -171,7 +176,7 @@ func withoutEvents(err error) error {
 	return err
 }
 
-// waitEverywhere makes all later work of the device and its peers wait for a mark of a line.
+// waitEverywhere makes all later work of the device and its peers wait for a mark of a timeline.
 func (d *Device) waitEverywhere(line *Timeline, m mark) error {
 	for _, each := range d.members() {
 		err := d.Do(func() error {
@@ -201,9 +206,10 @@ func (d *Device) blockOnWhole() error {
 	return nil
 }
 
-// AwaitEveryStream waits for all work of the current context, also that of destroyed streams.
-// cuMemFree does so and, unlike cuCtxSynchronize, breaks no capture. A full device has nothing
-// to free, and then cuMemFreeHost serves, though it waits for other devices too.
+// AwaitEveryStream waits for all work in the current context, including that of destroyed streams.
+// It allocates and frees a few bytes, because cuMemFree waits for that work and, unlike
+// cuCtxSynchronize, breaks no capture. If the device is too full for the allocation, it uses host
+// memory and cuMemFreeHost, which waits for other devices too.
 func (d *Device) AwaitEveryStream() error {
 	const size = 256
 	p, err := d.Driver.MemAlloc(size)
@@ -216,7 +222,7 @@ func (d *Device) AwaitEveryStream() error {
 	if err != nil || free() == nil {
 		return err
 	}
-	if err = free(); err != nil { // a second try, as every release gets
+	if err = free(); err != nil { // try twice, as Undo does
 		d.fail(err)
 	}
 	return err
@@ -237,8 +243,8 @@ func (d *Device) noteWaited(ctx cuda.Context, epoch uint64) {
 	w.finish(everywhere)
 }
 
-// Synchronize is a wait for this one device that the program has asked for. It counts for every
-// allocator whose memory the device can reach, and only for what was freed before it began.
+// Synchronize waits for this one device, at the program's request. Every allocator whose memory the device
+// can reach takes note of the wait, but only for memory that was freed before the wait began.
 func (d *Device) Synchronize() error {
 	d.whole.synchronizing.RLock()
 	if d.MayBeCapturing() {
@@ -246,7 +252,9 @@ func (d *Device) Synchronize() error {
 		if d.Capturing() {
 			return fmt.Errorf("%w: wait for the whole device", fault.ErrCapturing)
 		}
-		return d.Whole().Now().Wait(context.Background()) // nobody announced it, and it may have ended long ago
+		// The capture was never announced to us, and may have ended long ago. So do not fail, but
+		// wait in a way that breaks no capture.
+		return d.Whole().Now().Wait(context.Background())
 	}
 	defer d.whole.synchronizing.RUnlock()
 	epochs := map[*Device]uint64{}
@@ -262,8 +270,9 @@ func (d *Device) Synchronize() error {
 	return nil
 }
 
-// ExpectCapture waits for the calls of Synchronize that would break a capture, and lets no more begin
-// until done is called. The caller must hold no lock, unless it is inside an earlier ExpectCapture.
+// ExpectCapture prepares for a capture to begin. It waits for any cuCtxSynchronize in progress,
+// which would break the capture, and keeps Synchronize from starting another until done is called.
+// The caller must hold no lock, unless an earlier ExpectCapture of its own is not done yet.
 func (d *Device) ExpectCapture() (done func()) {
 	d.NoteCapture(1)
 	d.whole.synchronizing.Lock()
