@@ -23,7 +23,8 @@ func hashAddress(p cuda.DevicePtr) uint32 {
 	return uint32((h ^ h>>32) * goldenRatio >> 32)
 }
 
-// sparseBelow is the size up to which a table is kept nearly empty, which costs little and saves probes.
+// sparseBelow is the number of slots below which a table is kept at most a 16th full. In a small
+// table that costs little memory, and it saves probes.
 const sparseBelow = 4096
 
 func (t *addresses) add(p cuda.DevicePtr, i blocks.Index) {
@@ -62,7 +63,7 @@ func (t *addresses) find(p cuda.DevicePtr, records []blocks.Block) blocks.Index 
 	}
 }
 
-// remove takes out a block that was added, and closes the gap.
+// remove deletes a block that is in the table, and moves later entries back to close the gap.
 func (t *addresses) remove(p cuda.DevicePtr, i blocks.Index) {
 	mask := uint32(len(t.slots) - 1)
 	gap := hashAddress(p) & mask

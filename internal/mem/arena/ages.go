@@ -7,9 +7,10 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A merged free block has one stamp, that of its latest free. One small free would thus
-// make all the old memory beside it look busy. So a large arena also notes the epoch of
-// the latest free in each stretch of its addresses, and a hole can be split by that.
+// A merged free block has only one stamp, that of its latest free. One small free would thus make
+// all the long-idle memory beside it look busy. So a large arena also records the epoch of the
+// latest free in each 32 MiB stretch of its addresses. A hole can then be split by age, and its
+// older parts given away.
 
 const (
 	stretchSize = 32 << 20
@@ -22,7 +23,8 @@ type ages struct {
 	epochs []uint64 // for each stretch from base on; none if the arena is small
 }
 
-// TrackAges starts to note the ages of the memory within span, unless it does already.
+// TrackAges starts to record when each stretch of span was last freed. It does nothing if the arena
+// tracks ages already.
 func (a *Arena) TrackAges(span segments.Span) {
 	if len(a.ages.epochs) == 0 {
 		a.ages = ages{span.Addr, make([]uint64, span.Size/stretchSize)}
@@ -30,7 +32,7 @@ func (a *Arena) TrackAges(span segments.Span) {
 	}
 }
 
-// note says that the work on some memory is all before an epoch.
+// note records that all work on some memory was queued by the end of an epoch.
 func (g *ages) note(addr cuda.DevicePtr, size int64, epoch uint64) {
 	// An address below base wraps around to one far beyond the table.
 	offset := uint64(addr - g.base)
@@ -39,8 +41,8 @@ func (g *ages) note(addr cuda.DevicePtr, size int64, epoch uint64) {
 	}
 }
 
-// AppendByAge appends the parts of a hole in order of address, each with its own stamp.
-// They can be cut out in that order.
+// AppendByAge splits a hole into parts of different ages, each with its own stamp, and appends them
+// in address order. The caller may Cut them out in that order.
 func (a *Arena) AppendByAge(parts []Hole, h Hole) []Hole {
 	for first, rest := len(parts), h.Span; rest.Size > 0; {
 		part, offset := h, uint64(rest.Addr-a.ages.base)

@@ -1,5 +1,10 @@
-// Package arena is the memory that one pool has cached for one stream. It
-// serves cache hits and keeps freed blocks out of use until that is safe.
+// Package arena holds the memory that one pool has cached for one stream. It serves cache hits, and
+// keeps freed blocks from being reused until that is safe.
+//
+// An arena owns segments, which are ranges of addresses, and cuts them into blocks. A freed block
+// is stamped with the current epoch of the stream's timeline, which later tells whether the block's
+// work has finished. A freed block that cannot be reused yet is parked. It is either pending, while
+// another stream may still use it, or held, while a graph may.
 //
 // Alloc, AllocExternal, Free, FreeAddress and Check take the arena's lock themselves. Any other
 // method must be called inside [Arena.Exclusive]. Only a caller that holds the heap's
@@ -27,7 +32,7 @@ import (
 // when the buffer is freed. The zero Ref is no buffer.
 type Ref uint64
 
-// View is a bit of Ref that the arena ignores.
+// View is a bit of Ref that the arena ignores, so that callers can use it to mark a view of a buffer.
 const View Ref = 1 << 31
 
 func makeRef(i blocks.Index, gen uint32) Ref { return Ref(gen)<<32 | Ref(i) }
@@ -35,7 +40,7 @@ func makeRef(i blocks.Index, gen uint32) Ref { return Ref(gen)<<32 | Ref(i) }
 // Index returns the buffer's record.
 func (r Ref) Index() blocks.Index { return blocks.Index(r &^ View) }
 
-// Counters count buffers. Bytes are as requested.
+// Counters count an arena's buffers. Live and PeakLive are in bytes as requested, before rounding.
 type Counters struct {
 	Live, PeakLive int64
 	Allocs, Frees  int64
@@ -53,7 +58,7 @@ func (c *Counters) Add(other Counters) {
 type Traits struct {
 	// Kind names them in snapshots.
 	Kind snapshot.SegmentKind
-	// Grain is the size in which memory can leave the arena.
+	// Grain is the granularity, in bytes, at which memory can leave the arena.
 	Grain int64
 	// OwnsPagesOf, if set, is the range that the segments lie in, and means that they
 	// come and go only in whole pages.
@@ -63,9 +68,10 @@ type Traits struct {
 	// SharesPages means that other segments map the same pages, so the pool pays for
 	// the pages and not for these addresses.
 	SharesPages bool
-	// Sparse, if set, is the range of an elastic buffer: see sparse.go.
+	// Sparse, if set, is the address range of the arena's elastic buffer: see sparse.go.
 	Sparse *pages.Range
-	// ExternalBytes, if set, counts the blocks of its external buffers, with those of other arenas.
+	// ExternalBytes, if set, is a counter to which the arena adds the block sizes of its external
+	// buffers. Several arenas can share one counter.
 	ExternalBytes *atomic.Int64
 }
 
@@ -73,7 +79,7 @@ type Traits struct {
 type Arena struct {
 	mu      sync.Mutex // guards all fields that can change
 	watched bool       // whether any of watch's fields is on
-	listed  bool       // whether Shared has it as a possible donor
+	listed  bool       // whether the arena is listed as one that may have memory to give away
 	epoch   *atomic.Uint64
 	counts  Counters
 	ages    ages
@@ -82,19 +88,20 @@ type Arena struct {
 	// line is the stream whose later work may reuse a freed block at once. It is
 	// nil for host memory. Only SetLine changes it, under the heap's lock too.
 	line *timeline.Timeline
-	// stamps is the timeline in whose epochs blocks are stamped: line, or the whole device's.
+	// stamps is the timeline whose epochs the blocks' stamps refer to. It is line or, if the stream
+	// has undeclared uses, the whole device's timeline.
 	stamps *timeline.Timeline
 	Traits
 	Account *pages.Account
-	// Serial is its place in the order that arenas were made.
+	// Serial numbers the arenas in the order of their creation.
 	Serial uint64
 	// size is the bytes in its segments on the device, and hostSize in those of class Host.
 	size, hostSize int64
 	spilled        int64 // the part of hostSize that is not free
 	smallBytes     int64 // the part of size that is of class Small
 
-	// beforeLane is after the previous lives of the buffers that were live when line
-	// became a lane.
+	// beforeLane is set when line becomes a lane, which is a stream's part in a capture. It follows
+	// the work of all earlier buffers in the memory of the buffers that were live at that moment.
 	beforeLane timeline.Fence
 
 	shared *Shared
@@ -117,7 +124,7 @@ type Shared struct {
 	donors []*Arena
 }
 
-// Init makes the zero arena, with its Traits and Account set, ready.
+// Init prepares a new arena for use. The caller has set Traits and Account, and nothing else.
 func (a *Arena) Init(shared *Shared, line *timeline.Timeline) {
 	a.shared, a.Serial = shared, shared.made.Inc()
 	a.set.Reset()
@@ -131,7 +138,7 @@ func (a *Arena) Exclusive(f func()) {
 	f()
 }
 
-// TryExclusive is Exclusive if the lock is free, and reports whether it was.
+// TryExclusive is like Exclusive, but does nothing and returns false if the lock is taken.
 func (a *Arena) TryExclusive(f func()) bool {
 	if !a.mu.TryLock() {
 		return false
@@ -154,7 +161,8 @@ func Together(arenas []*Arena, f func()) {
 	f()
 }
 
-// SetLine moves the arena to another timeline, on which no block has a past.
+// SetLine moves the arena to another timeline. It clears every stamp, so no block has earlier work
+// to wait for.
 func (a *Arena) SetLine(line *timeline.Timeline) {
 	if a.line, a.stamps, a.epoch = line, line.ForMemory(), new(atomic.Uint64); line != nil {
 		a.epoch = a.stamps.Counter()
@@ -166,7 +174,7 @@ func (a *Arena) SetLine(line *timeline.Timeline) {
 	}
 }
 
-// Fence returns the fence after the work on memory that has a stamp.
+// Fence returns the fence that follows all work on memory with the given stamp.
 func (a *Arena) Fence(stamp uint64) timeline.Fence {
 	return timeline.Fence{Line: a.stamps, Epoch: stamp}
 }
@@ -252,14 +260,15 @@ type Request struct {
 	// External asks for an external buffer, and Tag goes into the history.
 	External bool
 	Tag      uint64
-	// At, if set, is the address that the buffer must have. Only [Arena.ServeAddress] heeds it.
+	// At, if set, is the address that the buffer must have. Only [Arena.ServeAddress] looks at it.
 	At cuda.DevicePtr
-	// Means is how far the heap may go for it.
+	// Means limits what the heap may do to find the memory.
 	Means Means
-	// Spilling says whether it may get host memory. OnHost asks for a block that lies wholly there.
+	// Spilling says whether the buffer may get host memory when the device has too little. OnHost
+	// asks for a block that lies wholly in host memory.
 	Spilling Spilling
 	OnHost   bool
-	// SpillSite, if set, is what a buffer that spills is attributed to.
+	// SpillSite, if set, is the call site to record for the buffer if it spills.
 	SpillSite snapshot.SiteID
 }
 
@@ -269,19 +278,20 @@ type Spilling uint8
 // The choices.
 const (
 	MaySpill       Spilling = iota
-	AskBeforeSpill          // it fails and counts as no failure, since its caller may free something and ask again
+	AskBeforeSpill          // fail without counting a failure: the caller may free something and ask again
 	NoSpill
 )
 
-// Means bounds what is done for a request whose caller could free some memory instead.
+// Means limits the effort spent on a request, for a caller that has a cheaper way to get memory,
+// such as freeing some of its own.
 type Means uint8
 
-// The means, from the most to the least.
+// The means, from the most effort to the least.
 const (
 	AnyMeans   Means = iota
-	Tentative        // the same, but a failure is not recorded, since the caller will lift a limit and ask again
-	NoPressure       // it fails where memory is short
-	HitOnly          // it fails where the cache has no block
+	Tentative        // as AnyMeans, but record no failure: the caller will lift a limit and ask again
+	NoPressure       // fail if memory is short, rather than try to reclaim some
+	HitOnly          // fail unless the cache has a block that fits
 )
 
 // Size returns the size of the block.
@@ -292,7 +302,7 @@ func (r Request) Size() int64 {
 	return pages.RoundUp(r.N, blocks.Granule)
 }
 
-// Padded returns the size of a free block that fits wherever it starts.
+// Padded returns how large a free block must be to fit the request at any alignment.
 func (r Request) Padded() int64 { return r.Size() + max(r.Align-blocks.Granule, 0) }
 
 // Class returns the class that serves the request.
@@ -303,7 +313,7 @@ func (r Request) Class() blocks.Class {
 	return blocks.ClassOf(r.Padded())
 }
 
-// start returns the first address in a block that the request could have.
+// start returns the first address in a block that has the request's alignment.
 func (r Request) start(b *blocks.Block) cuda.DevicePtr {
 	return cuda.DevicePtr(pages.RoundUp(int64(b.Addr), max(r.Align, 1)))
 }
@@ -326,7 +336,7 @@ func (a *Arena) find(r Request) blocks.Index {
 	return blocks.None
 }
 
-// Serve is Alloc for any request.
+// Serve is Alloc for a request with options. It does not take the lock.
 func (a *Arena) Serve(r Request) Ref {
 	i := a.find(r)
 	if i == blocks.None || !a.Account.Awake() {
@@ -378,10 +388,11 @@ func (a *Arena) IsLive(ref Ref) bool { return a.live(ref) != nil }
 // At returns a copy of a record.
 func (a *Arena) At(i blocks.Index) blocks.Block { return *a.set.At(i) }
 
-// Restamp makes a live block's first use on another stream follow its own stream's work up to an epoch.
+// Restamp changes a live block's stamp. The block's first use on another stream then waits for the
+// arena's stream to finish that epoch.
 func (a *Arena) Restamp(i blocks.Index, epoch uint64) { a.set.At(i).Stamp = epoch }
 
-// SetSite changes what a live block's allocation is attributed to.
+// SetSite changes the call site that is recorded for a live block's allocation.
 func (a *Arena) SetSite(i blocks.Index, site snapshot.SiteID) { a.set.At(i).Site = uint32(site) }
 
 // RefOf returns the Ref of a live record.
@@ -426,7 +437,7 @@ func (a *Arena) end(i blocks.Index, b *blocks.Block, tag uint64) {
 		return
 	}
 	epoch := a.epoch.Load()
-	a.ages.note(b.Addr, b.Size, epoch) // as put does, but this is half of every hit
+	a.ages.note(b.Addr, b.Size, epoch) // put, inlined by hand, since this is the hot path of every free
 	a.set.Put(i, epoch)
 }
 
@@ -437,7 +448,7 @@ func (a *Arena) put(i blocks.Index, stamp uint64) {
 	a.set.Put(i, stamp)
 }
 
-// List makes the arena one that Donors returns.
+// List marks the arena as one that may have memory to give away, so that [Shared.Donors] returns it.
 func (a *Arena) List() {
 	if !a.listed {
 		a.listed = true
@@ -447,16 +458,17 @@ func (a *Arena) List() {
 	}
 }
 
-// Unlist marks an arena that Donors returned as having nothing left to give.
+// Unlist records that an arena which Donors returned has nothing left to give. The arena's next
+// free lists it again.
 func (a *Arena) Unlist() { a.listed = false }
 
-// Donors appends the arenas that were listed since the last call, which is all
-// that have had a free since they were unlisted. A miss looks at these only, so
-// its cost does not grow with the number of pools.
+// Donors appends the arenas that were listed since the last call. An arena lists itself at its
+// first free after Unlist. A cache miss takes memory only from listed arenas, so its cost does not
+// grow with the number of pools.
 func (s *Shared) Donors(dst []*Arena) []*Arena {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	// Some are listed in the order of a map, which must not decide who gives first.
+	// Some arenas are listed while a map is iterated, and map order must not decide placement.
 	slices.SortFunc(s.donors, func(x, y *Arena) int { return cmp.Compare(x.Serial, y.Serial) })
 	dst = append(dst, s.donors...)
 	clear(s.donors)

@@ -40,7 +40,7 @@ type Lister struct {
 	out         []snapshot.Block
 }
 
-// Lister returns a lister, which is good until the next call on the arena.
+// Lister returns a Lister, which is valid until the next call on the arena.
 func (a *Arena) Lister() *Lister {
 	records := a.set.Records()
 	a.scratch = slices.Grow(a.scratch[:0], 2*len(records))
@@ -52,7 +52,8 @@ func (a *Arena) Lister() *Lister {
 	return &Lister{a, next, next[len(next):], blocks.MakeTable[snapshot.Block](count)}
 }
 
-// isBlock and isTaken spare the branches that a random mix of states would mispredict.
+// isBlock and isTaken are lookup tables by state. They replace branches, which a random mix of
+// states would make the processor mispredict.
 var (
 	isBlock = [8]uint8{blocks.Free: 1, blocks.Live: 1, blocks.Parked: 1, blocks.Piece: 1}
 	isTaken = [8]int64{blocks.Live: 1, blocks.Parked: 1, blocks.Piece: 1}
@@ -69,8 +70,8 @@ func (l *Lister) Add(s *Segment) []snapshot.Block {
 	return room
 }
 
-// Fill writes the blocks of every segment that was added, showing free ones as
-// free. The arena's stream waits meanwhile, so a long list is shared out.
+// Fill writes the blocks of every segment that was added, and gives free blocks the state free. The
+// arena stays locked meanwhile, so a long list is divided among goroutines.
 func (l *Lister) Fill(free snapshot.State) {
 	const share = 1 << 14
 	var others sync.WaitGroup
@@ -95,7 +96,7 @@ func (l *Lister) fill(start, end int, free snapshot.State) {
 	}
 }
 
-// qualify completes a block that is parked, or a piece of a stitched buffer.
+// qualify fills in the snapshot's details for a block that is parked, or is a piece of a stitched buffer.
 func (a *Arena) qualify(out *snapshot.Block, b *blocks.Block) {
 	if b.State == blocks.Piece {
 		b = a.set.At(blocks.Index(b.Note))
@@ -108,7 +109,8 @@ func (a *Arena) qualify(out *snapshot.Block, b *blocks.Block) {
 	}
 }
 
-// A Life names one buffer, from its allocation until its memory is reused. The zero Life is none.
+// A Life identifies one buffer, from its allocation until its memory is reused. Two buffers never
+// have the same Life, even at the same address. The zero Life is no buffer.
 type Life struct {
 	arena uint64
 	ref   Ref
@@ -120,7 +122,7 @@ func (a *Arena) LifeOf(i blocks.Index) Life {
 		i = blocks.Index(a.set.At(i).Note)
 	}
 	gen := a.set.At(i).Gen
-	if a.set.At(i).State == blocks.Parked { // its record has the next buffer's number already
+	if a.set.At(i).State == blocks.Parked { // the free has already advanced the generation
 		gen--
 	}
 	return Life{a.Serial, makeRef(i, gen)}
@@ -130,7 +132,7 @@ func (a *Arena) LifeOf(i blocks.Index) Life {
 type Content struct {
 	segments.Span
 	Life Life
-	// Shared means that another process may have its pages.
+	// Shared means that another process may have imported the buffer's pages.
 	Shared bool
 }
 

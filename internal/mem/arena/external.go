@@ -10,7 +10,8 @@ import (
 )
 
 // An external buffer is one that the caller knows only by its address, as a C program does. Such
-// callers expect what cudaMalloc and PyTorch give: a coarser step of size, and exact peaks.
+// callers expect what cudaMalloc and PyTorch give them: sizes that are rounded to 512 bytes, and
+// exact peaks in the statistics.
 
 // ExternalStep divides the size of an external buffer's block.
 const ExternalStep = 512
@@ -18,7 +19,7 @@ const ExternalStep = 512
 // The bits of Block.Marks, which is 0 unless the block is live.
 const (
 	external    = 1 << iota
-	freeCounted // an external buffer whose free its caller has counted
+	freeCounted // the caller has already counted this external buffer's free
 )
 
 // A Tally counts some buffers, the bytes of their blocks and the bytes that were asked for.
@@ -30,13 +31,14 @@ func (t *Tally) change(sign int64, b *blocks.Block) {
 	t.Requested.Change(sign * (b.Size - int64(b.Slack)))
 }
 
-// Tallies count all of a heap's external buffers, then the small ones and then the large ones. PyTorch's
-// statistics divide the two at the same size as the classes of blocks do.
+// Tallies holds three counts of a heap's external buffers: all, small and large. PyTorch's
+// statistics divide small from large at the same size as [blocks.ClassOf] does.
 type Tallies [3]Tally
 
-// Externals are the books of a heap's external buffers. They may lie in C's memory, where C counts too.
+// Externals holds the statistics of a heap's external buffers. It may lie in C's memory, because C
+// code updates it too when it reuses a buffer without calling Go.
 type Externals struct {
-	locked  uint64 // a leaf, and a lock that C can take
+	locked  uint64 // a spin lock, so that C can take it; a leaf in the lock order
 	tallies Tallies
 }
 
@@ -49,7 +51,7 @@ func (e *Externals) lock() {
 	}
 }
 
-// Exclusive runs f, which must not wait, under the lock of the books.
+// Exclusive runs f under the spin lock. f must not block.
 func (e *Externals) Exclusive(f func()) {
 	e.lock()
 	defer e.unlock()
@@ -68,8 +70,8 @@ func (e *Externals) Tallies(reset func(*pages.Counter)) Tallies {
 	return e.tallies
 }
 
-// MarkExternal makes a live block external. The size of an elastic one says nothing of its memory,
-// so that is not counted.
+// MarkExternal makes a live block external, and counts it. An elastic buffer is left out of the
+// tallies, because its size says nothing about how much memory it has.
 func (a *Arena) MarkExternal(i blocks.Index) {
 	if a.byAddress == nil {
 		a.indexAddresses()
@@ -81,11 +83,16 @@ func (a *Arena) MarkExternal(i blocks.Index) {
 // External reports whether a block is live and external.
 func (a *Arena) External(i blocks.Index) bool { return a.set.At(i).Marks != 0 }
 
-// MarkFreeCounted says that the caller has counted the coming free of an external buffer.
+// MarkFreeCounted records that the caller has already counted an external buffer's free, so that
+// the arena does not count it again in the tallies.
 func (a *Arena) MarkFreeCounted(i blocks.Index) { a.set.At(i).Marks |= freeCounted }
 
-// Reissue notes that the caller has freed a live external buffer, handed it out again on its stream for n bytes,
-// and counted both. It frees the part of the block that n does not need. The work of the earlier life may be any that is queued so far.
+// Reissue catches up with a caller that has reused an external buffer by itself. The caller has
+// freed the buffer at p, handed it out again on the same stream for n bytes, and counted both steps
+// in the tallies.
+//
+// Reissue frees the part of the block that n does not need. It also stamps the block with the
+// current epoch, because any work queued so far may belong to the old buffer.
 func (a *Arena) Reissue(p cuda.DevicePtr, n int64) (found bool) {
 	i := a.ByAddress(p)
 	if i == blocks.None {

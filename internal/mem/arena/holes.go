@@ -11,24 +11,25 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// The methods in this file change or read the index, so their caller holds the
-// heap's lock as well as the arena's.
+// The methods in this file read or change the index of segments, which all arenas share. So their
+// caller holds the heap's lock as well as the arena's.
 
-// Owner says whose a segment is.
+// Owner records which arena owns a segment, and where the segment's blocks are.
 type Owner struct {
 	Arena *Arena
 	// Run is zero if the addresses are those of a stitched buffer.
 	Run   blocks.Run
 	Class blocks.Class
-	// cursor is the record last looked up here, or the stitched buffer's.
+	// cursor is the record that the last lookup in this segment found or, for a stitched buffer,
+	// the buffer's own record.
 	cursor blocks.Index
 }
 
 // Segment is an entry of the index.
 type Segment = segments.Segment[Owner]
 
-// Segments yields the segments that hold blocks, in order of address. The index also
-// has the second addresses of stitched buffers.
+// Segments yields the segments that hold blocks, in address order. It skips the index's other
+// entries, which are the aliases of stitched buffers.
 func (s *Shared) Segments() iter.Seq[*Segment] {
 	return func(yield func(*Segment) bool) {
 		for seg := range s.Index.All() {
@@ -44,7 +45,8 @@ type Hole struct {
 	segments.Span
 	Class blocks.Class
 	Stamp uint64
-	// block is the free block's record, which stays at its top as it is split.
+	// block is the free block's record. When a part is cut out, the record goes on describing what
+	// lies above that part.
 	block blocks.Index
 }
 
@@ -78,8 +80,8 @@ func (a *Arena) holes(dst []Hole, grain int64, classes ...blocks.Class) []Hole {
 	return dst
 }
 
-// LargestHoles yields the free blocks of a class that have at least size bytes, roughly
-// from the largest down. Unlike those of Holes they can start and end anywhere.
+// LargestHoles yields the free blocks of a class that have at least size bytes, roughly from the
+// largest down. Unlike [Arena.Holes], it does not trim them to any alignment.
 func (a *Arena) LargestHoles(class blocks.Class, size int64) iter.Seq[Hole] {
 	return func(yield func(Hole) bool) {
 		for i := range a.set.Largest(size, class) {
@@ -98,8 +100,9 @@ func (a *Arena) FreeAfter(i blocks.Index) int64 {
 	return 0
 }
 
-// Portion returns the start of a hole, with about size bytes, in a shape that the arena can
-// give and that taker can take. It is empty if there is none.
+// Portion returns about size bytes from the start of a hole, for the arena to give to taker. If
+// either arena owns only whole pages, the result is whole pages too, and is empty if the hole
+// contains none.
 func (a *Arena) Portion(hole segments.Span, size int64, taker *Arena) segments.Span {
 	r := cmp.Or(taker.OwnsPagesOf, a.OwnsPagesOf)
 	if r != nil {
@@ -132,8 +135,9 @@ func (a *Arena) resize(delta int64, class blocks.Class) {
 	}
 }
 
-// Adopt adds free memory whose last work is before a stamp. It joins the runs of its class on either
-// side, so that a buffer can lie across two units. Otherwise buffers of 0.7 MiB would leave a third of each unit empty.
+// Adopt adds free memory to the arena, with a stamp that covers the memory's last work. The memory
+// merges with adjacent segments of its class, so that a buffer can lie across two units. Otherwise
+// buffers of 0.7 MiB would leave a third of each unit empty.
 func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	a.resize(span.Size, class)
 	a.ages.note(span.Addr, span.Size, stamp)
@@ -152,7 +156,8 @@ func (a *Arena) Adopt(span segments.Span, class blocks.Class, stamp uint64) {
 	}
 }
 
-// joinable returns the segment that contains p, if memory of a class that lies beside it becomes part of it.
+// joinable returns the segment that contains p, if adjacent memory of the given class can merge
+// with that segment. Otherwise it returns nil.
 func (a *Arena) joinable(p cuda.DevicePtr, class blocks.Class) (*Segment, blocks.Run) {
 	if !a.Whole {
 		if s := a.shared.Index.Find(p); s != nil && s.Owner.Arena == a && s.Owner.Class == class && s.Owner.Run != (blocks.Run{}) {
@@ -187,7 +192,7 @@ func (a *Arena) Reclassify(holes []Hole, class blocks.Class) {
 	for _, h := range holes {
 		a.Cut(h)
 	}
-	for _, h := range holes { // only now, since adopting may spoil the other holes
+	for _, h := range holes { // a second loop, since Adopt may invalidate the other holes
 		a.Adopt(h.Span, class, h.Stamp)
 	}
 }
@@ -205,15 +210,16 @@ func (a *Arena) Locate(s *Segment, p cuda.DevicePtr) blocks.Index {
 	return blocks.None
 }
 
-// seek returns the block of s that contains p. It starts from a block that was
-// once in the same stretch of at most 256 blocks, or in one just before, and remembers one in each stretch
-// that it crosses, so that lookups do not slow down as a segment grows.
+// seek returns the block of s that contains p. To keep the walk short in a large segment, it
+// divides the addresses into stretches, and remembers a landmark block in each stretch that it
+// crosses. It starts from the landmark of p's stretch, or of a stretch just before, if that
+// landmark is still valid.
 func (a *Arena) seek(s *Segment, p cuda.DevicePtr) blocks.Index {
 	if a.landmarks == nil {
 		a.landmarks = map[cuda.DevicePtr]blocks.Index{}
 	}
 	stretch, reach := cuda.DevicePtr(pages.UsualPageSize), cuda.DevicePtr(0)
-	if s.Owner.Class == blocks.Small { // one block can cover many of these stretches, so it looks in earlier ones too
+	if s.Owner.Class == blocks.Small { // a block can cover many of these short stretches, so look back too
 		stretch, reach = 256*blocks.Granule, min(8*blocks.MaxSmall, p-s.Addr)
 	}
 	mark := func(p cuda.DevicePtr) cuda.DevicePtr { return p &^ (stretch - 1) }

@@ -5,8 +5,9 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Memory that has spilled to the host lies in segments of class Host. No pool pays for them, and they
-// are left out of the arena's size and holes, so nothing that moves device memory ever meets them.
+// When the device is full, a buffer may spill: some or all of it then lies on pages in the host's memory.
+// Those pages are in segments of class Host. They count in no pool's account, and are left out of the
+// arena's Size and Holes, so code that moves device memory between arenas never sees them.
 
 // HostSize returns the bytes in the arena's segments on the host.
 func (a *Arena) HostSize() int64 { return a.hostSize }
@@ -14,7 +15,8 @@ func (a *Arena) HostSize() int64 { return a.hostSize }
 // Spilled returns the part of [Arena.HostSize] that is not free.
 func (a *Arena) Spilled() int64 { return a.spilled }
 
-// countSpilled counts a new buffer's host memory. It gives such a buffer a note, so that its free comes to [Arena.release].
+// countSpilled adds a new buffer's host memory to spilled. It also gives a spilled buffer a note,
+// so that its free goes through [Arena.release], which subtracts the bytes again.
 func (a *Arena) countSpilled(i blocks.Index) {
 	if bytes := a.SpilledOf(i); bytes > 0 {
 		a.note(i)
@@ -35,7 +37,8 @@ func (a *Arena) SpilledOf(i blocks.Index) (bytes int64) {
 // HostHoles is [Arena.Holes] for host memory.
 func (a *Arena) HostHoles() []Hole { return a.holes(nil, a.Grain, blocks.Host) }
 
-// FreedOnHost returns the host memory that is in holes or pending, and adds the fences of the work on it.
+// FreedOnHost returns the bytes of host memory that are in holes or in pending blocks. It adds to
+// work the fences that must pass before that memory can be released.
 func (a *Arena) FreedOnHost(work *timeline.Fences) (bytes int64) {
 	for _, hole := range a.HostHoles() {
 		work.Add(a.After(hole))
@@ -51,8 +54,8 @@ func (a *Arena) FreedOnHost(work *timeline.Fences) (bytes int64) {
 	return bytes
 }
 
-// Unspill makes a segment of class Host an ordinary one, once device pages have taken the place of
-// its own. It may join the segments beside it. The caller holds the heap's lock too.
+// Unspill changes a segment from class Host to class Large, after device pages have replaced its
+// host pages. The segment may merge with its neighbours. The caller holds the heap's lock too.
 func (a *Arena) Unspill(s *Segment) {
 	a.resize(-s.Size, blocks.Host)
 	a.resize(s.Size, blocks.Large)

@@ -8,7 +8,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A note is what is known of a buffer beyond its record. Most have none.
+// A note holds the facts about a buffer that do not fit in its block's record. Most buffers need no note.
 type note struct {
 	block  blocks.Index
 	uses   []*timeline.Timeline // other streams that have used it
@@ -18,14 +18,14 @@ type note struct {
 	alias  *Alias               // if stitched
 	guard  Guard
 	queued bool // whether it is on a waitlist
-	shared bool // whether another process may have its pages
+	shared bool // whether another process may have imported its pages
 }
 
 type parking struct {
 	notes      []note // Block.Note is an index plus 1
 	spareNotes []uint32
 	pending    Waitlist[blocks.Index]
-	// The bytes of parked blocks, without and with a hold.
+	// The bytes of the parked blocks that no graph holds, and of those that a graph holds.
 	pendingBytes, heldBytes int64
 }
 
@@ -43,10 +43,10 @@ func (a *Arena) note(i blocks.Index) *note {
 	return &a.notes[b.Note-1]
 }
 
-// noNote is what is known of a buffer that has no note. Nothing writes to it.
+// noNote is the empty note that peek returns for a buffer that has none. Nothing writes to it.
 var noNote note
 
-// peek is note for a caller that only reads, and so gives no buffer a note.
+// peek returns a block's note for reading only. Unlike [Arena.note], it never creates one.
 func (a *Arena) peek(i blocks.Index) *note {
 	if n := a.set.At(i).Note; n != 0 {
 		return &a.notes[n-1]
@@ -54,11 +54,11 @@ func (a *Arena) peek(i blocks.Index) *note {
 	return &noNote
 }
 
-// Past returns the fence after the work of a block's previous life.
+// Past returns the fence after the work of the earlier buffers in a block's memory.
 func (a *Arena) Past(i blocks.Index) timeline.Fence { return a.Fence(a.set.At(i).Stamp) }
 
-// Use notes that line uses a live block. The first use makes line wait for the
-// block's previous life.
+// Use records that line's stream uses a live block. At its first use, the stream is made to wait
+// for the work of the earlier buffers in the same memory.
 func (a *Arena) Use(i blocks.Index, line *timeline.Timeline) error {
 	return a.UseAfter(i, line, a.BeforeFirstUse(i, line.IsLane()))
 }
@@ -76,14 +76,15 @@ func (a *Arena) UseAfter(i blocks.Index, line *timeline.Timeline, past timeline.
 	}
 	n := a.note(i)
 	n.uses = append(forgetRetired(n.uses), line)
-	if a.line == nil || a.line.Device() == line.Device() { // a history has no number for another device's stream
+	if a.line == nil || a.line.Device() == line.Device() { // the history has no ID for another device's stream
 		a.events.Add(snapshot.Event{Action: snapshot.Use, Addr: uint64(a.set.At(i).Addr), Stream: line.ID, Pool: a.Account.Pool})
 	}
 	return nil
 }
 
-// forgetRetired keeps a long-lived buffer from remembering every stream that has come and gone.
-// A fleeting stream is never known to have finished, so its whole device takes its place.
+// forgetRetired drops the streams that are gone from a buffer's list of users, or a long-lived
+// buffer would remember every stream that ever used it. We never learn that a retired fleeting
+// stream has finished, so the whole device's timeline takes its place in the list.
 func forgetRetired(uses []*timeline.Timeline) []*timeline.Timeline {
 	for k, t := range uses {
 		if whole := t.Device().Whole(); t.Fleeting && t.Retired() && !slices.Contains(uses, whole) {
@@ -116,8 +117,8 @@ func (n *note) endUse(line *timeline.Timeline) {
 // Users returns the other streams that have used a live block.
 func (a *Arena) Users(i blocks.Index) []*timeline.Timeline { return a.peek(i).uses }
 
-// A Guard is asked before each use of a buffer whose bytes are not always its own,
-// such as a graph's transient output.
+// A Guard is asked before each use of a buffer whose memory others may overwrite, such as a graph's
+// transient output.
 type Guard interface {
 	// Admit notes that a running stream is about to use the buffer, or refuses.
 	Admit(user *timeline.Timeline) error
@@ -129,13 +130,15 @@ func (a *Arena) SetGuard(i blocks.Index, guard Guard) { a.note(i).guard = guard 
 // Guard returns the guard of a live or parked block, or nil.
 func (a *Arena) Guard(i blocks.Index) Guard { return a.peek(i).guard }
 
-// MarkShared says that another process may have a live block's pages, until the block is released.
+// MarkShared records that another process may import a live block's pages. The mark lasts until the
+// block is released.
 func (a *Arena) MarkShared(i blocks.Index) { a.note(i).shared = true }
 
 // Shared reports whether MarkShared has been called on a live or parked block.
 func (a *Arena) Shared(i blocks.Index) bool { return a.peek(i).shared }
 
-// Kept reports whether a graph holds a block, or it waits for work beside that of its Users.
+// Kept reports whether anything but its Users could delay a block's reuse after a free: a graph
+// that holds it, the arena's [Readers], or the fences of earlier uses.
 func (a *Arena) Kept(i blocks.Index) bool {
 	return a.readers != nil || a.Held(i) || len(a.peek(i).fences) > 0
 }
@@ -154,7 +157,8 @@ func (a *Arena) addHolds(i blocks.Index, delta int) *note {
 	return n
 }
 
-// countParked adds a block to the sum that it belongs in, or takes it out.
+// countParked adds a parked block's size to heldBytes or pendingBytes if sign is 1, and subtracts
+// it if sign is -1.
 func (a *Arena) countParked(n *note, sign int64) {
 	switch b := a.set.At(n.block); {
 	case b.State != blocks.Parked:
@@ -165,7 +169,8 @@ func (a *Arena) countParked(n *note, sign int64) {
 	}
 }
 
-// Unhold undoes a Hold whose work is all before last.
+// Unhold undoes a Hold. last follows all of the holder's work, and the block is not reused until
+// those fences have passed.
 func (a *Arena) Unhold(i blocks.Index, last timeline.Fences) {
 	if a.notes == nil { // the graph is a peer's, and has outlived the arena
 		return
@@ -243,7 +248,7 @@ func (n *note) addWork(fences *timeline.Fences) {
 	}
 }
 
-// OtherWork is AllWork without the arena's own stream, nor the work on some blocks.
+// OtherWork is like AllWork, but leaves out the arena's own stream and the blocks in except.
 func (a *Arena) OtherWork(fences *timeline.Fences, except map[blocks.Index]bool) {
 	for i := range a.notes {
 		if !except[a.notes[i].block] {

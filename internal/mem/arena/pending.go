@@ -12,13 +12,14 @@ import (
 // HasPending reports whether any freed block waits for a fence.
 func (a *Arena) HasPending() bool { return a.pending.Len() > 0 }
 
-// Drain releases the pending blocks whose fences have passed, or are known to come
-// before the later work of the arena's stream. With undeclared uses, any stream may be the next
-// buffer's first user, so the fences must come before the whole device's later work.
+// Drain releases each pending block whose fences have passed, or are known to precede the next work
+// on the arena's stream. On a stream with undeclared uses, any stream may be the first to use the
+// next buffer, so the fences must precede the whole device's next work.
 func (a *Arena) Drain() { a.DrainUpTo(math.MaxInt, false) }
 
-// DrainUpTo is Drain that gives up after finding so many streams busy. If the arena's own
-// stream wants the memory, it may also be joined to streams that it has all but waited for.
+// DrainUpTo is like Drain, but gives up once it has found patience streams busy. Set join if the
+// arena's own stream wants the memory: that stream may then be given extra waits that should cost
+// nothing, as [timeline.Fence.Join] describes.
 func (a *Arena) DrainUpTo(patience int, join bool) {
 	if !a.HasPending() {
 		return
@@ -33,8 +34,9 @@ func (a *Arena) DrainUpTo(patience int, join bool) {
 	a.pending.Release(patience, func(i blocks.Index) *timeline.Fences { return &a.note(i).fences }, ready, a.endWait)
 }
 
-// followed notes that the arena's later work follows a fence of a pending block. Its stream may have waited for
-// that fence only after the free. So another stream that gets the block must follow this epoch, not that of the free.
+// followed records that a pending block no longer waits for f, because the arena's stream follows
+// f. The stream may have waited for f only after the block was freed. So the block gets the current
+// epoch as its stamp, and any other stream that takes the block follows that wait too.
 func (a *Arena) followed(i blocks.Index, f timeline.Fence) {
 	if !f.Passed() {
 		a.set.At(i).Stamp = a.epoch.Load()
@@ -58,11 +60,12 @@ func (a *Arena) EachPending(f func(size int64, others timeline.Fences, own timel
 	}
 }
 
-// Hasten releases the oldest pending blocks that chosen accepts, up to about size bytes,
-// by making the arena's stream, or the whole device, wait for their fences.
-// Only the stream's holder may call it.
+// Hasten releases pending blocks early, by making the arena's stream (or, with undeclared uses, the
+// whole device) wait for their fences. It takes the oldest blocks that chosen accepts, up to about
+// size bytes. Only the stream's holder may call it.
 //
-// Choosing takes a look at every pending block, so of a long list it releases a fixed share.
+// Each call scans every pending block. To spread that cost, it releases at least a 32nd of the
+// list, even if that is more than size bytes.
 func (a *Arena) Hasten(size int64, chosen func(timeline.Fences) bool) (released int64, err error) {
 	const share = 32
 	least := a.pending.Len() / share

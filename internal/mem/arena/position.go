@@ -13,7 +13,7 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A Position is where a buffer lies in its arena.
+// A Position records where a buffer lies in its arena, so that the buffer can be allocated there again.
 type Position struct {
 	addr    cuda.DevicePtr
 	request Request
@@ -37,9 +37,11 @@ func (a *Arena) PositionOf(i blocks.Index) Position {
 	return at
 }
 
-// ServeAt makes a buffer at a position. The arena must have all its memory, and its alias. It does not wait,
-// but gives with ErrBusy the work on the freed buffers that are in the way, if the end of that work may help.
-// The caller holds the heap's lock too.
+// ServeAt allocates a buffer at a position. The arena must own all of the position's memory, and a
+// stitched buffer's alias must still exist. The caller holds the heap's lock too.
+//
+// ServeAt returns ErrBusy if other buffers are in the way, and never waits. If those buffers are
+// freed and waiting may help, it also returns the fences to wait for.
 func (a *Arena) ServeAt(at Position) (_ Ref, work timeline.Fences, err error) {
 	a.Drain()
 	for i := range a.Occupants(at) {
@@ -68,18 +70,18 @@ func (a *Arena) ServeAt(at Position) (_ Ref, work timeline.Fences, err error) {
 	return a.ServeFrom(at.request, at.addr), nil, nil
 }
 
-// ServeAddress is ServeAt for a request's own address, where alias is nil or the stitched mapping, and pieces
-// are the memory behind the buffer.
+// ServeAddress is ServeAt for the address in r.At. alias is the stitched mapping that contains that
+// address, or nil, and pieces are the memory behind the buffer.
 func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (Ref, timeline.Fences, error) {
 	at := Position{addr: r.At, request: r, class: r.Class(), alias: alias, pieces: pieces}
 	for _, piece := range pieces {
-		for p := piece.Addr; int64(p-piece.Addr) < piece.Size; { // its end may wrap around
+		for p := piece.Addr; int64(p-piece.Addr) < piece.Size; { // not piece.End(), which may overflow
 			s := a.shared.Index.Find(p)
 			ours := s != nil && s.Owner.Arena == a && s.Owner.Run != (blocks.Run{})
 			if !ours || r.At%blocks.Granule != 0 || a.Whole && p != piece.Addr { // plain segments cannot be joined
 				return 0, nil, fmt.Errorf("%w: the stream has no memory in this pool for %d bytes at %#x", fault.ErrInvalid, r.N, r.At)
 			}
-			if p = s.End(); a.Whole || r.Class() == blocks.Small && alias == nil { // only a large buffer needs its class
+			if p = s.End(); a.Whole || r.Class() == blocks.Small && alias == nil { // a small buffer can lie in a segment of any class
 				at.class = s.Owner.Class
 			}
 		}
@@ -87,8 +89,8 @@ func (a *Arena) ServeAddress(r Request, alias *Alias, pieces []segments.Span) (R
 	return a.ServeAt(at)
 }
 
-// revive makes a freed block live again if it is just what the request asks for, and only graphs keep it.
-// They go on holding it.
+// revive makes a freed block live again, if it has exactly the requested address and size, and only
+// graphs' holds keep it parked. The graphs go on holding it.
 func (a *Arena) revive(i blocks.Index, r Request) bool {
 	b := a.set.At(i)
 	if b.State != blocks.Parked || b.Addr != r.At || b.Size != r.Size() {
@@ -122,7 +124,7 @@ func (a *Arena) Occupants(at Position) iter.Seq[blocks.Index] {
 	}
 }
 
-// LiveAt returns the live buffer that has just that position and size, or None.
+// LiveAt returns the live buffer that has exactly the position's address and size, or None.
 func (a *Arena) LiveAt(at Position) blocks.Index {
 	if i := a.ByAddress(at.addr); i != blocks.None && a.PositionOf(i).request == at.request {
 		return i
@@ -139,9 +141,9 @@ func (a *Arena) freeBlockOver(span segments.Span) blocks.Index {
 	return i
 }
 
-// reclassifyAround gives a class to the holes of the other class that a span touches.
+// reclassifyAround changes the class of the free memory around a span, in whole grains.
 func (a *Arena) reclassifyAround(span segments.Span, class blocks.Class) {
-	if r := a.OwnsPagesOf; r != nil { // a page of two classes could never leave
+	if r := a.OwnsPagesOf; r != nil { // change whole pages: a page with two classes could never leave the arena
 		span = r.Span(r.Outer(r.Run(span)))
 	}
 	start, end := span.Addr&^cuda.DevicePtr(a.Grain-1), cuda.DevicePtr(pages.RoundUp(int64(span.End()), a.Grain))

@@ -2,8 +2,9 @@ package arena
 
 import "math"
 
-// PatienceFor returns how many fruitless looks to take at busy streams. An ordinary miss
-// takes a few, and the next goes on from there, so its cost does not grow with their number.
+// PatienceFor returns how many busy streams a search may visit before it gives up, with no bound if
+// all is true. An ordinary miss visits only a few, and the next miss continues from there, so the
+// cost of a miss does not grow with the number of streams.
 func PatienceFor(all bool) int {
 	if all {
 		return math.MaxInt
@@ -11,8 +12,9 @@ func PatienceFor(all bool) int {
 	return 32
 }
 
-// Rotate visits the items of a queue from the front, until all have been visited or so
-// many visits were fruitless. Those that stay go to the back.
+// Rotate visits the items of a queue from the front, and returns the new queue. A visited item that
+// stays moves to the back, and the others are dropped. Rotate stops early after patience visits
+// that were fruitless and kept their item.
 func Rotate[T any](queue []T, patience int, visit func(T) (fruitful, stays bool)) []T {
 	visited, kept := 0, 0
 	for ; visited < len(queue) && patience > 0; visited++ {

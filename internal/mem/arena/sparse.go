@@ -7,13 +7,13 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A sparse arena has one block, an elastic buffer, which has memory only in places. The
-// Owned units of its range are those that the user has backed. Any other unit that has a
-// page was given back, and waits for earlier work. Counters count memory and not
-// addresses, and histories and snapshots show each unit as a buffer.
+// A sparse arena has a single block: an elastic buffer, only parts of which have memory. In its
+// range, the Owned units are those that the user has backed with memory. Any other unit that has a
+// page was given back, and is waiting for earlier work to finish. The arena's counters count memory
+// rather than addresses, and histories and snapshots show each unit as a separate buffer.
 
-// Occupy makes units of a sparse arena's live block owned. The caller holds the heap's
-// lock too.
+// Occupy records that the user has backed a run of units in a sparse arena's live block. The caller
+// holds the heap's lock too.
 func (a *Arena) Occupy(i blocks.Index, run pages.Run) {
 	a.Sparse.Own(run)
 	a.counts.Live += run.Size()
@@ -37,8 +37,8 @@ func (a *Arena) logUnits(action snapshot.Action, b *blocks.Block, run pages.Run,
 	}
 }
 
-// sawSparse stands in for the event of an allocation or a free. The caller has just
-// counted the block's addresses as memory.
+// sawSparse replaces the usual history event when an elastic buffer is allocated or freed. It also
+// corrects the counters, where the caller has just counted all of the block's addresses as memory.
 func (a *Arena) sawSparse(action snapshot.Action, b *blocks.Block, tag uint64) {
 	a.counts.Live = 0
 	if action == snapshot.Alloc {
@@ -64,8 +64,8 @@ func (a *Arena) sparseParked() (pending, held int64) {
 	return a.Memory() - owned + min(a.pendingBytes, owned), min(a.heldBytes, owned)
 }
 
-// appendContent appends a block's memory. A sparse one's comes unit by unit, so that those
-// which remain are the same contents after some have been given back.
+// appendContent appends a block's memory to contents. An elastic buffer gets one Content for each
+// unit, so that giving some units back does not change the Content of the others.
 func (a *Arena) appendContent(contents []Content, i blocks.Index) []Content {
 	life := a.LifeOf(i)
 	if a.Sparse == nil {

@@ -12,20 +12,24 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// Alias is a second address for some pages, and who last had a buffer there.
+// Alias is a second range of addresses, at which scattered pages are mapped side by side. A buffer
+// that lies there is called stitched. An alias holds one buffer at a time, and remembers when the
+// last buffer was freed.
 type Alias struct {
 	Segment
 	line    *timeline.Timeline
-	freedAt atomic.Uint64 // the buffer's last epoch, or inUse
-	// anchorsBefore is how many anchors there had ever been when the buffer was made. keptBy is
-	// set once a buffer was freed under a later one, whose graph may name the alias.
+	freedAt atomic.Uint64 // the epoch in which the buffer was freed, or inUse
+	// anchorsBefore is the value of anchors.ever when the buffer was allocated. If an anchoring
+	// graph was captured during the buffer's life, that graph may use the alias's addresses. The
+	// free then sets keptBy, which keeps the alias mapped while any anchoring graph lives.
 	anchorsBefore uint64
 	keptBy        atomic.Pointer[anchors]
 }
 
 const inUse = math.MaxUint64
 
-// Past returns the fence after the work on the last buffer at the alias, if that has been freed.
+// Past returns the fence after the work on the alias's last buffer. The fence is valid only if that
+// buffer has been freed.
 func (al *Alias) Past() (_ timeline.Fence, freed bool) {
 	epoch := al.freedAt.Load()
 	return timeline.Fence{Line: al.line, Epoch: epoch}, epoch != inUse
@@ -38,7 +42,7 @@ func (al *Alias) Idle(poller timeline.Poller) bool {
 	return freed && (graphs == nil || graphs.live.Load() == 0) && !poller.Busy(past)
 }
 
-// leave notes that the buffer at an alias is gone, with its last work in an epoch.
+// leave records that the buffer at an alias has been released, and that its last work was queued in epoch.
 func (a *Arena) leave(al *Alias, epoch uint64) {
 	if graphs := &a.shared.anchors; graphs.live.Load() == 0 {
 		al.keptBy.Store(nil)
@@ -48,9 +52,9 @@ func (a *Arena) leave(al *Alias, epoch uint64) {
 	al.freedAt.Store(epoch)
 }
 
-// Stitch serves a request at an offset in an alias by claiming the memory behind
-// it, which is free in the arena. Those pieces that lie in holes, which are sorted, are
-// found more quickly. The caller holds the heap's lock too.
+// Stitch serves a request at an offset in an alias. It claims pieces, the memory behind those
+// addresses, which must be free in the arena. holes is an optional hint, sorted by address: a piece
+// that lies in one of the holes is found faster. The caller holds the heap's lock too.
 func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.Span, holes []Hole) Ref {
 	i := a.set.New()
 	b := a.set.At(i)
@@ -71,8 +75,8 @@ func (a *Arena) Stitch(r Request, alias *Alias, offset int64, pieces []segments.
 	return a.begin(i, r)
 }
 
-// ServeFrom serves a request at the start of some free memory of any class. The caller holds
-// the heap's lock too.
+// ServeFrom serves a request at address p, which must be in a free block of any class. The caller
+// holds the heap's lock too.
 func (a *Arena) ServeFrom(r Request, p cuda.DevicePtr) Ref {
 	i := a.set.TakeAt(a.blockAt(p, nil), p, r.Size())
 	a.set.At(i).Note = 0

@@ -2,8 +2,9 @@
 
 package arena
 
-// On this processor any store is seen after the earlier ones. Go's atomic store does more, and costs as much as
-// taking the lock. The compiler moves no access across a call, so this must stay one.
+// unlock releases the spin lock with a plain store. That is enough on amd64, where stores become visible in
+// program order, and Go's atomic store would cost as much as taking the lock. unlock must not be inlined,
+// because only the call keeps the compiler from moving memory accesses across the store.
 //
 //go:noinline
 func (e *Externals) unlock() { e.locked = 0 }

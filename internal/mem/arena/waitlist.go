@@ -7,9 +7,10 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A Waitlist keeps things until the work that may touch their memory has finished. A thing that
-// waits for several fences is listed under one at a time, so a look at the list costs time only
-// for those that can move on. The zero Waitlist is empty.
+// A Waitlist keeps things, such as freed blocks, until the work that may touch their memory has
+// finished. A thing that waits for several fences is queued under only one fence at a time. A check
+// of the list thus looks at the front of each timeline's queue, and not at every thing. The zero
+// Waitlist is empty.
 type Waitlist[T any] struct {
 	queues []*queue[T]
 	byLine map[*timeline.Timeline]*queue[T]
@@ -28,7 +29,8 @@ type waiter[T any] struct {
 	thing T
 }
 
-// Add lists a thing under the first of its fences, if it has any, and reports whether it has.
+// Add queues a thing under the first of its fences. If there are no fences, it does nothing and
+// returns false.
 func (w *Waitlist[T]) Add(thing T, fences timeline.Fences) (waits bool) {
 	if len(fences) == 0 {
 		return false
@@ -61,8 +63,8 @@ func (w *Waitlist[T]) All(yield func(T) bool) {
 	}
 }
 
-// Release drops the fences that are ready, and calls release for each thing that has none left. It gives
-// up after finding so many timelines busy, and the next call goes on from there.
+// Release drops the fences that ready accepts, and calls release for each thing that has no fence left. It
+// gives up once it has found patience timelines busy, and the next call continues from there.
 func (w *Waitlist[T]) Release(patience int, fencesOf func(T) *timeline.Fences, ready func(T, timeline.Fence) bool, release func(T)) {
 	w.taken = w.taken[:0]
 	w.queues = Rotate(w.queues, patience, func(q *queue[T]) (fruitful, stays bool) {
@@ -81,8 +83,8 @@ func (w *Waitlist[T]) Release(patience int, fencesOf func(T) *timeline.Fences, r
 	clear(w.taken)
 }
 
-// Take removes the things that chosen accepts, oldest first within each timeline. The result is good
-// until the next call.
+// Take removes and returns the things that chosen accepts, oldest first within each timeline. The
+// result is valid until the next call of Take or Release.
 func (w *Waitlist[T]) Take(chosen func(T) bool) []T {
 	w.taken = w.taken[:0]
 	w.queues = slices.DeleteFunc(w.queues, func(q *queue[T]) bool {
@@ -99,7 +101,7 @@ func (w *Waitlist[T]) Take(chosen func(T) bool) []T {
 	return w.taken
 }
 
-// keeps reports whether a queue has waiters, and else forgets it.
+// keeps reports whether a queue has waiters. It removes an empty queue from byLine.
 func (w *Waitlist[T]) keeps(q *queue[T]) bool {
 	if len(q.waiters) == 0 {
 		delete(w.byLine, q.line)

@@ -12,10 +12,11 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// watch is the bookkeeping that a hit does only when someone has asked for it.
+// watch is the optional bookkeeping of allocations and frees. A cache hit skips all of it unless
+// Arena.watched is set.
 type watch struct {
 	events     history.Writer
-	stackEvery int // take the stack of one hit in this many, or of none
+	stackEvery int // record the call stack of one hit in this many, or of none if 0
 	untilStack int
 	stride     rand.PCG
 	byAddress  *addresses // built by the first ByAddress
@@ -23,16 +24,17 @@ type watch struct {
 	meter      *pages.Meter
 }
 
-// Readers may use any of an arena's buffers with no note.
+// Readers are graphs that may use any of an arena's buffers, without a use being recorded for the buffer.
 type Readers interface {
-	// Launches returns fences after what they have queued so far. It runs under the arena's lock.
+	// Launches returns fences after the graphs' launches so far. It is called under the arena's lock.
 	Launches() timeline.Fences
 }
 
 // SetReaders makes each buffer that is freed from now on wait for the work of r, which may be nil.
 func (a *Arena) SetReaders(r Readers) { a.readers, a.watched = r, a.watched || r != nil }
 
-// SetMeter tells m, which may be nil, of each buffer until it is freed and no graph holds it.
+// SetMeter makes m, which may be nil, count each buffer from its allocation until it is freed and
+// no graph holds it.
 func (a *Arena) SetMeter(m *pages.Meter) { a.meter, a.watched = m, a.watched || m != nil }
 
 // Watch sets where events go, and how often a call stack is taken.
@@ -51,7 +53,7 @@ func (a *Arena) sawAlloc(i blocks.Index, b *blocks.Block, r Request) {
 	}
 	// Misses are what make the allocator grow, and are slow anyway.
 	if a.untilStack--; a.stackEvery > 0 && (a.untilStack <= 0 || r.Missed) {
-		// A fixed stride would see only one site of a loop whose length divides it.
+		// The stride is random, because a fixed one could sample the same call site of a loop every time.
 		a.untilStack = 1 + int(a.stride.Uint64()%(2*uint64(a.stackEvery)-1))
 		b.Site = uint32(a.shared.Sites.Here(a.stackEvery > 1 && !r.Missed))
 	}
@@ -88,7 +90,7 @@ func (a *Arena) sawFree(i blocks.Index, b *blocks.Block, tag uint64) {
 	}
 	if a.readers != nil {
 		for _, fence := range a.readers.Launches() {
-			_ = fence.Seal() // or later launches would delay reuse; whoever polls it tries again
+			_ = fence.Seal() // so that later launches do not delay reuse; if this fails, a poll seals it
 			a.note(i).fences.Add(fence)
 		}
 	}
@@ -105,8 +107,8 @@ func (a *Arena) log(action snapshot.Action, b *blocks.Block, tag uint64) {
 
 // Freeing says how to free a buffer by its address.
 type Freeing struct {
-	// OnlyExternal leaves other buffers alone, AtOnce gives up if the arena is locked, and Counted
-	// is as for [Arena.MarkFreeCounted].
+	// OnlyExternal frees the buffer only if it is external. AtOnce gives up rather than wait for
+	// the arena's lock. Counted calls [Arena.MarkFreeCounted] first.
 	OnlyExternal, AtOnce, Counted bool
 	Tag                           uint64
 }
@@ -146,7 +148,7 @@ func (a *Arena) indexAddresses() {
 	}
 }
 
-// LiveBlocks yields the record of each live buffer. It may be freed meanwhile.
+// LiveBlocks yields the record of each live buffer. The caller may free buffers during the loop.
 func (a *Arena) LiveBlocks() iter.Seq[blocks.Index] {
 	return func(yield func(blocks.Index) bool) {
 		for i := range blocks.Index(len(a.set.Records())) {

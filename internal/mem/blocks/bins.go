@@ -19,7 +19,8 @@ type bins struct {
 	heads   [binCount]Index
 }
 
-// FreeBlocks counts the free blocks on the device. A running count would slow every hit.
+// FreeBlocks counts the free blocks in device memory. It scans every record, because keeping a
+// running count would slow every cache hit.
 func (s *Set) FreeBlocks() (count int) {
 	for i := range s.all {
 		if s.all[i].State == Free && s.all[i].Class != Host {
@@ -84,8 +85,8 @@ func (s *Set) rebin(i Index, b *Block) {
 	}
 }
 
-// Find returns a free block of at least size bytes, or None. To take constant time, it
-// may overlook one that is less than 3% larger.
+// Find returns a free block of at least size bytes, or None. To take constant time, it may overlook
+// a block that is less than 3% larger than size.
 func (s *Set) Find(size int64, class Class) Index {
 	bin := binOf(size, class)
 	i := s.heads[bin]
@@ -106,10 +107,11 @@ func (s *Set) Find(size int64, class Class) Index {
 }
 
 const (
-	// nearMisses is how many blocks Find looks at in the size's own bin, where some are too small.
+	// nearMisses is how many blocks Find examines in the request's own bin, where some blocks may
+	// be too small.
 	nearMisses = 16
-	// From this size on it does that before it splits a larger block. What is left of
-	// one is a hole that may never be filled.
+	// From closeFitFrom bytes on, Find searches that bin before it turns to a larger block.
+	// Splitting the larger block would leave a remainder that may never be used.
 	closeFitFrom = 1 << 20
 )
 

@@ -1,10 +1,10 @@
 // Package blocks splits runs of addresses into blocks and merges them again,
 // in constant time, with no lock and no driver.
 //
-// Records live in one pointer-free slice and refer to each other by index. The
-// blocks of a run form a list in address order between two edge records, so a
-// merge never needs to ask whether a neighbour exists. Free blocks are also in
-// two-level size bins (TLSF). No two free blocks are ever adjacent.
+// A run is a contiguous range of addresses, and each block in it has a record. Records live in one
+// pointer-free slice and refer to each other by index. The blocks of a run form a list in address order
+// between two sentinel records, called edges, so a merge never needs to ask whether a neighbour exists.
+// Free blocks are also in two-level size bins (TLSF). No two free blocks are ever adjacent.
 package blocks
 
 import "github.com/gpumem/gpumem/cuda"
@@ -24,18 +24,18 @@ type Index uint32
 // None is the index of a record that is never a block.
 const None Index = 0
 
-// Class separates runs: among large blocks, one small long-lived block would
-// shift every hole after it off its page boundaries.
+// Class is the kind of block that a run holds. Small and large blocks have separate runs, because one small
+// long-lived block among large ones would shift all the free memory after it off its page boundaries.
 type Class uint8
 
 // The classes.
 const (
 	Small Class = iota
 	Large
-	// Intact is the class of no size, so that no hit finds its blocks. They lie on pages that a buffer
-	// takes whole or not at all.
+	// Intact blocks lie on pages that a buffer takes whole or not at all. ClassOf never returns
+	// this class, so no cache hit finds its blocks.
 	Intact
-	// Host is likewise out of every hit's reach. Its blocks lie on pages in the host's memory.
+	// Host blocks lie on pages in the host's memory. No cache hit finds them either.
 	Host
 )
 
@@ -70,19 +70,19 @@ const (
 type Block struct {
 	Addr cuda.DevicePtr
 	Size int64
-	// Stamp is the epoch by which the work of the block's previous life was
-	// queued. A merge keeps the later one.
+	// Stamp is the epoch of the stream's timeline in which this memory was last freed. All work of
+	// the memory's earlier buffers was queued by then. A merge keeps the later stamp.
 	Stamp              uint64
 	Prev, Next         Index
 	prevFree, nextFree Index
-	// Gen survives the record's reuse. The others on this line and the next are
-	// the arena's, and mean nothing in a free block.
+	// Gen, Note, Site and Slack are for package arena. Gen is the record's generation, and survives
+	// the record's reuse. The other three mean nothing in a free block.
 	Gen, Note, Site uint32
 	Slack           uint32
 	bin             uint16
 	State           State
 	Class           Class
-	Marks           uint8 // the arena's, and 0 in a block that is not live
+	Marks           uint8 // flags for package arena; 0 unless the block is live
 }
 
 // End returns the address after the block.
@@ -133,8 +133,8 @@ func (s *Set) remove(i Index, b *Block) {
 	b.State, b.Next, s.unused = Unused, s.unused, i
 }
 
-// Take claims the first size bytes of free block i and returns them as a Live
-// block. Record i stays at the top: it is what is left, if anything is.
+// Take claims the first size bytes of free block i and returns them as a Live block. If any bytes
+// are left over, record i goes on describing them.
 func (s *Set) Take(i Index, size int64) Index {
 	if b := &s.all[i]; b.Size == size {
 		s.unlink(b)

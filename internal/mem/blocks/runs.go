@@ -15,8 +15,8 @@ func (s *Set) chain(first, second Index) {
 	s.all[first].Next, s.all[second].Prev = second, first
 }
 
-// Add adds free addresses. They continue before and after, where those are
-// runs, and the run that results is returned.
+// Add adds a range of free addresses, and returns the run that contains it. before and after are
+// the runs that the range joins on each side, or zero.
 func (s *Set) Add(addr cuda.DevicePtr, size int64, class Class, stamp uint64, before, after Run) Run {
 	i := s.New()
 	b := &s.all[i]

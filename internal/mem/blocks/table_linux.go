@@ -2,5 +2,5 @@ package blocks
 
 import "golang.org/x/sys/unix"
 
-// It is only advice, which a kernel may lack.
+// preferHugePages ignores errors: the call is only advice, and some kernels do not support it.
 func preferHugePages(memory []byte) { _ = unix.Madvise(memory, unix.MADV_HUGEPAGE) }
