@@ -2,9 +2,9 @@
 
 // Package capi is gpumem's C interface, which gpumem.h declares and documents.
 //
-// C programs get it from libgpumem.so. A Go program that links a C library must not
-// load that, since it holds a second Go runtime. It calls [Open] and passes
-// [Interface.Table] to the library, and then both allocate from one cache.
+// C programs get the interface from libgpumem.so. A Go program that links a C library must not load
+// libgpumem.so, which contains a second Go runtime. Instead the program calls [Open] and passes
+// [Interface.Table] to the C library. Go and C then allocate from one cache.
 //
 // The package needs cgo and Linux.
 package capi
@@ -30,7 +30,7 @@ import (
 // ErrLeaked is matched by the error of a Close that found buffers which C never freed.
 var ErrLeaked = service.ErrLeaked
 
-// The table's functions take no context, so a process has one service at a time.
+// The functions in the C table take no context argument, so a process has only one service at a time.
 var (
 	current atomic.Pointer[service.Service]
 	opensMu sync.Mutex // guards opens, and changes of current
@@ -47,8 +47,8 @@ type Interface struct {
 	closed  atomic.Bool
 }
 
-// Open opens the C interface over one allocator for each device that C may name.
-// If it is open already, the error is [alloc.ErrBusy].
+// Open opens the C interface over the given allocators, one for each device that C may use. If the interface is
+// open already, the error is [alloc.ErrBusy].
 func Open(allocators ...*alloc.Allocator) (*Interface, error) {
 	opensMu.Lock()
 	defer opensMu.Unlock()
@@ -64,8 +64,8 @@ func Open(allocators ...*alloc.Allocator) (*Interface, error) {
 	return &Interface{service: s}, nil
 }
 
-// Table returns the const gpumem_api *, which lies in C's memory and never moves.
-// A library may call its open and close, which then only count.
+// Table returns the table of C functions, a const gpumem_api *. The table lies in C's memory and never moves. A
+// C library may call the table's open and close, which then only change the count of opens.
 func (*Interface) Table() unsafe.Pointer { return unsafe.Pointer(C.gpumem_get_api(C.GPUMEM_VERSION)) }
 
 // Lend lets C allocate on a stream that you have leased, and returns the handle to
@@ -75,9 +75,9 @@ func (i *Interface) Lend(s alloc.Stream) (cuda.Stream, error) { return i.service
 // TakeBack undoes [Interface.Lend]. The buffers that C allocated stay valid.
 func (i *Interface) TakeBack(s alloc.Stream) error { return i.service.TakeBack(s) }
 
-// Close undoes Open. Once C has closed too, its buffers, pools and streams are given
-// back to the allocators, which stay open. During a capture of C's, Close changes
-// nothing and returns [alloc.ErrBusy].
+// Close undoes Open. Once C has also closed each of its opens, C's buffers, pools and streams are given back to
+// the allocators, which stay open. While C has a capture open, Close changes nothing and returns
+// [alloc.ErrBusy].
 func (i *Interface) Close() error {
 	if i.closed.Swap(true) {
 		return alloc.ErrClosed
@@ -87,7 +87,7 @@ func (i *Interface) Close() error {
 	return err
 }
 
-// addOpen is C's open.
+// addOpen implements the table's open. Only the first open starts a service.
 func addOpen(simulated sim.Config) error {
 	opensMu.Lock()
 	defer opensMu.Unlock()
@@ -109,7 +109,7 @@ func addOpen(simulated sim.Config) error {
 	return nil
 }
 
-// monitor starts NVML at its first use, and leaves it running. It returns nil if there is none.
+// monitor starts NVML at its first use, and leaves it running. It returns nil if NVML is not available.
 var monitor = sync.OnceValue(func() cuda.Monitor {
 	if m, err := nvml.Open(); err == nil {
 		return m
@@ -117,7 +117,8 @@ var monitor = sync.OnceValue(func() cuda.Monitor {
 	return nil
 })
 
-// showDriver lets C ask the real driver about a stream. It must go through Go to ask any other.
+// showDriver gives C the real driver's cuStreamIsCapturing and cuStreamGetId, so that C can identify a stream
+// without entering Go. Any other driver, such as the simulated one, can be asked only through Go.
 func showDriver(driver cuda.Driver) {
 	var isCapturing, getID uintptr
 	if inC, ok := driver.(interface{ StreamQuestions() (uintptr, uintptr) }); ok {

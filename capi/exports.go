@@ -44,7 +44,7 @@ func optional(text *C.char) *string {
 	return new(C.GoString(text))
 }
 
-// callFor is call for a function whose result is a number.
+// callFor is like call, for a function that returns a number. It stores the number in out.
 func callFor[Out, In ~uint64 | ~int64](out *Out, f func(*service.Service) (In, error)) C.gpumem_status {
 	return call(func(s *service.Service) error {
 		result, err := f(s)

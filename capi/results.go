@@ -14,12 +14,12 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A result is one zeroed block of C's memory, so that one call of free releases it.
-// Its arrays and strings are cut from the front in turn, with the strings last.
+// A result is one zeroed block of C's memory that holds all that a call returns, so C releases it with one
+// free. Arrays and strings are cut from the front of the block in turn, with the strings last.
 type result struct{ rest []byte }
 
 func newResult(size int) *result {
-	// A spare byte gives an empty array at the end an address.
+	// The spare byte lets cut take the address of an empty array at the end of the block.
 	rest := unsafe.Slice((*byte)(C.malloc(C.size_t(size+1))), size+1)
 	clear(rest)
 	return &result{rest}

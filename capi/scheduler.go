@@ -8,22 +8,26 @@ import (
 	"time"
 )
 
-// A thread of C's keeps one of Go's processors between its calls. If no other goroutine has run there
-// for 10 ms, Go's monitor takes the thread for a hog, and from then on takes the processor away within
-// some 70 µs of each call. The next call must get it back and wake the monitor, which takes microseconds.
+// This file keeps calls from C fast, by waking a goroutine every few milliseconds while C is calling.
 //
-// Idle processors are reused latest first. So a goroutine that wakes now and then runs on the one that was
-// taken away, and the monitor starts counting afresh. A Go program has such goroutines of its own.
+// A C thread keeps one of the Go scheduler's processors (a P) between its calls. If no other goroutine has run
+// on that processor for 10 ms, the runtime's monitor (sysmon) decides that the thread is hogging it. From then
+// on the monitor takes the processor away within some 70 µs of each call. The next call must get a processor
+// back and wake the monitor, which takes microseconds.
+//
+// The scheduler reuses the processor that became idle last. So a goroutine that wakes now and then runs on the
+// processor that was taken away, and the monitor starts its 10 ms afresh. A Go program needs no ticking, since
+// it has such goroutines of its own.
 const (
 	tickEvery = 3 * time.Millisecond
-	// quietTicks without a call end the ticking, so that an idle process sleeps.
+	// The ticking ends after quietTicks ticks without a call, so that an idle process can sleep.
 	quietTicks = 100
 )
 
 // ticksLeft is 0 while nothing ticks.
 var ticksLeft atomic.Int32
 
-// noteCall keeps the ticking going.
+// noteCall starts the ticking, or keeps it going.
 func noteCall() {
 	if ticksLeft.Load() != quietTicks && ticksLeft.Swap(quietTicks) == 0 {
 		go tick()

@@ -90,8 +90,8 @@ func gpumemBudgetEnd(device C.int32_t, bytes *C.int64_t) C.gpumem_status {
 
 var errWorkFailed = errors.New("the caller's work failed")
 
-// callWith is call for a function that runs C's work. If that fails, its status and the
-// thread's message are passed on as they are.
+// callWith is like call, for a function that runs a C callback, work. If the callback fails, its status and the
+// thread's error message are passed on unchanged.
 func callWith(work C.gpumem_work, context C.uintptr_t, f func(*service.Service, func() error) error) C.gpumem_status {
 	ofWork := C.gpumem_status(C.GPUMEM_OK)
 	status := call(func(s *service.Service) error {

@@ -1,6 +1,6 @@
-/* Shelves keep freed small buffers for the next request of about their size, so that neither
- * call enters Go. Package internal/shelf has the same structs, explains them and makes every
- * decision. This side only pushes, pops and counts. It is no part of the interface. */
+/* A shelf is a list of freed small buffers, kept for the next request of about their size so that neither the
+ * free nor the allocation enters Go. Package capi/internal/shelf declares the same structs, explains them and
+ * makes every decision. This file only pushes, pops and counts. It is not part of the public interface. */
 #pragma once
 #include <stdbool.h>
 
@@ -17,7 +17,7 @@ enum {
 typedef struct {
   uint64_t address;
   uint32_t requested;
-  uint16_t link; /* if freed, the next slot's index plus 1, or 0; if live, its shelf */
+  uint16_t link; /* if freed, the next slot's index plus 1, or 0; if live, the index of its shelf */
   uint8_t rack, flags;
 } shelf_slot;
 
@@ -45,7 +45,8 @@ typedef struct {
   uint8_t device_of[SHELF_ZONES];
 } __attribute__((aligned(64))) shelf_room;
 
-/* It gives up if the lock stays taken, since its holder may not be running. The call then enters Go. */
+/* Takes the table's lock, or gives up after a short spin, since the holder may not be running. The caller then
+ * enters Go instead. */
 static inline bool shelf_lock(shelf_table *t) {
   for (int tries = 0; tries < 1000; tries++)
     if (!__atomic_load_n(&t->lock, __ATOMIC_RELAXED) && !__atomic_exchange_n(&t->lock, 1, __ATOMIC_ACQUIRE)) return true;
@@ -72,7 +73,8 @@ static inline bool shelf_same(const shelf_key *a, const shelf_key *b) {
   return a->stream.handle == b->stream.handle && a->stream.flags == b->stream.flags && a->pool == b->pool && a->stream_id == b->stream_id;
 }
 
-/* Returns the link to a freed buffer that can serve a request, or NULL. */
+/* Returns the head of the list whose first buffer can serve the request. If there is no such buffer, the result
+ * is NULL or points to 0. */
 static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t size) {
   uint32_t rack = t->last_rack;
   if (rack >= t->open_racks || !shelf_same(&t->keys[rack], key)) {
@@ -86,13 +88,13 @@ static inline uint16_t *shelf_find(shelf_table *t, const shelf_key *key, size_t 
     while (shelf < last && !t->tops[rack][shelf]) shelf++;
     return &t->tops[rack][shelf];
   }
-  /* A large buffer serves only if it is the one that Go gave last, and no other is waiting for Go. */
+  /* A large buffer is reused only if Go allocated it last, and it is the only buffer in the list of returns. */
   if (!t->latest || t->returns != t->latest) return NULL;
   shelf_slot *slot = &t->slots[t->latest - 1];
   return !slot->link && slot->rack == rack && shelf_rounded(slot->requested) == shelf_rounded(size) ? &t->returns : NULL;
 }
 
-/* Returns a freed buffer for 1 to UINT32_MAX bytes, or NULL. */
+/* Takes a freed buffer for a request of 1 to UINT32_MAX bytes, or returns NULL. */
 static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size) {
   if (!shelf_lock(t)) return NULL;
   void *address = NULL;
@@ -109,7 +111,7 @@ static inline void *shelf_pop(shelf_table *t, const shelf_key *key, size_t size)
   return address;
 }
 
-/* Frees a buffer that the table has as live, and reports whether it did. */
+/* Frees the buffer at address if the table lists it as live, and reports whether it did. */
 static inline bool shelf_push(shelf_room *room, uintptr_t address) {
   shelf_table *t = &room->tables[room->device_of[(address >> SHELF_ZONE_BITS) % SHELF_ZONES]];
   if (!shelf_lock(t)) return false;

@@ -20,7 +20,7 @@ import (
 
 var errNotOpen = fmt.Errorf("%w: the C interface is not open", alloc.ErrClosed)
 
-// statuses are tried in order.
+// statuses maps errors to statuses. The first entry that matches wins.
 var statuses = []struct {
 	status C.gpumem_status
 	causes []error
@@ -39,7 +39,8 @@ var statuses = []struct {
 	{C.GPUMEM_ERROR_LEAKED, []error{ErrLeaked}},
 }
 
-// statusOf also leaves the message for the calling thread, which a call from C stays on.
+// statusOf returns the status for an error, and saves the error's text as the calling thread's last_error. That
+// is safe since a call from C stays on its thread.
 func statusOf(err error) C.gpumem_status {
 	if err == nil {
 		return C.GPUMEM_OK
@@ -59,7 +60,7 @@ func statusOf(err error) C.gpumem_status {
 	return C.GPUMEM_ERROR_OTHER
 }
 
-// stopPanic is deferred, since a panic that reached C would end the process.
+// stopPanic, when deferred, turns a panic into an error status. A panic that reached C would end the process.
 func stopPanic(status *C.gpumem_status) {
 	if cause := recover(); cause != nil {
 		slog.Error("gpumem: a call from C panicked", "cause", cause, "stack", string(debug.Stack()))

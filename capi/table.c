@@ -1,7 +1,8 @@
 //go:build linux
 
-// The table's functions. Each checks that Go can be entered, and calls exports.go.
-// Device addresses cross as integers, since Go would take them for pointers of its own.
+// The functions of the gpumem_api table. Each checks that Go can be entered, and then calls its counterpart in
+// exports.go or serving.go. Device addresses are passed as integers, since Go would mistake them for its own
+// pointers.
 #include <pthread.h>
 #include <stdbool.h>
 #include <string.h>
@@ -12,8 +13,8 @@
 shelf_room gpumem_shelves;
 int32_t gpumem_listening = -1;
 
-// Each thread's message. Go puts a library's thread-local variables in static TLS, of
-// which a process that loads it by dlopen has too little for them.
+// Holds each thread's latest error message. It is not a thread-local variable, because Go puts a library's
+// thread-local variables in static TLS, and a process that loads the library by dlopen has too little of that.
 static pthread_key_t message;
 
 void gpumem_set_error(const char *text, size_t length) {
@@ -31,7 +32,7 @@ static gpumem_status fail(gpumem_status status, const char *text) {
   return status;
 }
 
-// Go's runtime does not survive a fork.
+// Set in a forked child, which must not enter Go: Go's runtime does not survive a fork.
 static bool forked;
 static void after_fork(void) {
   if (!forked && gpumem_listening >= 0) close(gpumem_listening);
@@ -45,10 +46,10 @@ __attribute__((constructor)) static void start(void) {
 
 #define GO(call) \
   (forked ? fail(GPUMEM_ERROR_FORKED, "gpumem: a forked child cannot use its parent's allocator; start it by spawn") : (call))
-// The same, for a call with pointers that may not be NULL.
+// GO_WITH is GO for a call with required pointers. It fails unless the condition pointers is true.
 #define GO_WITH(pointers, call) ((pointers) ? GO(call) : fail(GPUMEM_ERROR_INVALID, "gpumem: a required pointer is NULL"))
 
-// The same, for a call that gives an address, which is NULL if it fails.
+// GO_FOR is GO_WITH for a call that returns an address. The address is NULL if the call fails.
 #define GO_FOR(address, pointers, call) ((address) ? *(address) = NULL : NULL, GO_WITH((address) && (pointers), call))
 
 static void release(const void *result) { free((void *)result); }
@@ -65,7 +66,8 @@ void gpumem_set_stream_questions(uintptr_t is_capturing, uintptr_t get_id) {
   stream_is_capturing = (int (*)(uintptr_t, int *))is_capturing, stream_get_id = (int (*)(uintptr_t, uint64_t *))get_id;
 }
 
-// Gets a fleeting stream's id, unless it is capturing: the question would break that capture.
+// If the key's stream is fleeting, puts the driver's id of the stream in the key. Returns false if the driver
+// fails or the stream is capturing, since asking for the id would break the capture.
 static bool identify(shelf_key *key) {
   enum { LEGACY = 1, PER_THREAD = 2 };
   uintptr_t handle = key->stream.handle;
@@ -218,7 +220,7 @@ static gpumem_status alloc_spilling(gpumem_stream stream, size_t size, gpumem_po
 static gpumem_status spill_stats(int32_t device, gpumem_spill_stats *result) { return GO_WITH(result, gpumemSpillStats(device, result)); }
 
 const gpumem_api *gpumem_get_api(uint32_t version) {
-  // In order, so that the compiler reports one that is missing.
+  // The initializers are positional, so that the compiler reports a missing function.
   static const gpumem_api table = {
       GPUMEM_VERSION, last_error, release,
       open_interface, close_interface,

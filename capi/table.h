@@ -1,4 +1,4 @@
-/* What table.c and the Go files share. It is no part of the interface. */
+/* Declarations that table.c and the Go files share. They are not part of the public interface. */
 #pragma once
 #include <stdlib.h>
 
@@ -9,7 +9,7 @@
 
 extern shelf_room gpumem_shelves;
 
-/* service.Listening points here. */
+/* The descriptor of the socket on which this process shares buffers, or -1. service.Listening points here. */
 extern int32_t gpumem_listening;
 
 GPUMEM_PRIVATE void gpumem_set_error(const char *text, size_t length);

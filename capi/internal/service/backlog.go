@@ -10,13 +10,14 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 )
 
-// A backlog is what callers have left for a device's next call.
+// A backlog is a list of jobs that the next call about a device will run. A caller that must not wait or call
+// the driver, such as a graph's destructor, leaves its work here.
 type backlog struct {
-	// behind is set until all of jobs are done.
+	// behind is set from when a job is added until all jobs have finished.
 	behind atomic.Bool
-	jobsMu sync.Mutex // a leaf, since the driver's own threads take it
+	jobsMu sync.Mutex // guards jobs; no other lock is taken under it, since the driver's own threads take it
 	jobs   []func() error
-	// catchingUp is held while they run, and comes before the device's lock.
+	// catchingUp is held while the jobs run. It is taken before the device's lock.
 	catchingUp sync.Mutex
 }
 
@@ -27,13 +28,14 @@ func (b *backlog) later(job func() error) {
 	b.behind.Store(true)
 }
 
-// catchUp does all that callers have left for later, and reports whether there was anything.
+// catchUp takes back the buffers on C's shelves and runs the backlog. It reports whether it freed a buffer or
+// found a backlog.
 func (d *device) catchUp() (did bool) {
 	did = d.shelves.TakeBack()
 	return d.runJobs() || did
 }
 
-// keepUp is catchUp for the frequent calls, which leave small buffers on their shelves.
+// keepUp is a cheaper catchUp for frequent calls. It leaves small buffers on their shelves.
 func (d *device) keepUp() {
 	d.shelves.Tidy()
 	d.runJobs()
@@ -61,7 +63,8 @@ func (d *device) runJobs() (did bool) {
 	}
 }
 
-// catchUpWithPeers is catchUp for a call that wants memory, which a peer's finished graph may hold.
+// catchUpWithPeers calls catchUp on d and on each device that can use d's memory. It is for calls that need
+// memory, since a finished graph on a peer may still hold some of d's buffers.
 func (d *device) catchUpWithPeers() (did bool) {
 	for other := range d.service.inUse {
 		if other == d || other.heap.Device.Reaches(d.heap.Device) {
@@ -71,7 +74,8 @@ func (d *device) catchUpWithPeers() (did bool) {
 	return did
 }
 
-// withRetry calls f, and again if it lacked memory that others have freed meanwhile.
+// withRetry calls f. If f runs out of memory, and catching up finds deferred frees or jobs, it calls f once
+// more.
 func (d *device) withRetry(f func() error) error {
 	err := f()
 	if errors.Is(err, alloc.ErrOutOfMemory) && d.catchUpWithPeers() {

@@ -29,9 +29,10 @@ func (s *Service) Alloc(on Stream, size uint64, from ID, tag Tag) (cuda.DevicePt
 	return s.AllocAt(on, size, from, tag, 0)
 }
 
-// AllocAt is Alloc with no fast path, and at an address unless that is 0.
+// AllocAt is Alloc without the fast path. If at is not 0, the buffer must start at that address.
 func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.DevicePtr) (cuda.DevicePtr, error) {
-	// Asking first lets the service free what it can, also for a caller that does not ask.
+	// The first attempt never spills, even if the caller did not ask to be told. That gives the service a chance
+	// to carry out its deferred frees before the buffer goes to host memory.
 	p, err := s.allocate(on, size, from, arena.Request{At: at, Tag: tag, Spilling: arena.AskBeforeSpill})
 	if err != nil && !on.AsksBeforeSpill && errors.Is(err, heap.ErrWouldSpill) {
 		return s.AllocSpilling(on, size, from, tag, "")
@@ -39,10 +40,12 @@ func (s *Service) AllocAt(on Stream, size uint64, from ID, tag Tag, at cuda.Devi
 	return p, err
 }
 
-// allocate serves a request that lacks only its size.
+// allocate serves a request. It fills in the size, and the caller sets the request's other fields.
 func (s *Service) allocate(on Stream, size uint64, from ID, request arena.Request) (cuda.DevicePtr, error) {
 	d, err := s.open(on.Device)
-	if err != nil || size == 0 && !on.undeclared() { // otherwise the visit may show that a capture has ended
+	// An empty request on a stream with undeclared uses goes on, since looking at the stream may show that an
+	// unannounced capture has ended.
+	if err != nil || size == 0 && !on.undeclared() {
 		return 0, err
 	}
 	if s.spillPauses.Load() > 0 {
@@ -58,15 +61,16 @@ func (s *Service) allocate(on Stream, size uint64, from ID, request arena.Reques
 	return p, err
 }
 
-// AllocCached serves the usual request with no lock of the service's: from the default pool, on the
-// device's latest stream, with a cached block. Otherwise it returns 0.
+// AllocCached is the fast path, which takes none of the service's locks. It serves a request from the default
+// pool if the stream is the one that the device used last and its cache has a block. Otherwise it returns 0.
 func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr) {
 	if d, err := s.device(on.Device); err == nil {
 		d.keepUp()
 		ticket := d.shelves.Ticket()
 		if st := d.recent.Load(); st.is(on) {
 			if b := st.lease.TryExternal(int64(size), tag); b.Size() > 0 {
-				if p, err = s.handOut(b); err == nil { // or else the next call says that the service has closed
+				// If handOut fails, the service has closed, and the caller's next call reports that.
+				if p, err = s.handOut(b); err == nil {
 					d.stock(ticket, b, on, st, nil)
 				}
 			}
@@ -75,10 +79,10 @@ func (s *Service) AllocCached(on Stream, size uint64, tag Tag) (p cuda.DevicePtr
 	return p
 }
 
-// handOut lets C name a new buffer by its address.
+// handOut registers a new buffer so that C can refer to it by address, and returns the address.
 func (s *Service) handOut(b heap.Buffer) (cuda.DevicePtr, error) {
 	s.finder.Remember(b)
-	if s.closed.Load() { // Close may not have seen it
+	if s.closed.Load() { // Close may have missed this buffer when it freed C's buffers
 		b.Discard()
 		return 0, alloc.ErrClosed
 	}
@@ -98,7 +102,7 @@ func (d *device) alloc(on Stream, size uint64, from ID, request arena.Request) (
 	}
 	request.N, request.External = int64(size), true
 	err = d.onStream(on, true, func(st *stream, u *unannounced) (err error) {
-		var source *graphs.Pool // serves in place of the pool that was named
+		var source *graphs.Pool // during an unannounced capture, the pool that serves in place of named
 		if u != nil {
 			if source, err = u.poolFor(named); err != nil {
 				return err
@@ -116,7 +120,8 @@ func (d *device) alloc(on Stream, size uint64, from ID, request arena.Request) (
 		if err != nil || size == 0 {
 			return err
 		}
-		if p, err = d.service.handOut(b); err == nil && u == nil && request.At == 0 && !b.Spilled() { // a graph may hold the buffer at a chosen address
+		// A buffer at a chosen address stays out of the shelves' table, since a graph may hold it.
+		if p, err = d.service.handOut(b); err == nil && u == nil && request.At == 0 && !b.Spilled() {
 			d.stock(ticket, b, on, st, named)
 		}
 		return err
@@ -128,7 +133,7 @@ func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Poo
 	if request.N == 0 {
 		return b, nil
 	}
-	part, err := s.Route() // once, since it can take a driver call
+	part, err := s.Route() // asked only once, since it can take a driver call
 	switch {
 	case err != nil:
 	case source != nil:
@@ -156,7 +161,8 @@ func serve(s heap.Stream, request arena.Request, named *pool, source *graphs.Poo
 	return b, nil
 }
 
-// withdraw lets the core alone decide what becomes of the buffer at p. It fails if C has freed that.
+// withdraw takes the buffer at p out of the shelves' table, so that C cannot free or reuse it without entering
+// Go. It fails if C has already freed the buffer.
 func (s *Service) withdraw(p cuda.DevicePtr) error {
 	if c := s.finder.Near(p); c != nil {
 		d := s.devices[c.Pool.Heap().Device.Ordinal]
@@ -172,7 +178,8 @@ func errNoBuffer(p cuda.DevicePtr) error {
 	return fmt.Errorf("%w: %#x was never allocated, or has been freed", alloc.ErrUnknownAddress, p)
 }
 
-// find returns the buffer of C's that starts at p, and its device. The buffer will not be shelved.
+// find returns C's buffer that starts at p, and its device. It also withdraws the buffer from the shelves'
+// table.
 func (s *Service) find(p cuda.DevicePtr) (heap.Buffer, *device, error) {
 	if err := s.withdraw(p); err != nil {
 		return heap.Buffer{}, nil, err
@@ -186,7 +193,9 @@ func (s *Service) find(p cuda.DevicePtr) (heap.Buffer, *device, error) {
 
 func (s *Service) locate(p cuda.DevicePtr) (heap.Buffer, error) {
 	b := s.finder.Find(p)
-	if c := s.finder.Near(p); b.Size() == 0 && c != nil && c.Whole { // plain segments of two caches can meet within a unit
+	// The finder remembers one cache for each unit of addresses, but plain segments of two caches can share a
+	// unit. If that may be why the buffer was not found, ask each heap.
+	if c := s.finder.Near(p); b.Size() == 0 && c != nil && c.Whole {
 		for d := range s.inUse {
 			if found, _ := d.heap.Lookup(p); found.Addr() == p {
 				b = found
@@ -227,7 +236,7 @@ func (s *Service) free(p cuda.DevicePtr, how arena.Freeing) error {
 	return b.FreeTagged(how.Tag)
 }
 
-// FreeOrLog is Free for a caller that takes no error.
+// FreeOrLog is Free for a caller that cannot handle an error, such as a destructor. It logs the error.
 func (s *Service) FreeOrLog(p cuda.DevicePtr) { report(s.Free(p, 0)) }
 
 // Lookup returns the size and the device of the buffer that starts at p.
@@ -246,7 +255,7 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 		return err
 	}
 	b, _, err := s.find(p)
-	if err != nil && !s.Standalone() { // it may be the Go program's
+	if err != nil && !s.Standalone() { // the Go program may have allocated the buffer
 		b, err = d.heap.Lookup(p)
 	}
 	if err != nil {
@@ -255,7 +264,7 @@ func (s *Service) Use(p cuda.DevicePtr, on Stream) error {
 	pool := b.Pool()
 	return d.onStream(on, b.Undeclared(), func(st *stream, _ *unannounced) error {
 		if pool.Kind == snapshot.GraphPool && pool.Role != heap.CallerOrdered && b.External() && (st.fleeting || pool.Heap() != d.heap) {
-			return errUnseenByLaunches // the next launch could not wait for it
+			return errUnseenByLaunches // the pool's next launch could not wait for this stream
 		}
 		return b.Use(st.lease)
 	})

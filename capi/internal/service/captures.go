@@ -13,15 +13,15 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A graph is one that C captures and launches.
+// A graph is a CUDA graph that the C caller captures and launches by itself.
 type graph struct {
 	object
 	*graphs.Foreign
 	pool *pool
-	// open is set until its capture ends. It changes under both ending and the device's lock.
+	// open is non-nil until the capture ends. Changing it takes both ending and the device's lock.
 	open   *openCapture
 	ending sync.Mutex
-	// finished is set if that was said of it before then.
+	// finished is set if GraphFinished was called before the capture ended.
 	finished bool
 }
 
@@ -66,7 +66,8 @@ func errNoCapture(id ID) error {
 	return fmt.Errorf("%w: no capture with id %d is open", alloc.ErrInvalid, id)
 }
 
-// EndCapture is told that a capture has ended, and made a graph unless that is 0.
+// EndCapture records that a capture has ended. made is the resulting graph, or 0 if the capture failed or the
+// graph is gone.
 func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	g, err := objectOf[*graph](s, id, errNoCapture)
 	if err != nil {
@@ -77,10 +78,11 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	if g.open == nil {
 		return errNoCapture(id)
 	}
-	for peer := range g.device.peers { // the graph may hold a buffer that C has reused
+	// The graph may hold a peer's buffer that C has reused, so the core must first hear of that reuse.
+	for peer := range g.device.peers {
 		peer.runJobs()
 	}
-	err = g.End(made) // it may wait for the device, so other calls must be free to go on
+	err = g.End(made) // End may wait for the device, so it runs without the device's lock
 	if errors.Is(err, alloc.ErrCapturing) && g.Open() {
 		return err
 	}
@@ -92,7 +94,7 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	switch {
 	case g.Open(): // the driver would not say whether its capture has ended
 		err = errors.Join(err, g.closeAfter(nil))
-	case err != nil: // End has closed it
+	case err != nil: // End has already closed the graph
 		g.pool.forget(id)
 	case g.finished:
 		err = g.closeAfter(nil)
@@ -102,7 +104,8 @@ func (s *Service) EndCapture(id ID, made cuda.Graph) error {
 	return errors.Join(err, g.device.closeCapture(open))
 }
 
-// GraphFinished has a graph closed by its device's next call. It makes no driver call.
+// GraphFinished arranges for the next call about the graph's device to close the graph. It makes no driver
+// call, so a CUDA user object's destructor may call it.
 func (s *Service) GraphFinished(id ID) {
 	stored, _ := s.objects.Load(id)
 	g, ok := stored.(*graph)
@@ -111,7 +114,7 @@ func (s *Service) GraphFinished(id ID) {
 	}
 	g.device.soon(func() error {
 		switch {
-		case g.pool.members[id] == nil: // it went with its pool
+		case g.pool.members[id] == nil: // the graph was closed with its pool
 		case g.open != nil:
 			g.finished = true
 		default:
@@ -134,13 +137,13 @@ func (d *device) soon(job func() error) {
 }
 
 func (g *graph) closeWithPool() error {
-	if g.open != nil { // its end will find the pool closed
+	if g.open != nil { // EndCapture will find the pool closed, and close the graph then
 		return nil
 	}
 	return g.closeAfter(timeline.Fences{g.device.heap.Device.Whole().Now()})
 }
 
-// closeAfter closes a graph whose launches are all before last.
+// closeAfter closes a graph. All of its launches must come before the fences in last.
 func (g *graph) closeAfter(last timeline.Fences) error {
 	g.pool.forget(g.id)
 	return g.CloseAfter(last)

@@ -9,7 +9,7 @@ import (
 	graphs "github.com/gpumem/gpumem/internal/graph"
 )
 
-// A checkpoint is the buffers that were live in a graph pool at one time.
+// A checkpoint records which buffers were live in a graph pool at one time.
 type checkpoint struct {
 	object
 	pool   *pool
@@ -22,7 +22,9 @@ func (s *Service) SaveCheckpoint(of ID) (id ID, err error) {
 		if err := p.require(GraphPool); err != nil {
 			return err
 		}
-		p.unshelved.Store(true) // a restore frees and revives buffers in the core alone
+		// A restore frees and revives buffers in the core without telling the shelves, so C must stop shelving this
+		// pool's buffers.
+		p.unshelved.Store(true)
 		p.withdrawAll()
 		c := &checkpoint{object: p.device.newObject(), pool: p}
 		for _, b := range p.buffers() {
@@ -46,7 +48,7 @@ func errNoCheckpoint(id ID) error {
 	return fmt.Errorf("%w: there is no checkpoint with id %d", alloc.ErrInvalid, id)
 }
 
-// RestoreCheckpoint makes exactly the noted buffers live.
+// RestoreCheckpoint makes the checkpoint's buffers live again, and frees the pool's other buffers.
 func (s *Service) RestoreCheckpoint(id ID) error {
 	var c *checkpoint
 	err := onObject(s, id, errNoCheckpoint, func(found *checkpoint) error {

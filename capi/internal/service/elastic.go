@@ -92,14 +92,15 @@ func (s *Service) BeginBudget(ordinal cuda.Device) error {
 	if d.budgeting.Swap(true) {
 		return fmt.Errorf("%w: another budget is being made", alloc.ErrBusy)
 	}
-	d.shelves.Reset() // the budget must hear of each free
+	d.shelves.Reset() // the budget must see each free, so C may not shelve any
 	d.catchUpWithPeers()
 	err = d.heap.BeginBudget(context.Background())
 	d.budgeting.Store(err == nil)
 	return err
 }
 
-// EndBudget sets the warm-up's memory aside and gives what is left, or with nil does neither.
+// EndBudget ends the warm-up, sets aside the memory that it needed, and stores in bytes what is left for
+// elastic buffers. If bytes is nil, it only cancels the budget.
 func (s *Service) EndBudget(ordinal cuda.Device, bytes *int64) error {
 	d, err := s.device(ordinal)
 	if err != nil {

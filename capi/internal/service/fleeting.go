@@ -13,16 +13,21 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/lease"
 )
 
-// The driver gives a destroyed stream's handle to the next new stream, while the old one's work
-// may still be queued. So a fleeting stream is known by its id, which is never reused.
+// A fleeting stream is a stream that its owner may destroy without telling us. The allocator may therefore use
+// its handle only during a visit: the time in which a call that names the stream is running.
+//
+// The driver gives a destroyed stream's handle to the next new stream, while the old stream's work may still be
+// queued. So we tell fleeting streams apart by the driver's stream id, which is never reused.
 
-// mostFleeting bounds the fleeting streams that a device remembers. We never hear of their ends.
+// mostFleeting bounds how many fleeting streams a device remembers, since we are never told when one is
+// destroyed.
 const mostFleeting = 256
 
-// A fleetingKey is a place in a device's table, for one stream at a time.
+// A fleetingKey names an entry in a device's table of fleeting streams. When the driver reuses a handle, the
+// new stream takes over the entry.
 type fleetingKey struct {
 	raw        cuda.Stream
-	thread     uint64 // the id of a per-thread default stream, since all have one handle
+	thread     uint64 // the stream's id if it is a per-thread default stream, since those all have one handle
 	undeclared bool
 }
 
@@ -52,8 +57,9 @@ func (d *device) visitFleeting(on Stream) (*stream, error) {
 	return st.enter(), nil
 }
 
-// addFleeting puts a new stream in the table. The stream that had its place is gone. If
-// there was none and the table is full, it forgets the stream that has long been idle.
+// addFleeting puts a new stream in the table. If the key has an entry already, that entry's stream has been
+// destroyed, and is released. Otherwise, if the table is full, the stream that has been idle longest is
+// released.
 func (d *device) addFleeting(key fleetingKey, on Stream) (*stream, error) {
 	old := key
 	if d.fleeting[key] == nil && len(d.fleeting) >= mostFleeting {
@@ -88,8 +94,9 @@ func (d *device) newFleeting(on Stream) (*stream, error) {
 	return &stream{raw: on.raw(), lease: adopted, undeclared: on.undeclared(), fleeting: true}, nil
 }
 
-// An openCapture is one of C's, with the fleeting streams that it keeps a visit of. A stream cannot be
-// destroyed in the middle of a capture, and the allocator must be able to ask it where that stands.
+// An openCapture is a capture that C has announced or is recording. It keeps a visit open on each fleeting
+// stream in kept, so that the allocator can ask the driver about the capture at any time. That is safe because
+// a stream cannot be destroyed in the middle of a capture.
 type openCapture struct {
 	origin cuda.Stream
 	kept   []*stream
@@ -111,8 +118,8 @@ func (d *device) closeCapture(c *openCapture) (err error) {
 	return err
 }
 
-// visitCapturing is visit for a fleeting stream that is capturing, and so will not give its id. The
-// capture must be one of C's, since we would not hear of another's end.
+// visitCapturing is visit for a fleeting stream that is capturing, whose id the driver will not give. The
+// capture must be an openCapture, since we would not be told when any other capture ends.
 func (d *device) visitCapturing(on Stream) (*stream, error) {
 	raw := on.raw()
 	if len(d.captures) == 0 || raw == cuda.StreamPerThread {
@@ -140,7 +147,8 @@ func (d *device) visitCapturing(on Stream) (*stream, error) {
 	return nil, alloc.ErrForeignCapture
 }
 
-// visitAnonymous visits a new stream that lasts as long as a capture.
+// visitAnonymous adopts and visits a capturing stream whose id is unknown. The stream is released when capture
+// c ends.
 func (d *device) visitAnonymous(on Stream, c *openCapture) (*stream, error) {
 	st, err := d.newFleeting(on)
 	if err != nil {
@@ -150,7 +158,8 @@ func (d *device) visitAnonymous(on Stream, c *openCapture) (*stream, error) {
 	return st.enter(), nil
 }
 
-// visitToCapture is visit for the announcement of a capture, which may have begun already.
+// visitToCapture is visit for BeginCapture, and also returns the new openCapture. The driver's capture may have
+// begun already.
 func (d *device) visitToCapture(on Stream) (*stream, *openCapture, error) {
 	if on.Handle == cuda.StreamPerThread {
 		return nil, nil, fmt.Errorf("%w: announcing a capture of the per-thread default stream", alloc.ErrUnsupported)
@@ -168,8 +177,8 @@ func (d *device) visitToCapture(on Stream) (*stream, *openCapture, error) {
 	return st, c, nil
 }
 
-// enter begins a call on the stream. A per-thread default stream gets no visit, in which other
-// threads could use its handle.
+// enter begins a visit. The timeline of a per-thread default stream is not told, because other threads could
+// then use the handle, which means a different stream on each thread.
 func (st *stream) enter() *stream {
 	if st.visitors.Inc(); st.raw != cuda.StreamPerThread {
 		st.lease.Entry().Line.BeginVisit()
@@ -177,7 +186,7 @@ func (st *stream) enter() *stream {
 	return st
 }
 
-// leave ends a call that visit has begun. It needs no lock.
+// leave ends a visit. It does nothing for a nil or non-fleeting stream, and needs no lock.
 func (st *stream) leave() {
 	if st == nil || !st.fleeting {
 		return

@@ -57,18 +57,20 @@ type pool struct {
 
 	opens   int
 	members map[ID]member
-	// captured is set from its first capture on. Graphs are launched, and their
-	// outputs read, on streams that we never hear of.
+	// captured is set from the pool's first capture on. From then on, its graphs may be launched, and their
+	// outputs read, on streams that we are never told of.
 	captured bool
-	// unshelved is set if C must not free the pool's buffers by itself. stocked is set if the shelves' table may have some.
+	// unshelved is set if the pool's buffers must stay out of the shelves' table, so that each free enters Go.
+	// stocked is set if the table may have some of the pool's buffers.
 	unshelved, stocked atomic.Bool
 
-	// live is counted by the core. admitting is held while a buffer is allocated under liveLimit.
+	// live is the bytes of the pool's live buffers, which the core counts. admitting is held from checking a
+	// request against liveLimit until the buffer is allocated.
 	live, liveLimit atomic.Int64
 	admitting       sync.Mutex
 }
 
-// A member is a graph, which goes with its pool's last close.
+// A member is a graph in a pool. The pool's last close also closes its members.
 type member interface{ closeWithPool() error }
 
 func (p *pool) adopt(id ID, m member) {
@@ -81,7 +83,8 @@ func (p *pool) forget(id ID) {
 	p.device.service.objects.Delete(id)
 }
 
-// countIn makes a new pool of the core count as p, with its buffers and its shortages. A nil pool does nothing.
+// countIn sets the options of a new core pool so that its live bytes and its shortages count as p's. It does
+// nothing if p is nil.
 func (p *pool) countIn(options *heap.PoolOptions) {
 	if p != nil {
 		options.ExternalBytes, options.StandsFor = &p.live, p.handle.Pool()
@@ -158,7 +161,7 @@ func (d *device) pool(id ID) (*pool, error) {
 
 func (s *Service) onPool(id ID, f func(*pool) error) error { return onObject(s, id, errNoPool, f) }
 
-// withPool is onPool without the device's lock, for a call that may wait.
+// withPool is like onPool, but runs f without the device's lock. It is for calls that may wait.
 func (s *Service) withPool(id ID, f func(*pool) error) error {
 	found, err := objectOf[*pool](s, id, errNoPool)
 	if err != nil {
@@ -227,7 +230,8 @@ func (p *pool) setLimits(growth, live int64) error {
 	return err
 }
 
-// growthFor keeps a pool's idle memory from growing far beyond its limit on live bytes.
+// growthFor returns the limit on reserved bytes for a pool with the given limit on live bytes. The small slack
+// keeps the pool from piling up idle memory.
 func growthFor(liveLimit int64) int64 {
 	const slack = 8 << 20
 	if liveLimit == 0 {
@@ -236,7 +240,7 @@ func growthFor(liveLimit int64) int64 {
 	return min(liveLimit, blocks.MaxSize) + slack
 }
 
-// withinLimit calls allocate if the pool's limit on live bytes allows a request. A nil pool has none.
+// withinLimit calls allocate if the request fits under the pool's limit on live bytes. A nil pool has no limit.
 func (p *pool) withinLimit(request arena.Request, allocate func(arena.Request) error) error {
 	if p == nil || p.liveLimit.Load() == 0 || request.N == 0 {
 		return allocate(request)
@@ -244,7 +248,9 @@ func (p *pool) withinLimit(request arena.Request, allocate func(arena.Request) e
 	p.admitting.Lock()
 	defer p.admitting.Unlock()
 	live, limit := p.live.Load(), p.liveLimit.Load()
-	if limit > 0 && live+request.Size() > limit { // another thread may be taking back what this one has freed
+	// The count may still include buffers that this thread has freed, if another thread is taking them back from
+	// the shelves. catchUp waits for that.
+	if limit > 0 && live+request.Size() > limit {
 		p.device.catchUp()
 		live = p.live.Load()
 	}
@@ -261,7 +267,8 @@ func (p *pool) withinLimit(request arena.Request, allocate func(arena.Request) e
 	if err := p.handle.SetLimit(0); err != nil {
 		return err
 	}
-	// Its live bytes are within their limit, so the pool may have the pages that they need.
+	// Only the limit on reserved bytes was in the way. The live bytes are within their limit, so the other limit
+	// is lifted for this one request.
 	defer func() { report(p.handle.SetLimit(growthFor(limit))) }()
 	return allocate(request)
 }
@@ -274,7 +281,9 @@ func (s *Service) PoolUsage(id ID) (usage Usage, err error) {
 	err = s.withPool(id, func(p *pool) error {
 		stats := core.PoolStats(p.handle)
 		if usage = (Usage{p.live.Load(), stats.Reserved, p.liveLimit.Load()}); !stats.Asleep {
-			usage.Reserved = max(usage.Reserved, usage.Live) // a capture that nobody announced takes its buffers from a pool of its own
+			// The live bytes can exceed the reserved bytes, because an unannounced capture takes this pool's buffers
+			// from a stand-in pool.
+			usage.Reserved = max(usage.Reserved, usage.Live)
 		}
 		return nil
 	})

@@ -25,7 +25,8 @@ func (s *Service) Trim(ordinal cuda.Device, pool *string, tag Tag) error {
 	return d.trim(pool, pools.Default, tag)
 }
 
-// TrimFor gives all of a device's idle memory back, at the wish of one pool's user.
+// TrimFor gives all of a device's idle memory back, on behalf of the user of one pool. Memory that an
+// unannounced graph may still use is taken from that pool only.
 func (s *Service) TrimFor(id ID, tag Tag) error {
 	return s.withPool(id, func(p *pool) error { return p.device.trim(nil, p.handle.ID(), tag) })
 }
@@ -47,7 +48,7 @@ func (d *device) trim(pool *string, asker pools.ID, tag Tag) error {
 		if st.undeclared || d.heap.Device.Capturing() {
 			continue
 		}
-		// One that has been retired, or has begun a capture, just keeps its memory.
+		// Only driver errors count. A stream that has been retired, or has begun a capture, just keeps its memory.
 		if err := st.lease.Sync(context.Background()); errors.As(err, new(cuda.Result)) {
 			return err
 		}
@@ -70,12 +71,13 @@ func (s *Service) SetLimit(ordinal cuda.Device, bytes int64) error {
 	return s.setLimit(ordinal, bytes, func(d *device) { d.limit = bytes }, (*heap.Heap).SetLimit)
 }
 
-// SetDefaultLimit is SetLimit for the limit that leaves out the named eager pools.
+// SetDefaultLimit is like SetLimit, but bounds the default pool and the graph pools. Named eager pools may grow
+// past it.
 func (s *Service) SetDefaultLimit(ordinal cuda.Device, bytes int64) error {
 	return s.setLimit(ordinal, bytes, func(d *device) { d.defaultLimit = bytes }, (*heap.Heap).SetDefaultLimit)
 }
 
-// SetHeadroom is SetLimit for what to leave free on the device.
+// SetHeadroom sets how many bytes of the device to leave free. It does not open the device.
 func (s *Service) SetHeadroom(ordinal cuda.Device, bytes int64) error {
 	return s.setLimit(ordinal, bytes, func(d *device) { d.headroom = bytes }, (*heap.Heap).SetHeadroom)
 }

@@ -1,9 +1,11 @@
 //go:build linux
 
-// Package service is all of the C interface but the C. It puts the allocators of several devices
-// behind plain numbers: addresses, stream handles and ids. It keeps only those numbers, the names of
-// pools and each device's table of streams. What is known of a buffer is in the core alone.
-// gpumem.h documents each call.
+// Package service implements the C interface in pure Go, and package capi adds the cgo glue. gpumem.h documents
+// each call.
+//
+// C refers to everything by plain numbers: addresses, stream handles and ids. The service maps those numbers to
+// the allocators of several devices. It keeps only the numbers, the names of pools and each device's table of
+// streams. All that is known about a buffer is kept by the allocator itself, which comments here call the core.
 package service
 
 import (
@@ -28,27 +30,30 @@ import (
 // ErrLeaked is Close's report of buffers that were never freed.
 var ErrLeaked = errors.New("gpumem: buffers were never freed")
 
-// Service is what C callers have opened and captured.
+// Service holds the state of the C interface: the devices, and the pools, graphs and streams that C has opened.
 type Service struct {
-	// driver opens each device on first use. It is nil if the allocators are a Go
-	// program's, which then closes them too.
+	// driver is used to open each device on first use. It is nil if a Go program owns the allocators, and so opens
+	// and closes them itself.
 	driver cuda.Driver
-	// Monitor, if set before the first call, returns what tells of the devices' other users, or nil. A query
-	// takes milliseconds, so only a failed allocation makes one, and no snapshot does.
+	// Monitor is optional, and must be set before the first call. It returns a monitor that lists the other
+	// processes on the devices, or nil. A query takes milliseconds, so only a failed allocation asks the monitor,
+	// and snapshots do not.
 	Monitor func() cuda.Monitor
 	devices []*device // by ordinal
 	finder  heap.Finder
 	objects sync.Map // by ID; an entry changes under its device's lock
 	closed  atomic.Bool
 	history atomic.Int64 // the events to keep for each device
-	// captures counts those that are open.
+	// captures counts the open captures on all devices, apart from unannounced ones.
 	captures atomic.Int32
 	sharing  sharing
-	// sleeping is held by a sleep or a wake of all devices. asleep is set from the start of the one until the other has succeeded.
+	// sleeping is held during SleepAll and WakeAll. asleep is set from the start of SleepAll until WakeAll has
+	// succeeded.
 	sleeping  sync.Mutex
 	asleep    atomic.Bool
 	hostCache atomic.Pointer[int64] // nil until it is set
-	// spill is for each device that is opened. No allocation spills while spillPauses is above 0.
+	// spill is how many bytes each device may spill to the host. No allocation spills while spillPauses is above
+	// 0.
 	spill       atomic.Int64
 	spillPauses atomic.Int32
 }
@@ -56,48 +61,51 @@ type Service struct {
 // ID names a pool, a graph or a checkpoint.
 type ID uint64
 
-// lastID outlasts each service, since a graph's destructor may give its id to a later one.
+// lastID is global so that no two services use the same id. A graph's destructor may run after its service has
+// closed, and pass the graph's id to a later service.
 var lastID atomic.Uint64
 
 type device struct {
 	service *Service
 	ordinal cuda.Device
-	// shelves is nil if the allocator is a Go program's, whose own calls would never take them back.
+	// shelves is nil if a Go program owns the allocator, since the program's own calls would never take shelved
+	// buffers back.
 	shelves *shelf.Shelves
-	// These are set once, under mu and before opened.
+	// These are set once, under mu, before opened is set.
 	*alloc.Allocator
 	heap   *heap.Heap
 	opened atomic.Bool
 
-	recent    atomic.Pointer[stream] // saves looking in streams, and so taking mu
+	recent    atomic.Pointer[stream] // the stream used last, which saves taking mu to look in streams
 	failures  atomic.Int64
 	room      shelfRoom
 	lastUsers atomic.Pointer[users]
-	// hadElastic is set by the first elastic buffer, which the counts of external buffers leave out.
+	// hadElastic is set once C has allocated an elastic buffer. The counts of external buffers leave elastic
+	// buffers out.
 	hadElastic atomic.Bool
-	// scratchCalls counts the calls in progress that record, lend or launch, which the allocator
-	// cannot be closed under. It rises only under mu.
+	// scratchCalls counts the calls in progress that record, lend or launch. Close fails while there are any. The
+	// count rises only under mu.
 	scratchCalls atomic.Int32
-	// budgeting is set from the beginning of a budget to its end. Each of the two holds budgetMu.
+	// budgeting is set from BeginBudget until EndBudget. Both calls hold budgetMu.
 	budgeting atomic.Bool
 	budgetMu  sync.Mutex
 	backlog
 
-	// mu guards the rest, and the device's objects. It comes before the core's locks, and is never held
+	// mu guards the fields below and the device's objects. It is taken before the core's locks, and is never held
 	// across an allocation or a wait for the device.
 	mu sync.Mutex
-	// These are for when it is opened.
+	// These settings are remembered so that they can be applied when the device is opened.
 	limit, defaultLimit, headroom int64
 
-	streams  map[cuda.Stream]*stream // those that last until they are retired
+	streams  map[cuda.Stream]*stream // the streams that last until they are retired
 	fleeting map[fleetingKey]*stream
 	captures []*openCapture
 	visits   uint64
 
-	pools       map[string]*pool        // those that are open
+	pools       map[string]*pool        // the open pools, by name
 	unannounced map[uint64]*unannounced // by the driver's number for the capture
 	maybeOpen   map[*unannounced]struct{}
-	works       []work // those in progress
+	works       []work // the C callbacks that are running
 }
 
 func newService(devices int, room *shelf.Room) *Service {
@@ -156,7 +164,7 @@ func Over(allocators []*alloc.Allocator) (*Service, error) {
 // Standalone reports whether the allocators are the service's own, and not a Go program's.
 func (s *Service) Standalone() bool { return s.driver != nil }
 
-// device returns a device that may not be open yet. It does none of the work that callers have left for later.
+// device returns a device, which may not be open yet. It does not run the device's backlog.
 func (s *Service) device(ordinal cuda.Device) (*device, error) {
 	if uint(ordinal) >= uint(len(s.devices)) || !s.Standalone() && !s.devices[ordinal].opened.Load() {
 		return nil, fmt.Errorf("%w: there is no device %d", alloc.ErrInvalid, ordinal)
@@ -167,7 +175,8 @@ func (s *Service) device(ordinal cuda.Device) (*device, error) {
 	return s.devices[ordinal], nil
 }
 
-// open is device that also opens it and keeps up. It leaves small buffers on their shelves.
+// open returns a device, and opens it if this is its first use. It calls keepUp, so small buffers stay on their
+// shelves.
 func (s *Service) open(ordinal cuda.Device) (*device, error) {
 	d, err := s.device(ordinal)
 	if err != nil {
@@ -207,8 +216,8 @@ func (d *device) locked(f func() error) error {
 	return f()
 }
 
-// ifInUse runs f under a device's lock. It is for questions, which should not make a context
-// on a device that nothing has used: there it does nothing.
+// ifInUse runs f under the device's lock if the device is open, and otherwise does nothing. It is for calls
+// such as queries, which should not create a CUDA context on a device that nothing has used.
 func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
 	d, err := s.device(ordinal)
 	if err != nil || !d.opened.Load() {
@@ -218,7 +227,8 @@ func (s *Service) ifInUse(ordinal cuda.Device, f func(*device) error) error {
 	return d.locked(func() error { return f(d) })
 }
 
-// inUseOrOpening is inUse that waits for a device which is being opened, and so may have missed a new setting.
+// inUseOrOpening is like inUse, but waits for any device that is being opened. Such a device may have missed a
+// setting that the caller has just changed.
 func (s *Service) inUseOrOpening(yield func(*device) bool) {
 	for _, d := range s.devices {
 		d.mu.Lock()
@@ -239,7 +249,7 @@ func (s *Service) inUse(yield func(*device) bool) {
 	}
 }
 
-// An object is what an ID names.
+// An object is the part common to everything that an ID names: pools, graphs and checkpoints.
 type object struct {
 	id     ID
 	device *device
@@ -249,7 +259,8 @@ func (o object) home() *device { return o.device }
 
 func (d *device) newObject() object { return object{ID(lastID.Inc()), d} }
 
-// onObject runs f on the object of an id, under its device's lock, or else returns the error of missing.
+// onObject runs f on the object with the given id, under its device's lock. If there is no such object of type
+// T, it returns missing(id).
 func onObject[T interface{ home() *device }](s *Service, id ID, missing func(ID) error, f func(T) error) error {
 	stored, _ := s.objects.Load(id)
 	found, ok := stored.(T)
@@ -265,7 +276,8 @@ func onObject[T interface{ home() *device }](s *Service, id ID, missing func(ID)
 	})
 }
 
-// objectOf is onObject for a call that may wait, and so must not keep the device's lock.
+// objectOf returns the object with the given id. It replaces onObject in calls that may wait, which must not
+// hold the device's lock.
 func objectOf[T interface{ home() *device }](s *Service, id ID, missing func(ID) error) (found T, err error) {
 	err = onObject(s, id, missing, func(object T) error {
 		found = object
@@ -274,7 +286,7 @@ func objectOf[T interface{ home() *device }](s *Service, id ID, missing func(ID)
 	return found, err
 }
 
-// report logs the failure of work that its caller is no longer there to hear of.
+// report logs an error that has no caller to return to, such as that of a deferred job.
 func report(err error) {
 	if err != nil {
 		slog.Warn("gpumem: a deferred call failed", "error", err)
@@ -305,7 +317,8 @@ func (s *Service) Close() (closed bool, err error) {
 	return true, errors.Join(errs...)
 }
 
-// shut makes every later call fail, unless C's work or one of its captures is in progress.
+// shut marks the service closed, so that every later call fails. It refuses while a capture, lent work or a
+// launch is in progress.
 func (s *Service) shut() error {
 	for _, d := range s.devices {
 		d.mu.Lock()
@@ -322,7 +335,7 @@ func (s *Service) shut() error {
 	return nil
 }
 
-// empty gives the allocator back all that C has on the device.
+// empty frees C's buffers on the device, which it reports as leaked, and closes C's pools and streams.
 func (d *device) empty() error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -332,7 +345,8 @@ func (d *device) empty() error {
 		errs = append(errs, fmt.Errorf("%w: %d from the C interface on device %d", ErrLeaked, len(leaked), d.ordinal))
 	}
 	for _, b := range leaked {
-		if err := b.Free(); !errors.Is(err, alloc.ErrFreed) { // by a call that began before Close
+		// A call that began before Close may have freed the buffer meanwhile.
+		if err := b.Free(); !errors.Is(err, alloc.ErrFreed) {
 			errs = append(errs, err)
 		}
 	}
@@ -351,7 +365,7 @@ func (d *device) empty() error {
 	if d.budgeting.Load() {
 		d.heap.CancelBudget()
 	}
-	if d.defaultLimit > 0 { // a Go program could not lift it
+	if d.defaultLimit > 0 { // a Go program would have no way to remove this limit
 		errs = append(errs, d.heap.SetDefaultLimit(0))
 	}
 	return errors.Join(errs...)

@@ -24,21 +24,21 @@ import (
 	"github.com/gpumem/gpumem/internal/share"
 )
 
-// A share is the name of the exporter's socket and a secret token, with a space between them.
-// share_socket.go has what the two processes say to each other.
+// A share is the text that lets another process import a buffer: the name of the exporter's socket, a space,
+// and a secret token. share_socket.go has the protocol between the two processes.
 const (
-	socketPrefix = "@gpumem2-" // the number changes with what they say
+	socketPrefix = "@gpumem2-" // the number is the protocol's version
 	tokenLength  = 16 + 1 + 32
 )
 
-// sharing is the exporter's socket and the imports.
+// sharing holds the socket on which this process exports buffers, and the buffers that it has imported.
 type sharing struct {
-	mu       sync.Mutex // a leaf
+	mu       sync.Mutex // no other lock is taken under it
 	closed   bool
 	listener *net.UnixListener
 	secret   string // set with listener
-	// imports has several at one address if a share was opened again, or the exporter reused
-	// the address too early. The shortest comes first.
+	// imports lists the open imports at each address, shortest first. An address has several if a share was opened
+	// twice, or if the exporter reused the address too early.
 	imports map[cuda.DevicePtr][]imported
 }
 
@@ -53,7 +53,7 @@ func (sh *sharing) locked(f func() error) error {
 
 func (sh *sharing) close() (err error) {
 	sh.mu.Lock()
-	sh.closed = true // so nothing changes any more
+	sh.closed = true // the fields cannot change after this, so the rest needs no lock
 	sh.mu.Unlock()
 	if sh.listener != nil {
 		err = closeListener(sh.listener)
@@ -66,7 +66,8 @@ func (sh *sharing) close() (err error) {
 	return err
 }
 
-// token names one life of a buffer: it is the address, and a signature that no later buffer there has.
+// token returns the secret by which an importer asks for a buffer: the address and a signature. The signature
+// covers this allocation only, so the token is useless for a later buffer at the same address.
 func (sh *sharing) token(b heap.Buffer) (token string, err error) {
 	err = b.With(func(c *heap.Cache, i blocks.Index) error {
 		signature := hmac.New(sha256.New, []byte(sh.secret))
@@ -107,10 +108,10 @@ func (s *Service) Share(p cuda.DevicePtr) (string, error) {
 	return sh.listener.Addr().String() + " " + token, err
 }
 
-// redeem returns the buffer of a token.
+// redeem returns the buffer that a token names, if the buffer is still live.
 func (s *Service) redeem(token []byte) (heap.Buffer, error) {
 	address, _, _ := strings.Cut(string(token), ".")
-	p, _ := strconv.ParseUint(address, 16, 64) // no buffer is at 0
+	p, _ := strconv.ParseUint(address, 16, 64) // a malformed address finds no buffer
 	if b, _, err := s.find(cuda.DevicePtr(p)); err == nil {
 		if right, err := s.sharing.token(b); err == nil && hmac.Equal(token, []byte(right)) {
 			return b, nil
@@ -124,11 +125,12 @@ func (s *Service) serveImporters(listener *net.UnixListener) {
 		conn, err := listener.AcceptUnix()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil { // out of descriptors, for now
+		} else if err != nil { // probably out of file descriptors, which may pass
 			time.Sleep(10 * time.Millisecond)
 			continue
 		}
-		go s.serveImporters(listener) // the importer is waiting, so it gets the goroutine that is running already
+		// The importer is waiting, so this goroutine answers it at once, and a new goroutine takes over accepting.
+		go s.serveImporters(listener)
 		answer(conn, s.redeem)
 		return
 	}
@@ -174,7 +176,8 @@ func (sh *sharing) add(p cuda.DevicePtr, m imported) error {
 	})
 }
 
-// take removes the shortest import at an address. Whichever the caller means, those that stay then cover the others.
+// take removes the shortest import at an address. The caller cannot say which import it means, but the longer
+// ones that stay cover all the bytes that may still be in use.
 func (sh *sharing) take(p cuda.DevicePtr) (m imported, err error) {
 	err = sh.locked(func() error {
 		here := sh.imports[p]
@@ -189,14 +192,15 @@ func (sh *sharing) take(p cuda.DevicePtr) (m imported, err error) {
 	return m, err
 }
 
-// CloseImport waits for the device, and unmaps those of an imported buffer's pages that no other import is on.
+// CloseImport waits for the device, and then unmaps the imported buffer's pages, except those that another
+// import uses.
 func (s *Service) CloseImport(p cuda.DevicePtr) error {
 	m, err := s.sharing.take(p)
 	if err != nil {
 		return err
 	}
-	if err = m.close(); err != nil { // it is still mapped, so the caller can try again
-		_ = s.sharing.add(p, m) // or else the allocator's Close unmaps it
+	if err = m.close(); err != nil { // the import is still mapped, so put it back for the caller to try again
+		_ = s.sharing.add(p, m) // if this fails, the allocator's Close unmaps the import
 	}
 	return err
 }

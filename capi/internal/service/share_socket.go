@@ -19,25 +19,29 @@ import (
 	"github.com/gpumem/gpumem/internal/share"
 )
 
-// Pages pass between processes as file descriptors, over an abstract Unix socket. Each import has a connection
-// of its own. The importer sends the token, and gets an offer. That is all, if it has the offer's pages open already.
-// Otherwise it sends a byte for each page, which is 1 if it wants that one. For each of those it gets a pageByte
-// that carries the descriptor, or else an offer that refuses.
+// Pages pass between processes as file descriptors, over an abstract Unix socket. Each import has its own
+// connection:
+//
+//   - The importer sends the token, and the exporter answers with an offer. If the importer has all of the
+//     offer's pages open already, the exchange ends here.
+//   - Otherwise the importer sends one byte for each page, which is 1 if it wants that page.
+//   - For each wanted page, the exporter sends a pageByte that carries the descriptor. If it cannot, it sends
+//     an offer with a refusal instead.
 const (
 	pageByte = 'p'
-	// sharePatience bounds a wait, since the other process may be stopped.
+	// sharePatience bounds each wait for the other process, which may have been stopped.
 	sharePatience = time.Minute
 )
 
-// An offer is a buffer's layout, or why there is none.
+// An offer is the exporter's answer to a token: the buffer's layout, or the reason for refusing.
 type offer struct {
 	share.Layout
 	Refusal string `json:",omitempty"`
 }
 
-// Listening holds the descriptor of the exporter's socket, or -1 once that is closed.
-// Package capi points it into C's memory, so that a forked child can close its copy.
-// That copy would outlive the exporter, and take connections that nobody answers.
+// Listening holds the descriptor of the exporter's socket, or -1 once the socket is closed. Package capi points
+// Listening into C's memory, so that a forked child can close its copy of the descriptor. Otherwise that copy
+// would outlive the exporter, and accept connections that nobody answers.
 var Listening = new(atomic.Int32)
 
 func listen(name string) (*net.UnixListener, error) {
@@ -64,11 +68,12 @@ func closeListener(listener *net.UnixListener) error {
 func answer(conn *net.UnixConn, redeem func(token []byte) (heap.Buffer, error)) {
 	defer func() { _ = conn.Close() }()
 	if err := sendPages(conn, redeem); !errors.Is(err, io.EOF) {
-		_ = sendOffer(conn, offer{Refusal: err.Error()}) // if that fails, the importer says so
+		_ = sendOffer(conn, offer{Refusal: err.Error()}) // if this fails too, the importer reports the lost connection
 	}
 }
 
-// sendOffer sends no newline, which the importer might take for the start of the next answer.
+// sendOffer writes an offer as JSON. It adds no newline, which the importer might take for the start of the
+// next answer.
 func sendOffer(conn *net.UnixConn, o offer) error {
 	text, err := json.Marshal(o)
 	if err == nil {
@@ -77,7 +82,7 @@ func sendOffer(conn *net.UnixConn, o offer) error {
 	return err
 }
 
-// sendPages returns io.EOF once the importer has all that it wants.
+// sendPages answers one importer. It returns io.EOF once the importer has all that it wants and hangs up.
 func sendPages(conn *net.UnixConn, redeem func(token []byte) (heap.Buffer, error)) error {
 	receive := func(into []byte) error {
 		err := conn.SetDeadline(time.Now().Add(sharePatience))
@@ -112,8 +117,9 @@ func sendPages(conn *net.UnixConn, redeem func(token []byte) (heap.Buffer, error
 	return err
 }
 
-// An exporter is the importer's side of a connection. Its calls block their thread: a caller from C is bound to that
-// thread, so through package net each answer would have to wake Go's poller first, and then the thread.
+// An exporter is the importer's connection to the exporting process. It uses blocking system calls rather than
+// package net. A caller from C is bound to its thread, so with package net each answer would have to wake Go's
+// poller first, and then that thread.
 type exporter struct{ fd int }
 
 // ask connects to an exporter, and returns the layout of a token's buffer.
@@ -150,7 +156,8 @@ func importError(err error) error {
 	return fmt.Errorf("gpumem: import a buffer: %w", err)
 }
 
-// patiently repeats a system call that a signal has interrupted, and names the timeout.
+// patiently repeats a system call while it fails with EINTR or EAGAIN. After sharePatience it returns an error
+// that says that the exporter does not answer.
 func patiently(call func() error) error {
 	for end := time.Now().Add(sharePatience); time.Now().Before(end); {
 		if err := call(); !errors.Is(err, unix.EINTR) && !errors.Is(err, unix.EAGAIN) {

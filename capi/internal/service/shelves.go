@@ -14,18 +14,23 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
-// This file decides which buffers C may free and reuse by itself. Package shelf has the means.
+// This file decides which buffers C may free and reuse without entering Go. Package shelf has the mechanism,
+// and explains its terms.
 
-// stock lets C free a new buffer, unless the time of its free matters, as it does to a capture, a history or a budget.
-// Whoever begins one of those, or changes a pool's flags or limit, then shuts the shelves, which voids the ticket.
+// stock adds a new buffer to the shelves' table, so that C can free it without entering Go. It skips buffers
+// whose free the core must see at once, as during a capture, a history or a budget's warm-up.
+//
+// The ticket closes a race with those checks. Whoever begins a capture, history or budget, or changes a pool's
+// flags or limit, shuts the shelves afterwards, and Add ignores a ticket from before that.
 func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream, named *pool) {
 	if d.shelves == nil || d.service.captures.Load() > 0 || d.service.history.Load() > 0 || d.budgeting.Load() || !b.Ordinary() {
 		return
 	}
 	key := shelf.Key{Handle: on.Handle, Device: on.Device, Flags: uint32(on.Flags), StreamID: st.id}
 	reusable := !st.lease.Entry().Line.Exposed
-	// C asks the driver only about a stream that the call says is fleeting. Such a stream with declared uses
-	// must keep entering Go, since only those calls record the events that let its memory move to other streams.
+	// C checks a stream's id with the driver only if the call flags the stream as fleeting. Even then, a fleeting
+	// stream with declared uses must keep entering Go, since only those calls record the events that let its
+	// memory move to other streams.
 	if st.fleeting {
 		reusable = on.fleeting() && on.undeclared()
 	}
@@ -45,27 +50,33 @@ func (d *device) stock(ticket shelf.Ticket, b heap.Buffer, on Stream, st *stream
 	}
 }
 
-// withdrawAll empties the device's table, if that may have buffers of the pool. It follows the pool's close,
-// a checkpoint or a new limit, after which C must not reuse them.
+// withdrawAll empties the device's table if it may have buffers of this pool. It is called after the pool's
+// close, a checkpoint or a new limit, when C must stop reusing the pool's buffers.
 func (p *pool) withdrawAll() {
 	if p.stocked.Swap(false) {
 		p.device.shelves.Reset()
 	}
 }
 
-// shelfRoom bounds the memory that a device takes for the sake of its shelves.
+// shelfRoom bounds the extra memory that a device takes in order to keep buffers on its shelves.
 type shelfRoom struct {
-	// wanted is set if the last small request that missed could be served from the shelves' memory.
+	// wanted is set if the last small request that missed was served just by taking the shelves back.
 	wanted atomic.Bool
-	// granted counts the misses since the last trim that have left the shelves alone. Each may cost one unit.
+	// granted counts the misses since the last trim that were allowed to take new memory and leave the shelves
+	// alone. Each may cost one 2 MiB unit.
 	granted atomic.Int32
 }
 
 const mostGrants = 6
 
-// withShelves serves a request. If its cache has no block, the shelves are taken back first, so they seldom make
-// the heap grow, and a large buffer is placed as it would be without them. But if that alone served a small request,
-// the cache is too small to keep each size on a shelf, and the next one that misses may take more memory instead.
+// withShelves calls serve for a request, and takes shelved buffers back as needed.
+//
+// If the cache has no free block, the shelves are taken back before the cache may grow. So shelves seldom make
+// the heap grow, and a large buffer is placed as it would be without them.
+//
+// If taking the shelves back was enough for a small request, the cache is too small to keep every size on a
+// shelf. The next small request that misses may then take more memory instead, up to mostGrants times between
+// trims.
 func (d *device) withShelves(request arena.Request, named *pool, serve func(arena.Request) error) (err error) {
 	allowed := request.Means
 	within := func(means arena.Means) (settled bool) {
@@ -73,7 +84,8 @@ func (d *device) withShelves(request arena.Request, named *pool, serve func(aren
 		err = serve(request)
 		return !errors.Is(err, heap.ErrBeyondMeans)
 	}
-	// Requests for a chosen address, or for a scratch pool's lasting buffer, are not served by a plain hit.
+	// A request for a chosen address, or for a scratch pool's lasting buffer, is never a plain hit, so it skips
+	// these steps.
 	if d.shelves.Bytes() > 0 && request.At == 0 && (named == nil || named.kind != ScratchPool) {
 		if within(arena.HitOnly) {
 			return err
@@ -102,7 +114,8 @@ func (d *device) peers(yield func(*device) bool) {
 	}
 }
 
-// takeBackReachable catches up, and takes back the peers' shelves too. It does not wait for their backlogs.
+// takeBackReachable calls catchUp, and also takes back the shelves of the devices whose memory d can use. It
+// does not wait for those devices' backlogs.
 func (d *device) takeBackReachable() {
 	d.catchUp()
 	for peer := range d.peers {
@@ -110,8 +123,9 @@ func (d *device) takeBackReachable() {
 	}
 }
 
-// countCapture counts a capture that is about to begin on the device. A capture must hear of each free,
-// and may hold any buffer that it can reach. Any device may become a peer meanwhile.
+// countCapture counts a capture that is about to begin on the device, and shuts the shelves. A capture must see
+// each free, since its graph may use any buffer that the device can reach. The shelves of all devices are shut,
+// because any device may become a peer during the capture.
 func (d *device) countCapture() {
 	d.service.captures.Inc()
 	for _, other := range d.service.devices {
@@ -120,7 +134,8 @@ func (d *device) countCapture() {
 	d.takeBackReachable()
 }
 
-// NoteError follows a call that has failed. C must give out no more buffers of a device that has failed for good.
+// NoteError is called after each failed call. It shuts the shelves of any device that has failed for good, so
+// that C hands out no more of that device's buffers.
 func (s *Service) NoteError() {
 	for d := range s.inUse {
 		if d.heap.Device.Failure() != nil {
@@ -138,8 +153,9 @@ func (s *Service) Identify(on Stream) (id uint64, ok bool) {
 	return id, err == nil && !capturing
 }
 
-// shelved implements [shelf.Core]. What would have to wait for an arena goes to the device's backlog, and
-// so does all that follows it. A call about another device can therefore take this one's shelves back.
+// shelved implements [shelf.Core] without ever waiting. If an arena is locked, the update goes to the device's
+// backlog, and so do all later updates, to keep their order. A call about another device can therefore take
+// back this device's shelves without blocking.
 type shelved struct{ *device }
 
 func (d shelved) Release(p cuda.DevicePtr) {
@@ -151,7 +167,7 @@ func (d shelved) Release(p cuda.DevicePtr) {
 func (d shelved) Reissue(p cuda.DevicePtr, requested int64) {
 	var done bool
 	if c := d.service.finder.Near(p); !d.behind.Load() {
-		c.TryExclusive(func() { done = c.Reissue(p, requested) }) // it may be a neighbour's cache, as locate explains
+		c.TryExclusive(func() { done = c.Reissue(p, requested) }) // the finder may name the wrong cache: see locate
 	}
 	if done {
 		return

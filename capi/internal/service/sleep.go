@@ -46,14 +46,15 @@ func (s *Service) MarkChanged(id ID, address cuda.DevicePtr) error {
 	})
 }
 
-// boundPinned comes before a sleep, and its result after it. If the sleep had to pin memory, the idle pinned
-// buffers are of no use to such sleeps. They go, or contents that keep growing would leave more and more of them.
+// boundPinned is called before a sleep, and the function that it returns is called afterwards. If the sleep had
+// to pin more host memory, the idle pinned buffers did not suit it, and they are released. Otherwise a program
+// whose contents keep growing would leave more and more of them behind.
 func (d *device) boundPinned() (after func()) {
 	host := (*core.Allocator)(d.Allocator).Host()
 	before, _ := host.Bytes()
 	return func() {
 		if now, _ := host.Bytes(); now > before && d.service.Standalone() {
-			_, _ = host.Trim(0) // the next call reports a failed device
+			_, _ = host.Trim(0) // if the device has failed, the next call reports it
 		}
 	}
 }
@@ -78,13 +79,14 @@ func (s *Service) SleepAll(discard []ID) (total sleep.Slept, err error) {
 	}
 	s.sleeping.Lock()
 	defer s.sleeping.Unlock()
-	wasAsleep := s.asleep.Load() // as it is after a wake that found room on only some devices
+	wasAsleep := s.asleep.Load() // true after a wake that found room on only some devices
 	s.setAsleep(true)
 	awake := slices.DeleteFunc(slices.Collect(s.inUse), func(d *device) bool { return wasAsleep && d.heap.Asleep() })
 	if wasAsleep && len(awake) == 0 {
 		return total, alloc.ErrAsleep
 	}
-	// Each device gets ready and then calls the next, so the last is the first to let its memory go.
+	// Each device saves its contents and then recurses to the next device. It releases its memory only once that
+	// call has succeeded, so a failure to save leaves every device awake.
 	var sleepEach func([]*device) error
 	sleepEach = func(rest []*device) error {
 		if len(rest) == 0 {
@@ -103,7 +105,8 @@ func (s *Service) SleepAll(discard []ID) (total sleep.Slept, err error) {
 	return total, err
 }
 
-// setAsleep says whether devices may be opened, and whether C may take buffers from the shelves. The caller holds sleeping.
+// setAsleep marks the service as asleep or awake. While it is asleep, no device may be opened, and C may not
+// allocate from the shelves. The caller holds s.sleeping.
 func (s *Service) setAsleep(asleep bool) {
 	if s.asleep.Swap(asleep) == asleep {
 		return
@@ -113,7 +116,7 @@ func (s *Service) setAsleep(asleep bool) {
 		pause = 1
 	}
 	for _, d := range s.devices {
-		d.mu.Lock() // so that a device that is being opened is in use by now
+		d.mu.Lock() // waits for a device that is being opened, so that inUse yields it afterwards
 		d.shelves.Pause(pause)
 		d.mu.Unlock()
 	}
@@ -137,7 +140,8 @@ func (s *Service) WakeAll(leave []ID) error {
 	return err
 }
 
-// CheckAwake fails if a graph that C launches uses memory that is asleep. Any other graph may use all memory.
+// CheckAwake fails if a launch of the graph would touch memory that is asleep. If id does not name a graph from
+// BeginCapture, the graph might use any memory, so CheckAwake fails if any pool in use is asleep.
 func (s *Service) CheckAwake(id ID) (err error) {
 	stored, _ := s.objects.Load(id)
 	if g, known := stored.(*graph); known {

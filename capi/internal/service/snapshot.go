@@ -15,7 +15,7 @@ import (
 
 // SetHistory starts an empty history on each device, or ends it.
 func (s *Service) SetHistory(events uint64) (err error) {
-	s.history.Store(int64(min(events, heap.MaxHistory))) // PyTorch asks for an endless one by default
+	s.history.Store(int64(min(events, heap.MaxHistory))) // PyTorch asks for an unlimited history by default
 	for _, d := range s.devices {
 		d.shelves.Reset()
 		d.catchUp()
@@ -34,11 +34,12 @@ type View struct {
 	Segments  []snapshot.Segment
 	Steps     []torch.Step
 	PoolNames map[pools.ID]string
-	// Handles has the caller's handle of each stream that has not been retired. That of the legacy stream is 0.
+	// Handles maps each stream that has not been retired to the caller's handle for it. The legacy stream's handle
+	// is 0.
 	Handles map[snapshot.StreamID]cuda.Stream
 }
 
-// View describes a device or, unless pool is nil, its pools of that name.
+// View describes a device. If pool is not nil, it describes only the device's pools of that name.
 func (s *Service) View(ordinal cuda.Device, pool *string) (view View, err error) {
 	err = s.ifInUse(ordinal, func(d *device) error {
 		var snap *snapshot.Snapshot
@@ -48,7 +49,8 @@ func (s *Service) View(ordinal cuda.Device, pool *string) (view View, err error)
 			_, ids := d.heldUnderName(*pool)
 			snap = d.SnapshotOf(ids...)
 		}
-		for i := 1; i < len(snap.History); i++ { // what a trim releases has its tag
+		// Give each release that follows a trim the tag of that trim.
+		for i := 1; i < len(snap.History); i++ {
 			if before, e := snap.History[i-1], &snap.History[i]; e.Action == snapshot.Release && (before.Action == snapshot.Trim || before.Action == snapshot.Release) {
 				e.Tag = before.Tag
 			}
@@ -85,7 +87,8 @@ func (s *Service) Snapshots() (snaps []*snapshot.Snapshot) {
 	for d := range s.inUse {
 		d.catchUp()
 		snap := d.Snapshot()
-		if s.Standalone() && !d.hadElastic.Load() { // the core's own peak counts shelved buffers
+		// The core's own peak is too high, since the core counts shelved buffers as live.
+		if s.Standalone() && !d.hadElastic.Load() {
 			snap.Peak.Live = max(d.heap.Externals().Tallies(nil)[0].Requested.Peak, d.Stats().Live)
 		}
 		snaps = append(snaps, snap)

@@ -28,7 +28,7 @@ func (s *Service) spillFromEnvironment() error {
 	return s.SetSpill(bytes)
 }
 
-// SetSpill changes how much host memory each device may spill to. It opens none.
+// SetSpill changes how much host memory each device may spill to. It does not open any device.
 func (s *Service) SetSpill(bytes int64) error {
 	err := fault.NotNegative("the memory to spill to", bytes)
 	if err != nil {
@@ -44,7 +44,7 @@ func (s *Service) SetSpill(bytes int64) error {
 	return err
 }
 
-// PauseSpill changes the count of pauses.
+// PauseSpill adds delta to the count of pauses. No allocation spills while the count is above 0.
 func (s *Service) PauseSpill(delta int32) error {
 	if s.spillPauses.Add(delta) < 0 {
 		s.spillPauses.Sub(delta)
@@ -53,7 +53,8 @@ func (s *Service) PauseSpill(delta int32) error {
 	return nil
 }
 
-// AllocSpilling is Alloc that does not ask before it spills.
+// AllocSpilling is like Alloc, but spills without asking the caller first. site, if not empty, names the
+// request in the log and in snapshots.
 func (s *Service) AllocSpilling(on Stream, size uint64, from ID, tag Tag, site string) (cuda.DevicePtr, error) {
 	request := arena.Request{Tag: tag}
 	if d, err := s.open(on.Device); err == nil && site != "" {

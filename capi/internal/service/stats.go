@@ -70,13 +70,14 @@ func (s *Service) ResetTotals(ordinal cuda.Device) error {
 	})
 }
 
-// users are a device's processes, as of some time.
+// users lists the processes that were using a device at one time.
 type users struct {
 	list []snapshot.Process
 	at   time.Time
 }
 
-// processes returns who uses the device. A caller that probes for a size fails many times in a row, so an answer lasts a second.
+// processes returns the processes that use the device. The answer is cached for a second, because the query is
+// slow and a caller that probes for the largest size that fits fails many times in a row.
 func (d *device) processes() []snapshot.Process {
 	last := d.lastUsers.Load()
 	if last == nil || time.Since(last.at) > time.Second {

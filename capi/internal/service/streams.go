@@ -22,7 +22,7 @@ type Stream struct {
 	Handle cuda.Stream
 	Device cuda.Device
 	Flags  StreamFlags
-	// AsksBeforeSpill is the one flag that is about the call, and not the stream.
+	// AsksBeforeSpill is kept apart from Flags, since it describes the call and not the stream.
 	AsksBeforeSpill bool
 }
 
@@ -37,7 +37,8 @@ const (
 	allFlags = Announced | Fleeting | UndeclaredUses
 )
 
-// raw gives the legacy stream, which has two handles, one.
+// raw returns the stream's handle. The legacy stream has two, 0 and cuda.StreamLegacy, and raw returns the
+// second for both.
 func (s Stream) raw() cuda.Stream { return max(s.Handle, cuda.StreamLegacy) }
 
 func (s Stream) undeclared() bool { return s.Flags&UndeclaredUses != 0 }
@@ -46,29 +47,31 @@ func (s Stream) fleeting() bool {
 	return s.Flags&Fleeting != 0 && s.raw() != cuda.StreamLegacy || s.Handle == cuda.StreamPerThread
 }
 
-// A stream is one that its device's allocator knows.
+// A stream is a CUDA stream that the device's allocator has leased or adopted.
 type stream struct {
 	raw        cuda.Stream
 	lease      heap.Stream
 	undeclared bool
-	// lent marks a Go program's lease, which that releases.
+	// lent is set if a Go program holds the lease. The program releases the lease, and the service must not.
 	lent bool
 
-	// The rest is for a fleeting stream. An anonymous one was first named while it was
-	// capturing, and lasts only as long as that capture.
+	// The fields below are for fleeting streams. An anonymous stream was first seen while it was capturing, when
+	// the driver would not give its id. It lasts only as long as that capture.
 	fleeting, anonymous bool
-	id                  uint64 // the driver's
+	id                  uint64 // the driver's id of the stream
 	lastVisit           uint64
 	visitors            atomic.Int32
 }
 
-// is reports whether a lasting stream, which may be nil, is the one that a call names.
+// is reports whether st is the stream that a call names. st is either nil or a stream that is not fleeting.
 func (st *stream) is(on Stream) bool {
 	return st != nil && st.raw == on.raw() && st.undeclared == on.undeclared() && on.Flags&^allFlags == 0 && !on.fleeting()
 }
 
-// onStream runs f, with no lock, on the allocator's stream for a call. If mayJoin, and a stream with
-// undeclared uses turns out to be in a capture that nobody announced, f is given that capture too.
+// onStream finds the stream that a call names, and runs f on it with no lock held.
+//
+// A stream with undeclared uses may turn out to be in a capture that nobody announced. If mayJoin is set,
+// onStream then runs f with that capture as its second argument.
 func (d *device) onStream(on Stream, mayJoin bool, f func(*stream, *unannounced) error) (err error) {
 	st := d.recent.Load()
 	if !st.is(on) {
@@ -95,7 +98,8 @@ func (d *device) onStream(on Stream, mayJoin bool, f func(*stream, *unannounced)
 	return f(st, u)
 }
 
-// visit returns the allocator's stream for a call, which must end with [stream.leave].
+// visit returns the stream that a call names, and adopts it if it is new. The caller holds d.mu, and must call
+// [stream.leave] when it is done with the stream.
 func (d *device) visit(on Stream) (*stream, error) {
 	switch {
 	case on.Flags&^allFlags != 0:
@@ -109,7 +113,9 @@ func (d *device) visit(on Stream) (*stream, error) {
 	if err != nil {
 		return nil, err
 	}
-	if st.undeclared != on.undeclared() { // two libraries with different rules must not share a cache
+	// Two libraries disagree on whether this stream has undeclared uses. They must not share a cache, so the
+	// second library's calls treat the stream as fleeting.
+	if st.undeclared != on.undeclared() {
 		return d.visitFleeting(on)
 	}
 	d.recent.Store(st)
@@ -118,15 +124,17 @@ func (d *device) visit(on Stream) (*stream, error) {
 
 const unseen = "a stream whose work gpumem cannot follow: one that is fleeting, is of another device, or has undeclared uses only in some calls"
 
-// lasting returns a stream that the allocator can follow at any time, as elastic buffers and
-// scratch pools need. Otherwise it returns unfit.
+// lasting returns the lease of a stream that the allocator may use at any time, as elastic buffers and scratch
+// pools need. If the stream is fleeting or belongs to another device, it returns the error unfit.
 func (d *device) lasting(on Stream, unfit error) (lease heap.Stream, err error) {
 	if on.Device != d.ordinal {
 		return lease, unfit
 	}
 	err = d.locked(func() error {
 		st := d.streams[on.raw()]
-		if st == nil || !st.undeclared || on.Flags&^Announced != 0 { // a library may share PyTorch's stream
+		// A library may name PyTorch's stream without PyTorch's flag for undeclared uses. It then gets PyTorch's
+		// lease, where visit would treat the stream as fleeting.
+		if st == nil || !st.undeclared || on.Flags&^Announced != 0 {
 			if st, err = d.visit(on); err != nil {
 				return err
 			}
@@ -161,7 +169,8 @@ func (s *Service) CreateStream(ordinal cuda.Device) (Stream, error) {
 	if err != nil {
 		return Stream{}, err
 	}
-	// A Go program's Config.MaxStreams could make this wait, and C has no context to end that.
+	// If a Go program has set Config.MaxStreams, Lease may wait. C has no context to cancel that, hence the
+	// timeout.
 	ctx, cancel := context.WithTimeoutCause(context.Background(), time.Second, fmt.Errorf("%w: all the streams that the allocator may have are in use", alloc.ErrBusy))
 	defer cancel()
 	leased, err := d.heap.Lease(ctx, lease.Options{})
@@ -212,11 +221,13 @@ func (s *Service) owner(leased heap.Stream) (*device, error) {
 	return nil, cmp.Or(leased.Check(), alloc.ErrOtherAllocator)
 }
 
-// RetireStream forgets a stream. One that was never named is ignored.
+// RetireStream forgets a stream. It ignores a stream that no call has named.
 func (s *Service) RetireStream(on Stream) error {
 	return s.ifInUse(on.Device, func(d *device) error {
 		st := d.streams[on.raw()]
-		if on.fleeting() || d.fleeting[fleetingKey{raw: on.raw()}] != nil { // a visit seals its work so far
+		// Visiting a fleeting stream records an event after its work so far, which lets other streams reuse its freed
+		// memory.
+		if on.fleeting() || d.fleeting[fleetingKey{raw: on.raw()}] != nil {
 			visited, err := d.visitFleeting(on)
 			if visited.leave(); err != nil && !errors.Is(err, alloc.ErrForeignCapture) {
 				return err
@@ -230,7 +241,7 @@ func (s *Service) RetireStream(on Stream) error {
 }
 
 func (d *device) retire(st *stream) error {
-	d.shelves.Reset() // its handle may come to mean another stream
+	d.shelves.Reset() // the driver may reuse the handle, which is part of a shelf's key
 	if !st.lent {
 		if err := st.lease.Release(); err != nil {
 			return err
@@ -251,12 +262,12 @@ func (s *Service) AddPeer(ordinal, peer cuda.Device) error {
 	return d.AddPeer(peer)
 }
 
-// Synchronize waits for a device at the caller's wish.
+// Synchronize waits for all of a device's work, because the caller has asked for that.
 func (s *Service) Synchronize(ordinal cuda.Device) error {
 	d, err := s.open(ordinal)
 	if err != nil {
 		return err
 	}
-	d.takeBackReachable() // the wait counts only for what the core has been told of
+	d.takeBackReachable() // the wait makes memory reusable only if the core already knows of its free
 	return d.heap.Device.Synchronize()
 }

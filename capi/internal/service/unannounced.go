@@ -13,20 +13,23 @@ import (
 	graphs "github.com/gpumem/gpumem/internal/graph"
 )
 
-// An unannounced capture is one that we find a stream with undeclared uses in. Such a program
-// expects the memory that the capture frees to stay with its stream, so that launches can use
-// it. We give the capture pools, which stay open until the driver has destroyed the graph.
+// An unannounced is a capture that began without a call of capture_begin. We discover it when a stream with
+// undeclared uses turns out to be capturing. Programs that capture in this way expect memory that is freed
+// during the capture to stay with its stream, so that the graph's launches can use it. We therefore give the
+// capture its own pools, which stay open until the driver has destroyed the graph.
 type unannounced struct {
 	device  *device
 	driver  uint64                  // the driver's number for the capture
-	pools   map[*pool]*graphs.Pool  // by the pool that each stands in for, or nil
-	streams map[cuda.Stream]*stream // they get no visits, so the allocator never touches them
-	origin  cuda.Stream             // the first that we saw in it
-	// anchored are the devices whose buffers the graph may use. Any may become a peer before the capture ends.
+	pools   map[*pool]*graphs.Pool  // the capture's own pools, by the pool that each replaces; nil is the default pool
+	streams map[cuda.Stream]*stream // never visited, so the allocator never uses their handles
+	origin  cuda.Stream             // the first stream that we saw in the capture
+	// anchored lists the devices whose buffers the graph may use, and whose freed memory must therefore stay with
+	// its stream. That is every open device, since any may become a peer before the capture ends.
 	anchored []*device
 }
 
-// joinUnannounced returns the capture that a stream is in, and the stream that stands in for it there.
+// joinUnannounced finds or starts tracking the capture that a stream is in. It returns the capture, and the
+// record that represents the stream during that capture.
 func (d *device) joinUnannounced(on Stream) (*stream, *unannounced, error) {
 	info, err := d.heap.Device.CaptureInfo(on.raw())
 	if err == nil && info.Status != cuda.CaptureActive {
@@ -46,7 +49,7 @@ func (d *device) joinUnannounced(on Stream) (*stream, *unannounced, error) {
 		}
 		st.fleeting, u.streams[on.raw()] = false, st
 	}
-	if !on.fleeting() { // the allocator can ask this stream itself
+	if !on.fleeting() { // the stream is not fleeting, so the allocator can itself ask whether it is capturing
 		d.endUnannounced(on.raw())
 	}
 	return u.streams[on.raw()], u, nil
@@ -69,7 +72,7 @@ func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced,
 	}
 	d.unannounced[info.ID], d.maybeOpen[u] = u, struct{}{}
 	d.heap.Device.NoteCapture(1)
-	d.shelves.Reset() // we learn of its end only from a call that enters Go
+	d.shelves.Reset() // only a call that enters Go can tell us that the capture has ended
 	u.anchored = slices.Collect(d.service.inUse)
 	for _, other := range u.anchored {
 		other.heap.Anchor(1)
@@ -77,7 +80,7 @@ func (d *device) addUnannounced(on Stream, info cuda.CaptureInfo) (*unannounced,
 	return u, nil
 }
 
-// poolFor returns the pool that serves the capture in place of a named one, or of the default pool.
+// poolFor returns the pool that serves the capture in place of named, or of the default pool if named is nil.
 func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
 	err = u.device.locked(func() error {
 		if u.pools[named] == nil {
@@ -86,7 +89,9 @@ func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
 				return err
 			}
 			u.pools[named] = (*graphs.Pool)(made)
-			inCore := u.pools[named].Handle().Pool() // which does not see this capture
+			// The core does not see this capture, so the pool must be told to keep its mappings and to reuse freed
+			// memory at once.
+			inCore := u.pools[named].Handle().Pool()
 			inCore.KeepMappings()
 			inCore.SetRecycling(true)
 		}
@@ -96,9 +101,11 @@ func (u *unannounced) poolFor(named *pool) (source *graphs.Pool, err error) {
 	return source, err
 }
 
-// endUnannounced is told of a stream that is not capturing. That is the only way in which we
-// learn of the end of a capture whose graph still lives. Another thread's per-thread default
-// stream has the same handle, so there the capture counts as open for as long as its graph lives.
+// endUnannounced is called for a stream that is not capturing, and marks the captures first seen on it as
+// ended. That is the only way to learn that a capture has ended while its graph still lives.
+//
+// It does not work for a per-thread default stream, whose handle is the same on every thread. A capture there
+// counts as open for as long as its graph lives.
 func (d *device) endUnannounced(raw cuda.Stream) {
 	for u := range d.maybeOpen {
 		if u.origin == raw && raw != cuda.StreamPerThread {
@@ -117,7 +124,8 @@ func (u *unannounced) ended() {
 	}
 }
 
-// close gives up the pools, once. Unless the graph may still be running, the driver has destroyed it.
+// close closes the capture's pools and releases its streams. A second call does nothing. running says that the
+// graph may still be running. If it is false, the driver has destroyed the graph.
 func (u *unannounced) close(running bool) (err error) {
 	if u.device.unannounced[u.driver] != u {
 		return nil

@@ -14,8 +14,8 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A work is a call of C's function, for a scratch pool to record or to lend to. It is a
-// [capture.Scope] or a [capture.Lent].
+// A work is a running C callback whose work a scratch pool is recording as a graph, or lending its scratch to.
+// It is a [capture.Scope] or a [capture.Lent].
 type work interface{ Transient(alloc.Buffer) error }
 
 type recordedGraph struct {
@@ -26,7 +26,7 @@ type recordedGraph struct {
 
 var errUnseenByLaunches = fmt.Errorf("%w: a scratch pool with %s", alloc.ErrUnsupported, unseen)
 
-// withScratch runs f, with no lock, on a scratch pool and a stream that it can serve.
+// withScratch checks that id names a scratch pool, and then runs f through scratchCall.
 func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) error) error {
 	return s.withPool(id, func(p *pool) error {
 		if err := p.require(ScratchPool); err != nil {
@@ -36,7 +36,8 @@ func (s *Service) withScratch(on Stream, id ID, f func(*pool, alloc.Stream) erro
 	})
 }
 
-// scratchCall runs f, with no lock, on a stream that a scratch pool can serve. Close fails meanwhile.
+// scratchCall checks that a scratch pool can serve the stream, and runs f on it with no lock held. Close fails
+// while f runs.
 func (d *device) scratchCall(on Stream, f func(alloc.Stream) error) error {
 	if err := d.locked(func() error { d.scratchCalls.Inc(); return nil }); err != nil {
 		return err
@@ -49,7 +50,7 @@ func (d *device) scratchCall(on Stream, f func(alloc.Stream) error) error {
 	return f(alloc.Stream(lease))
 }
 
-// run calls C's function.
+// run calls the C callback, and lists w in d.works meanwhile so that MarkTransient can find it.
 func (d *device) run(w work, function func() error) error {
 	d.mu.Lock()
 	d.works = append(d.works, w)
@@ -62,16 +63,16 @@ func (d *device) run(w work, function func() error) error {
 	return function()
 }
 
-// LendPool runs C's function on a pool's scratch.
+// LendPool runs a C callback eagerly, and lets it allocate from a pool's scratch.
 func (s *Service) LendPool(on Stream, id ID, function func() error) error {
 	return s.withScratch(on, id, func(p *pool, lease alloc.Stream) error {
-		p.device.shelves.Pause(1) // the stream's requests must get scratch
+		p.device.shelves.Pause(1) // the stream's requests must get scratch, and not shelved buffers
 		defer p.device.shelves.Pause(-1)
 		return (*capture.Pool)(p.graphs).Lend(lease, func(l *capture.Lent) error { return p.device.run(l, function) })
 	})
 }
 
-// Record captures what C's function queues.
+// Record captures the work that a C callback queues, and returns the graph's id.
 func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err error) {
 	err = s.withScratch(on, into, func(p *pool, lease alloc.Stream) error {
 		d := p.device
@@ -84,7 +85,7 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 			if err := d.run(c, function); err != nil {
 				return err
 			}
-			_, err := d.pool(into) // the work may have closed it
+			_, err := d.pool(into) // the callback may have closed the pool
 			return err
 		})
 		d.mu.Lock()
@@ -103,7 +104,8 @@ func (s *Service) Record(on Stream, into ID, function func() error) (id ID, err 
 	return id, err
 }
 
-// MarkTransient makes a buffer of work in progress a transient output.
+// MarkTransient turns a scratch buffer of a running callback into a transient output, which stays valid until
+// the pool's next launch or lend.
 func (s *Service) MarkTransient(p cuda.DevicePtr) error {
 	b, d, err := s.find(p)
 	if err != nil {
@@ -111,7 +113,8 @@ func (s *Service) MarkTransient(p cuda.DevicePtr) error {
 	}
 	return d.locked(func() error {
 		for _, w := range d.works {
-			if err := w.Transient(alloc.Buffer(b)); !errors.Is(err, alloc.ErrInvalid) { // or else it is not that work's
+			// ErrInvalid means that the buffer is not this callback's, so try the next.
+			if err := w.Transient(alloc.Buffer(b)); !errors.Is(err, alloc.ErrInvalid) {
 				return err
 			}
 		}

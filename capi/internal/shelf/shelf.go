@@ -1,15 +1,23 @@
-// Package shelf lets C allocate and free small buffers without entering Go, which costs more
-// than either call.
+// Package shelf lets C allocate and free small buffers without entering Go, because entering Go costs more than
+// the allocation or the free itself.
 //
-// Go adds each new buffer to a table in C's memory. When the program frees one that is there,
-// C counts it and pushes it on a shelf, from which the next request of that size pops it. A request whose
-// shelf is empty takes a buffer that is up to a quarter larger, and the core later cuts the surplus off. A rack
-// is the shelves of one stream in one pool. A freed buffer that is large, or has no rack,
-// joins a list, the returns, which Go frees at its next call. Shelves have no bound of their own:
-// the caller takes them back when other requests need the memory.
+// Go adds each new buffer to a table in C's memory. When the program frees a buffer that is in the table, C
+// updates the statistics and puts the buffer on one of two kinds of list:
 //
-// The core takes all these buffers for live ones until it is told otherwise, through [Core].
-// The table may forget a live buffer at any time. Its free then enters Go.
+//   - A shelf holds small buffers of one size, and the next request of that size pops one. If a request's shelf
+//     is empty, it takes a buffer that is up to a quarter larger, and the allocator later cuts the surplus off.
+//     A rack is the set of shelves for one stream in one pool.
+//   - The returns are the freed buffers that are large or have no rack. Go frees them at its next call.
+//
+// Shelves have no size limit. The user of this package takes their buffers back when other requests need the
+// memory.
+//
+// The allocator, here called the core, regards the buffers on both kinds of list as live until it is told
+// otherwise through [Core]. The table may forget a live buffer at any time, and that buffer's free then enters
+// Go.
+//
+// The methods below differ in what they tell the core, whether live buffers stay in the table, and what C may
+// do next:
 //
 //	Call      The core hears of        Live buffers    Afterwards C may
 //	Tidy      the returns              stay            go on
@@ -33,15 +41,17 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
-// Core is told what C has done, in order. The shelves' lock is held meanwhile, so it must not wait.
+// Core is told of C's frees and reuses, in order. Its methods run under the lock of [Shelves], so they must not
+// wait.
 type Core interface {
-	// Release frees a buffer whose free C has counted.
+	// Release frees a buffer that C has freed. C has already counted the free in the statistics.
 	Release(cuda.DevicePtr)
-	// Reissue says that a live buffer has been freed and handed out again, for so many bytes. Its block must shrink to fit.
+	// Reissue says that C has freed a buffer and handed it out again for a request of the given size. The buffer's
+	// block must shrink to fit that size.
 	Reissue(p cuda.DevicePtr, requested int64)
 }
 
-// Shelves is Go's side of one device's table. A nil one shelves nothing.
+// Shelves is Go's side of one device's table. A nil *Shelves is valid, and shelves nothing.
 type Shelves struct {
 	room   *Room
 	table  *table
@@ -50,20 +60,21 @@ type Shelves struct {
 
 	// These change under the table's lock.
 	shuts  atomic.Uint64
-	shut   atomic.Bool // Shut has left the table for the next call to empty
+	shut   atomic.Bool // set by Shut; the next change empties the table
 	racks  uint32
 	pauses int
-	// filled has a bit for each bucket that has had a buffer since the table was last emptied. Looking
-	// through the whole table instead would add 100 µs to each capture.
+	// filled has a bit for each bucket that has had a buffer since the table was last emptied, so that emptying
+	// visits only those buckets. Searching the whole table would add 100 µs to each capture.
 	filled [slots / ways / 64]uint64
 
-	// mu guards the rest. It is held until the core has heard of all that was taken from the table.
+	// mu guards the fields below. It is held until the core has been told of every slot that was taken from the
+	// table.
 	mu     sync.Mutex
-	taken  []slot // what the core has yet to hear of
+	taken  []slot // slots taken from the table, of which the core has yet to be told
 	closed bool
 }
 
-// New takes over a device's table, or returns nil if room is nil or has none for it.
+// New takes over a device's table. It returns nil if room is nil or has no table for the device.
 func New(room *Room, device cuda.Device, core Core) *Shelves {
 	if room == nil || device >= devices {
 		return nil
@@ -74,10 +85,10 @@ func New(room *Room, device cuda.Device, core Core) *Shelves {
 	return &Shelves{room: room, table: &room.tables[device], device: uint8(device), core: core}
 }
 
-// Counts returns where the core must count the device's buffers, since C counts there too.
+// Counts returns the counters that C updates. The core must count the device's buffers in the same counters.
 func (s *Shelves) Counts() *arena.Externals { return &s.table.counts }
 
-// Bytes returns how much is on the shelves.
+// Bytes returns the total size of the buffers on the shelves. It takes no lock, so the result is only a hint.
 func (s *Shelves) Bytes() int64 {
 	if s == nil {
 		return 0
@@ -86,7 +97,8 @@ func (s *Shelves) Bytes() int64 {
 	return bytes
 }
 
-// change runs f under both locks, and then tells the core of what f has taken. It reports whether a buffer was freed.
+// change runs f under mu and the table's lock, and then tells the core of the slots that f has taken. It
+// reports whether that freed a buffer.
 func (s *Shelves) change(f func(*table)) (released bool) {
 	if s == nil {
 		return false
@@ -115,7 +127,8 @@ func (s *Shelves) change(f func(*table)) (released bool) {
 	return released
 }
 
-// A Ticket lets Add tell whether Shut has been called since. Take it before deciding to add a buffer.
+// A Ticket lets Add detect that Shut has been called since the ticket was taken, in which case Add does
+// nothing. Take the ticket before deciding whether a buffer may be added.
 type Ticket uint64
 
 // Ticket returns a new ticket.
@@ -126,7 +139,8 @@ func (s *Shelves) Ticket() Ticket {
 	return Ticket(s.shuts.Load())
 }
 
-// Add lets C free a new buffer. If key is not nil, C may also give the buffer to such requests.
+// Add puts a new buffer in the table, so that C can free it. If key is not nil, C may also reuse the freed
+// buffer for requests that match key.
 func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key) {
 	if s == nil || requested > math.MaxUint32 {
 		return
@@ -136,11 +150,13 @@ func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key
 		return
 	}
 	s.change(func(t *table) {
-		// We never hear of a fleeting stream's end, so its rack goes only when none is left.
+		// If no rack is left, start afresh. We are never told when a fleeting stream is destroyed, so this is how its
+		// rack is reclaimed.
 		if _, ok := s.rackOf(key); !ok {
 			s.forgetAll()
 		}
-		// If the bucket is full, a live buffer leaves it. Old buffers, such as weights, are seldom freed soon.
+		// If the bucket is full, evict a live buffer. That costs little, since old buffers, such as weights, are
+		// seldom freed soon.
 		if bucket := t.bucket(p); !slices.ContainsFunc(bucket, slot.empty) {
 			if i := slices.IndexFunc(bucket, slot.live); i >= 0 {
 				s.remove(&bucket[i])
@@ -150,7 +166,8 @@ func (s *Shelves) Add(ticket Ticket, p cuda.DevicePtr, requested int64, key *Key
 	})
 }
 
-// tryAdd is Add, unless it must make room first. The caller holds the table's lock.
+// tryAdd is the fast path of Add. It returns false if the bucket is full, no rack is left, or the table must be
+// emptied first. The caller holds the table's lock.
 func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key *Key) (done bool) {
 	if ticket != s.Ticket() {
 		return true
@@ -178,7 +195,7 @@ func (s *Shelves) tryAdd(ticket Ticket, p cuda.DevicePtr, requested uint32, key 
 	return true
 }
 
-// rackOf finds or makes a rack, unless none is left.
+// rackOf finds or makes the rack for a key. It returns false if all racks are taken.
 func (s *Shelves) rackOf(key *Key) (rack uint8, ok bool) {
 	t := s.table
 	switch {
@@ -197,7 +214,7 @@ func (s *Shelves) rackOf(key *Key) (rack uint8, ok bool) {
 	return uint8(s.racks - 1), true
 }
 
-// publish tells C what it may do.
+// publish sets the fields that tell C whether it may free, and whether it may allocate.
 func (s *Shelves) publish() {
 	t := s.table
 	t.open, t.openRacks = 0, 0
@@ -208,7 +225,8 @@ func (s *Shelves) publish() {
 	}
 }
 
-// remove empties a slot. If its buffer is freed, the caller removes its whole list.
+// remove empties a slot, and queues it for the core if C has freed or reused its buffer. It does not unlink a
+// freed buffer, so the caller must remove that buffer's whole list.
 func (s *Shelves) remove(b *slot) {
 	if b.requested > Largest {
 		s.table.latest = 0
@@ -220,8 +238,8 @@ func (s *Shelves) remove(b *slot) {
 	s.table.known--
 }
 
-// Withdraw takes a live buffer out of the table, so that the core alone decides what becomes of it.
-// It reports false if C has freed the buffer.
+// Withdraw takes a live buffer out of the table, so that its free will enter Go. It returns false if C has
+// already freed the buffer.
 func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 	live = true
 	s.change(func(t *table) {
@@ -237,7 +255,8 @@ func (s *Shelves) Withdraw(p cuda.DevicePtr) (live bool) {
 	return live
 }
 
-// Tidy frees the returns. It looks for them with no lock, and so may miss one that another thread is adding.
+// Tidy frees the buffers on the list of returns. It checks the list without the lock, and so may miss a buffer
+// that another thread is adding.
 func (s *Shelves) Tidy() {
 	if s == nil {
 		return
@@ -247,7 +266,8 @@ func (s *Shelves) Tidy() {
 	}
 }
 
-// TakeBack brings the core up to date, and reports whether that freed a buffer.
+// TakeBack tells the core of all that C has freed and reused, which empties the shelves. It reports whether
+// that freed a buffer.
 func (s *Shelves) TakeBack() bool {
 	return s.change(func(*table) {
 		s.takeReturns()
@@ -255,8 +275,9 @@ func (s *Shelves) TakeBack() bool {
 	})
 }
 
-// Thin is TakeBack that leaves the smallest buffers, which save the most calls for their bytes. It takes those
-// too if the shelves are very full: they might then be spread over much memory, and take long to look through.
+// Thin is like TakeBack, but leaves the smallest buffers on their shelves, since they save the most calls per
+// byte. If the shelves are very full it takes those too, because they might be spread over much memory, and
+// take long to look through.
 func (s *Shelves) Thin() {
 	const cheap, mostBytes, mostSlots = 64 << 10, 32 << 20, 2048
 	s.change(func(t *table) {
@@ -268,7 +289,7 @@ func (s *Shelves) Thin() {
 	})
 }
 
-// takeReturns takes them in the order of their frees.
+// takeReturns moves the list of returns to s.taken, in the order in which the buffers were freed.
 func (s *Shelves) takeReturns() {
 	t, before := s.table, len(s.taken)
 	for t.returns != 0 {
@@ -279,7 +300,8 @@ func (s *Shelves) takeReturns() {
 	slices.Reverse(s.taken[before:])
 }
 
-// takeAbove empties the shelves of more than so many bytes, and takes note of such buffers that were reused.
+// takeAbove empties the shelves of buffers that are larger than size. It also queues for the core the live
+// buffers above that size that C has reused.
 func (s *Shelves) takeAbove(size uint32) {
 	t, bytes := s.table, s.table.bytes
 	kept := t.touched[:0]
@@ -304,8 +326,8 @@ func (s *Shelves) takeAbove(size uint32) {
 	t.bytes = bytes
 }
 
-// Shut sends all of C's calls to Go, until a buffer is added with a later ticket. It takes a moment
-// however full the table is, since it leaves the emptying to the next call.
+// Shut makes all of C's calls enter Go, until a buffer is added with a later ticket. It is quick however full
+// the table is, because it leaves the emptying to the next call.
 func (s *Shelves) Shut() {
 	if s != nil {
 		s.table.counts.Exclusive(func() {
@@ -316,7 +338,7 @@ func (s *Shelves) Shut() {
 	}
 }
 
-// Reset is Shut that also empties the table.
+// Reset is like Shut, but empties the table at once.
 func (s *Shelves) Reset() {
 	s.Shut()
 	s.Tidy()
@@ -341,7 +363,8 @@ func (s *Shelves) forgetAll() {
 	s.publish()
 }
 
-// Pause adds delta to the reasons why C must not allocate. It may still free.
+// Pause adds delta to a count of pauses. While the count is above 0, C may free to the shelves but not allocate
+// from them.
 func (s *Shelves) Pause(delta int) {
 	if s != nil {
 		s.table.counts.Exclusive(func() {

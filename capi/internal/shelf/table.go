@@ -6,11 +6,13 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
-// This file has the memory that Go shares with C. capi/shelves.h declares the same structs.
+// This file declares the memory that Go shares with C. capi/shelves.h declares the same structs, and the two
+// must match.
 
 const (
 	step = arena.ExternalStep
-	// Largest is the largest buffer that a shelf takes. Larger ones would keep holes from merging.
+	// Largest is the size of the largest buffer that goes on a shelf. Shelving larger buffers would keep free
+	// blocks from merging.
 	Largest = blocks.MaxSmall
 
 	racks, devices   = 64, 32
@@ -25,16 +27,17 @@ const (
 const (
 	freed  = 1 << iota // the buffer is on a shelf, or among the returns
 	reused             // C has handed it out again, and the core has not been told
-	listed             // the slot is in touched; this stays when the slot gets another buffer
+	listed             // the slot is listed in table.touched; this bit stays when the slot gets another buffer
 )
 
-// A slot has a buffer that C may free by itself, or none if its address is 0.
+// A slot records one buffer that C may free without entering Go. An empty slot has the address 0.
 type slot struct {
 	address cuda.DevicePtr
-	// requested is what a live buffer was asked for. On a shelf, it is the size of the whole block.
+	// requested is the size that was asked for. While the buffer is on a shelf, it is the size of the whole block.
 	requested uint32
-	// link is the next slot of a freed buffer's list, as its index plus 1, or 0. For a live buffer
-	// it is the shelf of its block, which C may have given to a somewhat smaller request.
+	// link has two meanings. For a freed buffer, it is the index plus 1 of the next slot in the list, or 0 at the
+	// end. For a live buffer, it is the shelf that the block belongs on. That cannot be worked out from requested,
+	// since C may have given the block to a somewhat smaller request.
 	link        uint16
 	rack, flags uint8
 }
@@ -42,47 +45,50 @@ type slot struct {
 func (s slot) empty() bool { return s.address == 0 }
 func (s slot) live() bool  { return s.flags&freed == 0 }
 
-// shelfFor returns the shelf of a small block that just holds so many bytes.
+// shelfFor returns the shelf of the smallest block that holds a request of this size.
 func shelfFor(requested uint32) uint16 { return uint16((requested - 1) / step) }
 
-// A Key is the arguments of the requests that one rack serves.
+// A Key identifies a rack. It is the stream and the pool of the requests that the rack serves.
 type Key struct {
 	Handle cuda.Stream
 	Device cuda.Device
 	Flags  uint32
-	// StreamID is the driver's id of a fleeting stream, whose handle a later stream may get, or else 0.
+	// StreamID is the driver's id of a fleeting stream, and 0 for other streams. The handle is not enough, since
+	// the driver may give it to a later stream.
 	StreamID uint64
 	Pool     uint64
 }
 
 // A table is one device's part of a Room. The lock of counts guards all of it.
 type table struct {
-	open      uint32 // C may free
-	openRacks uint32 // C may allocate from so many racks
+	open      uint32 // nonzero if C may free
+	openRacks uint32 // how many racks C may allocate from
 	lastRack  uint32
-	returns   uint16 // the list of freed buffers that are large or have no rack
-	// latest is the large buffer that Go gave last, unless Go has freed one since. If the program frees just that one
-	// and asks for its size again, the core would choose the same place, so C may reuse it. Reusing others wastes memory.
+	returns   uint16 // the head of the list of freed buffers that are large or have no rack
+	// latest is the index plus 1 of the large buffer that Go allocated last, or 0 if a large buffer has left the
+	// table since. If the program frees only that buffer and asks for the same size again, the core would choose
+	// the same place, so C may reuse it. Reusing any other large buffer would waste memory.
 	latest uint16
 	bytes  int64 // on all shelves
-	// touched[:touchedCount] has each slot that is on a shelf or reused, so Go never searches for those.
+	// touched[:touchedCount] lists each slot that is on a shelf or has been reused, so Go need not search the
+	// table for them.
 	touchedCount int64
 	counts       arena.Externals
-	known        int64     // the slots that have a buffer
-	_            [6]uint64 // each bucket gets one cache line
+	known        int64     // how many slots have a buffer
+	_            [6]uint64 // padding, so that each bucket fills exactly one cache line
 
 	slots   [slots]slot
 	keys    [racks]Key
-	tops    [racks][Largest / step]uint16 // each shelf is a list
+	tops    [racks][Largest / step]uint16 // the head of each shelf's list
 	touched [slots]uint16
 }
 
-// peek reads two words with no lock, as C does too. Each may be out of date at once, so they are only hints.
+// peek reads two fields without the lock, as C does too. They may change at any moment, so they are only hints.
 //
 //go:norace
 func (t *table) peek() (bytes int64, anyReturn bool) { return t.bytes, t.returns != 0 }
 
-// bucket returns the few slots that an address may have.
+// bucket returns the few slots in which the buffer at p may be recorded.
 func (t *table) bucket(p cuda.DevicePtr) []slot { return t.slots[firstSlot(p):][:ways] }
 
 func firstSlot(p cuda.DevicePtr) int {
@@ -90,10 +96,11 @@ func firstSlot(p cuda.DevicePtr) int {
 	return int(uint64(p) * goldenRatio >> (64 - bucketBits) * ways)
 }
 
-// Room is the tables of the first devices. It lies in C's memory and outlasts each service, since
-// C may be reading it at any time. Its pages cost nothing until they are used.
+// Room holds one table for each of the first 32 devices. It lies in C's memory and outlasts each service, since
+// C may be reading it at any time. Its pages cost no memory until they are used.
 type Room struct {
 	tables [devices]table
-	// deviceOf says in which table to look for the buffers of each GiB of addresses. If it is wrong, a free enters Go.
+	// deviceOf maps each GiB of addresses to the device whose table C searches on a free. A wrong entry is
+	// harmless: the free then enters Go.
 	deviceOf [zones]uint8
 }
