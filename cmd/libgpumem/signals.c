@@ -1,8 +1,8 @@
 //go:build linux
 
-// Keeps Go's runtime out of the way of the program's signals. gpumem.h states the result.
-// The linker sends this library's calls of pthread_create and crosscall2 here. A Go program
-// that uses package capi links none of this.
+// Keeps Go's runtime from taking signals that are meant for the host program. gpumem.h states what the program
+// can rely on. The linker's --wrap option redirects this library's calls of pthread_create and crosscall2 to
+// this file. A Go program that uses package capi links none of this.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
@@ -13,13 +13,16 @@
 
 #define HIDDEN __attribute__((visibility("hidden")))
 
-// A thread is JOINING while Go's runtime sets it up. The TLS model makes a read one load.
+// A thread is JOINING while Go's runtime sets it up. With the initial-exec model, reading the state is a single
+// load.
 static __thread enum { NEW, JOINING, JOINED } state __attribute__((tls_model("initial-exec")));
 
-// When Go sets up a thread, it unblocks SIGCHLD, SIGPROF and SIGRTMIN, and offers no hook
-// to undo that. It also unblocks SIGURG, its signal for preemption. So join leaves a SIGURG
-// pending. Linux delivers a thread's own signal before any of the process's, and this
-// handler blocks the other three again, in the mask that its return restores.
+// When Go sets up a thread, it unblocks SIGCHLD, SIGPROF and SIGRTMIN, and offers no hook to undo that. But it
+// also unblocks SIGURG, its signal for preemption, so we use SIGURG as the hook.
+//
+// join leaves a SIGURG pending on the thread. Linux delivers a thread's own signals before those sent to the
+// process, so on_sigurg runs as soon as Go unblocks the signals. on_sigurg then adds the other three to the
+// mask that is restored when the handler returns.
 static struct sigaction go_action;
 
 static void on_sigurg(int number, siginfo_t *info, void *context) {
@@ -31,9 +34,10 @@ static void on_sigurg(int number, siginfo_t *info, void *context) {
   sigaddset(mask, SIGRTMIN);
 }
 
-// The three are still unblocked for a microsecond, and Linux would end the process at once for
-// a SIGRTMIN that has no handler. With this one it waits until a thread really takes the signal.
-// SIGPROF gets none, since some profilers refuse to start if it has a handler.
+// A stand-in handler for SIGRTMIN, which carries out the default action. The three signals are still unblocked
+// for a microsecond, and if a SIGRTMIN with no handler were sent then, Linux would end the process at once.
+// With a handler, the signal stays pending until a thread really takes it. SIGPROF gets no stand-in, since some
+// profilers refuse to start if it has a handler.
 static void default_action(int number) { raise(number); }
 
 static void install(void) {
@@ -45,7 +49,7 @@ static void install(void) {
     sigaction(SIGRTMIN, &(struct sigaction){.sa_handler = default_action, .sa_flags = SA_RESETHAND | SA_ONSTACK}, NULL);
 }
 
-// The thread must have all signals blocked, and enter Go next.
+// Leaves a SIGURG pending for on_sigurg. The thread must have all signals blocked, and must enter Go next.
 static void join(void) {
   state = JOINING;
   raise(SIGURG);
@@ -69,7 +73,8 @@ static void *run_thread(void *boxed) {
   return s.function(s.argument);
 }
 
-// Go's own threads block all that they can, since the program may block a signal at any time.
+// Starts one of Go's own threads with all signals blocked. The program may decide at any time to block a signal
+// in its threads, and a thread of Go's must not then receive it.
 int __real_pthread_create(pthread_t *, const pthread_attr_t *, void *(*)(void *), void *);
 HIDDEN int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*function)(void *), void *argument) {
   if (!go_action.sa_sigaction) install(); // Go installs its handlers just before it makes its first thread
@@ -83,8 +88,8 @@ HIDDEN int __wrap_pthread_create(pthread_t *thread, const pthread_attr_t *attrib
   return error;
 }
 
-// Go sets up a thread of the program's at its first call. The thread then gets its
-// own mask back, less the signals that Go needs: SIGURG and those of faults.
+// Lets Go set up one of the program's threads, at the thread's first call. The thread then gets its own signal
+// mask back, except that the signals that Go needs stay unblocked: SIGURG and those of faults.
 __attribute__((noinline)) static void first_call(void) {
   sigset_t before = block_all(), now;
   join();

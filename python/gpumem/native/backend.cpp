@@ -1,5 +1,8 @@
-// PyTorch's CUDA allocator interface, translated to gpumem.h. The interface changes between
-// releases, so _torch.py compiles this against the PyTorch that is in use.
+// Implements PyTorch's CUDA allocator interface by calls of gpumem.h. That interface changes between PyTorch's
+// releases, so this file is compiled against the PyTorch that is in use.
+//
+// "The original allocator" is PyTorch's own, which this backend replaces but still uses for some requests: see
+// original.h.
 #include "buffers.h"
 
 namespace gpumem {
@@ -33,8 +36,9 @@ class Backend final : public caching::CUDAAllocator {
   // Buffers.
 
   c10::DataPtr allocate(size_t size) override {
-    DeviceIndex device = device_count() == 1 ? 0 : c10::cuda::current_device();  // asking costs as much as a hit
-    // cudaMalloc would have given a new thread its context, and cuBLAS warns if it has none.
+    DeviceIndex device = device_count() == 1 ? 0 : c10::cuda::current_device();  // asking for the device costs as much as a cache hit
+    // cudaMalloc would have made a CUDA context current on a new thread, and cuBLAS warns if there is none. So
+    // make one current here.
     static thread_local bool has_context = false;
     if (!has_context && size > 0) {
       C10_CUDA_CHECK(c10::cuda::SetDevice(device, /*force=*/true));
@@ -122,10 +126,11 @@ class Backend final : public caching::CUDAAllocator {
     *largest = std::max<size_t>(*largest, bytes);
   }
 
-  // The original allocator gets no observer, since it would report failures that a trim then cures.
+  // Observers are not passed on to the original allocator, which would report failures that a trim of gpumem
+  // then cures.
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override { buffers_.add_observer(std::move(observer)); }
 #if SINCE(12)
-  void attachOomRejectionObserver(caching::OomRejectionObserver) override {}  // only a tuning key makes PyTorch reject
+  void attachOomRejectionObserver(caching::OomRejectionObserver) override {}  // PyTorch rejects requests only under one of its tuning keys
 #endif
 
   // Pools and graphs.
@@ -175,7 +180,7 @@ class Backend final : public caching::CUDAAllocator {
   void setUseOnOOM(DeviceIndex device, MempoolId_t id) override { buffers_.use_on_oom(device, id, true); }
 #endif
 
-  // In gpumem's own pools, splitting a block strands no memory.
+  // Only the original allocator needs this setting. In gpumem's own pools, splitting a block strands no memory.
   void setNoSplit(DeviceIndex device, MempoolId_t id) override {
     if (original_.has_pool(id)) original_->setNoSplit(device, id);
   }
@@ -233,7 +238,8 @@ class Backend final : public caching::CUDAAllocator {
     return {buffer, [](void* imported) { warn(api().import_close(imported)); }};
   }
 
-  // NCCL tracks segments to register them, which suits only those of custom pools.
+  // NCCL tracks segments in order to register them. Only the segments of pools with a custom allocator can be
+  // registered, and the original allocator has those.
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override { original_->attachAllocatorTraceTracker(std::move(tracker)); }
 
   // Statistics and history.
@@ -262,7 +268,8 @@ class Backend final : public caching::CUDAAllocator {
 #endif
     bool all = id == MempoolId_t{};
     caching::SnapshotInfo info = original_.has_part_in(id) ? original_->snapshot(id) : caching::SnapshotInfo{};
-    // NCCL would keep its own mapping of each segment, while ours merge and give their pages away.
+    // Hide gpumem's segments from NCCL. NCCL would keep its own mapping of each segment, but gpumem's segments
+    // merge and give their pages away.
     if (registering) {
       if (!original_.has_pool(id)) {
         TORCH_WARN_ONCE("gpumem: NCCL leaves a plain MemPool unregistered, and copies its tensors through its own buffers. ",
@@ -324,7 +331,7 @@ class Backend final : public caching::CUDAAllocator {
   }
 #endif
 
-  // Returns the bytes of PyTorch's own allocator, which no sleep can take.
+  // Returns the bytes that the original allocator has reserved, which a sleep cannot release.
   int64_t original_bytes() {
     int64_t bytes = 0;
     for (DeviceIndex device = 0; device < device_count() && original_.used(); device++) bytes += original_->getDeviceStats(device).reserved_bytes[0].current;
@@ -336,7 +343,8 @@ class Backend final : public caching::CUDAAllocator {
 
   bool is_ours(const void* buffer) { return !original_.used() || lookup(buffer).size > 0; }
 
-  // Less than a page is not worth a warning, since the driver could have none of it back.
+  // Warns once if CUDA graphs hold freed tensors that empty_cache cannot release. Less than a page is not worth
+  // a warning, since the driver takes back only whole pages.
   static void warn_of_held(DeviceIndex device) {
     gpumem_stats stats;
     if (api().stats(device, &stats) != GPUMEM_OK || stats.held < GPUMEM_ELASTIC_UNIT) return;
@@ -352,7 +360,8 @@ class Backend final : public caching::CUDAAllocator {
 
 Backend* backend = nullptr;
 
-// Python calls the functions below through ctypes, which an exception must not reach.
+// Runs function, and returns the message of its exception or null. Python calls the functions below through
+// ctypes, which an exception must not reach.
 template <class Function>
 const char* error_of(Function function) {
   static thread_local std::string message;
@@ -370,7 +379,7 @@ const char* error_of(Function function) {
 
 using namespace gpumem;
 
-// Returns false if PyTorch has begun to use its own allocator.
+// Makes gpumem PyTorch's CUDA allocator. Returns false if PyTorch has already begun to use its own.
 extern "C" C10_EXPORT bool gpumem_torch_install(const char* library) {
   if (caching::get()->initialized()) return false;
   library_path = library;
@@ -388,7 +397,8 @@ extern "C" C10_EXPORT const char* gpumem_torch_abandon_capture() {
   return error_of([] { routes.abandon(c10::cuda::getCurrentCUDAStream()); });
 }
 
-// Waits for a device or, given -1, the current one. PyTorch's own wait follows, and reports any failure.
+// Waits for a device, or for the current device if given -1. Errors are ignored, since PyTorch's own wait
+// follows and reports them.
 extern "C" C10_EXPORT void gpumem_torch_synchronize(int device) {
   if (!backend->initialized()) return;
   error_of([&] {
@@ -406,13 +416,13 @@ extern "C" C10_EXPORT gpumem_graph gpumem_torch_capturing_graph() {
 extern "C" C10_EXPORT void gpumem_torch_enter_pool(int device, gpumem_pool pool) { routes.enter(device, pool); }
 
 extern "C" C10_EXPORT void gpumem_torch_leave_pool(int device, gpumem_pool pool) {
-  error_of([&] { routes.leave(device, pool); });  // it fails only without an enter
+  error_of([&] { routes.leave(device, pool); });  // this fails only if the pool was never entered
 }
 
 // Tells gpumem of the captures that have ended, and returns the bytes of PyTorch's own allocator.
 extern "C" C10_EXPORT int64_t gpumem_torch_prepare_sleep() {
   int64_t bytes = 0;
-  error_of([&] { routes.catch_up(), bytes = backend->original_bytes(); });  // the sleep reports a failed device
+  error_of([&] { routes.catch_up(), bytes = backend->original_bytes(); });  // if a device has failed, the sleep reports it
   return bytes;
 }
 

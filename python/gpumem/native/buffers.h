@@ -1,4 +1,5 @@
-// The way of a request: which allocator serves it, what is tried before it fails, and who hears of it.
+// Allocates and frees tensors' memory. This file chooses between gpumem and the original allocator, tries the
+// remedies for a shortage, and informs PyTorch's profiler, history and observers.
 #pragma once
 
 #include <c10/core/impl/GPUTrace.h>
@@ -33,8 +34,9 @@ inline void report_to_profiler(void* buffer, gpumem_buffer found, int sign) {
 
 inline bool observed() { return history.on() || c10::impl::GPUTrace::get_trace() || c10::memoryProfilingEnabled(); }
 
-// Allocator::raw_deallocate gives our deleter any buffer, also one that PyTorch's allocator served. Only an
-// address that it has ever served is worth asking gpumem about.
+// Remembers the addresses that the original allocator has served. Allocator::raw_deallocate passes every buffer
+// to our deleter, including the original allocator's. The set spares most frees a lookup: only an address that
+// the original allocator has served at some time can be one of its buffers.
 inline class Strays {
  public:
   c10::DataPtr note(c10::DataPtr buffer) {
@@ -66,7 +68,8 @@ inline void deleter(void* buffer) {
   api().free_quickly(buffer);
 }
 
-// The function of _site.c. It takes Python's lock.
+// Writes where in the Python program the current thread is. It points to the function in _site.c, which takes
+// the GIL.
 inline void (*write_site)(char* text, size_t room) = nullptr;
 
 inline c10::DataPtr own(void* buffer, DeviceIndex device) { return {buffer, buffer, deleter, c10::Device(c10::kCUDA, device)}; }
@@ -75,7 +78,8 @@ class Buffers {
  public:
   Buffers(Original& original, Fractions& fractions, Statistics& statistics) : original_(original), fractions_(fractions), statistics_(statistics) {}
 
-  // at, if set, is the address that the buffer must have. A step calls this with cold caches, so what is rare stays out of it.
+  // Allocates a buffer, at the address `at` if that is set. A training step calls this with cold CPU caches, so
+  // the rare paths are in separate functions.
   c10::DataPtr serve(gpumem_stream stream, size_t size, void* at = nullptr) {
     auto [pool, custom] = routes.find(stream);
     if (custom || original_.serves_all()) return serve_from_original(stream, size);
@@ -104,7 +108,7 @@ class Buffers {
   }
 
   [[gnu::always_inline]] c10::DataPtr allocate(gpumem_stream stream, size_t size, gpumem_pool pool, gpumem_tag tag, void* buffer) {
-    stream.flags |= GPUMEM_STREAM_ASK_BEFORE_SPILL;  // recover has things to try first
+    stream.flags |= GPUMEM_STREAM_ASK_BEFORE_SPILL;  // recover tries other remedies before it spills
     if (buffer) {
       check(api().alloc_at(stream, size, pool, tag, buffer));
     } else if (any_shared_.load(std::memory_order_relaxed)) {
@@ -164,7 +168,8 @@ class Buffers {
     }
   }
 
-  // Tensors that were sent to other processes are freed only when someone asks.
+  // Frees the tensors that were sent to other processes and are no longer used there. PyTorch frees them only
+  // when asked.
   static bool collect_shared_tensors() {
     bool freed = false;
     auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry();
@@ -190,7 +195,7 @@ class Buffers {
     for (const auto& observer : copy_of(observers_)) observer(device, size, fractions_.get(device) * total, free);
   }
 
-  // Programs look for the opening words of PyTorch's message.
+  // The message starts with the same words as PyTorch's own, because programs search for them.
   [[noreturn]] void throw_out_of_memory(DeviceIndex device, size_t size, std::string explanation) {
     using c10::CachingAllocator::format_size;
     TORCH_CHECK_WITH(OutOfMemoryError, size < (1ULL << 60), "CUDA out of memory. Tried to allocate more than 1EB memory.");

@@ -1,12 +1,13 @@
-// One capture of a CUDA graph, as gpumem is told of it.
+// Announces one capture of a CUDA graph to gpumem, and later reports its end.
 #pragma once
 
 #include "library.h"
 
 namespace gpumem {
 
-// The default stream cannot be captured, so it costs no call. About another, the driver answers
-// four times as fast as the runtime. Anything but its plain no is left to CaptureInfo.
+// A quick test that rules out a capture. The default stream cannot be captured, so it needs no call. For other
+// streams this asks the driver, which answers four times as fast as the CUDA runtime. Any answer but a plain
+// no, including an error, gives true, and the caller then uses CaptureInfo.
 inline bool may_be_capturing(cudaStream_t stream) {
   if (!stream || stream == cudaStreamLegacy) return false;
   static const auto ask = [] {
@@ -17,18 +18,18 @@ inline bool may_be_capturing(cudaStream_t stream) {
   return !ask || ask(stream, &capturing) || capturing;
 }
 
-// What CUDA says of a stream.
+// A stream's capture status, as the CUDA runtime reports it.
 struct CaptureInfo {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   unsigned long long id = 0;  // the same for every stream of one capture
   cudaGraph_t graph = nullptr;
 
-  // Destructors come here, so a failure is left for the stream's next launch to report.
+  // Destructors use this, so it must not throw. The stream's next launch reports any failure.
   explicit CaptureInfo(cudaStream_t stream) {
     if (stream && stream != cudaStreamLegacy) (void)cudaStreamGetCaptureInfo(stream, &status, &id, &graph);
   }
 
-  bool open() const { return status != cudaStreamCaptureStatusNone; }  // though it may be broken
+  bool open() const { return status != cudaStreamCaptureStatusNone; }  // also true for an invalidated capture
   bool active() const { return status == cudaStreamCaptureStatusActive; }
 };
 
@@ -40,8 +41,8 @@ class Capture {
   cudaStream_t origin() const { return origin_; }
   bool open() const { return CaptureInfo(origin_).open(); }
 
-  // Reports whether a stream's active capture is this one. PyTorch never shows its
-  // allocator the graph, so the first match also takes the chance to learn it.
+  // Reports whether a stream's active capture is this one. PyTorch never shows the graph to its allocator, so
+  // the first match also records the graph, and arranges to hear of its destruction.
   bool recognize(const CaptureInfo& info) {
     if (graph_) return info.id == cuda_id_;
     if (CaptureInfo own(origin_); !own.active() || own.id != info.id) return false;
@@ -55,8 +56,8 @@ class Capture {
     return true;
   }
 
-  // Says that PyTorch's CUDAGraph is what ends the capture, and so the graph will still exist at finish.
-  // Other code may have destroyed its graph by then.
+  // Records that PyTorch's CUDAGraph ends this capture, so the graph will still exist when finish is called.
+  // Other code that captures may have destroyed its graph by then.
   void expect_graph() { graph_expected_ = true; }
 
   void finish(bool succeeded) {
@@ -67,7 +68,7 @@ class Capture {
  private:
   cudaStream_t origin_;
   gpumem_graph id_ = 0;
-  cudaGraph_t graph_ = nullptr;  // with cuda_id_, set by recognize
+  cudaGraph_t graph_ = nullptr;  // recognize sets this and cuda_id_
   unsigned long long cuda_id_ = 0;
   bool graph_expected_ = false;
 };

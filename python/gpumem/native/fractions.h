@@ -1,5 +1,5 @@
-// PyTorch's memory fraction, which bounds its tensors in gpumem and in the original allocator together: each may have
-// what the other has left. CuPy's arrays do not count.
+// Implements PyTorch's memory fraction. The fraction bounds the sum of PyTorch's memory in gpumem and in the
+// original allocator, so each allocator's limit is what the other has left over. CuPy's arrays do not count.
 #pragma once
 
 #include <algorithm>
@@ -23,7 +23,7 @@ class Fractions {
   DeviceIndex device_count() const { return devices_.size(); }
   double get(DeviceIndex device) const { return devices_.at(device).fraction; }
 
-  // This makes no context on the device.
+  // Sets a device's fraction, without creating a CUDA context on the device.
   void set(DeviceIndex device, double fraction) {
     TORCH_CHECK(fraction >= 0 && fraction <= 1, "gpumem: the memory fraction ", fraction, " is not between 0 and 1");
     cudaDeviceProp properties;
@@ -51,7 +51,8 @@ class Fractions {
     double fraction = 1, total = 0;
   };
 
-  // A limit of 0 would mean none.
+  // Returns the part of the fraction that the original allocator has not taken. It is at least 1, since a limit
+  // of 0 means no limit.
   int64_t left_for_gpumem(DeviceIndex device) {
     int64_t taken = original_.used() ? original_->getDeviceStats(device).reserved_bytes[0].current : 0;
     return std::max<int64_t>(1, devices_[device].fraction * devices_[device].total - taken);

@@ -1,4 +1,5 @@
-// gpumem keeps the history. This keeps PyTorch's stacks, which gpumem knows only by their tags.
+// PyTorch's memory history. gpumem records the events, each with a numeric tag. This file keeps PyTorch's stack
+// for each tag, and joins events and stacks for a snapshot.
 #pragma once
 
 #include <algorithm>
@@ -27,7 +28,7 @@ class History {
     std::lock_guard lock(mutex_);
     length = std::clamp<size_t>(length, 1, SIZE_MAX / 4);
     if (on != on_ || length != length_ || clear) {
-      // Some of gpumem's events are none of PyTorch's.
+      // Ask for more events than PyTorch wants, since some of gpumem's events have no counterpart in PyTorch.
       check(api().set_history(on ? 2 * length + 64 : 0));
       first_ += calls_.size();
       calls_.clear();
@@ -41,7 +42,7 @@ class History {
     on_ = on;
   }
 
-  // This may take Python's lock, so no lock of ours may be held.
+  // Gathers the current stack. This may take the GIL, so the caller must hold none of our locks.
   Stack gather(caching::RecordContext level) const {
     auto function = gather_.load();
     return function && when_.load() >= level ? function() : nullptr;
@@ -64,7 +65,8 @@ class History {
     any_live_ = !live_.empty();
   }
 
-  // A buffer keeps its stack after the history has ended, until it is freed.
+  // Drops a freed buffer's stack. This is needed even while the history is off, since a buffer keeps its stack
+  // until it is freed.
   void forget(const void* buffer) {
     if (any_live_.load(std::memory_order_relaxed)) set_stack(buffer, nullptr);
   }
@@ -125,7 +127,8 @@ class History {
     return to;
   }
 
-  // Returns a device's latest entries, from gpumem's events, the notes and the original allocator's trace.
+  // Returns a device's latest trace entries. It merges gpumem's events, the notes, and the original allocator's
+  // trace, `others`.
   Trace translate(DeviceIndex device, const gpumem_event* events, size_t count, Trace others) {
     using Entry = caching::TraceEntry;
     static const std::map<std::string_view, Entry::Action> actions = {
@@ -166,8 +169,8 @@ class History {
   std::mutex mutex_;  // guards the fields below
   size_t length_ = 1;
   std::vector<std::string> skipped_;
-  std::deque<Call> calls_;  // the latest, by tag
-  gpumem_tag first_ = 1;    // the tag of the first
+  std::deque<Call> calls_;  // the latest calls, in the order of their tags
+  gpumem_tag first_ = 1;    // the tag of calls_[0]
   std::deque<Annotation> annotations_;
   std::deque<caching::TraceEntry> notes_;
   std::unordered_map<const void*, Stack> live_;

@@ -1,4 +1,4 @@
-// libgpumem.so, and PyTorch's names for what it takes.
+// Loads libgpumem.so, and converts PyTorch's streams and pool ids to those of gpumem.h.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -30,8 +30,9 @@ inline std::string library_path;
   return opened;
 }
 
-// Go's runtime does not survive a fork, so it starts only when CUDA does. Until then
-// a forked child can still use both.
+// Returns gpumem's table of functions, and loads the library at the first call. Go's runtime does not survive a
+// fork, so it starts only when CUDA does. A child that is forked before then can still use both CUDA and
+// gpumem.
 [[gnu::always_inline]] inline const gpumem_api& api() {
   static const gpumem_api* table = open_library();
   return *table;
@@ -39,12 +40,13 @@ inline std::string library_path;
 
 inline void check(gpumem_status status) { TORCH_CHECK(status == GPUMEM_OK, api().last_error()); }
 
-// For calls that destructors make, in a forked child too.
+// Like check, but warns instead of throwing, for calls that destructors make. It is silent in a forked child,
+// where every call fails.
 inline void warn(gpumem_status status) {
   if (status != GPUMEM_OK && status != GPUMEM_ERROR_FORKED) TORCH_WARN(api().last_error());
 }
 
-// Calls a function of gpumem's that gives a result in its own memory.
+// Calls a gpumem function that allocates its result, and returns a pointer that releases the result.
 template <class Result>
 auto fetch(auto function, auto... arguments) {
   const Result* result = nullptr;
@@ -52,19 +54,21 @@ auto fetch(auto function, auto... arguments) {
   return std::unique_ptr<const Result, void (*)(const void*)>(result, api().release);
 }
 
-// The size is 0 unless one of gpumem's buffers starts there.
+// Describes gpumem's buffer that starts at address. The size is 0 if there is none.
 inline gpumem_buffer lookup(const void* address) {
   gpumem_buffer found;
   return api().lookup(address, &found) == GPUMEM_OK ? found : gpumem_buffer{};
 }
 
-// Scripts use tensors on other streams without record_stream, so every stream has undeclared uses.
+// The flags of PyTorch's own streams, and of external streams. Scripts use tensors on other streams without
+// calling record_stream, so both kinds have undeclared uses.
 inline constexpr uint32_t announced = GPUMEM_STREAM_ANNOUNCED | GPUMEM_STREAM_UNDECLARED_USES;
 inline constexpr uint32_t fleeting = GPUMEM_STREAM_FLEETING | GPUMEM_STREAM_UNDECLARED_USES;
 
 inline cudaStream_t raw(gpumem_stream stream) { return reinterpret_cast<cudaStream_t>(stream.handle); }
 
-// PyTorch never destroys its own streams. An external one has its handle as its id.
+// Converts a stream. PyTorch never destroys its own streams, but an external stream may be destroyed at any
+// time, so it is marked as fleeting. An external stream is recognized by its id, which equals its handle.
 inline gpumem_stream describe(CUDAStream stream) {
   auto handle = reinterpret_cast<uintptr_t>(stream.stream());
   bool external = handle != 0 && handle == static_cast<uintptr_t>(stream.id());

@@ -1,5 +1,5 @@
-// The allocator that PyTorch chose when it was loaded. It still serves the pools that bring
-// their own source of memory, and every tensor while caching is off.
+// Wraps the original allocator: the one that PyTorch chose when it was loaded, and that gpumem replaces. It
+// still serves each MemPool that has a custom allocator, and every tensor while caching is off.
 #pragma once
 
 #include <c10/util/ScopeExit.h>
@@ -20,14 +20,14 @@ class Original {
 
   caching::CUDAAllocator* operator->() const { return allocator_; }
 
-  // The other backend, cudaMallocAsync, has no such pools and cannot turn caching off.
-  // It therefore never has memory, and refuses most settings.
+  // Whether this is PyTorch's native caching allocator. The alternative, cudaMallocAsync, has no custom pools
+  // and cannot turn caching off. It therefore never holds memory under gpumem, and it refuses most settings.
   bool native() const { return native_; }
 
-  // Whether it may have memory.
+  // Whether the original allocator has been used, and so may hold memory.
   bool used() const { return used_; }
 
-  // Whether it serves every tensor.
+  // Whether the original allocator serves every tensor, as it does while caching is off.
   bool serves_all() const { return serves_all_.load(std::memory_order_relaxed); }
 
   void init(int device_count) {
@@ -45,7 +45,7 @@ class Original {
     return pools_.count(id);
   }
 
-  // Whether it has a part in a pool or, for the id 0, in the whole.
+  // Whether the original allocator may hold memory of a pool. The id 0 stands for all pools.
   bool has_part_in(MempoolId_t id) { return id == MempoolId_t{} ? used() : has_pool(id); }
 
   template <class Source>
@@ -62,7 +62,8 @@ class Original {
     return {buffer, buffer, allocator_->raw_deleter(), c10::Device(c10::kCUDA, stream.device)};
   }
 
-  // Allocates from one of its pools if a free block there fits, as use_on_oom asks. The pool does not grow.
+  // Allocates from one of the original allocator's pools if a free block there fits, as use_on_oom asks. The
+  // pool does not grow.
   c10::DataPtr allocate_cached(gpumem_stream stream, size_t size, MempoolId_t id) {
     auto fits = [&](const auto& block) { return !block.active && block.size >= size; };
     auto serves = [&](const caching::SegmentInfo& segment) {
@@ -74,8 +75,9 @@ class Original {
     return allocate(stream, size);
   }
 
-  // Makes it put off its events until the result is dropped, since it could never query one that a capture
-  // has recorded. Before 2.13 it learns of a capture only by a route, so it gets one that accepts nothing.
+  // Tells the original allocator that a capture is open, until the result is destroyed. It then puts off
+  // recording events, since it could never query an event that a capture has recorded. Before PyTorch 2.13 it
+  // learns of a capture only through beginAllocateToPool, so we call that with a filter that accepts no stream.
   std::shared_ptr<void> note_capture(DeviceIndex device) {
     if (SINCE(13) || !used()) return nullptr;
     MempoolId_t id{++captures_, UINT64_MAX};

@@ -1,6 +1,9 @@
-// PyTorch sends allocations to a pool by a filter, for a capture and for use_mem_pool alike.
-// A route is one such filter. It may end before its capture does, and begin again: vLLM and
-// SGLang pause a graph's route in that way, to allocate from another pool.
+// Decides which pool an allocation goes to. For both graph captures and use_mem_pool, PyTorch gives its
+// allocator a pool and a filter that says which streams allocate from that pool. A route is one such pool and
+// filter.
+//
+// A route may end before its capture does, and begin again later. vLLM and SGLang pause a graph's route in that
+// way, to allocate from another pool.
 #pragma once
 
 #include <algorithm>
@@ -20,12 +23,13 @@ class Routes {
  public:
   struct Target {
     gpumem_pool pool = 0;
-    bool custom = false;  // the pool has an allocator of the user's
+    bool custom = false;  // the pool has a custom allocator, so the original allocator serves it
   };
 
   void begin(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter, Original& original) {
     CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    // A capture's filter accepts nothing yet. The others accept the current stream.
+    // PyTorch does not say whether the route is for a capture. But a capture has not begun at this point, so
+    // its filter rejects the current stream, which other filters accept.
     bool for_capture = stream.stream() && !filter(stream) && !CaptureInfo(stream).open();
     if (for_capture) abandon(stream);
     catch_up();
@@ -54,9 +58,10 @@ class Routes {
 
   void leave(DeviceIndex device, gpumem_pool pool) { end(device, {pool, named_pool}); }
 
-  // Since 2.14, CUDAGraph's destructor calls this for a capture that was never ended. That throws nothing.
+  // Ends a route, or pauses it if its capture is still open. Since PyTorch 2.14, CUDAGraph's destructor calls
+  // this for a capture that was never ended, and in that case it does not throw.
   void end(DeviceIndex device, MempoolId_t id) {
-    // A capture that failed has destroyed its graph, and left an error.
+    // A capture that failed has destroyed its graph, and left a CUDA error pending.
     bool succeeded = cudaPeekAtLastError() == cudaSuccess;
     std::lock_guard lock(mutex_);
     auto matches = [&](const Route& r) { return r.filter && r.leads_to(device, id); };
@@ -66,7 +71,8 @@ class Routes {
     TORCH_CHECK(route != routes_.end(), "gpumem: no allocations are going to pool ", pool_name(id));
     if (route->capture && route->capture->open()) {
       route->filter = nullptr;
-      // The body of a conditional node ends here, and its stream is about to be destroyed.
+      // The body of a conditional node also ends here. Its stream is about to be destroyed, so this is the last
+      // chance to show gpumem that the body's capture has ended.
       report_if_ended(describe(c10::cuda::getCurrentCUDAStream(device)));
     } else {
       remove(route, succeeded);
@@ -80,7 +86,8 @@ class Routes {
     return any || may_be_capturing(raw(stream)) ? search(stream) : Target{};
   }
 
-  // Learns the graph of a capture that may allocate nothing.
+  // Records the graph that a stream is capturing. Otherwise a capture that allocates nothing would never show
+  // us its graph.
   void observe(CUDAStream stream) {
     std::lock_guard lock(mutex_);
     if (CaptureInfo info(stream); info.active()) recognize(info);
@@ -99,12 +106,12 @@ class Routes {
     if (auto route = capture_on(stream); route != routes_.end()) route->capture->expect_graph();
   }
 
-  // Ends what is left of a stream's failed capture.
+  // Cleans up after a stream's failed capture.
   void abandon(CUDAStream stream) {
     std::lock_guard lock(mutex_);
     auto route = capture_on(stream);
     if (route == routes_.end() || route->capture->open()) return;
-    // Until 2.14, PyTorch neither ends such a capture's route nor releases its pool.
+    // Before PyTorch 2.14, a failed capture neither ends its route nor releases its pool, so we do both.
     if (route->by_pytorch && route->filter && !SINCE(14)) {
       gpumem_pool pool = route->target.pool;
       remove(route, false);
@@ -114,8 +121,9 @@ class Routes {
     }
   }
 
-  // Tells gpumem of the captures that have ended without a call from PyTorch: those whose route was
-  // paused, and those that were never announced. Until it knows, it cannot wait for the device.
+  // Tells gpumem of the captures that have ended without a call from PyTorch: captures whose route was paused,
+  // and captures that were never announced. gpumem cannot wait for the device while it believes that a capture
+  // is open.
   void catch_up() {
     std::lock_guard lock(mutex_);
     auto over = [](const Route& r) { return !r.filter && !(r.capture && r.capture->open()); };
@@ -125,7 +133,8 @@ class Routes {
   }
 
  private:
-  // The second number in the id of a route to a gpumem.Pool. PyTorch's own count up from 0.
+  // A route to a gpumem.Pool has this as the second number of its id. PyTorch's own ids count up from 0, so
+  // they never collide with it.
   static constexpr unsigned long long named_pool = UINT64_MAX;
 
   struct Route {
@@ -155,7 +164,8 @@ class Routes {
       auto route = latest(accepts);
       if (route != routes_.end() && route->named() && called_for_workspace()) route = latest([&](const Route& r) { return !r.named() && accepts(r); });
       if (route != routes_.end()) {
-        // Extensions route first, and then capture by CUDA's own calls.
+        // Some extensions begin a route first, and then start a capture by CUDA's own calls. Announce that
+        // capture now.
         if (info.active() && !known && !route->capture && !route->named()) known = route->capture.emplace(stream, route->target.pool).recognize(info);
         target = route->target;
       }
@@ -180,7 +190,7 @@ class Routes {
     return latest([&](Route& r) { return r.capture && r.capture->recognize(info); }) != routes_.end();
   }
 
-  // Makes gpumem look at a stream, unless it is still capturing.
+  // If the stream is not capturing, lets gpumem find that out through an empty allocation, and returns true.
   static bool report_if_ended(gpumem_stream stream) {
     if (CaptureInfo(raw(stream)).open()) return false;
     void* nothing = nullptr;
@@ -215,8 +225,8 @@ class Routes {
   std::atomic<bool> any_ = false, any_unannounced_ = false;  // whether the lists below have entries
 
   std::mutex mutex_;                      // guards the fields below
-  std::list<Route> routes_;               // the latest is first, and has first claim
-  std::list<gpumem_stream> unannounced_;  // PyTorch's own streams in such captures; an external one may be gone
+  std::list<Route> routes_;               // newest first; the first that accepts a stream wins
+  std::list<gpumem_stream> unannounced_;  // PyTorch's own streams in unannounced captures; external streams may be destroyed
 };
 
 }  // namespace gpumem

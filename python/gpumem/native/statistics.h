@@ -24,7 +24,7 @@ class Statistics {
       add(to.active_bytes[kind], tally.bytes);
       add(to.requested_bytes[kind], tally.requested_bytes);
     }
-    // One page can serve tensors of both sizes, so what concerns pages all counts as large.
+    // One page can serve both small and large tensors, so all figures about pages are reported as large.
     for (size_t kind : {all, large}) {
       add(to.segment[kind], layout.segments);
       add(to.reserved_bytes[kind], layout.reserved);
@@ -49,14 +49,16 @@ class Statistics {
 #endif
   }
 
-  // gpumem keeps no peak for each pool. A pool grows only while allocations go to it, so call this when they stop.
+  // Samples a pool's reserved bytes, since gpumem keeps no peak for each pool. Call this when a route to the
+  // pool ends: a pool grows only while allocations go to it.
   void measure_pool(DeviceIndex device, MempoolId_t id) {
     if (!SINCE(13)) return;
     std::lock_guard lock(mutex_);
     measure(device, id, pools_[device][id]);
   }
 
-  // Either allocator's own count of failures includes those that a later remedy cured, which the script never saw.
+  // Counts an out-of-memory error that is raised to the script. The allocators' own counts will not do, since
+  // they include failures that a later remedy cured.
   void count_error(DeviceIndex device) {
     std::lock_guard lock(mutex_);
     errors_[device]++;
@@ -102,7 +104,7 @@ class Statistics {
   }
 
   std::mutex mutex_;                                          // guards the fields below
-  std::map<DeviceIndex, std::map<MempoolId_t, Stat>> pools_;  // the bytes that each has reserved
+  std::map<DeviceIndex, std::map<MempoolId_t, Stat>> pools_;  // the bytes that each pool has reserved
   std::map<DeviceIndex, int64_t> errors_;                     // the out-of-memory errors that were raised
 };
 

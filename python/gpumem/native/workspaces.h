@@ -1,6 +1,8 @@
-// PyTorch allocates cuBLAS's workspaces at a stream's first matrix product, and keeps them for good. One that
-// landed in a gpumem.Pool would go to sleep with it, and break every later product. Nothing in the request says
-// what it is for, so we look for the functions that make them among its callers.
+// Recognizes the allocations of cuBLAS's workspaces, so that they can be kept out of a gpumem.Pool.
+//
+// PyTorch allocates a workspace at a stream's first matrix product, and keeps it for good. A workspace in a
+// gpumem.Pool would go to sleep with the pool, and break every later product. Nothing in a request says what it
+// is for, so we search the call stack for the functions that allocate workspaces.
 #pragma once
 
 #include <dlfcn.h>
@@ -19,7 +21,7 @@ inline bool called_for_workspace() {
                       dlsym(torch, "_ZN2at4cuda22getCUDABlasLtWorkspaceEv")};
   }();
   struct Search {
-    int frames_left = 10;  // they are at most three calls above the allocator
+    int frames_left = 10;  // those functions are at most three calls above the allocator
     bool found = false;
   } search;
   auto look = [](_Unwind_Context* frame, void* state) {
