@@ -1,13 +1,12 @@
 // Package alloc is a caching allocator for CUDA device memory.
 //
-// [Open] an [Allocator] for a device, lease a [Stream] from it, and allocate
-// [Buffer] values on the stream. Memory is freed in stream order: the next
-// allocation on the same stream may reuse it at once, and nobody else gets it
-// until the work queued before the free has finished.
+// [Open] an [Allocator] for a device, lease a [Stream] from it, and allocate [Buffer] values on the
+// stream. Memory is freed in stream order: the next allocation on the same stream may reuse it at
+// once, but no other stream can touch it until the work queued before the free has finished.
 //
-// Goroutines have no thread to hang a current stream or pool on, so both are
-// always explicit. Any method may be called from any goroutine, and
-// [Buffer.Free] from a cleanup function at any time. Misuse gives an error that
+// There is no current stream or pool, as there is in PyTorch, because goroutines have no
+// thread-local state: each call names its own. Any method may be called from any goroutine,
+// and a cleanup function may call [Buffer.Free] at any time. Misuse gives an error that
 // [errors.Is] can match, and harms no other caller.
 package alloc
 
@@ -32,8 +31,8 @@ func (a *Allocator) heap() *heap.Heap       { return a.inner().Heap() }
 // Open returns an allocator that holds no memory yet. With no GPU or no driver,
 // the error matches [cuda.ErrNoDriver].
 //
-// Open changes no environment variable. It reads NCCL_GRAPH_REGISTER, which matters to
-// graphs that have NCCL's kernels: see docs/graphs.md.
+// Open changes no environment variable. It reads NCCL_GRAPH_REGISTER, which matters to CUDA
+// graphs that contain NCCL's kernels: see docs/graphs.md.
 func Open(config Config) (*Allocator, error) {
 	resolved, err := config.resolve()
 	if err != nil {
@@ -56,8 +55,9 @@ func Open(config Config) (*Allocator, error) {
 // call of Do is in progress, Close changes nothing and returns [ErrBusy].
 func (a *Allocator) Close() error { return a.CloseContext(context.Background()) }
 
-// CloseContext is Close that returns when ctx ends. If the streams' work had not finished
-// by then, the allocator is still open. Otherwise the error says that it goes on closing.
+// CloseContext is like Close, but returns early if ctx ends. If the streams' work had not
+// finished by then, the allocator is still open. If it had, closing goes on in the background,
+// and the error says so.
 func (a *Allocator) CloseContext(ctx context.Context) error {
 	leaked, err := a.inner().Close(ctx)
 	if leaked == nil {
@@ -74,13 +74,12 @@ func (a *Allocator) Driver() cuda.Driver { return a.heap().Device.Driver }
 // Context returns the context that the memory and streams belong to.
 func (a *Allocator) Context() cuda.Context { return a.heap().Device.Context }
 
-// Do is [Stream.Do] for calls that need the context and no stream, such as loading
-// a module.
+// Do is like [Stream.Do], for driver calls that need the context but no stream, such as loading a module.
 func (a *Allocator) Do(f func() error) error { return a.heap().Do(f) }
 
-// AddPeer lets another device read and write all present and future buffers, as if it had
-// been in Config.Peers. Repeating it is harmless, also after a failure. The error is
-// [ErrUnsupported] if that device cannot reach this one.
+// AddPeer lets another device read and write all present and future buffers, as if it had been
+// in Config.Peers. Calling it again is harmless, even after a failure. The error is
+// [ErrUnsupported] if peer has no access to the allocator's device.
 func (a *Allocator) AddPeer(peer cuda.Device) error {
 	return share.AddPeer(peer, a.inner().Graphs(), a.inner().Imports())
 }
@@ -98,25 +97,24 @@ func (a *Allocator) Lookup(p cuda.DevicePtr) (Buffer, error) {
 // out again, it frees the new buffer. [Buffer.Free] does catch that.
 func (a *Allocator) FreeAddress(p cuda.DevicePtr) error { return a.heap().FreeAddress(p) }
 
-// Trim gives idle memory back to the driver until at most keep bytes are
-// reserved, and returns how much it gave. Memory that unfinished work may still
-// touch stays. Trim waits for the device only to free a plain segment, or memory of a
-// stream with [UndeclaredUses].
+// Trim gives idle memory back to the driver until at most keep bytes are reserved, and returns
+// the bytes released. Memory that unfinished work may still touch is not released. Trim waits
+// for the device only to release cuMemAlloc memory (see [PlainSegments]), or memory that was
+// freed on a stream with [UndeclaredUses].
 func (a *Allocator) Trim(keep int64) (released int64, err error) {
 	return a.heap().Trim(keep)
 }
 
-// Synchronize waits for all the work so far of the device and its peers, on any stream.
-// What streams with [UndeclaredUses] had freed can then pass to other streams. It breaks
-// no capture, but other threads' launches block until it returns.
+// Synchronize waits for all work queued so far on the device and its peers, on any stream. Memory that
+// was freed on streams with [UndeclaredUses] can then pass to other streams. Synchronize breaks no
+// graph capture, but other threads' kernel launches block until it returns.
 func (a *Allocator) Synchronize() error {
 	h := a.heap()
 	return h.Exclusive(func(st *heap.State) error { return st.Await(context.Background(), h.Device.Whole().Now()) })
 }
 
-// Reserve grows the cache until total bytes are reserved, so that a shortage
-// shows at start-up. With the same figure as the limit, the allocator never grows
-// again. [Allocator.Trim] undoes it.
+// Reserve grows the cache until total bytes are reserved, so that a shortage shows at start-up. If
+// total equals the limit, the allocator never grows again. [Allocator.Trim] undoes it.
 func (a *Allocator) Reserve(total int64) error { return a.heap().Reserve(total) }
 
 // SetLimit replaces the limit in bytes, and trims towards it. 0 means no limit.
@@ -125,15 +123,16 @@ func (a *Allocator) SetLimit(bytes int64) error { return a.heap().SetLimit(bytes
 // SetHeadroom replaces Config.Headroom, and trims until that much of the device is free.
 func (a *Allocator) SetHeadroom(bytes int64) error { return a.heap().SetHeadroom(bytes) }
 
-// SetSpill allows so many bytes of the host's memory for buffers that would otherwise fail, or none for 0.
-// Such a buffer gets all the device memory that is left, and host pages for the rest. Kernels are
-// far slower on those. The error is [ErrUnsupported] if the driver refuses host pages. See docs/spill.md.
+// SetSpill sets how many bytes of host memory may serve requests that would otherwise run out
+// of memory. 0 turns spilling off. A buffer that spills gets all the device memory that is
+// left, and host pages for the rest, on which kernels are far slower. The error is
+// [ErrUnsupported] if the driver cannot make host pages. See docs/guide.md.
 func (a *Allocator) SetSpill(bytes int64) error { return a.heap().SetSpill(bytes) }
 
-// Available returns the size of a buffer that can be allocated now without
-// waiting for any work: the idle pages, and what the limits and the device allow
-// beyond them, less what [Allocator.Budget] has set aside. Idle plain segments count too, and
-// releasing one waits for every stream. For a pool with a limit, ask [Pool.Available].
+// Available returns the size of a buffer that can be allocated now without waiting for any
+// work. That is the idle pages, plus the growth that the limits and the device allow, less
+// what [Allocator.Budget] has set aside. Idle [PlainSegments] count too, although releasing
+// one waits for every stream. For a pool with a limit, ask [Pool.Available].
 func (a *Allocator) Available() (int64, error) { return a.heap().Available() }
 
 // Stats returns the allocator's counters.
@@ -145,13 +144,14 @@ func (a *Allocator) ResetPeaks() { a.heap().ResetPeaks() }
 // Snapshot returns every segment and block at one instant. It changes nothing.
 func (a *Allocator) Snapshot() *snapshot.Snapshot { return a.inner().Snapshot() }
 
-// SnapshotOf returns the segments, graphs and sites of some pools at one instant, in time
-// proportional to those pools. It has no history, peak, failure or pinned memory, and
-// does not ask the driver what is free. Pools that are gone are left out.
+// SnapshotOf returns the segments, graphs and call sites of the given pools at one instant.
+// Its cost depends on those pools alone: it leaves out the history, the peak, the latest
+// failure and pinned memory, and does not ask the driver what is free. Ids of pools that are
+// gone are ignored.
 func (a *Allocator) SnapshotOf(ids ...pools.ID) *snapshot.Snapshot { return a.inner().SnapshotOf(ids) }
 
-// SetHistory starts an empty history of the latest events, which snapshots then
-// include. Each event takes 32 to 72 bytes. 0 turns it off.
+// SetHistory starts a new, empty history that keeps up to the given number of the latest
+// events. Snapshots include it. Each event takes 32 to 72 bytes. 0 turns the history off.
 func (a *Allocator) SetHistory(events int) error { return a.heap().SetHistory(events) }
 
 // SetStacks changes which allocations record their call stack.

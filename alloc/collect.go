@@ -11,11 +11,12 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/scope"
 )
 
-// CollectGarbage is a Config.OnOutOfMemory hook for programs whose buffers are
-// freed by [runtime.AddCleanup] or finalizers. It runs a collection and waits for
-// the cleanups that this queued.
+// CollectGarbage is a Config.OnOutOfMemory hook for programs whose buffers are freed by
+// [runtime.AddCleanup] or finalizers. It runs a garbage collection, and waits up to a second
+// for the queued cleanups and finalizers to run.
 func CollectGarbage(int64) {
-	// A cleanup may be stuck, or be the very caller that ran out of memory.
+	// The wait is bounded, since a cleanup may be stuck, or may itself be the caller that ran
+	// out of memory.
 	const patience = time.Second
 	runtime.GC()
 	samples := []metrics.Sample{
@@ -32,12 +33,12 @@ func CollectGarbage(int64) {
 	}
 }
 
-// Scope is the buffers allocated during a call of [Stream.Scope].
+// Scope collects the buffers allocated during a call of [Stream.Scope].
 type Scope scope.Scope[heap.Buffer]
 
-// Scope runs f and then frees every buffer that was allocated on s meanwhile,
-// from any pool, unless it was kept or is already freed. It does so on a panic
-// too. Scopes nest: what an inner one keeps, the outer one gets.
+// Scope runs f and then frees every buffer that was allocated on s meanwhile, from any pool,
+// unless it was given to [Scope.Keep] or is already freed. It does so on a panic too. Scopes
+// nest: a buffer that an inner scope keeps passes to the outer scope.
 func (s Stream) Scope(f func(*Scope) error) error {
 	if err := cmp.Or(heap.Stream(s).Check(), fault.Require("the function", f != nil)); err != nil {
 		return err
@@ -45,7 +46,7 @@ func (s Stream) Scope(f func(*Scope) error) error {
 	return heap.Stream(s).Scope(func(open *scope.Scope[heap.Buffer]) error { return f((*Scope)(open)) })
 }
 
-// Keep spares buffers, or the buffers behind views, at the end of the scope.
+// Keep exempts buffers from being freed when the scope ends. Keeping a view keeps its whole buffer.
 func (s *Scope) Keep(buffers ...Buffer) {
 	for _, b := range buffers {
 		(*scope.Scope[heap.Buffer])(s).Keep(heap.Buffer(b))

@@ -13,10 +13,10 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Config says which device to manage and within what bounds. The zero Config is
-// all of GPU 0, and nothing in it needs tuning for speed or for waste.
+// Config says which device to manage and within what bounds. The zero Config allows all of GPU
+// 0's memory. No field needs tuning for speed or to reduce waste.
 type Config struct {
-	// Driver is the real one if nil. Tests can pass a simulated one.
+	// Driver is the CUDA driver to call. Nil means the real one; tests can pass a simulated one.
 	Driver cuda.Driver
 	Device cuda.Device
 	// Context is the device's primary context if 0, which is also the one that
@@ -25,15 +25,15 @@ type Config struct {
 	// Peers are other devices that may read and write this one's buffers.
 	Peers []cuda.Device
 
-	// Limit is the most bytes to reserve, and Fraction the same as a share of the
-	// device. The lower applies; 0 means none.
+	// Limit is the most bytes to reserve, and Fraction is a limit as a share of the device's
+	// memory. If both are set, the lower applies. 0 means no limit.
 	Limit    int64
 	Fraction float64
-	// Headroom is the bytes that growth must leave free on the device, for other code.
+	// Headroom is how many bytes of the device to leave free for other code when the allocator grows.
 	Headroom int64
-	// Spill is the first setting for [Allocator.SetSpill].
+	// Spill is the initial setting for [Allocator.SetSpill].
 	Spill int64
-	// MaxStreams bounds the leases that are out at once; 0 means no bound.
+	// MaxStreams bounds how many streams can be leased at once; 0 means no bound.
 	MaxStreams int
 	// PinnedCache is the most idle pinned host memory to keep: 1 GiB if 0, and
 	// none if negative.
@@ -43,30 +43,29 @@ type Config struct {
 	// pages. It is for libraries and drivers that mapped memory does not work with.
 	NoVirtualMemory bool
 
-	// OnOutOfMemory is called with the size of a request that nothing else can
-	// make room for, and again for as long as it frees something. No lock is held.
-	// [CollectGarbage] is one such hook.
+	// OnOutOfMemory is called with the size of a request when the allocator has no other way to make
+	// room for it. As long as the hook frees something, the request is tried again, and the hook may
+	// be called again. No lock is held during the call. [CollectGarbage] is one such hook.
 	OnOutOfMemory func(size int64)
-	// SnapshotOnOutOfMemory gets a snapshot whenever a request then fails.
+	// SnapshotOnOutOfMemory is called with a snapshot whenever a request fails for lack of memory.
 	SnapshotOnOutOfMemory func(*snapshot.Snapshot)
 
 	// Poison fills new and freed buffers with NaN, which shows reads of memory that
 	// was never written or is already freed. It is slow. Buffers that a graph
 	// uses are not filled when freed.
 	Poison bool
-	// Stacks and History are the first settings for [Allocator.SetStacks] and
-	// [Allocator.SetHistory].
+	// Stacks and History are the initial settings for [Allocator.SetStacks] and [Allocator.SetHistory].
 	Stacks  StackRate
 	History int
 	// Monitor tells snapshots who else uses the device. See package nvml.
 	Monitor cuda.Monitor
-	// Logger gets reports of leaks and overdue captures. It is slog's default if nil.
+	// Logger gets warnings, such as of leaks, spills and overdue captures. It is slog's default if nil.
 	Logger *slog.Logger
 }
 
-// StackRate is how many allocations there are to each one that records its call
-// stack. Whatever the rate, those that find no cached block record theirs, so the
-// buffers that made the allocator grow are always known.
+// StackRate says how often allocations record their call stack: a rate of n records one in n.
+// At any rate but [NoStacks], an allocation that finds no cached block always records its
+// stack, so the buffers that made the allocator grow are known.
 type StackRate int
 
 // The usual rates.

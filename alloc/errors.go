@@ -40,18 +40,20 @@ var (
 	ErrOtherAllocator = fault.ErrOtherAllocator
 	// ErrCapturing is a call that would break a capture.
 	ErrCapturing = fault.ErrCapturing
-	// ErrOutsideCapture is a buffer used outside its capture before that has
-	// ended, or a captured event or a capture's scope used outside it.
+	// ErrOutsideCapture is a use, outside a capture, of something that belongs to it: a buffer while
+	// the capture is still open, an event recorded in the capture, or the capture's scope.
 	ErrOutsideCapture = fault.ErrOutsideCapture
-	// ErrForeignCapture is a call on a stream that other code is capturing
-	// unannounced. Name a pool for such a capture with capture.Announce.
+	// ErrForeignCapture is a call on a stream that other code is capturing without having told
+	// the allocator. Call capture.Announce before such a capture, to name its pool.
 	ErrForeignCapture = fault.ErrForeignCapture
-	// ErrTransient is a transient output used by another graph of its pool, or after
-	// such a graph's launch or lent work. It is also a buffer of lent work in any graph.
+	// ErrTransient is a misuse of a transient output, which is a buffer that shares its memory
+	// with a graph pool's scratch. Either another graph of the pool uses the output, or it is
+	// used after another launch or lent work has overwritten it. It is also the error when any
+	// graph uses a buffer of lent work. See package capture.
 	ErrTransient = fault.ErrTransient
 	// ErrAsleep is a use of the memory of a sleeping pool or allocator.
 	ErrAsleep = fault.ErrAsleep
-	// ErrBusy is a call that must wait until a capture, launch, lease or lent work has ended.
+	// ErrBusy is a call that cannot succeed until a capture, launch, lease or lent work has ended.
 	ErrBusy = fault.ErrBusy
 	// ErrUnsupported is a call that this device or this kind of pool cannot serve.
 	ErrUnsupported = fault.ErrUnsupported
@@ -72,13 +74,15 @@ type OutOfMemoryError struct {
 	// memory in use, and so can serve only requests that fit there.
 	Stranded int64
 	Stats    snapshot.Stats
-	// Cause is what was most to blame, in words that follow "because", and Advice is what to try.
+	// Cause names what was most to blame, worded to follow "because". Advice says what to try.
 	Cause, Advice string
-	// Processes are the device's users, this one included. They are known only with a Config.Monitor.
+	// Processes are the processes that use the device, this one included. They are known only
+	// with a Config.Monitor.
 	Processes []snapshot.Process
 }
 
-// An explainer is Config.SnapshotOnOutOfMemory.
+// An explainer builds the public out-of-memory error. Its value is
+// Config.SnapshotOnOutOfMemory, which may be nil.
 type explainer func(*snapshot.Snapshot)
 
 // OutOfMemory implements [core.Explainer].
@@ -132,7 +136,7 @@ func (e *OutOfMemoryError) Error() string {
 	return b.String()
 }
 
-// largestFirst sorts a copy of all by size, but with one pool ahead of the rest.
+// largestFirst returns a copy of all, sorted by reserved bytes, except that the pool first leads.
 func largestFirst(all []snapshot.PoolStats, first pools.ID) []snapshot.PoolStats {
 	rank := func(p snapshot.PoolStats) int64 {
 		if p.ID == first {

@@ -11,7 +11,8 @@ type Advice uint8
 
 // The hints for [Managed].
 const (
-	// ReadMostly lets each side keep a copy of what it reads, and makes writes slow.
+	// ReadMostly lets the host and the device each keep a copy of the pages that they read. It
+	// makes writes slow.
 	ReadMostly = Advice(heap.ReadMostly)
 	// PreferDevice keeps pages on the device where it can.
 	PreferDevice = Advice(heap.PreferDevice)
@@ -23,11 +24,12 @@ const (
 	AccessedByHost = Advice(heap.AccessedByHost)
 )
 
-// Managed gives an eager pool managed memory, which the host can use too: see
+// Managed gives an eager pool CUDA managed memory, which the host can use too: see
 // [Buffer.HostBytes]. It suits integrated GPUs, and results that the host reads.
 //
-// It counts towards limits wherever its pages are, and the pool never takes more than the
-// device has free. Like [PlainSegments] it wastes more than other pools, and cannot sleep.
+// The memory counts towards limits whether its pages are on the host or the device, and the
+// pool never takes more than the device has free. As with [PlainSegments], the pool wastes
+// more memory than others, and cannot sleep.
 func Managed(advice ...Advice) PoolOption {
 	var backing heap.Managed
 	for _, hint := range advice {
@@ -45,17 +47,19 @@ const (
 	ToHost   Side = true
 )
 
-// Prefetch queues a move of a managed buffer, or of a view, which spares the page faults of
-// its next use there. It cannot be captured. On a device that does not move pages on demand,
-// as under Windows, it and all advice do nothing.
+// Prefetch queues on s a move of a managed buffer or view to the host or the device, so that
+// its next use there takes no page faults. It cannot be captured. On a device that does not
+// move pages on demand, as under Windows, Prefetch and all [Advice] do nothing.
 func (b Buffer) Prefetch(s Stream, to Side) error {
 	return heap.Prefetch(heap.Buffer(b), heap.Stream(s), bool(to))
 }
 
-// HostBytes returns the memory of a managed buffer, once the work so far has finished on its
-// own stream, on those that were given to On, and in its allocator's graphs that use it.
-// The slice must not be touched after Free, or while later work uses the buffer.
-// On a device that does not move pages on demand, no kernel at all may run meanwhile.
+// HostBytes returns the memory of a managed buffer as a slice. It first waits for the work
+// queued so far on the buffer's own stream, on the streams given to On, and in this
+// allocator's graphs that use the buffer.
+//
+// The slice must not be touched after Free, or while later work uses the buffer. On a device
+// that does not move pages on demand, it must not be touched while any kernel runs.
 func (b Buffer) HostBytes(ctx context.Context) ([]byte, error) {
 	return heap.HostBytes(ctx, heap.Buffer(b))
 }

@@ -9,14 +9,15 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Pool is a handle to a named pool of ordinary, eager buffers. Pools pass idle
-// memory to each other, so a pool costs nothing but its buffers; what it gives is
-// a name in snapshots, a limit, and sleep.
+// Pool is a handle to a named pool of eager buffers: those for work that runs directly, as
+// opposed to being captured into a graph. A pool gives its buffers a name in snapshots, and
+// can have a limit and sleep. Pools pass idle memory to each other, so a pool costs no memory
+// beyond its buffers.
 type Pool heap.Handle
 
 func (p *Pool) inner() *heap.Handle { return (*heap.Handle)(p) }
 
-// PoolOption is a trait of a pool, eager or graph.
+// PoolOption is an option for [Allocator.NewPool] or capture.NewPool.
 type PoolOption heap.PoolOption
 
 // PoolLimit bounds the memory that the pool holds.
@@ -24,21 +25,23 @@ func PoolLimit(bytes int64) PoolOption {
 	return func(o *heap.PoolOptions) { o.Limit = bytes }
 }
 
-// Sleepable lets an eager pool sleep, for which it owns whole pages. Graph
-// pools always can.
+// Sleepable allows [Pool.Sleep] on an eager pool. The pool then shares no physical page with
+// other pools, since sleep releases whole pages. Graph pools can sleep without it, unless they
+// are plain or caller-ordered.
 func Sleepable() PoolOption { return func(o *heap.PoolOptions) { o.Sleepable = true } }
 
-// ReadOnly is [Sleepable] for an eager pool of weights, which seldom change. The pool keeps its
-// host copy while it is awake, and a later sleep copies only the buffers that are new or whose
-// checksum on the device has changed. If the checksum cannot be run, the sleep copies them all.
-// The copy goes at a sleep with [DiscardContents], and with the pool's last handle.
+// ReadOnly is [Sleepable] for an eager pool whose contents seldom change, such as weights. The
+// pool keeps its host copy after a wake, so the next sleep copies only the buffers that are
+// new or whose checksum, computed on the device, has changed. If the checksum cannot be
+// computed, the sleep copies every buffer. The host copy is freed by a sleep with
+// [DiscardContents], or when the pool's last handle is closed.
 func ReadOnly() PoolOption {
 	return func(o *heap.PoolOptions) { o.Sleepable, o.ReadOnly = true, true }
 }
 
-// PlainSegments gives the pool cuMemAlloc memory, whose pages never change, as
-// CUDA IPC and RDMA registration need. It wastes more and cannot sleep, and
-// graphs on it share no scratch.
+// PlainSegments makes the pool take its memory from cuMemAlloc, whose physical pages never
+// change. CUDA IPC and RDMA registration need that. The pool wastes more memory and cannot
+// sleep, and its graphs do not share their scratch memory.
 func PlainSegments() PoolOption { return func(o *heap.PoolOptions) { o.Plain = true } }
 
 // NewPool makes a pool and returns its first handle.
@@ -50,7 +53,7 @@ func (a *Allocator) NewPool(name string, options ...PoolOption) (*Pool, error) {
 // ID returns the pool's ID, a plain value that keeps nothing alive.
 func (p *Pool) ID() pools.ID { return p.inner().ID() }
 
-// Alloc is [Stream.Alloc] from this pool, even while s is capturing.
+// Alloc is like [Stream.Alloc], but allocates from this pool, even while s is capturing.
 func (p *Pool) Alloc(s Stream, size int64) (Buffer, error) {
 	b, err := p.inner().Alloc(heap.Stream(s), size)
 	return Buffer(b), err
@@ -91,18 +94,19 @@ const (
 	DiscardContents Contents = false
 )
 
-// Sleep waits for the work that uses the pool, then gives its pages back to the
-// driver and keeps its addresses. Until Wake its buffers can be freed but not
-// used, and graphs that use them cannot be launched. Stop queuing such work first:
-// during a capture or a launch that uses the pool, the error is [ErrBusy]. The pages
-// under a buffer that was given to [Buffer.ExportPages] stay on the device.
+// Sleep waits for the work that uses the pool, then gives the pool's physical memory back to
+// the driver while keeping its addresses. Until Wake, its buffers can be freed but not used,
+// and graphs that use them cannot be launched. Stop queuing such work first: during a capture
+// or a launch that uses the pool, the error is [ErrBusy]. The pages under a buffer that was
+// given to [Buffer.ExportPages] stay on the device.
 func (p *Pool) Sleep(ctx context.Context, contents Contents) error {
 	return core.SleeperOf(p.inner()).Sleep(ctx, p.inner(), bool(contents))
 }
 
-// MarkChanged makes the next sleep of a [ReadOnly] pool copy buffers whatever their checksums
-// say. It is not needed after a write, which a 64-bit checksum finds. A view marks its whole
-// buffer, and no buffer at all marks every one. Other pools copy everything anyway.
+// MarkChanged makes the next sleep of a [ReadOnly] pool copy the given buffers even if their
+// checksums are unchanged. You need not call it after a write, since the 64-bit checksum
+// detects that. A view marks its whole buffer, and a call with no arguments marks every
+// buffer. Other pools copy everything anyway.
 func (p *Pool) MarkChanged(buffers ...Buffer) error {
 	changed := make([]heap.Buffer, len(buffers))
 	for i, b := range buffers {
@@ -111,11 +115,11 @@ func (p *Pool) MarkChanged(buffers ...Buffer) error {
 	return core.SleeperOf(p.inner()).MarkChanged(p.inner(), changed)
 }
 
-// Wake puts pages under the same addresses again. If it fails, the whole pool is
-// still asleep. A pool that is awake is left alone.
+// Wake maps memory at the pool's addresses again, and restores any contents that were kept. If
+// it fails, the whole pool is still asleep. It does nothing to a pool that is awake.
 func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
 
-// WakeContext is Wake that stops waiting for memory when ctx ends.
+// WakeContext is like Wake, but stops waiting for memory when ctx ends.
 func (p *Pool) WakeContext(ctx context.Context) error {
 	return core.SleeperOf(p.inner()).Wake(ctx, p.inner())
 }

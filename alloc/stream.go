@@ -16,7 +16,7 @@ import (
 // copies go stale at [Stream.Release].
 type Stream heap.Stream
 
-// StreamOption is a trait of a leased or adopted stream.
+// StreamOption is an option for [Allocator.Stream] or [Allocator.Adopt].
 type StreamOption struct {
 	priority                               int
 	collectives, neverCaptured, undeclared bool
@@ -26,23 +26,25 @@ type StreamOption struct {
 // the default is 0, and a number beyond the device's range means the nearest.
 func Priority(priority int) StreamOption { return StreamOption{priority: priority} }
 
-// Collectives marks a stream that carries collectives, such as NCCL's. Its work
-// may depend on other processes, so no stream is ever made to wait for it just
-// to get at its memory.
+// Collectives marks a stream that carries collectives, such as NCCL's. Its work may depend on other
+// processes, so the allocator never makes another stream wait for it just to reuse its freed memory.
 func Collectives() StreamOption { return StreamOption{collectives: true} }
 
-// UndeclaredUses marks a stream whose buffers any other stream may use with no call of
-// [Buffer.On], as under PyTorch and CuPy. The stream itself reuses a freed buffer at once,
-// in the same pool. The memory goes anywhere else only after all the work that the device
-// and its peers had at the free, collectives included. With room to spare it therefore stays
+// UndeclaredUses marks a stream whose buffers other streams may use without calling
+// [Buffer.On], as happens under PyTorch and CuPy.
+//
+// The stream itself reuses a freed buffer at once, within the same pool. The memory can go to
+// another stream or pool only after all the work that was queued on the device and its peers
+// at the time of the free, collectives included. Unless memory is short, it therefore stays
 // with the stream until [Allocator.Synchronize] or [Allocator.Trim].
 //
-// On for another stream then only delays reuse: order that stream's first access after this
-// stream's earlier work yourself. Its buffers are not poisoned, and it cannot run lent work.
+// Calling On for another stream only delays the buffer's reuse. It does not make that stream
+// wait, so you must order its first access after this stream's earlier work yourself.
+// Config.Poison skips this stream's buffers, and the stream cannot run lent work.
 func UndeclaredUses() StreamOption { return StreamOption{undeclared: true} }
 
-// NeverCaptured promises that other code will not capture an adopted stream
-// without announcing it. Allocations on it then need not ask the driver.
+// NeverCaptured promises that other code will not capture an adopted stream without calling
+// capture.Announce. Allocations on the stream then need not ask the driver whether it is capturing.
 func NeverCaptured() StreamOption { return StreamOption{neverCaptured: true} }
 
 func combine(options []StreamOption) (class lease.Options, neverCaptured bool) {
@@ -57,9 +59,9 @@ func combine(options []StreamOption) (class lease.Options, neverCaptured bool) {
 	return class, neverCaptured
 }
 
-// Stream leases a non-blocking stream, making one only if none is idle. It comes
-// with the memory that its last holder left cached. At Config.MaxStreams leases
-// it waits for a release, or until ctx ends.
+// Stream leases a non-blocking stream, and creates one only if none is idle. A reused stream
+// comes with the memory that its last holder left cached. If Config.MaxStreams streams are
+// leased already, Stream waits until one is released or ctx ends.
 func (a *Allocator) Stream(ctx context.Context, options ...StreamOption) (Stream, error) {
 	class, _ := combine(options)
 	s, err := a.heap().Lease(ctx, class)
@@ -92,9 +94,9 @@ func (s Stream) Alloc(size int64) (Buffer, error) {
 	return Buffer(b), err
 }
 
-// TryAlloc is Alloc and [Buffer.On] together, if that takes only a cached block. It makes no
-// driver call and never waits for the device, so an adapter can call it under a lock of its
-// own. If ok is false, call Alloc, which also reports any error.
+// TryAlloc is Alloc and [Buffer.On] in one call, but succeeds only if a cached block can serve
+// the request. It makes no driver call and never waits for the device, so an adapter can call
+// it under a lock of its own. If ok is false, call Alloc, which also reports any error.
 func (s Stream) TryAlloc(size int64) (_ Buffer, _ cuda.DevicePtr, ok bool) {
 	b := heap.Stream(s).TryAlloc(size)
 	return Buffer(b), b.Addr(), b.Size() > 0
@@ -134,9 +136,9 @@ func (s Stream) Record() (Event, error) {
 	return Event(e), err
 }
 
-// Wait makes the stream's later work wait for e on the device. e may be of
-// another allocator. If e was recorded in a capture, the stream joins that
-// capture; if only the stream is capturing, the graph's launches follow e.
+// Wait makes the stream's later work wait for e on the device. e may belong to another
+// allocator. If e was recorded in a capture, the stream joins that capture. If the stream is
+// capturing and e was recorded outside any capture, the graph's launches wait for e.
 func (s Stream) Wait(e Event) error { return graph.Event(e).Precede(heap.Stream(s)) }
 
 // Done reports whether the work before the event has finished.

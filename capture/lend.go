@@ -10,26 +10,29 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
-// Lend runs eager work as if it were one of the pool's launches on s, so that the two
-// share their scratch: prefill, say, and the graphs that decode.
+// Lend runs work eagerly on s, in the scratch memory of the pool's graphs, as if it were one of their
+// launches. For example, a server's eager prefill can then share memory with its decode graphs.
 //
-// Meanwhile Alloc on s draws on the pool's shared pages, which grow if they must. What work
-// leaves live there is freed when it returns, unless [Lent.Transient] keeps it. If work fails
-// or panics, its transient and lasting buffers are freed too. Other streams may use the
-// buffers, with On as ever, but no graph can. Named pools serve as they always do.
+// While work runs, Alloc on s allocates from the pool's shared pages, which grow if they must.
+// Buffers that work leaves live there are freed when it returns, unless [Lent.Transient] keeps
+// them. If work fails or panics, its transient and lasting buffers are freed too. Other
+// streams may use the buffers after calling On, as usual, but no graph can. Allocations that
+// name a pool are not affected.
 //
-// On the device the work follows the pool's earlier launches, and the later ones follow it.
-// On the host they wait until it returns, as for [Scope.Eager]. So work cannot launch the
-// pool's graphs, lend on s again or release s: the error is [alloc.ErrBusy].
+// On the device, the work runs after the pool's earlier launches and before its later ones. On
+// the host, later launches wait until work returns, as they do for [Scope.Eager]. So work
+// cannot launch the pool's graphs, call Lend on s again or release s: the error is
+// [alloc.ErrBusy].
 //
-// The graphs keep their pages, so a launch never fails for want of memory. Pages that only
-// lent work needs stay for the next call, until memory is short or is trimmed. A pool made
-// with [CallerOrdered] refuses with [alloc.ErrUnsupported].
+// The graphs keep their pages throughout, so a launch never fails for lack of memory. Pages
+// that only lent work needs are kept for the next call, until a shortage or a trim releases
+// them. On a [CallerOrdered] pool the error is [alloc.ErrUnsupported].
 func (p *Pool) Lend(s alloc.Stream, work func(*Lent) error) error {
 	return p.LendContext(context.Background(), s, work)
 }
 
-// LendContext is Lend that stops waiting for the pool's other work when ctx ends. It has then not called work.
+// LendContext is like Lend, but stops waiting for the pool's other work when ctx ends. In that
+// case it does not call work.
 func (p *Pool) LendContext(ctx context.Context, s alloc.Stream, work func(*Lent) error) error {
 	if err := fault.Require("the work", work != nil); err != nil {
 		return err
@@ -40,9 +43,9 @@ func (p *Pool) LendContext(ctx context.Context, s alloc.Stream, work func(*Lent)
 // Lent is a call of [Pool.Lend] in progress.
 type Lent graph.Loan
 
-// Transient keeps a buffer of the work as an output, on the shared pages. It is valid until
-// the pool's next launch or Lend, and a use after that is [alloc.ErrTransient]. Free it
-// before the next Lend, which cannot otherwise use its room.
+// Transient keeps a buffer of the lent work as an output, on the pool's shared pages. The
+// buffer is valid until the pool's next launch or Lend, and a use after that fails with
+// [alloc.ErrTransient]. Free it before the next Lend, which otherwise cannot reuse its memory.
 func (l *Lent) Transient(output alloc.Buffer) error {
 	return (*graph.Loan)(l).MarkTransient(heap.Buffer(output))
 }

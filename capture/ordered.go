@@ -7,14 +7,15 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/arena"
 )
 
-// CallerOrdered makes a graph pool for other code's graphs that share memory, as PyTorch's
-// do. The pool has one set of free blocks for each stream. A freed block is reused at once,
-// by any capture on that stream or by [Pool.Alloc], and each launch rewrites all that its
-// capture allocated. It is the caller who keeps launches from overwriting what is still needed.
+// CallerOrdered makes a graph pool that works as PyTorch's do: other code captures and
+// launches the graphs, and the graphs share memory. The pool has one set of free blocks for
+// each stream. A freed block can be reused at once, by any capture on that stream or by
+// [Pool.Alloc], and each launch rewrites all the memory that its capture allocated. The caller
+// must order the launches so that none overwrites data that is still needed.
 //
 // Until its last handle and graph are closed, the pool keeps all its memory at the same
-// addresses, even under pressure. It takes [Announce] and not [Run], has no lasting or
-// transient buffers, and can sleep only with [alloc.Sleepable].
+// addresses, even when memory is short. It works with [Announce] but not with [Run], has no
+// lasting or transient buffers, and can sleep only with [alloc.Sleepable].
 func CallerOrdered() alloc.PoolOption { return func(o *heap.PoolOptions) { o.Ordered = true } }
 
 // Alloc allocates from a [CallerOrdered] pool, whether s is running or capturing.
@@ -37,15 +38,16 @@ func (p *Pool) PlaceOf(b alloc.Buffer) (Place, error) {
 	return Place(place), err
 }
 
-// AllocAt returns a new buffer at a place of this pool, and leaves the bytes there as they
-// are. If a buffer that was freed there is still in use on another stream, it waits for that
-// work. If one is live, or held by another pool's graph, the error is [alloc.ErrBusy].
+// AllocAt returns a new buffer at a place that [Pool.PlaceOf] returned for this pool, and
+// leaves the bytes there as they are. If another stream is still using a buffer that was freed
+// there, AllocAt waits for that work. If a buffer there is still live, or is kept by another
+// pool's graph, the error is [alloc.ErrBusy].
 func (p *Pool) AllocAt(place Place) (alloc.Buffer, error) {
 	b, err := (*graph.Pool)(p).AllocAt(graph.Place(place))
 	return alloc.Buffer(b), err
 }
 
-// ReleaseInputs makes the graphs of a [CallerOrdered] pool, present and future, keep no buffer
-// of other pools alive once their captures have ended. It is for callers that check a graph's
-// inputs before each launch.
+// ReleaseInputs stops the present and future graphs of a [CallerOrdered] pool from keeping
+// other pools' buffers alive once their captures have ended. It is for callers that check a
+// graph's inputs themselves before each launch.
 func (p *Pool) ReleaseInputs() error { return (*graph.Pool)(p).ReleaseInputs() }

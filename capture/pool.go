@@ -1,12 +1,13 @@
 // Package capture records CUDA graphs whose memory is safe to replay.
 //
-// Graphs are captured into a [Pool]. They share their scratch memory, so a pool
-// costs what its hungriest graph needs, in whatever order they were captured.
-// Each graph's outputs get pages of their own, a graph keeps alive every buffer
-// that it uses, and a pool's launches are ordered on the device: no order of
-// launches and frees can make one graph corrupt another. Graphs that should run at
-// the same time therefore need a pool each. [CallerOrdered] makes another kind of
-// pool, for graphs that other code launches.
+// Graphs are captured into a [Pool]. A pool's graphs share their scratch memory, which holds
+// their temporary buffers, so the pool needs only as much scratch as its largest graph, in
+// whatever order they were captured.
+//
+// No order of launches and frees can make one graph corrupt another: each graph's outputs get
+// pages of their own, a graph keeps alive every buffer that it uses, and a pool's launches run
+// one after another on the device. Graphs that should run at the same time therefore need a
+// pool each. [CallerOrdered] makes another kind of pool, for graphs that other code launches.
 //
 // Errors are those of package alloc.
 package capture
@@ -50,32 +51,32 @@ func (p *Pool) Share() (*Pool, error) {
 // Close closes this handle. The pool's graphs and their outputs stay valid.
 func (p *Pool) Close() error { return core.ClosePool(p.inner()) }
 
-// Reserve sets memory aside so that the pool can grow to total bytes, whatever is
-// allocated elsewhere meanwhile. It lasts until the next Reserve, or until the
-// pool's last handle is closed. [Measure] gives the figure. A pool needs a little
-// more during a capture than after it, so Reserve(0) once the last one is done.
+// Reserve sets memory aside so that the pool can grow to total bytes, whatever is allocated
+// elsewhere meanwhile. The reservation lasts until the next Reserve, or until the pool's last
+// handle is closed. [Measure] tells you what total to pass. A pool needs a little more memory
+// during a capture than after it, so call Reserve(0) after the last capture.
 func (p *Pool) Reserve(total int64) error { return p.inner().Reserve(total) }
 
-// SetLimit is as [alloc.Pool.SetLimit].
+// SetLimit is like [alloc.Pool.SetLimit].
 func (p *Pool) SetLimit(bytes int64) error { return p.inner().SetLimit(bytes) }
 
-// Available is as [alloc.Pool.Available]. It counts what Reserve has set aside, and leaves out
-// the scratch that the pool has already.
+// Available is like [alloc.Pool.Available]. It counts what Reserve has set aside, but not the
+// scratch memory that the pool has already.
 func (p *Pool) Available() (int64, error) { return p.inner().Available() }
 
 // Stats returns the pool's counters.
 func (p *Pool) Stats() snapshot.PoolStats { return core.PoolStats(p.inner()) }
 
-// Sleep is as [alloc.Pool.Sleep]. The contents are the graphs' outputs and
-// lasting buffers; scratch is never kept.
+// Sleep is like [alloc.Pool.Sleep]. The contents are the graphs' outputs and lasting buffers;
+// scratch memory is never saved.
 func (p *Pool) Sleep(ctx context.Context, contents alloc.Contents) error {
 	return core.SleeperOf(p.inner()).Sleep(ctx, p.inner(), bool(contents))
 }
 
-// Wake is as [alloc.Pool.Wake]. The graphs need no new capture.
+// Wake is like [alloc.Pool.Wake]. The graphs need not be captured again.
 func (p *Pool) Wake() error { return p.WakeContext(context.Background()) }
 
-// WakeContext is Wake that stops waiting for memory when ctx ends.
+// WakeContext is like Wake, but stops waiting for memory when ctx ends.
 func (p *Pool) WakeContext(ctx context.Context) error {
 	return core.SleeperOf(p.inner()).Wake(ctx, p.inner())
 }
@@ -84,14 +85,14 @@ func (p *Pool) WakeContext(ctx context.Context) error {
 type Budget struct {
 	// Pool is the most bytes that their pool held, outputs included.
 	Pool int64
-	// Driver is how much device memory outside the allocator grew meanwhile: the
-	// driver's own for the graphs, and any kernels loaded for them. Other users of
-	// the device distort it.
+	// Driver is how much the device memory in use outside the allocator grew during the
+	// captures. It covers the driver's own memory for the graphs, and any kernels loaded for
+	// them. Other users of the device distort it.
 	Driver int64
 }
 
-// Measure calls captures with a throwaway pool and returns what that cost. It then
-// closes the pool and its graphs, and frees their outputs.
+// Measure calls captures with a temporary pool, and returns how much memory the captures took.
+// It then closes the pool and its graphs, and frees their outputs.
 func Measure(a *alloc.Allocator, captures func(*Pool) error, options ...alloc.PoolOption) (budget Budget, err error) {
 	if err := fault.Require("the function", captures != nil); err != nil {
 		return Budget{}, err
