@@ -1,4 +1,5 @@
-// Package blame says why a request ran out of memory. The error and the report both give its verdict.
+// Package blame works out why a request ran out of memory. The out-of-memory error and the
+// report both use it, so that they name the same cause.
 package blame
 
 import (
@@ -24,7 +25,8 @@ const (
 	Budget        Cause = "budget"
 )
 
-// wording has what each cause says of its bytes, and the first thing to try.
+// wording has two texts for each cause: a clause with a %s for the bytes to blame, and the
+// first thing to try.
 var wording = map[Cause]struct{ because, remedy string }{
 	HugeRequest: {"it is larger than the whole limit of %s", "Check how the size was computed, or split the work into smaller requests."},
 	LiveData:    {"%s of live data left no room for it", "Keep less live, as with a smaller batch, or free buffers sooner."},
@@ -41,17 +43,18 @@ var wording = map[Cause]struct{ because, remedy string }{
 // Remedy returns a sentence that says what to try.
 func (c Cause) Remedy() string { return wording[c].remedy }
 
-// Barely is a share of memory so small that winning it back only puts a failure off.
+// Barely is the divisor for a negligible share of memory. Winning back less than 1/Barely of
+// the memory would only postpone a failure.
 const Barely = 20
 
-// Shortage is the arithmetic of a failure.
+// Shortage is a failure, with the figures that explain it.
 type Shortage struct {
 	snapshot.Failure
-	// Ceiling is the bound in bytes, or 0 if unknown. Others is what other code and processes had
-	// of it, and Unused what nobody had.
+	// Ceiling is the bound that the request ran into, in bytes, or 0 if unknown. Others is the
+	// part of it that other code and processes held, and Unused is the part that nobody held.
 	Ceiling, Others, Unused int64
 	Cause                   Cause
-	bytes                   int64 // that the cause accounts for
+	bytes                   int64 // the bytes that Cause accounts for
 }
 
 // Of works out the cause of a failure.
@@ -65,8 +68,9 @@ func Of(f snapshot.Failure) Shortage {
 		s.Cause, s.bytes = Budget, f.Budget
 		return s
 	}
-	// The allocator keeps idle memory when even that would not make a request fit. If
-	// it would have, then the request could not use it, so it was stranded.
+	// Idle memory at a failure is normal if it was too little for the request, since the
+	// allocator then keeps it. If it was enough, the request must have been unable to use it,
+	// so it counts as stranded.
 	if u := &s.Usage; s.Size <= s.Unused+u.Idle {
 		u.Stranded, u.Idle = u.Stranded+u.Idle, 0
 	}
@@ -75,7 +79,7 @@ func Of(f snapshot.Failure) Shortage {
 	return s
 }
 
-// Because returns the cause in words that follow "because", with its bytes as size formats them.
+// Because returns the cause, worded to follow "because". size formats the bytes.
 func (s Shortage) Because(size func(int64) string) string {
 	return fmt.Sprintf(wording[s.Cause].because, size(s.bytes))
 }
@@ -97,7 +101,7 @@ func (s Shortage) worst() suspect {
 		return suspect{HugeRequest, s.Ceiling}
 	}
 	suspects := []suspect{{Graphs, u.Held + u.Scratch}, {PendingFrees, u.Pending}, {Fragmentation, u.Stranded}}
-	if s.Others > (u.Reserved+s.Others)/Barely { // less is the CUDA context, which every program has
+	if s.Others > (u.Reserved+s.Others)/Barely { // a smaller share is just the CUDA context, which every program has
 		suspects = append(suspects, suspect{OtherUsers, s.Others})
 	}
 	var all int64

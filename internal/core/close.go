@@ -12,11 +12,11 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Close waits for all work and gives everything back to the driver. If buffers
-// were still live, it returns the allocator as it was then.
+// Close waits for all work and gives everything back to the driver. If buffers were still
+// live, it returns a snapshot from just before their release.
 //
-// If ctx ends while work is still queued, nothing has changed. The releases can wait for
-// other code's streams too, so if it ends during those, they go on in the background.
+// If ctx ends while work is still queued, Close changes nothing. Releasing memory can also block, on
+// other code's streams. If ctx ends at that stage, the releases go on in the background.
 func (a *Allocator) Close(ctx context.Context) (*snapshot.Snapshot, error) {
 	if err := fault.RequireContext(ctx); err != nil {
 		return nil, err

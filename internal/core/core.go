@@ -82,8 +82,8 @@ func assemble(config Config, device *timeline.Device) *Allocator {
 	return a
 }
 
-// refusing stands in for a nil or zero allocator. It is closed from the start, so every
-// call fails with no check of its own.
+// refusing stands in for a nil or zero allocator. It is closed from the start, so every method
+// fails on it without needing a nil check.
 var refusing = sync.OnceValue(func() *Allocator {
 	a := assemble(Config{}, timeline.NewDevice(nil, 0, 0, nil))
 	a.heap.Inspect(func(st *heap.State) {
@@ -94,7 +94,8 @@ var refusing = sync.OnceValue(func() *Allocator {
 	return a
 })
 
-// OrRefusing returns a or, if Open did not make it, an allocator that refuses every call.
+// OrRefusing returns a if Open made it. For a nil or zero a, it returns an allocator that
+// refuses every call.
 func OrRefusing(a *Allocator) *Allocator {
 	if a == nil || a.heap == nil {
 		return refusing()
@@ -102,7 +103,7 @@ func OrRefusing(a *Allocator) *Allocator {
 	return a
 }
 
-// Of returns the allocator that a heap is part of, or nil for nil.
+// Of returns the allocator that h is part of, or nil if h is nil.
 func Of(h *heap.Heap) *Allocator {
 	if h == nil {
 		return nil
@@ -110,7 +111,8 @@ func Of(h *heap.Heap) *Allocator {
 	return h.Owner.(*Allocator)
 }
 
-// SleeperOf returns what puts a pool to sleep. For a nil or zero handle, that refuses every call.
+// SleeperOf returns the Sleeper of the handle's allocator. For a nil or zero handle, it
+// returns one that refuses every call.
 func SleeperOf(handle *heap.Handle) *sleep.Sleeper {
 	if p := handle.Pool(); p != nil {
 		return Of(p.Heap()).sleeper

@@ -9,7 +9,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// look returns what f sees under the heap's lock.
+// look calls f under the heap's lock, and returns its result.
 func look[T any](a *Allocator, f func(*heap.State) T) (seen T) {
 	a.heap.Inspect(func(st *heap.State) { seen = f(st) })
 	return seen
@@ -32,7 +32,8 @@ func (a *Allocator) Explain(f heap.Failure) error {
 	return a.config.Explainer.OutOfMemory(a, f)
 }
 
-// Check compares the allocator's separate sets of books. No other call may be in progress.
+// Check verifies that the allocator's counters agree with its segments and blocks. No other
+// call may be in progress.
 func (a *Allocator) Check() error {
 	return errors.Join(a.host.Check(), look(a, func(st *heap.State) error { return st.Check(a.beginSnapshot(st)()) }))
 }
@@ -53,7 +54,7 @@ func (a *Allocator) Snapshot() *snapshot.Snapshot {
 	return s
 }
 
-// beginSnapshot is [heap.State.BeginSnapshot] for all parts.
+// beginSnapshot is [heap.State.BeginSnapshot], with the graphs and pinned memory added.
 func (a *Allocator) beginSnapshot(st *heap.State) (finish func() *snapshot.Snapshot) {
 	device, host := st.BeginSnapshot(a.graphs.Describe(st)), a.host.Segments()
 	return func() *snapshot.Snapshot {
@@ -68,7 +69,7 @@ func (a *Allocator) SnapshotOf(ids []pools.ID) *snapshot.Snapshot {
 	return look(a, func(st *heap.State) *snapshot.Snapshot { return st.SnapshotOf(ids, a.graphs.DescribePools(st, ids)) })
 }
 
-// Outside returns the device memory that is not this allocator's, nor free.
+// Outside returns the bytes of device memory that other code and other processes hold.
 func (a *Allocator) Outside() (bytes int64, err error) {
 	err = a.heap.Exclusive(func(st *heap.State) (err error) {
 		_, bytes, err = st.DeviceUse()
@@ -77,7 +78,7 @@ func (a *Allocator) Outside() (bytes int64, err error) {
 	return bytes, err
 }
 
-// SetStacks takes the stack of one allocation in every, or of none.
+// SetStacks makes one in every so many allocations record its call stack. 0 turns that off.
 func (a *Allocator) SetStacks(every int) error {
 	if err := fault.NotNegative("the stack sampling interval", int64(every)); err != nil {
 		return err

@@ -5,7 +5,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// ProcessesOn returns who uses a device, or nil if that is not wholly known.
+// ProcessesOn returns the processes that use a device, or nil unless the monitor knows all of
+// them and their sizes.
 func ProcessesOn(monitor cuda.Monitor, device cuda.UUID) []snapshot.Process {
 	if monitor == nil {
 		return nil

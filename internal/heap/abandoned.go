@@ -8,17 +8,20 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A fleeting stream that has been destroyed can leave memory behind that only a wait for the
-// whole device sets free. A server with a stream for each request would slowly fill the device.
+// A fleeting stream is one that its owner may destroy without telling us. No event can be
+// recorded on it afterwards, so the memory that it leaves behind can be reused only after a
+// wait for the whole device. A server with a stream for each request would slowly fill the
+// device, so this file counts that memory and waits when there is enough.
 
-// abandoned is what such streams have left since the whole device last caught up with them.
+// abandoned counts the retired fleeting streams, and the bytes that they have left, since the
+// last wait for the whole device that covered them.
 type abandoned struct {
 	streams, bytes int64
 	last           timeline.Fence
 }
 
-// noteAbandoned counts the memory of a fleeting stream's retired caches that waits for the whole
-// device, or may come to.
+// noteAbandoned counts the retired caches of a fleeting stream that need a wait for the whole
+// device, or that may need one when their live buffers are freed.
 func (st *State) noteAbandoned(caches []*Cache) {
 	var bytes int64
 	for _, c := range caches {
@@ -36,8 +39,8 @@ func (st *State) noteAbandoned(caches []*Cache) {
 	}
 }
 
-// reclaimAbandoned waits on the host, which breaks no capture, once many streams have left some
-// memory or a few have left much. It drops the heap's lock meanwhile.
+// reclaimAbandoned waits for the whole device once many streams have left some memory, or a few have
+// left much. It waits on the host, since that breaks no capture, and drops the heap's lock meanwhile.
 func (st *State) reclaimAbandoned() error {
 	const many, few, parts = 64, 4, 256
 	a := st.abandoned

@@ -26,7 +26,7 @@ func (s Stream) Alloc(n int64) (Buffer, error) {
 	return s.Allocate(nil, arena.Request{N: n})
 }
 
-// TryAlloc is Alloc's fast path alone. It returns the zero Buffer where that does not serve.
+// TryAlloc is Alloc's fast path alone. It returns the zero Buffer if the request needs the slow path.
 func (s Stream) TryAlloc(n int64) Buffer {
 	if s.fast() && uint64(n-1) < blocks.MaxSize {
 		if ref, addr := s.state.cache.Alloc(n); ref != 0 {
@@ -86,8 +86,8 @@ func CheckSize(n int64) error {
 	return nil
 }
 
-// Allocate serves every kind of device allocation, with no fast path. With a nil
-// pool, the stream's state chooses one.
+// Allocate serves every kind of device allocation, with no fast path. If pool is nil, the
+// buffer comes from the stream's capture or lent work, or else from the default pool.
 func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 	part, err := s.Route()
 	if err != nil {
@@ -96,7 +96,8 @@ func (s Stream) Allocate(pool *Pool, request arena.Request) (Buffer, error) {
 	return s.AllocateIn(part, pool, request)
 }
 
-// AllocateIn is Allocate for a caller that has just asked [Stream.Route], which can take a driver call.
+// AllocateIn is Allocate for a caller that already has the result of [Stream.Route]. It saves
+// asking again, which can take a driver call.
 func (s Stream) AllocateIn(part Part, pool *Pool, request arena.Request) (Buffer, error) {
 	if err := CheckSize(request.N); err != nil || request.N == 0 {
 		return Buffer{}, err
@@ -107,7 +108,7 @@ func (s Stream) AllocateIn(part Part, pool *Pool, request arena.Request) (Buffer
 		loan = s.Loan()
 	}
 	b, err := s.serve(pool, part, loan, request, false)
-	if errors.Is(err, pages.ErrNoAddresses) { // a plain segment brings its own
+	if errors.Is(err, pages.ErrNoAddresses) { // cuMemAlloc needs none of our addresses
 		b, err = s.serve(pool, part, loan, request, true)
 	}
 	if err == nil && loan != nil {
@@ -162,8 +163,8 @@ func (s Stream) serve(pool *Pool, part Part, loan Loan, request arena.Request, p
 	return s.miss(c, request, part)
 }
 
-// allocAt serves a request that names its address. Like a trim, it waits only for work that needs a
-// wait for the whole device, since that would not be seen to end otherwise.
+// allocAt serves a request for a given address. Like a trim, it waits only for work that needs
+// a wait for the whole device, since nothing else would show that such work has finished.
 func (c *Cache) allocAt(request arena.Request) (b Buffer, err error) {
 	err = c.Pool.heap.Exclusive(func(st *State) (err error) {
 		region := &st.home

@@ -19,9 +19,10 @@ func (st *State) Await(ctx context.Context, work ...timeline.Fence) (err error) 
 	return cmp.Or(err, st.heap.Err())
 }
 
-// pause is how a demand waits for whichever memory comes first. It drops the heap's lock until one
-// of some fences has passed or, given none, until another call has made [State.progress]. It also
-// returns after so long, unless that is 0, and with an error if the demand's context ends.
+// pause drops the heap's lock and waits until more memory may be available. If work has
+// fences, it waits for the first of them to pass. Otherwise it waits for another call of
+// [State.progress], for no longer than most unless that is 0. It returns an error if the
+// demand's context ends.
 func (st *State) pause(d Demand, work timeline.Fences, most time.Duration) (err error) {
 	var timeout <-chan time.Time
 	if most > 0 {
@@ -43,21 +44,23 @@ func (st *State) pause(d Demand, work timeline.Fences, most time.Duration) (err 
 	return err
 }
 
-// progress wakes the demands that wait for memory which another call had to itself.
+// progress wakes the paused demands. It is called when a claim ends or a cuMemFree returns.
 func (st *State) progress() {
 	close(st.progressed)
 	st.progressed = make(chan struct{})
 }
 
-// A claim is memory that a request is waiting for on the host. It is kept in caches of
-// its own, or the streams that freed it could use it again, and the wait would be in vain.
+// A claim is freed memory that a request is waiting for on the host. The memory moves to
+// caches of the claim's own. Otherwise the streams that freed it could reuse it meanwhile, and
+// the wait would be in vain.
 type claim struct {
 	caches []*Cache
 }
 
-// awaitFreed waits on the host until some more freed memory can move, and reports whether
-// there was any to wait for. It is how pages get to a graph or a plain segment, since they
-// cannot be unmapped under running work. It ignores work that is beyond the horizon.
+// awaitFreed waits on the host until the work on some freed memory has finished, and reports
+// whether there was any to wait for. A graph or a plain segment can get other caches' busy
+// pages only this way, since pages cannot be unmapped under running work. It ignores the work
+// for which beyond is true: see [horizon].
 func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeline.Fence) bool) (waited bool, err error) {
 	var offers timeline.Offers
 	earliest, bytesOn := map[*timeline.Timeline]uint64{}, map[*timeline.Timeline]int64{}
@@ -77,7 +80,7 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 	for _, c := range givers {
 		c.Exclusive(func() { st.eachBusy(c, offer) })
 	}
-	if c := d.Cache; c != nil && c.InGraph() { // it gives nothing away, but can reuse its own blocks
+	if c := d.Cache; c != nil && c.InGraph() { // a graph's cache gives nothing away, but can reuse its own blocks
 		c.Exclusive(func() {
 			c.EachPending(func(bytes int64, others timeline.Fences, _ timeline.Fence) {
 				var work timeline.Fences
@@ -96,13 +99,13 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 		fences = append(fences, timeline.Fence{Line: line, Epoch: epoch})
 	}
 	fences.Sort()
-	// The whole device finishes no sooner than any of its streams.
+	// Prefer to wait for single streams, since the whole device finishes no sooner than any of them.
 	if narrow := slices.DeleteFunc(slices.Clone(fences), timeline.Fence.NeedsWholeDevice); len(narrow) > 0 {
 		fences = narrow
 	} else {
 		fences = fences[:1]
 		st.external.retries.Change(1)
-		_ = fences[0].Insist() // with no event, the wait stalls other threads' launches too
+		_ = fences[0].Insist() // if this records no event, the wait also stalls other threads' launches
 	}
 	slices.SortStableFunc(fences, func(x, y timeline.Fence) int { return cmp.Compare(bytesOn[y.Line], bytesOn[x.Line]) })
 	claim := st.claim(givers, d.Size, offers.Choose(need))
@@ -110,12 +113,13 @@ func (st *State) awaitFreed(d Demand, need int64, only *Pool, beyond func(timeli
 	return true, st.pause(d, fences, 0)
 }
 
-// claim sets aside up to about size bytes of the givers' holes that wait for chosen streams.
+// claim sets aside up to about size bytes of the givers' holes, taking only holes that wait
+// for the chosen streams.
 func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey]bool) *claim {
 	cl := &claim{}
 	st.claims = append(st.claims, cl)
 	for _, donor := range givers {
-		if donor.phase != Eager || donor.Role == Lent || !donor.Account.Awake() { // no other stream can use those
+		if donor.phase != Eager || donor.Role == Lent || !donor.Account.Awake() { // no other stream can use their memory
 			continue
 		}
 		var holes []arena.Hole
@@ -145,7 +149,8 @@ func (st *State) claim(givers []*Cache, size int64, chosen map[timeline.OfferKey
 	return cl
 }
 
-// endClaim makes a claim's memory anyone's, unless that has been done.
+// endClaim makes a claim's memory available to every request. It does nothing if the claim has
+// ended already.
 func (st *State) endClaim(cl *claim) {
 	if i := slices.Index(st.claims, cl); i >= 0 {
 		st.claims = slices.Delete(st.claims, i, i+1)
@@ -158,8 +163,9 @@ func (st *State) endClaim(cl *claim) {
 	}
 }
 
-// awaitClaim lets a request that began to wait earlier go first, and reports whether there
-// was one. That request's streams may be stuck, so in the end it loses its claim.
+// awaitClaim waits for an earlier request's claim to end, so that the earlier request goes
+// first, and reports whether there was such a claim. The streams that it waits for may be
+// stuck, so after State.patience awaitClaim ends the claim itself.
 func (st *State) awaitClaim(d Demand) (waited bool, err error) {
 	i := slices.IndexFunc(st.claims, func(cl *claim) bool { return len(cl.caches) > 0 })
 	if i < 0 {

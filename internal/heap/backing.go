@@ -21,7 +21,7 @@ type Backing interface {
 	Release(*State, *Cache, []segments.Span)
 }
 
-// Effort is the means that a backing may use.
+// Effort says how far a backing may go to place a request.
 type Effort struct {
 	// Grow allows new memory from the driver.
 	Grow bool

@@ -8,12 +8,14 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// borrow gives the borrower about need bytes of freed memory whose work is unfinished,
-// and has the device order the two uses.
+// borrow moves about need bytes of freed memory to the demand's cache, although work on that
+// memory is unfinished. It makes the borrowing stream wait for that work on the device, so the
+// host does not wait.
 func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error) {
 	c := d.Cache
-	// The lease may have ended while the heap's lock was dropped, and must not end now:
-	// a wait on a released stream is in no epoch, and could break another holder's capture.
+	// The lease may have ended while the heap's lock was dropped, and must not end during this
+	// call. No epoch would cover a wait queued on a released stream, and the wait could break
+	// the next holder's capture.
 	err = d.Borrower.While(func() (err error) {
 		if !c.Line().Frozen() {
 			c.Exclusive(func() {
@@ -30,9 +32,10 @@ func (st *State) borrow(d Demand, need int64, only *Pool) (took bool, err error)
 func (st *State) borrowFor(c *Cache, size, need int64, only *Pool) (took bool, err error) {
 	var offers timeline.Offers
 	var lenders []*Cache
-	// A stream that other code is capturing cannot be sealed, and so not waited for. A wait
-	// for a lane would pull the borrower into that capture. The whole device is sealed only
-	// once it has been chosen, since that can break a capture.
+	// Some work cannot be waited for. No event can be recorded on a stream that other code is
+	// capturing, and waiting for a lane (a stream's captured work) would pull the borrower
+	// into that capture. An event for the whole device can break a capture, so it is recorded
+	// only once that work has been chosen.
 	usable := func(f timeline.Fence) bool {
 		return f.Passed() || !f.Line.IsLane() && !f.Collective() && (f.NeedsWholeDevice() || f.Seal() == nil)
 	}

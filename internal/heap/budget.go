@@ -9,12 +9,13 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// A budget divides memory between elastic buffers and everything else. The working set is
-// the most that everything else needs to repeat a warm-up's steps. What it does not hold now
-// is kept for it: Available leaves that out, and no elastic buffer can take it.
+// A budget divides memory between elastic buffers and everything else. The working set is the
+// most memory that everything else needs to repeat the warm-up's steps. The part of the
+// working set that is not in use now is kept free: Available does not count it, and no elastic
+// buffer can take it.
 
-// Budget runs warmUp, makes its need the working set, and returns the memory that is left
-// for elastic buffers, with what they have now.
+// Budget runs warmUp, and takes the memory that it needed as the working set. It returns the
+// memory that is left for elastic buffers, including what they have already.
 func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, err error) {
 	if err := cmp.Or(fault.RequireContext(ctx), fault.Require("the function", warmUp != nil)); err != nil {
 		return 0, err
@@ -35,13 +36,14 @@ func (h *Heap) Budget(ctx context.Context, warmUp func() error) (bytes int64, er
 	return h.EndBudget(ctx)
 }
 
-// BeginBudget is the part of Budget before the warm-up. EndBudget or CancelBudget must follow, unless it fails.
+// BeginBudget is the part of Budget before the warm-up. If it succeeds, EndBudget or
+// CancelBudget must follow.
 func (h *Heap) BeginBudget(ctx context.Context) error {
 	return h.Exclusive(func(st *State) error {
 		if st.eagerPools.Meter() != nil {
 			return fmt.Errorf("%w: another budget is being made", fault.ErrBusy)
 		}
-		st.eagerPools.StartMeter() // keeps other calls out while settle drops the lock
+		st.eagerPools.StartMeter() // so that no other budget begins while settle drops the lock
 		if err := settle(ctx, st); err != nil {
 			st.stopMeters()
 			return err
@@ -58,7 +60,8 @@ func (h *Heap) EndBudget(ctx context.Context) (bytes int64, err error) {
 	h.Inspect(func(st *State) {
 		defer st.stopMeters()
 		if err = settle(ctx, st); err == nil {
-			// Lent work allocates in the graphs' memory, so all of that counts as transient.
+			// Lent work allocates in the graph pools' memory, so the allowance covers all of
+			// that memory too.
 			need := st.eagerPools.Meter().Need() + st.graphPools.Meter().Need()
 			bytes, err = setAside(st, need+allowance(need-st.eagerPools.Bytes()))
 		}
@@ -75,8 +78,9 @@ func (st *State) stopMeters() {
 	st.rewire()
 }
 
-// allowance returns what to add to the memory that a warm-up took and gave back. Other sizes,
-// or another order, leave other scraps at the ends of buffers.
+// allowance returns the margin to add for the transient bytes that a warm-up allocated and
+// freed. Real steps have other sizes or another order, and so waste different amounts at the
+// ends of buffers.
 func allowance(transient int64) int64 {
 	const parts, least = 128, 4 * pages.UnitSize
 	if transient == 0 {
@@ -95,7 +99,7 @@ func settle(ctx context.Context, st *State) error {
 		return err
 	}
 	st.SweepAll()
-	if st.store.Paged { // the working set is set aside in pages, which need the room of these segments
+	if st.store.Paged { // the working set is set aside as pages, so idle plain segments must make room
 		st.freeIdlePlain(0, 0)
 	}
 	if h.Asleep() {
@@ -104,9 +108,10 @@ func settle(ctx context.Context, st *State) error {
 	return h.Err()
 }
 
-// setAside changes the working set, and reserves it.
+// setAside changes the working set, reserves memory for it, and returns what is left for elastic buffers.
 func setAside(st *State, workingSet int64) (left int64, err error) {
-	// A warm-up has room to spare, and so gets large pages, which would strand memory later.
+	// Release the idle pages first. The warm-up had room to spare, so it got large pages,
+	// which would strand memory later.
 	promised := min(st.promised, st.store.Reserved())
 	st.Evict(st.store.Reserved())
 	st.store.Trim(0)

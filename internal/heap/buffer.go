@@ -28,7 +28,7 @@ type Buffer struct {
 // Size returns the length in bytes.
 func (b Buffer) Size() int64 { return b.size }
 
-// Addr returns the address with no check and no note of a use.
+// Addr returns the address. Unlike On, it neither checks the buffer nor notes a use.
 func (b Buffer) Addr() cuda.DevicePtr { return b.addr }
 
 // HostView returns the memory of a pinned or managed buffer, with no check that it is live.
@@ -52,12 +52,13 @@ func (b Buffer) Heap() *Heap {
 // Pool returns the pool of a buffer that is not empty.
 func (b Buffer) Pool() *Pool { return b.cache.Pool }
 
-// Undeclared reports whether the buffer is of a stream that has undeclared uses.
+// Undeclared reports whether the buffer belongs to a stream that has undeclared uses.
 func (b Buffer) Undeclared() bool {
 	return b.cache != nil && b.cache.direct != nil && b.cache.direct.Line.Undeclared
 }
 
-// Identity is equal for a buffer and all its views, and good for nothing else.
+// Identity returns a value that is equal for a buffer and all its views. It is only for
+// comparisons and map keys.
 func (b Buffer) Identity() Buffer { return Buffer{cache: b.cache, ref: b.ref &^ arena.View} }
 
 // Slice returns a view of size bytes from offset.
@@ -170,7 +171,7 @@ func (b Buffer) Free() error {
 	return b.FreeTagged(0)
 }
 
-// FreesFast reports whether a free concerns the arena alone.
+// FreesFast reports whether a free can take the fast path, which involves only the arena.
 func (c *Cache) FreesFast() bool { return c.observer == nil && c.device.Calm() }
 
 // FreeTagged is Free with no fast path, and with a tag for the history.
@@ -216,7 +217,8 @@ func (b Buffer) SetLabel(label string) error {
 	})
 }
 
-// A Block is a buffer's record in its cache, which lasts as long as a graph holds it.
+// A Block names a buffer's record in its cache. Unlike a Buffer, it stays valid after the
+// free, for as long as a graph holds it.
 type Block struct {
 	Cache *Cache
 	Index blocks.Index

@@ -10,11 +10,11 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Cache is an arena and its place in the heap.
+// Cache is an arena, with what the heap needs to know of it: its pool, role, backing and phase.
 type Cache struct {
 	device *timeline.Device
-	// direct is the stream on which a use needs no note: the cache's own, if the
-	// cache serves eager work.
+	// direct is the cache's own stream if the cache serves eager work, or nil. On need not
+	// record a use on that stream.
 	direct   *streamState
 	observer FreeObserver // may be nil
 	arena.Arena
@@ -22,7 +22,7 @@ type Cache struct {
 	// Pool pays for the cache's memory.
 	Pool *Pool
 	Role Role
-	// Graph numbers the tenant, and means nothing in a cache that has none.
+	// Graph is the tenant's id. It means nothing in a cache that has no tenant.
 	Graph   snapshot.GraphID
 	tenant  Tenant
 	backing Backing
@@ -32,7 +32,7 @@ type Cache struct {
 
 	// The heap's lock guards the rest.
 	asDonor   donorNotes
-	busyUntil timeline.Fences // what it waits for in donors.retiring
+	busyUntil timeline.Fences // the work that it waits for while it is in donors.retiring
 }
 
 // A Role is what a cache's memory is for.
@@ -48,7 +48,7 @@ const (
 	Lent                      // eager work that takes turns with a pool's launches
 )
 
-// HasTenant reports whether such a cache belongs to one graph, or to one pool's lent work.
+// HasTenant reports whether a cache with this role belongs to one graph, or to one pool's lent work.
 func (r Role) HasTenant() bool { return r >= Recorded }
 
 // A Tenant is the graph, or the lent work, that some caches belong to.
@@ -70,7 +70,7 @@ const (
 	Capturing               // it serves a capture, outside which its buffers cannot be used
 	Launchable              // its graph needs all of its memory, free or not
 	Claimed                 // it keeps memory for a request that waits on the host
-	Retired                 // nobody allocates from it, and it goes with its last buffer
+	Retired                 // nobody allocates from it, and it is removed once it is empty
 	Removed
 )
 
@@ -84,7 +84,7 @@ func (st *State) addCache(p *Pool, role Role, backing Backing, line *timeline.Ti
 	return c
 }
 
-// NewTenantCache returns a cache for one lane of a capture, or for a graph pool's lent work.
+// NewTenantCache returns a cache for one stream of a capture, or for a graph pool's lent work.
 func (st *State) NewTenantCache(p *Pool, tenant Tenant, role Role, id snapshot.GraphID, backing Backing, line *timeline.Timeline) *Cache {
 	c := st.addCache(p, role, backing, line)
 	if c.tenant, c.Graph = tenant, id; role != Lent {
@@ -172,7 +172,7 @@ func (c *Cache) LiveBuffers() (buffers []Buffer) {
 	return buffers
 }
 
-// LetGo undoes a Hold on a block, all of whose work is before last.
+// LetGo undoes a Hold on a block. The block can be reused once the fences in last have passed.
 func (c *Cache) LetGo(i blocks.Index, last timeline.Fences) {
 	c.Exclusive(func() { c.Unhold(i, last) })
 	c.tellObserver()
@@ -184,7 +184,7 @@ func (c *Cache) tellObserver() {
 	}
 }
 
-// TryLetGo is LetGo for a hold with no work, unless that would wait for the cache's lock.
+// TryLetGo is LetGo with no fences. It does nothing and returns false if the cache is locked.
 func (c *Cache) TryLetGo(i blocks.Index) (done bool) {
 	done = c.TryExclusive(func() { c.Unhold(i, nil) })
 	if done {

@@ -7,8 +7,8 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// Closing has three steps, between which the caller waits for the device and closes
-// the allocator's other parts.
+// Closing has three steps: Shut, AwaitCallers and Empty. Between them the caller waits for the
+// device and closes the allocator's other parts.
 
 // Shut makes every later call fail with cause, unless a capture, a launch or a call of Do is in progress.
 func (st *State) Shut(cause error) error {
@@ -16,7 +16,8 @@ func (st *State) Shut(cause error) error {
 	if err := h.Closed(); err != nil {
 		return err
 	}
-	// Such work shows itself and then looks at closing, in Admit, so one of the two sees the other.
+	// A launch or a Do marks itself as in progress and then reads closing, in Admit. Shut does
+	// the reverse, so at least one of the two sees the other.
 	h.closing.Store(true)
 	if err := st.checkIdle(); err != nil {
 		h.closing.Store(false)
@@ -45,7 +46,8 @@ func (st *State) checkIdle() error {
 	return nil
 }
 
-// Admit returns an error unless work that Shut can already see may go on.
+// Admit returns an error if the heap has closed or failed. The caller must first mark its work
+// as in progress, so that a later Shut sees it.
 func (h *Heap) Admit() error {
 	if h.closing.Load() { // Shut decides under the lock
 		return h.Exclusive(func(*State) error { return nil })
@@ -60,9 +62,9 @@ func (st *State) AwaitCallers() {
 	}
 }
 
-// Empty releases the pages and addresses, and forgets every pool. All work must have
-// finished. It returns the releases that may wait for the device, which the caller
-// makes without the lock.
+// Empty releases the pages and addresses, and forgets every pool. All work must have finished.
+// It returns the driver calls that may wait for the device, so that the caller can make them
+// without the lock.
 func (st *State) Empty() (releases []func() error) {
 	st.index.each(func(c *Cache) {
 		if sparse, ok := c.backing.(Sparse); ok {

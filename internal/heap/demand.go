@@ -10,7 +10,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A Demand is anything that needs device memory.
+// A Demand describes a need for device memory, such as an allocation, a reservation or a wake.
 type Demand struct {
 	// Size is the least memory that the job takes.
 	Size   int64
@@ -20,10 +20,12 @@ type Demand struct {
 	// Context, if set, ends a wait on the host.
 	Context context.Context
 
-	// Elastic means that it must leave what a budget keeps for other work.
+	// Elastic means that the memory is for an elastic buffer, and so must leave room for a
+	// budget's working set.
 	Elastic bool
 
-	// Cache is set if it is an allocation, and Borrower if the cache's stream may be made to wait for memory.
+	// Cache is set if the demand is an allocation. Borrower is set if the cache's stream may
+	// be made to wait, on the device, for other streams' freed memory.
 	Cache    *Cache
 	Borrower Stream
 }
@@ -32,13 +34,13 @@ type Demand struct {
 // tight, it uses as little memory as it can.
 type Job func(tight bool) error
 
-// Satisfy tries a demand's job, with ever dearer means until it succeeds. It drops the
-// heap's lock at times.
+// Satisfy runs a demand's job. If memory is short, it takes ever costlier steps to make room,
+// until the job succeeds or no step is left. It drops the heap's lock at times.
 func (st *State) Satisfy(d Demand, job Job) error {
 	return st.satisfy(d, job, func(_ Demand, shortage error) error { return shortage })
 }
 
-// satisfy is Satisfy with a last resort, for a shortage that no other step has ended.
+// satisfy is Satisfy, but calls lastResort if every other step has left the demand short.
 func (st *State) satisfy(d Demand, job Job, lastResort func(d Demand, shortage error) error) error {
 	if d.Context == nil {
 		d.Context = context.Background()
@@ -88,8 +90,9 @@ func (st *State) try(d Demand, job Job, tight bool) error {
 	return err
 }
 
-// Request is a demand that snapshots tell of, with the calls that made it. Taking
-// them costs little beside a failure or a growth, so it needs no setting.
+// Request records a demand and its call stack for snapshots: the latest to fail, or the one
+// that set the peak. Taking a stack costs little beside a failure or a growth, so it is done
+// even when stacks are off.
 type Request struct {
 	snapshot.Request
 	stack history.Stack
@@ -100,7 +103,7 @@ func (r *Request) record(d Demand) {
 	r.stack = history.Take(r.stack)
 }
 
-// Describe returns the request with its calls named.
+// Describe returns the request with its stack resolved to frames.
 func (r *Request) Describe() snapshot.Request {
 	described := r.Request
 	described.Site.Frames = r.stack.Frames()

@@ -7,26 +7,28 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Who gives memory to whom. A cache that has had a free is a donor, and its idle memory can
-// reach a request in four ways, cheapest first:
+// This file says how caches give memory to each other. A cache becomes a donor when a buffer
+// is freed in it. Work queued before the free may still be using the memory, so the memory can
+// reach another cache's request in four ways, cheapest first:
 //
 //	sweep.go        its work has finished, so it goes back to the backing for anyone
 //	neighbours.go   the requester's stream runs after that work anyway
 //	borrow.go       the requester's stream is made to wait for that work, on the device
 //	await.go        the host waits for that work, and then a sweep takes it
 //
-// Every miss uses the first two. The last two are for when memory is short, and wait
-// for as few streams as will do, since any stream may be stuck.
+// Every miss tries the first two. The last two are for when memory is short. They wait for as
+// few streams as possible, since any stream may be stuck.
 //
-// If the donor's stream has undeclared uses, "that work" is all that the device had at the
-// free. If the requester's has, all streams stand in for it. A cache's fences and
-// [timeline.Timeline.ForMemory] say so, and the four ways need nothing else.
+// If the donor's stream has undeclared uses, "that work" is all the work that the device had
+// at the free. If the requester's stream has undeclared uses, any stream may touch the new
+// buffer, so all streams must run after that work. A cache's fences and
+// [timeline.Timeline.ForMemory] express both rules, so the four ways need no special case.
 
-// donors is the part of State that lists them.
+// donors is the part of State that lists the donors.
 type donors struct {
-	// listed are the caches that may have something to give, and families the same by
-	// who could take it with no wait. A miss looks at these only, so its cost does not
-	// grow with the number of pools.
+	// listed are the caches that may have something to give. families has the same caches,
+	// grouped by who could take their memory with no wait. A miss looks only at these, so its
+	// cost does not grow with the number of pools.
 	listed   []*Cache
 	families map[family][]*Cache
 	// retiring are the listed caches that can give nothing until a closed graph's launches have finished.
@@ -43,7 +45,8 @@ type donors struct {
 
 func newDonors() donors { return donors{families: map[family][]*Cache{}, poller: timeline.Poller{}} }
 
-// A family is caches with one backing that serve one stream, or one capture.
+// A family is the key for a group of caches that have the same backing and serve the same
+// stream or capture.
 type family struct {
 	backing Backing
 	line    *timeline.Timeline
@@ -57,12 +60,14 @@ func familyOf(c *Cache) family {
 	return family{backing: c.backing, line: c.Line()}
 }
 
-// donorNotes are what the list remembers of one cache.
+// donorNotes are what sweeps remember about one cache.
 type donorNotes struct {
 	slackPolicy
-	// family is the one that the cache was listed in. A caller-ordered pool's cache may have changed its line since.
+	// family is the key under which the cache was listed. It is stored because a
+	// caller-ordered pool's cache changes its timeline during a capture.
 	family family
-	// nextLook is the first work to end under its holes, if too many are busy to list at every
-	// miss, or if they wait for the whole device, which can take long.
+	// nextLook, if set, is the oldest unfinished work on the cache's holes. Ordinary sweeps
+	// skip the cache until it has finished. It is set when too many holes are busy to list at
+	// every miss, or when they wait for the whole device, which can take long.
 	nextLook timeline.Fence
 }

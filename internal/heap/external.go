@@ -8,18 +8,21 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// This file has the calls for external buffers, which package arena describes.
+// This file has the calls for external buffers: those that the caller knows only by their
+// address, as a C program does. Package arena keeps their counts.
 
-// Externals returns the books of the heap's external buffers.
+// Externals returns the counters of the heap's external buffers.
 func (h *Heap) Externals() *arena.Externals { return h.state.index.shared.Externals }
 
-// KeepExternalsIn moves those books, before the heap has its first external buffer.
+// KeepExternalsIn makes the heap count its external buffers in books. It must be called before
+// the first such buffer is allocated.
 func (h *Heap) KeepExternalsIn(books *arena.Externals) { h.state.index.shared.Externals = books }
 
 // ErrBeyondMeans is the failure of a request that needs more than its [arena.Means].
 var ErrBeyondMeans = errors.New("gpumem: the request needs more than it was allowed")
 
-// Ordinary reports whether the buffer, which is not empty, is neither a graph's nor lent work's.
+// Ordinary reports whether the buffer belongs to a stream's own cache, and not to one graph or
+// to lent work. The buffer must not be empty.
 func (b Buffer) Ordinary() bool { return b.cache.direct != nil }
 
 // TryExternal returns an external buffer from the default pool, if a cached block serves it
@@ -55,7 +58,7 @@ func (h *Heap) LiveBuffers(p *Pool) (buffers []Buffer) {
 	return buffers
 }
 
-// externalCounts are what only the users of external buffers ask for.
+// externalCounts are the statistics that only the C interface reports.
 type externalCounts struct {
 	// retries counts the demands that waited on the host for the whole device, and hostWaits all such waits.
 	retries, hostWaits   pages.Counter
@@ -63,7 +66,7 @@ type externalCounts struct {
 	measuredAt           struct{ calls, reserved int64 }
 }
 
-// Layout is a gpumem_layout.
+// Layout has the fields of gpumem_layout, which capi/gpumem.h documents.
 type Layout struct {
 	Segments, Reserved, FreeBlocks, Stranded pages.Counter
 	DeviceWaits, DefaultBytes                int64
@@ -72,7 +75,9 @@ type Layout struct {
 // Layout returns how the reserved bytes are cut up.
 func (st *State) Layout() Layout {
 	e, buffers := &st.external, st.heap.Externals().Tallies(nil)[0].Buffers
-	// PyTorch asks at every memory_allocated, so among many blocks the calls since must pay for a new look.
+	// PyTorch calls this at every memory_allocated, and measuring is slow when there are many
+	// blocks. So with many, measure again only after one allocation or free for every 16
+	// blocks, or when the reserved bytes have changed.
 	const few = 256
 	calls := buffers.Added + buffers.Removed
 	count, since := buffers.Current+e.freeBlocks.Current, calls-e.measuredAt.calls

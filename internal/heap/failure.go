@@ -29,7 +29,7 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 		forWork = kept
 		f.Reason += fmt.Sprintf(", counting %dMiB that the budget keeps for other work", kept>>20)
 	}
-	if !d.Pool.account.SharesLimit(&st.defaultPool.account) { // the second limit does not bind it
+	if !d.Pool.account.SharesLimit(&st.defaultPool.account) { // the default limit (see SetDefaultLimit) does not apply to this pool
 		f.Stats.Limit = st.store.Limit()
 	}
 	countsAllPools := shortage == pages.DeviceFull || shortage == pages.OverLimit && f.Stats.Limit == st.store.Limit()
@@ -46,8 +46,8 @@ func (st *State) explain(d Demand, shortage pages.Shortage) (err error) {
 	return err
 }
 
-// keepFailure stores the figures of a failure for all later snapshots. It takes them from the
-// counters, since listing every block would stall a caller that tries again.
+// keepFailure stores the figures of a failure for later snapshots. It takes them from the counters,
+// since listing every block would be slow for a caller that catches the error and tries again.
 func (st *State) keepFailure(f Failure, shortage pages.Shortage, forWork, forGraphs int64) {
 	kept, stats := &snapshot.Failure{Request: snapshot.Request{Size: f.Requested}, DeviceFree: f.DeviceFree, Outside: f.Outside, Count: st.failures, Budget: forWork}, f.Stats
 	switch shortage {

@@ -1,5 +1,5 @@
-// Package heap is the middle of the allocator: pools, their caches, and all that
-// happens when one cache alone cannot serve a request.
+// Package heap is the middle of the allocator: pools, their caches, and all that happens on a
+// miss, which is a request that one cache cannot serve alone.
 //
 // A [Pool] has a [Cache] for each stream. A cache is an arena, which serves hits
 // under a lock of its own, and a [Backing], which is where its memory comes from.
@@ -11,9 +11,11 @@
 //	demand.go     any need for memory; pressure.go has the steps when there is too little, and spill.go the last
 //	supply.go     what graphs, elastic buffers and sharing may do with pages; sleep.go has the same for sleep
 //
-// The heap knows what each cache's memory is for, by its [Role], and whether a pool sleeps. It does not
-// capture, launch or save anything. The packages that do build on it, and it calls them only
-// through [Captures], [Part], [Loan], [Tenant] and [Launcher].
+// The heap knows what each cache's memory is for, by its [Role], and whether a pool is asleep. It does
+// not capture or launch graphs, or save a sleeping pool's contents. Higher packages do that, and the
+// heap calls them only through [Captures], [Part], [Loan], [Tenant] and [Launcher].
+//
+// The glossary in docs/design.md defines words such as hole, fence, pending and held.
 package heap
 
 import (
@@ -35,7 +37,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Config is the heap's share of alloc.Config.
+// Config is the part of alloc.Config that the heap needs.
 type Config struct {
 	// Device is connected already.
 	Device          *timeline.Device
@@ -62,7 +64,8 @@ type Heap struct {
 	config  Config
 	finder  Finder
 	streams sync.Map // the streamState of each entry of Leases
-	// plainToKeep is how much of the idle plain segments to keep, if there is more, or 0.
+	// plainToKeep is how many bytes of idle plain segments to keep when there are too many,
+	// and otherwise 0. See noteOutgrown.
 	plainToKeep atomic.Int64
 	peersGraph  atomic.Bool
 	everSpilled atomic.Bool
@@ -81,12 +84,12 @@ type Heap struct {
 // State is all that the heap's lock guards. Only [Heap.Exclusive] and [Heap.Inspect]
 // hand it out, so a function that has one holds the lock. It must not be kept.
 type State struct {
-	// store is the physical memory, space the addresses, and home the range of them
-	// that all mapped caches share.
+	// store is the physical memory, and space is the reserved addresses. home is the range of
+	// addresses that all mapped caches share.
 	store pages.Store
 	space *pages.Space
 	home  place.Region
-	// annexes are further sets of stitched mappings over the home range.
+	// annexes are the caller-ordered pools' own sets of stitched mappings over the home range.
 	annexes []*place.Region
 	// index has the btree of all segments.
 	index *Index
@@ -100,25 +103,26 @@ type State struct {
 	// pools are those that are in use or still hold memory.
 	pools       map[pools.ID]*Pool
 	defaultPool *Pool
-	// graphPools and eagerPools count the bytes of all pools of each kind, but for elastic
-	// buffers. They have meters while a budget is being made.
+	// graphPools and eagerPools count the bytes of all pools of each kind, except for elastic
+	// buffers. They have meters while a budget is being measured.
 	graphPools, eagerPools pages.Account
-	// workingSet is how far a budget expects those two to grow together.
+	// workingSet is the most that a budget expects graphPools and eagerPools to hold together,
+	// or 0 with no budget.
 	workingSet int64
-	// patience is how long a demand waits for memory that an earlier demand has claimed, or that
-	// an open capture holds provisionally. Either may be stuck.
+	// patience is how long a demand waits for memory that an earlier demand has claimed, or
+	// that an open capture holds provisionally. The wait is bounded since either may be stuck.
 	patience   time.Duration
 	progressed chan struct{} // see pause
-	// past counts the calls of the pools that are gone.
+	// past keeps the counters of the pools that are gone.
 	past             arena.Counters
 	misses, failures int64
 	external         externalCounts
-	// peakRequest last raised the store's peak. failedRequest is the latest to fail, and
-	// latestFailure has the figures of that moment, or is nil.
+	// peakRequest is the request that last raised the store's peak, and failedRequest is the
+	// latest to fail. latestFailure has the figures from that failure, or is nil.
 	peakRequest, failedRequest Request
 	latestFailure              *snapshot.Failure
 	// log is the history, or nil. One allocation in stackEvery records its stack, and
-	// sparsestStacks is the most that stackEvery has been.
+	// sparsestStacks is the highest value that stackEvery has had.
 	log                        *history.Log
 	stackEvery, sparsestStacks int
 
@@ -224,8 +228,9 @@ func (st *State) DeviceUse() (free, outside int64, err error) {
 	return free, max(0, st.heap.Device.Total-free-st.store.Reserved()), nil
 }
 
-// Miniaturize lets a fuzzer with one goroutine meet everything on a tiny device. Pages become as
-// large as if there were so many times the room, no demand waits for another caller, and two trims count as frequent.
+// Miniaturize lets a single-goroutine fuzzer reach every path on a tiny device. Pages are
+// sized as if the device had roomScale times the room, no demand waits for another caller, and
+// two trims are enough to start a regrowth.
 func (st *State) Miniaturize(roomScale int64) {
 	st.store.ScaleRoom(roomScale)
 	st.patience, st.regrowth.eager = 0, true

@@ -9,7 +9,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// byAge yields holes of c, with those that look busy split into their older and newer parts.
+// byAge yields the given holes of c. It splits each hole that looks busy into parts by when
+// they were freed, since work on the older parts may have finished.
 func (st *State) byAge(c *Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
 	return func(yield func(arena.Hole) bool) {
 		for _, hole := range holes {
@@ -27,8 +28,8 @@ func (st *State) byAge(c *Cache, holes []arena.Hole) iter.Seq[arena.Hole] {
 	}
 }
 
-// holesByAge is byAge for all of c's holes. The caller holds c's lock, and lists no other
-// holes meanwhile.
+// holesByAge is byAge for all of c's holes. The caller holds c's lock, and must not list other
+// holes during the iteration, since the slices are reused.
 func (st *State) holesByAge(c *Cache) iter.Seq[arena.Hole] {
 	st.holes = c.Holes(st.holes[:0], c.Grain)
 	return st.byAge(c, st.holes)
@@ -42,9 +43,9 @@ func (c *Cache) holeBytes() (bytes int64) {
 	return bytes
 }
 
-// eachBusy calls f for each piece of c's freed memory that unfinished work keeps from
-// leaving it, with the fences of that work. It leaves out what waits for a collective,
-// since that may be waiting for us on another rank. The caller holds c's lock.
+// eachBusy calls f for each piece of c's freed memory that unfinished work may still use, with
+// the fences of that work. It skips memory that waits for a collective, since another rank may
+// be waiting for us before it joins that collective. The caller holds c's lock.
 func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 	var work timeline.Fences
 	report := func(bytes int64, others timeline.Fences, own timeline.Fence) {
@@ -59,7 +60,7 @@ func (st *State) eachBusy(c *Cache, f func(bytes int64, work timeline.Fences)) {
 	reportBlock := report
 	if sparse, ok := c.backing.(Sparse); ok {
 		sparse.EachLeaving(func(bytes int64, work timeline.Fences) { report(bytes, work, timeline.Fence{}) })
-		// The size of its one block is that of its addresses, not of its memory.
+		// An elastic buffer's one block spans all its addresses, so report the backed bytes instead.
 		reportBlock = func(_ int64, others timeline.Fences, own timeline.Fence) {
 			report(c.Sparse.Owned().Size(), others, own)
 		}
@@ -85,7 +86,8 @@ func (st *State) workOnIdle() (all timeline.Fences) {
 	return all
 }
 
-// isLeaving reports whether the cache has memory that was given back and is still mapped.
+// isLeaving reports whether c is an elastic buffer's cache with memory that was given back but
+// is still mapped.
 func isLeaving(c *Cache) bool {
 	return c.Role == Elastic && c.Sparse.IdleBytes() > 0
 }

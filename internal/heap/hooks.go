@@ -13,20 +13,20 @@ type Owner interface {
 	Explain(Failure) error
 }
 
-// Captures is all that the heap knows of graph captures. But for the last two methods, it is asked only
-// while a capture may be open.
+// Captures is all that the heap knows of graph captures. Except for the last two, its methods
+// are called only while a capture may be open.
 type Captures interface {
-	// Route says where the work of a stream goes now: to a part of a capture, or,
-	// if that is nil, to the device.
+	// Route returns the stream's part in an open capture, or nil if the stream's work runs on the device.
 	Route(*lease.Stream) (Part, error)
-	// Allocated is told of a new buffer that is not a capture's own, before its caller is.
+	// Allocated is told of each new buffer that is not a capture's own, before the buffer is
+	// returned to the user.
 	Allocated(Buffer)
 	// Freeing is told that a buffer is about to be freed, so that a capture can hold
 	// it. It must not wait for the heap's lock.
 	Freeing(Buffer)
 	// MayLetGo reports whether an open capture has held a freed buffer provisionally.
 	MayLetGo() bool
-	// LaunchesOver returns fences after the launches so far of the graphs that hold a block.
+	// LaunchesOver returns fences that follow all launches so far of the graphs that hold a block.
 	LaunchesOver(*State, Block) timeline.Fences
 	// CheckIdle fails if a capture or a launch is in progress.
 	CheckIdle(*State) error
@@ -38,14 +38,14 @@ type Part interface {
 	Cache(plain bool) (*Cache, error)
 	// Use notes that the stream's captured work uses a buffer.
 	Use(Buffer) error
-	// ReadNodes lets go of the freed buffers that the capture's nodes do not name. Only the
-	// goroutine that adds those nodes may call it.
+	// ReadNodes lets go of the freed buffers whose addresses appear in none of the capture's
+	// nodes. Only the goroutine that adds those nodes may call it.
 	ReadNodes()
 	// Context ends the capture's waits for memory. It may be nil.
 	Context() context.Context
 }
 
-// A Loan serves a running stream's allocations in place of the default pool.
+// A Loan serves a stream's allocations, in place of the default pool, while the stream runs lent work.
 type Loan interface {
 	// Cache returns the cache to allocate from.
 	Cache(plain bool) *Cache
@@ -93,7 +93,7 @@ func (s *streamState) route() (Part, error) {
 	return part, err
 }
 
-// readNodes lets the stream's capture, if it has one, read what a Do has added.
+// readNodes lets the stream's capture, if it has one, read the nodes that a call of Do has added.
 func (s *streamState) readNodes() {
 	if !s.heap.Device.Capturing() {
 		return

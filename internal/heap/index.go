@@ -40,16 +40,16 @@ func (x *Index) add(p *Pool, traits arena.Traits, line *timeline.Timeline) *Cach
 // A FreeObserver is told, with no arena's lock held, whenever a block may have become free.
 type FreeObserver interface{ Freed() }
 
-// NewHostCache returns a cache that is outside the heap's books, and that the caller
-// fills and empties. It has no stream, so every use counts as another stream's and
-// must finish before a block is reused. observer may be nil.
+// NewHostCache returns a cache of host memory. The heap does not count it, and the caller adds
+// and removes its segments. The cache has no stream, so every use counts as another stream's,
+// and must finish before a block is reused. observer may be nil.
 func (h *Heap) NewHostCache(x *Index, traits arena.Traits, observer FreeObserver) *Cache {
 	c := x.add(&Pool{heap: h}, traits, nil)
 	c.observer = observer
 	return c
 }
 
-// Drop closes a host cache whose one segment has an address. The caller holds the cache's lock.
+// Drop closes a host cache whose only segment contains p. The caller holds the cache's lock.
 func (x *Index) Drop(c *Cache, p cuda.DevicePtr) {
 	c.Close()
 	x.shared.Index.Delete(x.shared.Index.Find(p))
@@ -80,7 +80,7 @@ func (x *Index) each(f func(*Cache)) {
 // together runs f under the locks of all caches.
 func (x *Index) together(f func()) { arena.Together(slices.Collect(maps.Keys(x.caches)), f) }
 
-// Locate calls found, with the cache locked, if a live or parked block contains p.
+// Locate calls found, with the cache locked, if p is in a block that is live, pending or held.
 func (x *Index) Locate(p cuda.DevicePtr, found func(*Cache, blocks.Index)) {
 	s := x.shared.Index.Find(p)
 	if s == nil || x.caches[s.Owner.Arena] == nil {

@@ -7,19 +7,20 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Launcher is a graph.
+// Launcher is a graph, as the heap sees it.
 type Launcher interface {
-	// Launches returns fences after its launches so far. It takes only leaf locks.
+	// Launches returns fences that follow all its launches so far. It takes only leaf locks.
 	Launches() timeline.Fences
 }
 
-// keepers are the graphs that may reach any buffer of one pool, also one that is younger
-// than they are. A buffer that is freed there is reused only after their launches so far.
+// keepers are the graphs that may use any buffer of one pool, even a buffer allocated after their
+// capture. A buffer that is freed in the pool is reused only after the keepers' launches so far.
 type keepers struct {
-	mu     sync.Mutex // taken under an arena's
+	mu     sync.Mutex // taken under an arena's lock
 	graphs []Launcher
-	closed timeline.Fences // after the launches of those that have gone
-	// watching means that the pool's caches ask at each free. The heap's lock guards it.
+	closed timeline.Fences // follows the launches of the keepers that have closed
+	// watching means that the pool's caches ask for the keepers' launches at each free. The
+	// heap's lock guards it.
 	watching bool
 }
 
@@ -33,8 +34,8 @@ func (*State) AddKeeper(p *Pool, g Launcher) {
 	k.graphs = append(k.graphs, g)
 }
 
-// RemoveKeeper says that a graph which may have used any of a pool's memory is gone, and that its
-// launches are all before last. In a caller-ordered pool, that is every graph of the pool.
+// RemoveKeeper says that a graph which may have used any of a pool's memory has closed, and that last
+// follows all its launches. Every graph of a caller-ordered pool calls it for that pool.
 func (*State) RemoveKeeper(p *Pool, g Launcher, last timeline.Fences) {
 	k := &p.keepers
 	k.mu.Lock()
@@ -43,14 +44,15 @@ func (*State) RemoveKeeper(p *Pool, g Launcher, last timeline.Fences) {
 	k.closed.Merge(last)
 }
 
-// LaunchesOver returns fences after the launches so far of every graph that may use a buffer.
+// LaunchesOver returns fences that follow all launches so far of the graphs that may use a buffer.
 func (st *State) LaunchesOver(b Buffer) timeline.Fences {
 	fences := b.Pool().Launches()
 	fences.Merge(st.heap.Captures.LaunchesOver(st, Block{b.cache, b.Record()}))
 	return fences
 }
 
-// Launches returns fences after the launches so far of the pool's keepers, present and past. It implements [arena.Readers].
+// Launches returns fences that follow all launches so far of the pool's keepers, present and
+// past. It implements [arena.Readers].
 func (p *Pool) Launches() (fences timeline.Fences) {
 	k := &p.keepers
 	k.mu.Lock()
@@ -62,8 +64,8 @@ func (p *Pool) Launches() (fences timeline.Fences) {
 	return fences
 }
 
-// AllWork returns fences after the queued work that may touch the pool's memory, but for the
-// launches of live graphs that are not its keepers. The caller holds the heap's lock.
+// AllWork returns fences that follow the queued work that may touch the pool's memory. It leaves out
+// the launches of live graphs that are not the pool's keepers. The caller holds the heap's lock.
 func (p *Pool) AllWork() timeline.Fences {
 	fences := p.Launches()
 	fences.Merge(p.heap.peersWork())
@@ -74,7 +76,8 @@ func (p *Pool) AllWork() timeline.Fences {
 	return fences
 }
 
-// PeerWork returns fences after the noted work of other devices' streams on the heap's memory.
+// PeerWork returns fences that follow the uses of the heap's memory that other devices'
+// streams have declared.
 func (st *State) PeerWork() (work timeline.Fences) {
 	for _, p := range st.pools {
 		work.Merge(p.AllWork())

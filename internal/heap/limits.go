@@ -12,7 +12,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// withAmount is Exclusive for a call that takes an amount.
+// withAmount is Exclusive, but first refuses a negative amount.
 func withAmount(h *Heap, what string, amount int64, f func(*State) error) error {
 	if err := fault.NotNegative(what, amount); err != nil {
 		return err
@@ -26,8 +26,8 @@ func (h *Heap) Trim(keep int64) (released int64, err error) {
 	return trimTo(h, keep, false, 0, pools.Default)
 }
 
-// TrimPatiently is Trim that waits for any work on idle memory. Neither waits during a capture.
-// It takes anchored memory only from the pools that ask for the trim.
+// TrimPatiently is like Trim, but waits for any work on idle memory. Neither waits during a
+// capture. It releases anchored memory only from the pools in asking.
 func (h *Heap) TrimPatiently(keep int64, tag uint64, asking ...pools.ID) (released int64, err error) {
 	return trimTo(h, keep, true, tag, asking...)
 }
@@ -58,7 +58,7 @@ func trimAndWait(st *State, keep int64, patient bool) (released int64, err error
 	if done() || h.Err() != nil || h.Device.Capturing() || !patient && h.Device.UnseenWork().Line == nil {
 		return released, h.Device.Failure()
 	}
-	for range 2 { // a pending block that the first wait releases may take a new stamp
+	for range 2 { // twice, since a pending block that the first wait releases may get a new stamp to wait for
 		work := slices.DeleteFunc(append(st.workOnIdle(), st.workOnHost()...), func(f timeline.Fence) bool {
 			return !f.NeedsWholeDevice() && (!patient || f.Seal() != nil) // other code may be capturing its stream
 		})
@@ -87,8 +87,8 @@ func trim(st *State, keep int64) (released int64) {
 // SetLimit changes the limit, and trims towards it.
 func (h *Heap) SetLimit(bytes int64) error { return h.setLimit((*pages.Store).SetLimit, bytes) }
 
-// SetDefaultLimit is SetLimit for a second limit, which leaves out the named eager pools. PyTorch's memory
-// fraction is one: CuPy's arrays do not count towards it.
+// SetDefaultLimit sets a second limit, which covers the default pool and the graph pools but not the
+// named eager pools. It serves PyTorch's memory fraction, towards which CuPy's arrays must not count.
 func (h *Heap) SetDefaultLimit(bytes int64) error {
 	return h.setLimit((*pages.Store).SetDefaultLimit, bytes)
 }
@@ -119,7 +119,7 @@ func (h *Heap) SetHeadroom(bytes int64) error {
 func (h *Heap) Reserve(total int64) error {
 	return withAmount(h, "the size to reserve", total, func(st *State) error {
 		store := &st.store
-		if limit := store.LimitFor(nil); total <= limit { // which need not be whole units
+		if limit := store.LimitFor(nil); total <= limit { // the limit need not be whole units, and rounding up must not pass it
 			total = min(total, limit&^(pages.UnitSize-1))
 		}
 		st.promised = max(st.promised, total)
@@ -183,12 +183,13 @@ func available(st *State, p *Pool) (int64, error) {
 	}
 	st.SweepAll()
 	bytes, err := unowned(st, &p.account)
-	own := anchoredBytes(p) // which its own requests can have
+	own := anchoredBytes(p) // the pool's own requests can have these
 	bytes += own + st.store.SetAside(&p.account) - st.keptForWork()
 	return max(0, min(bytes-own, p.account.Room())+own) &^ (pages.UnitSize - 1), err
 }
 
-// unowned returns the memory that no pool holds and that payer, which may be nil, can have, in whole units.
+// unowned returns how much memory payer could get without taking any from a pool, in whole
+// units. payer may be nil.
 func unowned(st *State, payer *pages.Account) (int64, error) {
 	underLimit, onDevice, err := st.store.Room(payer)
 	if err != nil {
@@ -197,7 +198,7 @@ func unowned(st *State, payer *pages.Account) (int64, error) {
 	return max(0, min(underLimit, surelyFree(onDevice))+st.store.Spare(nil)+idleBytes(st)) &^ (pages.UnitSize - 1), nil
 }
 
-// surelyFree leaves the driver the part of what it calls free that it needs for page tables.
+// surelyFree returns the driver's figure for free memory, less what the driver needs for page tables.
 func surelyFree(onDevice int64) int64 { return onDevice - 32<<20 - onDevice/4096 }
 
 // idleBytes returns the size of the pages and plain segments that no cache owns.

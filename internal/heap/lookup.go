@@ -12,14 +12,16 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// A Finder remembers, for each unit of addresses, the cache that last had a buffer begin there. So a
-// buffer is found by its address with no heap's lock, and among the buffers of any number of heaps.
-// It is never told when memory moves: the cache itself has the last word.
+// A Finder maps each 2 MiB unit of addresses to the cache that last had a buffer start there.
+// It finds a buffer by its address without a heap's lock, and can serve any number of heaps.
+// Its entries are only hints, since it is not told when memory moves: the cache itself
+// confirms each one.
 type Finder struct {
 	leaves [finderWidth]atomic.Pointer[[finderWidth]atomic.Pointer[Cache]]
 }
 
-// finderWidth gives each unit of a 47-bit address space a place of its own.
+// finderWidth is the size of each of the table's two levels. It gives every unit of a 47-bit
+// address space its own entry.
 const finderWidth = 1 << 13
 
 // Near returns the cache that may have a buffer at p, or nil.
@@ -55,7 +57,7 @@ func (f *Finder) Find(p cuda.DevicePtr) (b Buffer) {
 	return b
 }
 
-// FreeFast frees the buffer that starts at p if that concerns its arena alone, and reports whether it did.
+// FreeFast frees the buffer that starts at p if the fast path can, and reports whether it did.
 func (f *Finder) FreeFast(p cuda.DevicePtr, how arena.Freeing) bool {
 	c := f.Near(p)
 	return c != nil && c.FreesFast() && c.FreeAddress(p, how)

@@ -12,11 +12,12 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Managed memory is used by the host and the device at one address, and the driver moves
-// it to whichever touches it.
+// Managed memory has the same address on the host and the device, and the driver moves each
+// page to the side that touches it.
 //
 // It comes in whole segments, as plain memory does. Advice applies to pages, which buffers
-// share and reuse, so it belongs to a pool and is given whenever a segment joins one.
+// share and reuse. Advice is therefore a property of the pool, and is applied to each segment
+// when it joins the pool.
 
 // Advice is a set of hints, which package alloc documents.
 type Advice uint8
@@ -72,7 +73,8 @@ func (b Managed) Place(st *State, c *Cache, request arena.Request, effort Effort
 
 // advise gives a segment the backing's advice, in place of any that it had.
 func (b Managed) advise(d *timeline.Device, span segments.Span) error {
-	// Other devices get all managed memory at each launch, and refuse advice about themselves.
+	// A device that cannot move pages on demand gets all managed memory at each launch, and
+	// refuses advice about itself.
 	if onDemand, err := has(d, cuda.AttrConcurrentManagedAccess); !onDemand {
 		return err
 	}

@@ -48,7 +48,7 @@ func HostBytes(ctx context.Context, b Buffer) ([]byte, error) {
 	var work timeline.Fences
 	err := fault.RequireContext(ctx)
 	if h := b.Heap(); h != nil && err == nil {
-		err = h.Exclusive(func(st *State) error { // so that no graph hands its launches to the block meanwhile
+		err = h.Exclusive(func(st *State) error { // locked, so that no graph closes and moves its fences to the block between these two reads
 			work = st.LaunchesOver(b)
 			return with(b, func(c *Cache, i blocks.Index) { c.WorkOn(i, &work) })
 		})

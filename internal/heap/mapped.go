@@ -29,7 +29,7 @@ func (mapped) Place(st *State, c *Cache, request arena.Request, effort Effort) (
 	return st.placeAtHome(&st.home, c, request, effort)
 }
 
-// placeAtHome is [Backing.Place] in a region of the home range: home, or one of annexes.
+// placeAtHome is [Backing.Place] in a region of the home range: st.home, or one of st.annexes.
 func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Request, effort Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight, MaxTails: st.regrowth.maxTails}
 	job.Regrowing = region == &st.home && st.regrowing(c)
@@ -41,7 +41,7 @@ func (st *State) placeAtHome(region *place.Region, c *Cache, request arena.Reque
 		}
 	}
 	ref, err := region.Place(job)
-	if errors.Is(err, pages.OverPoolLimit) { // its own holes, and pages cut to fit, may still do
+	if errors.Is(err, pages.OverPoolLimit) { // the cache's own holes, and new pages cut to fit, may still serve
 		job.OwnOnly = true
 		return region.Place(job)
 	}
@@ -58,7 +58,8 @@ func (mapped) Release(st *State, c *Cache, spans []segments.Span) {
 	}
 }
 
-// homeSource gives the home range pages, which pools pay for as they own them.
+// homeSource gives pages to the home range. It charges no pool, since a pool is charged when
+// its cache takes the units.
 type homeSource struct {
 	st    *State
 	payer *pages.Account
@@ -82,8 +83,8 @@ func (s intactSource) Take(lengths []int64, largest int64) ([]*pages.Page, error
 	return s.st.store.TakeIntact(lengths, largest, s.payer)
 }
 
-// releasable returns the cached bytes that fill whole pages or whole plain segments, in one
-// pool or, for nil, anywhere. The rest are stranded.
+// releasable returns the cached bytes that fill whole pages or whole plain segments, and so could go
+// back to the driver. The rest are stranded. It counts one pool or, if only is nil, the whole heap.
 func (st *State) releasable(only *Pool) (bytes int64) {
 	home := st.home.Range
 	var free pages.Units
@@ -112,8 +113,8 @@ func (st *State) releasable(only *Pool) (bytes int64) {
 	return bytes
 }
 
-// Evict unmaps at least so many bytes of the home range's idle pages, or all of
-// them, from the top down. They become the store's spare pages.
+// Evict unmaps idle pages of the home range, highest addresses first, until it has unmapped
+// the given bytes or none is left. They become the store's spare pages.
 func (st *State) Evict(bytes int64) { st.releaseHome(st.home.Range.LastIdle(bytes)) }
 
 func (st *State) releaseHome(bindings []pages.Binding) {
@@ -128,7 +129,7 @@ func (st *State) releaseHome(bindings []pages.Binding) {
 	st.store.Put(pages.Pages(bindings)...)
 }
 
-// growHome adds size bytes of pages, none above largest, that no cache owns.
+// growHome adds size bytes of idle pages to the home range. No page is larger than largest.
 func (st *State) growHome(size, largest int64) error {
 	r := st.home.Range
 	runs, err := r.Vacancies(pages.UnitsFor(size))

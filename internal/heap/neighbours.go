@@ -15,9 +15,10 @@ func givesTo(c, other *Cache) bool {
 	return c != other && c.backing == other.backing && c.Graph == other.Graph && c.phase != Claimed && c.Role != CallerOrdered && c.Account.Awake() && !anchored(c)
 }
 
-// neighbours returns the caches whose unfinished memory c may be able to take with no wait: its
-// own family, and those of the streams that its stream has waited for. Unless asked for all, it
-// keeps to the latest few of each. The slice is good until the next call.
+// neighbours returns the caches whose freed memory c may be able to take with no wait, even
+// while work on it is unfinished. They are c's own family, and the families of the streams
+// that c's stream has waited for. Unless all is set, it returns only the latest few of each
+// family. The slice is valid until the next call.
 func (st *State) neighbours(c *Cache, all bool) []*Cache {
 	latest := func(key family) []*Cache {
 		members := st.families[key]
@@ -40,8 +41,9 @@ func (st *State) neighbours(c *Cache, all bool) []*Cache {
 	return st.near
 }
 
-// takeHoles moves about size bytes of donor's holes to c, largest first. It takes those
-// that c's stream may use at once, or that wait lets it use. The caller holds c's lock.
+// takeHoles moves about size bytes of donor's holes to c, largest first. It takes a hole if
+// c's stream already follows the hole's work. Otherwise it calls wait, if that is set, and
+// takes the hole if wait has made the stream follow that work. The caller holds c's lock.
 func (st *State) takeHoles(c, donor *Cache, size int64, wait func(timeline.Fence) bool) (took int64) {
 	donor.Exclusive(func() {
 		donor.Drain()
@@ -54,7 +56,7 @@ func (st *State) takeHoles(c, donor *Cache, size int64, wait func(timeline.Fence
 				continue // c's hits would split its pages
 			}
 			if wait == nil && hole.Class != blocks.Small && place.NeedsFinePage(&c.Arena, size) {
-				continue // it may be on large pages, so c would take hole after hole in vain
+				continue // c needs a small page and this hole may be on large ones, so c would take hole after hole in vain
 			}
 			class := blocks.Large
 			if c.Whole {

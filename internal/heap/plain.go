@@ -77,11 +77,11 @@ func (st *State) idleOf(kind snapshot.SegmentKind) *place.IdlePlain {
 	return &st.idlePlain
 }
 
-// noteOutgrown is called when no idle segment could serve a request of size bytes. Where
-// requests keep growing, such segments would pile up until the device is full, so it sets
-// a bound on them.
+// noteOutgrown is called when no idle segment could serve a request of size bytes. If requests
+// keep growing, idle segments that are too small would pile up until the device is full, so it
+// sets a bound on them for shedOutgrown to enforce.
 func (st *State) noteOutgrown(c *Cache, size int64) {
-	// Once there is a bound, there may be too many to count at every miss.
+	// Skip the count if a bound is set already, since there may be too many holes to count at every miss.
 	if keep := max(size, 2*place.PlainPiece, st.store.Reserved()/8); st.heap.plainToKeep.Load() > 0 || st.idleWhole()+c.holeBytes() > keep {
 		st.heap.plainToKeep.Store(keep)
 	}

@@ -22,9 +22,10 @@ type PoolOptions struct {
 	ReadOnly         bool
 	// Managed, if set, is the backing of a pool of managed memory.
 	Managed *Managed
-	// ExternalBytes, if set, counts the bytes of its external buffers. Several pools may share it.
+	// ExternalBytes, if set, counts the bytes of the pool's external buffers. Several pools
+	// may share one counter.
 	ExternalBytes *atomic.Int64
-	// StandsFor, if set, is the pool whose requests it serves during a capture.
+	// StandsFor, if set, is the pool whose requests the new pool serves during a capture.
 	StandsFor *Pool
 }
 
@@ -39,7 +40,7 @@ type Pool struct {
 	Plain, Sleepable bool
 	heap             *Heap
 	first            *pools.Ref // its first handle, released or not; nil for the default pool
-	// Role is that of its streams' caches: Ordinary or CallerOrdered.
+	// Role is the role of its streams' caches: Ordinary or CallerOrdered.
 	Role Role
 	// ReadOnly means that its bytes seldom change, so that its host copy is worth keeping between sleeps.
 	ReadOnly bool
@@ -52,7 +53,7 @@ type Pool struct {
 
 	// These are guarded by the heap's lock.
 	account pages.Account
-	// past counts the calls of its caches that are gone.
+	// past keeps the counters of its caches that are gone.
 	past    arena.Counters
 	keepers keepers
 	saved   int64 // the bytes of its contents on the host
@@ -60,7 +61,7 @@ type Pool struct {
 	dead    bool // its use count has reached 0
 	// unanchored counts the shortages and trims that may now take its anchored memory.
 	unanchored int
-	// keepsPages means that some of its pages had to stay at its last sleep.
+	// keepsPages means that some of its pages had to stay on the device at its last sleep.
 	keepsPages bool
 }
 
@@ -70,8 +71,8 @@ type Handle struct {
 	use  *pools.Ref
 }
 
-// NewPool makes a pool and returns its first handle. Its options are defaults,
-// changed by each of traits.
+// NewPool makes a pool and returns its first handle. The pool's options are defaults with each
+// of traits applied.
 func NewPool[Option ~func(*PoolOptions)](h *Heap, name string, kind snapshot.PoolKind, defaults PoolOptions, traits []Option) (handle *Handle, err error) {
 	var asked PoolOptions
 	for _, apply := range traits {
@@ -135,7 +136,8 @@ func (st *State) newPool(first *pools.Ref, name string, kind snapshot.PoolKind, 
 
 // backing returns where the pool's eager caches get their memory.
 func (p *Pool) backing(plain bool) Backing {
-	// A backing of whole segments needs no other to fall back on.
+	// The caller asks for plain when addresses have run out. A backing of whole segments needs
+	// none of ours, so it serves then too.
 	if p.special != nil && (!plain && !p.Plain || p.special.Traits(p).Whole) {
 		return p.special
 	}
@@ -154,7 +156,8 @@ func (p *Pool) SleepState() pages.SleepState { return p.account.SleepState() }
 // ID returns the pool's id.
 func (p *Pool) ID() pools.ID { return p.account.Pool }
 
-// Counts returns the pool's uses. The allocator is the default pool's one handle.
+// Counts returns the pool's use counts. The default pool always has one handle, which stands
+// for the allocator.
 func (p *Pool) Counts() pools.Counts {
 	if p.first == nil {
 		return pools.Counts{pools.Handle: 1}
@@ -176,7 +179,7 @@ func (p *Pool) EachCache(f func(*Cache)) {
 // FreeBlocks returns the number of the pool's free blocks. The caller holds the heap's lock.
 func (p *Pool) FreeBlocks() (count int64) {
 	p.EachCache(func(c *Cache) {
-		if c.Role != Elastic { // whose one block is only addresses once it is free
+		if c.Role != Elastic { // a freed elastic buffer's block is only addresses
 			count += int64(c.FreeBlocks())
 		}
 	})
@@ -227,7 +230,7 @@ func (p *Handle) Pool() *Pool {
 // Heap returns the pool's heap.
 func (p *Pool) Heap() *Heap { return p.heap }
 
-// PoolIn returns the pool of an open handle, which must be of h.
+// PoolIn returns the handle's pool. It fails unless the handle is open and the pool belongs to h.
 func (p *Handle) PoolIn(h *Heap) (*Pool, error) {
 	switch {
 	case p.zero():
@@ -240,8 +243,8 @@ func (p *Handle) PoolIn(h *Heap) (*Pool, error) {
 	return p.pool, nil
 }
 
-// Exclusive runs f under the heap's lock, unless the handle cannot be used. Handles
-// are closed under that lock, so this one stays open unless f drops it.
+// Exclusive runs f under the heap's lock, unless the handle cannot be used. Handles are closed
+// under that lock, so the handle stays open unless f drops the lock.
 func (p *Handle) Exclusive(f func(*State, *Pool) error) error {
 	if p.zero() {
 		return errNoPool
@@ -280,7 +283,7 @@ func (p *Handle) Share() (other *Handle, err error) {
 // CloseHandle drops the count of an open handle.
 func (st *State) CloseHandle(p *Handle) { st.Release(p.pool, p.use) }
 
-// HeldUnderName returns the bytes of the pools of a name, open or not, and their ids.
+// HeldUnderName returns the total bytes and the ids of the pools with the given name, open or closed.
 func (st *State) HeldUnderName(name string) (bytes int64, ids []pools.ID) {
 	for id, p := range st.pools {
 		if p.Name == name && p != st.defaultPool {

@@ -9,18 +9,19 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// relieve tries a demand until it succeeds or no step is left. The steps are, cheapest first:
+// relieve tries a demand's job until it succeeds or no step is left. The steps to make room
+// are, cheapest first:
 //
-//  1. It gives up at once if the request cannot fit, whatever finishes.
-//  2. It reshapes memory whose work has finished.
+//  1. It gives up at once if the request would not fit even after all work has finished.
+//  2. It releases idle memory whose work has finished, to map it again in another shape.
 //  3. It borrows freed memory, and makes the requesting stream wait on the device.
 //  4. It waits on the host for freed memory.
-//  5. It lets buffers share the intact pages that it could not wait for.
+//  5. It lets buffers share the intact pages that it could not wait for (see splitIntact).
 //  6. It releases idle plain segments.
 //  7. It gives open captures a moment to let go of what other streams have freed.
 //  8. It calls the user's hook, and starts again if that freed something.
 func relieve(st *State, d Demand, job Job) error {
-	st.regrowth.until = 0 // fit comes before speed
+	st.regrowth.until = 0 // stop growing in large pages, since fitting matters more than speed
 	hook := st.heap.config.OnOutOfMemory
 	hookHelps, waits, captures := hook != nil, horizon{}, grace{}
 	for {
@@ -61,7 +62,7 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 	if d.Size > all { // a hopeless request must neither stall nor empty the cache
 		return false, nil
 	}
-	need := d.Size - (all - busy) // of the memory that unfinished work may still use
+	need := d.Size - (all - busy) // how much must come from memory that unfinished work may still use
 	if need <= 0 && reshapeIdle(st, only) {
 		return true, nil
 	}
@@ -95,11 +96,12 @@ func makeRoom(st *State, d Demand, only *Pool, waits *horizon) (progress bool, e
 	if st.leavingPlain == 0 {
 		return false, nil
 	}
-	return true, st.pause(d, nil, 0) // until then that memory is neither idle nor gone
+	return true, st.pause(d, nil, 0) // another call is in cuMemFree, so wait for that memory
 }
 
-// A horizon bounds a demand's waits on the host. Busy streams go on freeing memory, so a
-// demand that seems to fit and never does could otherwise wait for ever.
+// A horizon limits a demand's waits on the host to the work that was queued when it first
+// looked. Busy streams go on freeing memory, so a demand that always seems about to fit could
+// otherwise wait for ever.
 type horizon struct {
 	epochs   map[*timeline.Timeline]uint64 // each stream's open epoch when it was first asked about
 	hidWork  bool
@@ -118,7 +120,8 @@ func (h *horizon) beyond(f timeline.Fence) bool {
 	return beyond
 }
 
-// advance moves the horizon up to the present a few times, and reports whether it did.
+// advance moves the horizon up to the present if it has hidden some work, and reports whether
+// it did. It does so only a few times for each demand.
 func (h *horizon) advance() bool {
 	const most = 8
 	if !h.hidWork || h.advanced == most {
@@ -128,8 +131,9 @@ func (h *horizon) advance() bool {
 	return true
 }
 
-// committed measures what only the user can give up. It falls whenever they free a
-// buffer, close a graph, lower a reservation or put a pool to sleep.
+// committed returns a measure of the memory that only the user can release, to tell whether
+// the user's hook helped. It falls whenever the user frees a buffer, closes a graph, lowers a
+// reservation or puts a pool to sleep.
 func committed(st *State) (measure int64) {
 	for _, p := range st.pools {
 		measure += int64(p.Counts()[pools.Graph])
@@ -147,8 +151,8 @@ func committed(st *State) (measure int64) {
 	return measure
 }
 
-// reshapeIdle makes room out of idle memory that is in the wrong shape: pages in partly
-// backed slots, and the requester's own holes.
+// reshapeIdle makes room out of idle memory that the request cannot use as it is, such as idle
+// pages and the requester's own holes. It reports whether it released any.
 func reshapeIdle(st *State, only *Pool) bool {
 	if only != nil {
 		before := only.account.Bytes()

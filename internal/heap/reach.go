@@ -7,9 +7,9 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// withinReach returns the most memory that a demand could get, from one pool or from
-// anywhere, unless the user gives something up. busy is the part of it that unfinished
-// work may still use. It errs on the side of too much.
+// withinReach returns an upper bound on the memory that a demand could get without the user
+// freeing anything. It counts one pool or, if only is nil, the whole heap. busy is the part of
+// that memory that unfinished work may still use.
 func withinReach(st *State, d Demand, only *Pool) (all, busy int64) {
 	if only != nil {
 		kept, busy := beyondReach(st, d, only)
@@ -79,7 +79,7 @@ func beyondReach(st *State, d Demand, p *Pool) (kept, busy int64) {
 	return kept + max(outputs, hungriest), busy
 }
 
-// privateBytes returns the live bytes of a window's cache, less its transient outputs.
+// privateBytes returns the live bytes of a window's cache, not counting its transient outputs.
 func privateBytes(c *Cache) (bytes int64) {
 	for i := range c.LiveBlocks() {
 		if c.Guard(i) == nil {
@@ -112,11 +112,11 @@ func obtainable(st *State, c *Cache, d Demand) (bytes int64) {
 	_, held := c.Parked()
 	free := c.Size() - max(0, c.Counts().Live+held+blocked-c.Spilled())
 	switch {
-	case pending > 0: // each may join the scraps beside it into a hole
+	case pending > 0: // a pending block may merge with the free bytes beside it into a hole
 		return free
 	case c != d.Cache || c.Whole:
 		return bytes
-	case c.OwnsPagesOf != nil: // a buffer can start in one of its own cache's scraps, and end in another
+	case c.OwnsPagesOf != nil: // a stitched buffer can also start in one small free block of its own cache, and end in another
 		return min(free, bytes+2*pages.MaxPageSize)
 	}
 	return min(free, bytes+2*pages.UnitSize)

@@ -8,28 +8,34 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// A regrowth notices a program that trims again and again, such as after each step. Most of its time
-// would go to mapping the same memory anew, so it grows back in large pages.
+// A regrowth detects a program that trims again and again, such as after each step. Such a
+// program would spend most of its time mapping the same memory anew, so the heap grows back in
+// large pages, which take fewer driver calls.
 type regrowth struct {
-	// The regrowth ends at either of these counts, of misses and of a cache's allocations. The next trim is then overdue.
+	// The regrowth ends when the heap's misses reach until, or a cache's allocations reach
+	// untilAllocs. By then the next trim is overdue.
 	until, untilAllocs int64
 	// These are the count of allocations, the live bytes and the bytes released, at the last trim.
 	allocs, live, released int64
-	step                   int64 // the allocations between the last two trims, or 0 if those were not around a step
+	step                   int64 // the allocations between the last two trims, or 0 if that interval did not look like a step
 	// eager lets a fuzzer's short scripts begin a regrowth at any second trim.
 	eager bool
-	// maxTails is half the room that the program's peak has left so far. Buffers on intact pages
-	// may waste that much, and a step that has fitted before still fits.
+	// maxTails bounds the bytes that buffers on intact pages may waste at their ends. It is half of
+	// the room that was left at the program's peak, so a step that has fitted before still fits.
 	maxTails int64
 }
 
-// missesPerPage is about how many misses on intact pages take as long as to make, map and release one page.
+// missesPerPage is about how many misses on intact pages cost as much time as making, mapping
+// and releasing one page.
 const missesPerPage = 10
 
-// noteTrim expects the next trim after about as many allocations as came before this one, if the last two intervals
-// look like steps: they are of like length, and either the same weights stay live through them or they release the same bytes.
-// Trims at a program's start, or between the models of a sweep, are not so. Large pages can turn each allocation into a miss, so they also do
-// not pay if trims are far apart or release little.
+// noteTrim starts a regrowth if the last two intervals between trims look like steps of a
+// loop. They must have similar numbers of allocations, and either similar live bytes (the
+// weights) or the same bytes released. That rules out trims at a program's start, or between
+// the models of a sweep.
+//
+// Large pages can turn every allocation into a miss, so no regrowth starts if trims are far
+// apart or release little.
 func (st *State) noteTrim(released int64) {
 	if released == 0 {
 		return
@@ -52,15 +58,18 @@ func (st *State) noteTrim(released int64) {
 	}
 }
 
-// regrowing reports whether a cache is to grow in large pages. A budget has no room for them, and its
-// warm-up would count the intact pages that smaller buffers pass over as memory that it needs.
+// regrowing reports whether a cache should grow in large pages. It never should under a
+// budget, which leaves no room for them. Nor should it during a budget's warm-up, which would
+// count as needed the free intact pages that smaller buffers skip.
 func (st *State) regrowing(c *Cache) bool {
 	return st.misses < st.regrowth.until && c.Counts().Allocs < st.regrowth.untilAllocs && st.workingSet == 0 && st.eagerPools.Meter() == nil
 }
 
-// splitIntact turns the free intact pages that c's stream may use at once into ordinary ones, and reports
-// whether there were any. A shortage would rather release them, since ordinary pages can strand memory. But
-// that takes a wait for their work, and nobody may wait for a stream that follows a collective.
+// splitIntact turns the free intact pages that c's stream may use at once into ordinary pages,
+// and reports whether there were any. An intact page is one that no two buffers share.
+//
+// Releasing those pages would be better, since ordinary pages can strand memory. But that means
+// waiting for their work, which is not allowed if their stream is waiting for a collective.
 func (st *State) splitIntact(c *Cache) (split bool) {
 	home := st.home.Range
 	for _, donor := range append(st.neighbours(c, true), c) {

@@ -8,10 +8,10 @@ import (
 // take turns should share their idle memory. Streams that run together should not,
 // or each one's miss would cause the next, and they would never settle.
 type slackPolicy struct {
-	seenCalls   int64 // Allocs plus Frees at the last sweep
-	quietSweeps int   // sweeps since that last changed
-	// gaveWhileBusy means that it gave memory up and has not been quiet since. Each
-	// miss then earns it more slack.
+	seenCalls   int64 // the cache's Allocs plus Frees at the last sweep
+	quietSweeps int   // sweeps since seenCalls last changed
+	// gaveWhileBusy means that a sweep took memory from the cache while it was in use, and
+	// that it has not been quiet since. Each miss then earns it more slack.
 	gaveWhileBusy bool
 	earned        int64
 	spared        bool // the last sweep left it alone
@@ -24,8 +24,8 @@ func (p *slackPolicy) missed() {
 	}
 }
 
-// spares is called at each sweep. It reports whether the cache is in use, and has no
-// more idle memory than its live bytes are likely to swing by.
+// spares is called at each sweep, and reports whether to leave the cache alone. It says yes if
+// the cache is in use, and has no more idle memory than its live bytes are likely to vary by.
 func (p *slackPolicy) spares(c *Cache) bool {
 	const patience, leastSlack = 8, 8 * pages.UnitSize
 	p.quietSweeps++

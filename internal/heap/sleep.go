@@ -8,9 +8,10 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// This file has what package sleep does with pools and pages.
+// This file has the operations on pools and pages that package sleep needs.
 
-// Asleep reports whether the whole allocator sleeps, or is on its way to or from sleep. The default pool sleeps only then.
+// Asleep reports whether the whole allocator is asleep, falling asleep or waking. It asks the
+// default pool, which sleeps only with the whole allocator.
 func (h *Heap) Asleep() bool { return !h.state.defaultPool.Awake() }
 
 // Segments yields all segments in order of address, each with its cache.
@@ -24,8 +25,8 @@ func (st *State) Segments() iter.Seq2[*Cache, *arena.Segment] {
 	}
 }
 
-// SetSleepState says how far some pools are in going to sleep or in waking. The memory that was
-// reserved ahead for a pool goes when it has fallen asleep, and comes back with it.
+// SetSleepState records how far some pools are in going to sleep or in waking. Memory that Reserve set
+// aside for a pool is released once the pool is asleep, and reserved again when it wakes.
 func (st *State) SetSleepState(state pages.SleepState, some ...*Pool) {
 	for _, p := range some {
 		setAside := p.account.Owed()
@@ -39,11 +40,12 @@ func (st *State) SetSleepState(state pages.SleepState, some ...*Pool) {
 	st.store.KeepFloors()
 }
 
-// KeepsPages reports whether the pool sleeps, and some of its pages had to stay. The caller holds the heap's lock.
+// KeepsPages reports whether the pool is asleep with some of its pages still on the device.
+// The caller holds the heap's lock.
 func (p *Pool) KeepsPages() bool { return p.keepsPages && p.account.Suspended() }
 
-// resident returns the bytes of a sleeping pool that still have memory. They share a page with a buffer
-// of which another process may have an import, or with a pool that could not sleep.
+// resident returns the bytes of a sleeping pool that are still on the device. They stayed
+// because they share a page with an exported buffer, or with a pool that could not sleep.
 func (st *State) resident(p *Pool) (bytes int64) {
 	p.EachCache(func(c *Cache) {
 		for _, seg := range c.AppendSegments(nil) {
@@ -61,14 +63,16 @@ func (st *State) residentIn(c *Cache, seg *arena.Segment) int64 {
 	return seg.Size - int64(home.Dormant().Count(home.Run(seg.Span)))*pages.UnitSize
 }
 
-// Suspend releases the memory of unmapped pages, which keep their places.
+// Suspend releases the physical memory of pages that have been unmapped. The pages keep their
+// addresses for the wake.
 func (st *State) Suspend(all []*pages.Page) {
 	for _, page := range all {
 		st.store.Suspend(page)
 	}
 }
 
-// ReleaseSpare gives the driver the idle memory that has no place to come back to at a wake. It drops the heap's lock.
+// ReleaseSpare gives back to the driver the idle memory that a wake would not restore: spare
+// pages, host pages and plain segments. It drops the heap's lock.
 func (st *State) ReleaseSpare() {
 	st.SweepAll()
 	st.releaseIdleHost()
@@ -83,14 +87,15 @@ func (st *State) ForgetIdle() {
 	st.releaseHome(home.Bindings(home.Dormant().Without(home.Owned(), nil)))
 }
 
-// HasRoom reports whether a pool could have so many more bytes, with no wait.
+// HasRoom reports whether a pool could grow by size bytes with no wait.
 func (st *State) HasRoom(p *Pool, size int64) bool {
 	room, err := unowned(st, &p.account)
 	return err == nil && size <= room
 }
 
-// PayerFor returns the pool whose limits apply when some pools wake together. The second limit
-// must not apply if one of them is outside it.
+// PayerFor returns the pool whose limits apply when a group of pools wakes together. If any of
+// them is exempt from the default limit (see [Heap.SetDefaultLimit]), that limit must not
+// apply to the group.
 func (st *State) PayerFor(group []*Pool) *Pool {
 	for _, p := range group {
 		if !p.account.SharesLimit(&st.defaultPool.account) && p.account.Bytes() > 0 {
@@ -103,8 +108,9 @@ func (st *State) PayerFor(group []*Pool) *Pool {
 	return st.defaultPool
 }
 
-// Resume gives memory to all of some suspended pages, and calls fill, which must suspend them again if it fails.
-// Pages that had spilled to the host come back on the device, if it has room for all of them.
+// Resume gives physical memory to the suspended pages in all, and then calls fill. If fill
+// fails, it must suspend the pages again. Pages that had spilled to the host come back on the
+// device, if the device has room for all of them.
 func (st *State) Resume(payer *Pool, all []*pages.Page, fill func() error) (err error) {
 	onDevice, onHost := pages.ByPlace(all)
 	if size, moving := pages.SizeOf(all), onHost; len(moving) > 0 && size <= payer.account.Room() && st.HasRoom(payer, size) {

@@ -18,14 +18,15 @@ import (
 // GraphInfo is a graph as a snapshot needs it.
 type GraphInfo struct {
 	snapshot.Graph
-	// Closed means that it is memory with no graph: that of a closed one, or of lent work.
+	// Closed means that the entry has memory but no graph to list: the graph was closed, or
+	// the memory is lent work's.
 	Closed bool
-	// Range is that of its window, or nil.
+	// Range is the addresses of the graph's window, or nil.
 	Range *pages.Range
 }
 
-// BeginSnapshot does the part of a snapshot of device memory that needs locks. finish does the
-// rest with none, so that a long history holds nobody up. It must be called once.
+// BeginSnapshot does the part of a snapshot of device memory that needs locks. finish does the rest
+// without locks, so that copying a long history blocks nobody. finish must be called exactly once.
 func (st *State) BeginSnapshot(graphs []GraphInfo) (finish func() *snapshot.Snapshot) {
 	var events history.View
 	s, windows, unowned := st.outline(st.Pools(), graphs)
@@ -61,8 +62,8 @@ func (st *State) outline(of []*Pool, graphs []GraphInfo) (s *snapshot.Snapshot, 
 	return s, windows, st.unowned(of, windows)
 }
 
-// A windowShare is the part of a pool's pages that one window counts: those that it is
-// the first to map. A sum over segments then counts each page once.
+// A windowShare is the pages that a snapshot attributes to one window. A pool's windows share pages,
+// so each page goes to the first window that maps it, and a sum over segments counts each page once.
 type windowShare struct {
 	GraphInfo
 	counted pages.Units
@@ -91,8 +92,9 @@ func (st *State) describeGraphs(s *snapshot.Snapshot, graphs []GraphInfo) map[sn
 	return windows
 }
 
-// list merges at most count segments, whose arenas are all locked, with unowned
-// ones. All are in order of address.
+// list describes the owned segments, of which there are at most count, and merges them with
+// the unowned ones. Both inputs and the result are in order of address. The caller holds the
+// locks of all the owning arenas.
 func (x *Index) list(owned iter.Seq[*arena.Segment], count int, windows map[snapshot.GraphID]windowShare, unowned []snapshot.Segment) []snapshot.Segment {
 	all := make([]snapshot.Segment, 0, count+len(unowned))
 	listers, sparse := map[*arena.Arena]*arena.Lister{}, map[uint64]*pages.Range{}
@@ -156,7 +158,7 @@ func (st *State) unowned(of []*Pool, windows map[snapshot.GraphID]windowShare) (
 			add(segments.Span{Size: aside}, snapshot.Spare, p.account.Pool)
 		}
 	}
-	if slices.Contains(of, st.defaultPool) { // it counts what is nobody's
+	if slices.Contains(of, st.defaultPool) { // memory of no pool is counted under the default pool
 		for run := range st.home.Range.Idle().Runs() {
 			add(st.home.Range.Span(run), snapshot.Mapped, pools.Default)
 		}

@@ -11,7 +11,7 @@ import (
 // describePages tells each segment where its pages start and end, from which a report
 // works out what is stranded.
 func (st *State) describePages(all []snapshot.Segment, windows map[snapshot.GraphID]windowShare) {
-	var bounds []uint64 // of all segments, to spare an allocation for each
+	var bounds []uint64 // one slice for all segments, to save an allocation for each
 	for i := range all {
 		seg, within := &all[i], st.home.Range
 		switch {

@@ -43,8 +43,8 @@ func (st *State) SnapshotOf(ids []pools.ID, graphs []GraphInfo) *snapshot.Snapsh
 	return s
 }
 
-// renumberSites numbers the sites of segments without gaps, and returns the old id of
-// each new one.
+// renumberSites renumbers the call sites in segments without gaps. It returns the old ids,
+// indexed by the new ones.
 func renumberSites(segments []snapshot.Segment) (used []snapshot.SiteID) {
 	used, renumbered := []snapshot.SiteID{0}, map[snapshot.SiteID]snapshot.SiteID{}
 	for _, seg := range segments {

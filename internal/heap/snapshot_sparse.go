@@ -7,8 +7,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// splitSparse replaces the segment of each elastic buffer by the runs of it that have
-// pages, with a block for each unit. ranges has those buffers' ranges by address.
+// splitSparse replaces each elastic buffer's segment by one segment for each backed run, with
+// a block for each unit. ranges maps each such buffer's address to its range.
 func splitSparse(all []snapshot.Segment, ranges map[uint64]*pages.Range) []snapshot.Segment {
 	if len(ranges) == 0 {
 		return all

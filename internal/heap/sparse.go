@@ -10,13 +10,14 @@ import (
 type Sparse interface {
 	Backing
 	// EachLeaving calls f for the memory that was given back and is still mapped, with the
-	// work that it waits for.
+	// work that must finish before it is unmapped.
 	EachLeaving(f func(bytes int64, work timeline.Fences))
 	// Close gives up all memory and addresses. All work must have finished.
 	Close()
 }
 
-// AllocSparse returns a buffer of size bytes in a cache of its own, which goes with it.
+// AllocSparse returns an elastic buffer of size bytes. The buffer has a cache to itself, which
+// is removed after the buffer is freed.
 func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b Buffer, err error) {
 	c := st.addCache(p, Elastic, backing, s.state.Line)
 	c.Exclusive(func() { b, err = st.place(c, arena.Request{N: size, Missed: true, Thorough: true}, Effort{}) })
@@ -30,7 +31,7 @@ func (st *State) AllocSparse(s Stream, p *Pool, backing Sparse, size int64) (b B
 // Source returns where the cache's memory comes from.
 func (c *Cache) Source() Backing { return c.backing }
 
-// keptForWork returns how much more memory ordinary buffers and graphs are expected to take.
+// keptForWork returns the part of a budget's working set that ordinary buffers and graphs do not hold yet.
 func (st *State) keptForWork() int64 { return max(0, st.workingSet-st.workBytes()) }
 
 func (st *State) workBytes() int64 { return st.eagerPools.Bytes() + st.graphPools.Bytes() }

@@ -17,14 +17,15 @@ import (
 )
 
 // A request for which the device has no room may spill: it gets the device memory that is left, and
-// pages in the host's memory for the rest. Those are units of the home range that only a spill can reach.
-// When the buffer is freed they stay mapped for the next spill, since making them is slow.
-// spill_review.go lets them go once they have long been idle.
+// pages in the host's memory for the rest. Host pages are mapped in the home range, in units that only
+// a spill can use. When the buffer is freed they stay mapped for the next spill, since making them is
+// slow. spill_review.go releases them once they have long been idle.
 
 // ErrWouldSpill is the failure of a request that asked to be told before it spills.
 var ErrWouldSpill = fmt.Errorf("%w: the buffer would spill to the host", fault.ErrOutOfMemory)
 
-// SetSpill changes how much host memory buffers may spill to. Idle pages beyond that go now.
+// SetSpill changes how much host memory buffers may spill to. If the heap has more than that,
+// it releases its idle host pages now.
 func (h *Heap) SetSpill(bytes int64) error {
 	return withAmount(h, "the memory to spill to", bytes, func(st *State) error {
 		err := st.store.SetHostLimit(bytes)
@@ -36,7 +37,8 @@ func (h *Heap) SetSpill(bytes int64) error {
 	})
 }
 
-// Spilled reports whether any of a live buffer, which is not empty, is on the host.
+// Spilled reports whether the buffer is live and any part of it is on the host. The buffer
+// must not be empty.
 func (b Buffer) Spilled() (is bool) {
 	if b.Heap().everSpilled.Load() {
 		b.cache.Exclusive(func() { is = b.cache.IsLive(b.ref) && b.cache.SpilledOf(b.Record()) > 0 })
@@ -44,15 +46,17 @@ func (b Buffer) Spilled() (is bool) {
 	return is
 }
 
-// maySpill reports whether a demand is of a kind that may get host pages: an ordinary buffer, outside a capture. A pool's
-// own limit is a bound on its buffers, wherever they are. A budget's warm-up must not seem to fit when it does not.
+// maySpill reports whether a demand may get host pages. Only an ordinary buffer outside a capture may.
+// A pool with its own limit never spills, since that limit bounds its buffers wherever they are. Nor
+// does a budget's warm-up, which would then seem to fit when it does not.
 func (st *State) maySpill(d Demand) bool {
 	c := d.Cache
 	return d.Borrower != (Stream{}) && c.backing == Backing(mapped{}) && c.Role == Ordinary && c.Pool.Kind == snapshot.EagerPool &&
 		c.Account.Limit() == 0 && st.eagerPools.Meter() == nil
 }
 
-// spillAdvice returns what the error of a demand says of spill, with a space before it, or nothing.
+// spillAdvice returns a sentence about spill for a demand's error, with a leading space, or ""
+// if the demand could never spill.
 func (st *State) spillAdvice(d Demand) string {
 	switch limit := st.store.HostLimit(); {
 	case !st.maySpill(d):
@@ -92,7 +96,7 @@ func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffe
 		return err
 	}
 	err = st.try(d, job, true)
-	for tries := 0; errors.Is(err, pages.ErrHostFull) && tries < 2; tries++ { // a pending block that one wait releases may take a new stamp
+	for tries := 0; errors.Is(err, pages.ErrHostFull) && tries < 2; tries++ { // twice, since a pending block that one wait releases may get a new stamp to wait for
 		if err = st.awaitForSpill(d, work); err == nil {
 			st.sweepHost(c)
 			work, elsewhere = st.freedOnHost(c)
@@ -113,11 +117,13 @@ func (st *State) spill(d Demand, request arena.Request, shortage error) (b Buffe
 	return Buffer{}, err
 }
 
-// worthAWait is the memory of other streams that a spill waits for, rather than take as much again from the host.
+// worthAWait is a threshold in bytes. If other streams have more freed memory than this, a
+// spill waits for their work instead of taking new host memory.
 const worthAWait = 16 << 20
 
-// gather brings the device's freed memory within the reach of a demand's cache. The earlier steps leave
-// that memory alone if it cannot be enough, but a spill wants all of it. It drops the heap's lock at times.
+// gather makes as much of the device's freed memory as it can available to a demand's cache.
+// The steps of relieve leave that memory alone if it cannot serve the whole request, but a
+// spill should use all of it. It drops the heap's lock at times.
 func (st *State) gather(d Demand) error {
 	for waits := 0; ; waits++ {
 		if _, err := st.borrow(d, d.Size, nil); err != nil {
@@ -148,7 +154,8 @@ func (st *State) gather(d Demand) error {
 	return nil
 }
 
-// waitable leaves out the work that nobody may wait for: collectives, and that of a stream which other code is capturing.
+// waitable removes from work the fences that must not be waited for: those of collectives, and
+// those of streams that other code is capturing.
 func waitable(work timeline.Fences) timeline.Fences {
 	work.Sort()
 	return slices.DeleteFunc(work, func(f timeline.Fence) bool { return f.Collective() || !f.NeedsWholeDevice() && f.Seal() != nil })
@@ -156,7 +163,7 @@ func waitable(work timeline.Fences) timeline.Fences {
 
 func (st *State) awaitForSpill(d Demand, work timeline.Fences) error {
 	for _, f := range work {
-		_ = f.Insist() // with no event, a wait for the whole device stalls other threads' launches too
+		_ = f.Insist() // if this records no event, a wait for the whole device also stalls other threads' launches
 	}
 	return st.Await(d.Context, work...)
 }
@@ -165,7 +172,8 @@ func (st *State) awaitForSpill(d Demand, work timeline.Fences) error {
 func (st *State) placeSpilled(c *Cache, request arena.Request, host pages.Source) (Buffer, error) {
 	request.Thorough = true
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: true, Source: homeSource{st, c.Account}}
-	// While other pools hold memory, the second limit may allow the pool less than the idle pages.
+	// While other pools hold memory, the default limit (see SetDefaultLimit) may not let this
+	// pool take all the idle pages.
 	allowed := c.Account.Room() - st.home.Range.IdleBytes()
 	if allowed < 0 {
 		st.Evict(st.store.Reserved())
@@ -203,7 +211,7 @@ func (st *State) eachOnHost(f func(*Cache)) {
 	})
 }
 
-// liveOnHost returns about how much host memory no wait would set free.
+// liveOnHost returns about how much host memory is in use, and would not be freed by waiting.
 func (st *State) liveOnHost() (bytes int64) {
 	st.eachOnHost(func(c *Cache) {
 		if pending, _ := c.Parked(); !c.Account.Suspended() {
@@ -213,7 +221,7 @@ func (st *State) liveOnHost() (bytes int64) {
 	return bytes
 }
 
-// sweepHost takes from all caches but one the free host pages whose work has finished.
+// sweepHost takes back the free host pages whose work has finished, from every cache but except.
 func (st *State) sweepHost(except *Cache) {
 	busy := func(f timeline.Fence) bool { return !f.Finished() }
 	st.eachOnHost(func(c *Cache) {
@@ -233,7 +241,8 @@ func (st *State) sweepHost(except *Cache) {
 	})
 }
 
-// freedOnHost returns the freed host memory that all caches but one still have, and the work that keeps it from a sweep.
+// freedOnHost returns the freed host memory in every cache but except, and the work that must
+// finish before a sweep can take it.
 func (st *State) freedOnHost(except *Cache) (work timeline.Fences, bytes int64) {
 	st.eachOnHost(func(c *Cache) {
 		if c != except && !c.KeepsIdle() && !c.Account.Suspended() {
@@ -246,7 +255,7 @@ func (st *State) freedOnHost(except *Cache) (work timeline.Fences, bytes int64) 
 	return waitable(work), bytes
 }
 
-// workOnHost returns the work that keeps any freed host memory from a sweep.
+// workOnHost returns the work that must finish before a sweep can take all freed host memory.
 func (st *State) workOnHost() timeline.Fences {
 	work, _ := st.freedOnHost(nil)
 	return work
@@ -258,7 +267,8 @@ func (st *State) releaseIdleHost() {
 	st.releaseHome(home.Bindings(home.IdleHost(nil)))
 }
 
-// unspill makes ordinary segments of those whose host pages a wake has replaced.
+// unspill turns spilled segments into ordinary ones after a wake has replaced their host pages
+// with device pages.
 func (st *State) unspill() {
 	st.eachOnHost(func(c *Cache) {
 		for _, seg := range c.AppendSegments(nil) {

@@ -8,8 +8,9 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Spilling is slow, so the user must hear of it. It also ties up host memory. A program that runs at full
-// speed may never miss again, so a timer reviews both for as long as there are host pages.
+// Spilled buffers are slow, so the user must be warned of them, and idle host pages tie up
+// host memory. A program that fits again may never have another miss at which to check for
+// either, so a timer checks for as long as there are host pages.
 
 // reviewPeriod is longer than a training step, and than most pauses between long batches.
 const reviewPeriod = 30 * time.Second
@@ -20,7 +21,7 @@ type spills struct {
 	count  int64
 	// recentPeak is the most host memory that was in use at a spill since the last review.
 	recentPeak int64
-	// reviews counts the reviews that each spilled buffer has been live at.
+	// reviews counts, for each spilled buffer, the reviews at which it has been live.
 	reviews map[arena.Life]int
 	timer   *time.Timer // nil unless a review is due
 }
@@ -32,13 +33,14 @@ func (s *spills) stop() {
 	s.caches, s.reviews, s.timer = nil, nil, nil
 }
 
-// A spilledBuffer is what the log says of one.
+// A spilledBuffer has the facts about a spilled buffer that a warning gives.
 type spilledBuffer struct {
 	size, onHost int64
 	site         snapshot.SiteID
 }
 
-// noteSpill follows a request's last resort, which may have found room on the device after all. It drops the heap's lock.
+// noteSpill counts a spill, starts the timer and warns of the first spill. b may turn out to
+// be wholly on the device, if room appeared at the last moment. It drops the heap's lock.
 func (st *State) noteSpill(b Buffer, request arena.Request) {
 	h, c, spilled := st.heap, b.cache, spilledBuffer{size: b.size, site: request.SpillSite}
 	if spilled.site == 0 && !request.External { // a caller from C has no Go stack worth showing
@@ -80,8 +82,9 @@ func (st *State) scheduleReview() {
 	}
 }
 
-// ReviewSpills is what the timer does. It releases the idle host pages, unless the spills since the last
-// review have needed half of all there are. It warns of the buffers that are on the host for a second review.
+// ReviewSpills is what the timer calls. It releases the idle host pages, unless a spill since
+// the last review needed at least half of all the host pages. It warns of the buffers that are
+// still on the host at their second review.
 func (h *Heap) ReviewSpills() {
 	_ = h.Exclusive(func(st *State) error { // a heap that has closed or failed needs no more reviews
 		s := &st.spills
@@ -91,8 +94,9 @@ func (h *Heap) ReviewSpills() {
 		if st.store.HostBytes().Current > 2*s.recentPeak {
 			st.sweepHost(nil)
 			st.releaseIdleHost()
-			// A wait for the whole device would block the program's launches, which a collective may be waiting for.
-			// A context event blocks nothing, and a later review sees it pass. During a capture, that review asks again.
+			// Do not wait for the whole device: that would block the program's launches, which a
+			// collective may be waiting for. Record a context event, which blocks nothing, and let a
+			// later review see it pass. If a capture prevents the event, that review tries again.
 			for _, f := range st.workOnHost() {
 				_ = f.Insist()
 			}
@@ -107,7 +111,8 @@ func (h *Heap) ReviewSpills() {
 	})
 }
 
-// stayers counts the spilled buffers that have now been live at two reviews, and returns the one with most on the host.
+// stayers counts the spilled buffers for which this is the second review, and returns the one
+// with the most bytes on the host.
 func (st *State) stayers() (largest spilledBuffer, count int) {
 	reviews := map[arena.Life]int{}
 	st.eachOnHost(func(c *Cache) {

@@ -11,13 +11,14 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// The views of the heap in this file and in snapshot*.go change no use count, and move no memory.
+// The functions in this file and in snapshot*.go only read the heap. They change no use count,
+// and move no memory.
 
 func tallyOf(c arena.Counters) snapshot.Tally {
 	return snapshot.Tally{Live: c.Live, PeakLive: c.PeakLive, Allocs: c.Allocs, Frees: c.Frees}
 }
 
-// add adds all but the reserved bytes, whose peaks do not add up.
+// add adds other to t, except for the reserved bytes, whose peaks cannot be summed.
 func add(t *snapshot.Tally, other snapshot.Tally) {
 	t.Live += other.Live
 	t.PeakLive += other.PeakLive
@@ -77,7 +78,7 @@ func (st *State) Pools() []*Pool {
 	return slices.SortedFunc(maps.Values(st.pools), func(a, b *Pool) int { return cmp.Compare(a.ID(), b.ID()) })
 }
 
-// Stats returns the allocator's counters, but for those of pinned memory.
+// Stats returns the allocator's counters, except those of pinned memory.
 func (st *State) Stats() snapshot.Stats { return st.stats(slices.Values(st.Pools()), true) }
 
 // Totals is Stats without the list of pools, which takes most of its time.
@@ -100,7 +101,7 @@ func (st *State) stats(all iter.Seq[*Pool], listed bool) snapshot.Stats {
 		}
 	}
 	s.Cached += unowned
-	if len(s.Pools) > 0 { // the default pool is first, and counts what is nobody's
+	if len(s.Pools) > 0 { // the default pool is first, and memory of no pool is counted under it
 		first := &s.Pools[0]
 		first.Reserved += unowned
 		first.Cached += unowned
@@ -111,5 +112,6 @@ func (st *State) stats(all iter.Seq[*Pool], listed bool) snapshot.Stats {
 	return s
 }
 
-// stranded returns how much of the cached bytes of Stats is stranded, as in alloc.OutOfMemoryError. It looks at every hole.
+// stranded returns how much of cached, which is Stats.Cached, shares a page or a plain segment
+// with memory in use. It looks at every hole.
 func (st *State) stranded(cached int64) int64 { return max(0, cached-st.releasable(nil)) }

@@ -23,7 +23,7 @@ type Stream struct {
 	lease lease.Number
 }
 
-// A streamState is a stream of the table, and the memory that is cached for it.
+// A streamState is an entry of the table of streams, with the stream's caches.
 type streamState struct {
 	cache *Cache // the default pool's
 	lease.Stream
@@ -45,8 +45,8 @@ func (h *Heap) stateOf(entry *lease.Stream) *streamState {
 	return s.(*streamState)
 }
 
-// recentOf returns where the stream remembers its cache of a pool, unless another
-// pool has taken that place since.
+// recentOf returns the slot in which the stream remembers its cache of a pool. Pools can share
+// a slot, so the caller must check the cache's pool.
 func (s *streamState) recentOf(p *Pool) *atomic.Pointer[Cache] {
 	return &s.recent[uint64(p.account.Pool)%uint64(len(s.recent))]
 }
@@ -132,7 +132,7 @@ func (h *Heap) AdoptFleeting(raw cuda.Stream, options lease.Options) (Stream, er
 	return h.addStream(func(s *lease.Stream) error { return h.Leases.Adopt(s, lease.Fleeting(raw, options)) })
 }
 
-// addStream leases the stream that enter puts in the table.
+// addStream calls enter to put a new stream in the table, and leases that stream.
 func (h *Heap) addStream(enter func(*lease.Stream) error) (leased Stream, err error) {
 	s := &streamState{heap: h, caches: map[cacheKey]*Cache{}}
 	err = h.Exclusive(func(st *State) error {
@@ -157,8 +157,8 @@ func (s Stream) Release() error {
 	return err
 }
 
-// retire forgets a stream that the table has no more use for, if there is one. Its caches
-// go when their buffers have.
+// retire forgets a stream that the table no longer needs. surplus may be nil. The stream's
+// caches are removed once their buffers have been freed.
 func (h *Heap) retire(surplus *lease.Stream) {
 	if surplus == nil {
 		return
@@ -189,7 +189,8 @@ func (h *Heap) AllWork() timeline.Fences {
 // NotePeersGraph says that a graph of another device uses the heap's memory.
 func (h *Heap) NotePeersGraph() { h.peersGraph.Store(true) }
 
-// peersWork returns a fence after the launches of such graphs, which we do not see, if there were any.
+// peersWork returns a fence that follows the launches of other devices' graphs, if any has
+// used the heap's memory. We do not see those launches, so the fence is for the whole device.
 func (h *Heap) peersWork() (fences timeline.Fences) {
 	if h.peersGraph.Load() {
 		fences.Add(h.Device.Whole().Now())
@@ -224,8 +225,8 @@ func (s Stream) Route() (Part, error) {
 	return s.state.route()
 }
 
-// Running returns an error unless the lease is current and the stream is not
-// capturing. The error says what could not be done.
+// Running returns an error unless the lease is current and the stream is not capturing. what
+// names the refused action in the error.
 func (s Stream) Running(what string) error {
 	part, err := s.Route()
 	if part != nil {
@@ -234,7 +235,7 @@ func (s Stream) Running(what string) error {
 	return err
 }
 
-// While runs f if the lease is current, and keeps it so meanwhile.
+// While runs f if the lease is current, and keeps the lease from ending until f returns.
 func (s Stream) While(f func() error) error { return s.state.While(s.lease, f) }
 
 // Entry returns the table's entry for the stream, which must not be the zero Stream.
@@ -297,7 +298,7 @@ func (s Stream) Scope(f func(*scope.Scope[Buffer]) error) error {
 	if err := s.Check(); err != nil {
 		return err
 	}
-	s.state.Slow(1) // the fast path tells no scope of its buffers
+	s.state.Slow(1) // the fast path does not add buffers to scopes
 	defer s.state.Slow(-1)
 	return s.state.scopes.Run(s.lease, f)
 }

@@ -6,10 +6,10 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/window"
 )
 
-// This file has what graphs, elastic buffers and sharing do with pages and addresses.
+// This file has the operations on pages and addresses that graphs, elastic buffers and sharing need.
 
-// A Supply gives pages to a range of a pool's own, and charges the pool for them. Its methods
-// run under the heap's lock.
+// A Supply gives pages to an address range that one pool has to itself, such as a graph's
+// window, and charges the pool for them. Its methods run under the heap's lock.
 type Supply struct {
 	pool *Pool
 	// elastic pages do not count towards a budget's working set, and must leave room for it.
@@ -65,8 +65,8 @@ func (s Supply) add(bytes int64) {
 	}
 }
 
-// FullPageSize returns the size of page that suits the limits. It depends on nothing
-// that can differ between ranks with the same settings, since a window's layout does.
+// FullPageSize returns the size of page that suits the limits. A window's layout depends on
+// it, so it uses nothing that can differ between ranks with the same settings.
 func (s Supply) FullPageSize() int64 {
 	return min(pages.UsualPageSize, s.pool.heap.state.store.LargestAtStart(), pages.LargestFor(&s.pool.account, 0))
 }
@@ -82,8 +82,8 @@ func (st *State) OpenWindow(shared *window.Shared) (*window.Window, error) {
 // NewRange returns a range with no addresses yet, for an elastic buffer.
 func (st *State) NewRange() *pages.Range { return pages.NewRange(st.heap.Device, st.space, 0) }
 
-// HomeRange returns the addresses that all mapped caches share. The caller may read it, and let
-// a peer reach it.
+// HomeRange returns the addresses that all mapped caches share. The caller may only read the
+// range, and give a peer access to it.
 func (st *State) HomeRange() *pages.Range { return st.home.Range }
 
 // Caches returns every cache of device memory, in the order that they were made.

@@ -7,8 +7,8 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// Sweep returns to the backings the idle memory whose work has finished. It leaves busy
-// caches their slack, and looks at only a few of them.
+// Sweep returns to the backings the idle memory whose work has finished. It lets busy caches
+// keep some idle memory (see [slackPolicy]), and stops after it has met a few of them.
 func (st *State) Sweep() { st.sweep(nil, false) }
 
 // SweepAll is Sweep that looks at every donor, and leaves no slack. It takes free host memory from the caches too.
@@ -17,7 +17,8 @@ func (st *State) SweepAll() {
 	st.sweepHost(nil)
 }
 
-// sweep passes over one cache, whose lock the caller may hold.
+// sweep is Sweep or, if all is set, a sweep of every donor with no slack. It skips the cache
+// except, whose lock the caller may hold.
 func (st *State) sweep(except *Cache, all bool) {
 	clear(st.poller)
 	finished := func(_ *Cache, f timeline.Fence) bool { return !st.poller.Busy(f) }
@@ -64,12 +65,13 @@ func (st *State) leaveFamily(c *Cache) {
 	}
 }
 
-// collect takes the cache's finished holes, and reports whether it can leave the list
-// until its next free. The caller holds its lock.
+// collect returns to the backing the cache's holes whose work has finished. It reports whether the
+// cache can leave the list of donors until its next free. The caller holds the cache's lock.
 func (st *State) collect(c *Cache, all bool) (spent bool) {
 	c.asDonor.spared = c.phase == Eager && !all && !c.Line().Retired() && c.asDonor.spares(c)
-	// Nobody else can use a lent window's pages unless they are unmapped, which only a
-	// shortage is worth. It stays listed, since closing a graph can leave it more to give.
+	// Others can use the pages of lent work's window only once they are unmapped, which is
+	// worth doing only in a shortage. The cache stays listed, since closing a graph can leave
+	// it with more to give.
 	lentWindow := c.Role == Lent && c.SharesPages && c.phase == Eager
 	switch {
 	case c.phase == Capturing || !all && lentWindow || anchored(c):
@@ -108,6 +110,6 @@ func (st *State) collect(c *Cache, all bool) (spent bool) {
 	if len(st.spans) > 0 && !all && c.asDonor.quietSweeps == 0 {
 		c.asDonor.gaveWhileBusy = true
 	}
-	// Later sweeps must see whether a cache that gave while busy falls quiet.
+	// A cache that gave memory while busy stays listed, so that later sweeps notice when it falls quiet.
 	return !lentWindow && !busy && !c.HasPending() && !isLeaving(c) && (c.phase != Eager || !c.asDonor.gaveWhileBusy)
 }

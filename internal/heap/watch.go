@@ -25,7 +25,7 @@ func (h *Heap) ResetPeaks() {
 	})
 }
 
-// SetHistory starts a new history of so many events, or ends it.
+// SetHistory starts a new history that keeps the given number of events. 0 turns it off.
 func (h *Heap) SetHistory(events int) error {
 	if events < 0 || events > MaxHistory {
 		return fmt.Errorf("%w: a history of %d events is not between 0 and %d", fault.ErrInvalid, events, MaxHistory)
@@ -46,13 +46,13 @@ func (st *State) RestartHistory(events int) {
 	st.rewire()
 }
 
-// SetStacks takes the stack of one allocation in every, or of none.
+// SetStacks makes one in every so many allocations record its call stack. 0 turns that off.
 func (st *State) SetStacks(every int) {
 	st.stackEvery, st.sparsestStacks = every, max(st.sparsestStacks, every)
 	st.rewire()
 }
 
-// rewire points every writer of events at the log, at one instant.
+// rewire gives every cache the current history, stack rate and budget meter, at one instant.
 func (st *State) rewire() {
 	st.index.together(func() {
 		for _, c := range st.index.caches {
@@ -63,7 +63,7 @@ func (st *State) rewire() {
 }
 
 func (st *State) watch(c *Cache) {
-	if c.Pool.Kind == snapshot.EagerPool && c.Role != Elastic { // a graph pool needs its free memory too
+	if c.Pool.Kind == snapshot.EagerPool && c.Role != Elastic { // a graph pool needs its free memory too, so it is metered by all that it owns
 		c.SetMeter(st.eagerPools.Meter())
 	}
 	c.Watch(st.log, st.stackEvery)
