@@ -19,7 +19,8 @@ func (windowBacking) Traits(*heap.Pool) arena.Traits {
 
 func (b windowBacking) Place(_ *heap.State, c *heap.Cache, request arena.Request, effort heap.Effort) (arena.Ref, error) {
 	job := place.Job{Request: request, Arena: &c.Arena, Tight: effort.Tight}
-	// A small graph would only swap a full page for small ones when its capture ends.
+	// Grow by full pages only once the graph is large. A small graph's full page would just be
+	// swapped for small ones when its capture ends.
 	if full := b.window.PageSize(); c.Size()+request.Size() > full/4 {
 		job.Step = full
 	}

@@ -29,17 +29,19 @@ type Capture struct {
 	ctx     context.Context // ends its waits for memory; nil if it is foreign
 	overdue atomic.Bool
 
-	// These belong to the goroutine that captures, and matter only where we make the driver's calls.
+	// These belong to the capturing goroutine, and are used only if we begin and end the
+	// driver's capture ourselves.
 	inDriver bool  // the driver's capture is open
 	broken   error // why a Split failed
 
-	// reading is held while the nodes so far are read, and while provisional holds end.
-	// It comes between the heap's lock and the arenas'.
+	// reading is held while the nodes so far are read, and while provisional holds end. In the
+	// lock order it comes after the heap's lock and before the arenas'.
 	reading sync.Mutex
 	reader  nodes.Reader
-	leaving []heap.Block // no longer held in the ledger, and still to be let go
+	leaving []heap.Block // dropped from the ledger, but not yet let go in their caches
 
-	// asking keeps our cuStreamEndCapture apart from the questions of frontier.
+	// asking keeps our cuStreamEndCapture from running while frontier queries the driver,
+	// which could crash: see operands.go.
 	asking  sync.RWMutex
 	askable bool // we have begun the driver's capture, and not ended it
 
@@ -47,7 +49,7 @@ type Capture struct {
 	ended    bool
 	driverID uint64  // the driver's number for the open piece
 	allRead  bool    // a piece has ended and the next has not begun, so no node is unread
-	parts    []*part // the origin's first
+	parts    []*part // the origin stream's part is first
 	lasting  []heap.Buffer
 }
 
@@ -92,9 +94,9 @@ func (p *Pool) begin(s heap.Stream, role heap.Role) (c *Capture, err error) {
 	return c, err
 }
 
-// sealOthers ends the open epoch of the other streams. Any of them may be forked into
-// the capture by raw calls, and no event can then be recorded on it. One that cannot be
-// sealed now is only slower to give up its memory.
+// sealOthers records an event after the work so far of each other stream. Raw driver calls may
+// fork any of them into the capture, and no event can be recorded on it after that. Errors are
+// ignored, since a stream that cannot be sealed now is only slower to give up its memory.
 func (c *Capture) sealOthers() {
 	for _, fence := range c.set.heap.Device.Fences() {
 		if fence.Line != c.origin.Line || c.foreign() {
@@ -103,7 +105,7 @@ func (c *Capture) sealOthers() {
 	}
 }
 
-// foreign reports whether other code makes the driver's calls.
+// foreign reports whether other code begins and ends the driver's capture.
 func (c *Capture) foreign() bool { return c.role != heap.Recorded }
 
 func (*Capture) busy() bool { return true }
@@ -179,7 +181,7 @@ func (c *Capture) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	return b, nil
 }
 
-// finish ends the capture and hands its footprint to next. After an error the caller aborts.
+// finish ends the capture and hands its footprint to next. After an error the caller must call abort.
 func (c *Capture) finish(next stage) error {
 	if err := c.awaitFleeting(); err != nil {
 		return err
@@ -216,8 +218,8 @@ func (c *Capture) finish(next stage) error {
 	})
 }
 
-// awaitFleeting waits on the host for work that the launches must follow, and that no event can
-// cover: that of a fleeting stream since it was last named.
+// awaitFleeting waits on the host for work that the graph's launches must follow, but that no
+// event can cover. That is a fleeting stream's work since the last call that named the stream.
 func (c *Capture) awaitFleeting() error {
 	var before timeline.Fences
 	c.set.locked(func() { before = slices.Clone(c.before) })
@@ -225,7 +227,8 @@ func (c *Capture) awaitFleeting() error {
 	return before.Wait(context.Background())
 }
 
-// end lets the capture's streams run again, and hands them its buffers.
+// end returns the capture's streams to eager work, and hands each stream the buffers that it
+// allocated in the capture.
 func (c *Capture) end(st *heap.State) {
 	s := c.set
 	var parts []*part
@@ -251,8 +254,8 @@ func (c *Capture) end(st *heap.State) {
 	c.log(snapshot.EndCapture, c.origin)
 }
 
-// endPiece lets the forked streams run again and, after the last piece, the origin too.
-// All of a piece's work comes before the next piece's.
+// endPiece takes the forked streams out of the capture and, after the last piece, the origin too. It
+// also ends the provisional holds. All of a piece's work comes before the next piece's.
 func (c *Capture) endPiece(last bool) {
 	c.reading.Lock()
 	defer c.reading.Unlock()

@@ -11,8 +11,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Event is a point in a stream's work, running or captured. The driver's event behind
-// it is the timeline's, so there is nothing to destroy.
+// Event is a point in a stream's work, running or captured. The stream's timeline owns the
+// driver's event behind it, so there is nothing to destroy.
 type Event struct {
 	heap    *heap.Heap
 	fence   timeline.Fence
@@ -87,8 +87,8 @@ func (e Event) Precede(s heap.Stream) error {
 	return e.fence.Order(s.Entry().Line)
 }
 
-// waitInside makes s wait for a fence of the capture, which forks it into the
-// capture unless it already has a part, p.
+// waitInside makes s wait for a fence of the capture. p is the part that s has in a capture,
+// or nil, in which case the wait forks s into this one.
 func (c *Capture) waitInside(s heap.Stream, p *part, fence timeline.Fence) error {
 	if s.Heap() != c.set.heap {
 		return fault.ErrOtherAllocator
@@ -113,8 +113,8 @@ func (c *Capture) waitInside(s heap.Stream, p *part, fence timeline.Fence) error
 	})
 }
 
-// waitOutside puts work from outside the capture before the graph's launches.
-// Making the capturing stream wait for it would break the capture.
+// waitOutside makes the graph's launches wait for work from outside the capture. Making the
+// capturing stream itself wait would break the capture.
 func (c *Capture) waitOutside(fence timeline.Fence) error {
 	return c.whileOpen(func() error {
 		c.before.Add(fence)

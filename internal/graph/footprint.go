@@ -34,13 +34,13 @@ type footprint struct {
 	stage    stage // nil once the graph is closed
 	caches   []*heap.Cache
 	window   *window.Window // made by the first allocation
-	pieces   []piece        // if we launch it; a launch reads them without the lock, since they stay until the last has returned
-	declared []*heap.Pool   // those whose every buffer it may use
-	nccl     string         // the name of one of its kernels that is NCCL's
+	pieces   []piece        // only if we launch it; launches read it without the lock, since it is cleared only after the last has returned
+	declared []*heap.Pool   // the pools given to KeepPool
+	nccl     string         // the name of an NCCL kernel in the graph, or ""
 
 	// These are guarded by the set's lock. All but the ledger change only while the capture is open.
 	ledger ledger           // its holds on blocks outside its own caches
-	needs  []*heap.Pool     // those that must be awake for a launch
+	needs  []*heap.Pool     // the pools that must be awake for a launch
 	reads  []*launch.Member // the graphs whose transient outputs it uses
 	before timeline.Fences  // what its first launch must follow
 }
@@ -62,8 +62,8 @@ func (f *footprint) log(action snapshot.Action, stream *lease.Stream) {
 	f.set.heap.Events.Add(snapshot.Event{Action: action, Addr: uint64(f.id), Pool: f.pool.ID(), Stream: stream.Line.ID})
 }
 
-// destroy lets go of all that the graph has, for reuse once last has passed. It drops
-// the heap's lock.
+// destroy lets go of all the graph's memory, which can be reused once last has passed. It
+// drops the heap's lock.
 func (f *footprint) destroy(st *heap.State, last timeline.Fences) {
 	for _, p := range f.declared {
 		st.RemoveKeeper(p, f.stage, last)
@@ -86,7 +86,7 @@ func (f *footprint) destroy(st *heap.State, last timeline.Fences) {
 // letGo drops the graph's holds, for reuse once last has passed.
 func (f *footprint) letGo(last timeline.Fences) {
 	for _, fence := range last {
-		_ = fence.Seal() // or work that the stream is given later would keep the memory
+		_ = fence.Seal() // now, or the memory would also wait for work that the stream is given later
 	}
 	var held []heap.Block
 	f.set.locked(func() { held = f.ledger.close() })
@@ -108,7 +108,8 @@ func (f *footprint) addCache(st *heap.State, backing heap.Backing, line *timelin
 	return c
 }
 
-// A tenant is a footprint as a [heap.Tenant]. The public types would show a method of the footprint's own.
+// A tenant adapts a footprint to [heap.Tenant]. It is a separate type because an exported
+// method of footprint would show on the public types that embed one.
 type tenant struct{ *footprint }
 
 func (t tenant) CacheRemoved(c *heap.Cache) {

@@ -33,8 +33,9 @@ func Announce(s heap.Stream, pool *Pool) (*Foreign, error) {
 func (*Foreign) busy() bool               { return false }
 func (*Foreign) describe(*snapshot.Graph) {}
 
-// Launches follows every stream that we know, since the graph may have been launched on any.
-// If it was captured on a stream with undeclared uses, those that we do not know count too.
+// Launches returns a fence for every stream that we know, since the graph may have been
+// launched on any of them. If it was captured on a stream with undeclared uses, it returns a
+// fence for the whole device, to cover unknown streams too.
 func (f *Foreign) Launches() timeline.Fences {
 	h := f.capture.set.heap
 	if f.capture.origin.Line.Undeclared {
@@ -51,7 +52,8 @@ func (f *Foreign) Capture() *Capture {
 	return f.capture
 }
 
-// End is told that other code's capture has ended, and made graph.
+// End is called once other code's capture has ended. graph is the result, or 0 if the caller
+// does not have it.
 func (f *Foreign) End(graph cuda.Graph) error {
 	c := f.Capture()
 	if c.zero() {
@@ -77,7 +79,7 @@ func (f *Foreign) End(graph cuda.Graph) error {
 	return err
 }
 
-// Open reports whether End or Close has yet to end the capture.
+// Open reports whether the capture is still open: neither End nor Close has ended it.
 func (f *Foreign) Open() bool { return f.capture.checkOpen() == nil }
 
 // CheckAwake fails if a launch would touch memory that is asleep. The capture must have ended.
@@ -91,7 +93,7 @@ func (f *Foreign) Close() error {
 	return f.CloseAfter(f.Launches())
 }
 
-// CloseAfter is Close for a graph whose launches are all before last.
+// CloseAfter is like Close, for a caller that knows that last follows all the graph's launches.
 func (f *Foreign) CloseAfter(last timeline.Fences) error {
 	c := f.capture
 	f.ending.Lock()

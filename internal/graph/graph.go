@@ -20,7 +20,7 @@ type Graph struct {
 	*footprint
 
 	closed    atomic.Bool  // Close has been called
-	users     atomic.Int32 // 1 until then, plus 1 for each launch in progress
+	users     atomic.Int32 // 1 until Close, plus 1 for each launch in progress
 	launching atomic.Bool  // its launch has the pool's turn
 	count     atomic.Int64
 }
@@ -40,7 +40,8 @@ func (g *Graph) ID() snapshot.GraphID {
 	return g.id
 }
 
-// Launch queues the graph on s, after the pool's earlier launches. ctx ends only its wait for the turn.
+// Launch queues the graph on s, after the pool's earlier launches. ctx can cancel only the
+// wait for the pool's turn.
 func (g *Graph) Launch(ctx context.Context, s heap.Stream) error {
 	if err := cmp.Or(fault.RequireContext(ctx), s.Running("launch a graph")); err != nil {
 		return err
@@ -116,11 +117,12 @@ func (g *Graph) queuePiece(piece piece, s heap.Stream) error {
 	if err := admit(piece.reads, line); err != nil {
 		return err
 	}
-	// Another goroutine's launch may have overwritten what it reads meanwhile.
+	// Check the reads again after the launch, since another goroutine's launch may have
+	// overwritten those outputs meanwhile.
 	if err := cmp.Or(line.Launch(piece.exec), admit(piece.reads, line)); err != nil || piece.then == nil {
 		return err
 	}
-	g.member.Queued(line.Now()) // the eager work may free a buffer of a kept pool
+	g.member.Queued(line.Now()) // the eager work may free a buffer of a pool given to KeepPool, which must wait for this piece
 	return cmp.Or(g.turn.Eager(line, func() error { return piece.then(s) }), s.Running("go on with a launch"))
 }
 
@@ -153,7 +155,8 @@ func (g *Graph) Close() error {
 	return g.set.heap.Device.Failure()
 }
 
-// addUser keeps the graph from being destroyed, unless it is too late for that.
+// addUser keeps the graph from being destroyed until dropUser. It returns false if the graph
+// is being destroyed already.
 func (g *Graph) addUser() bool {
 	for n := g.users.Load(); n > 0; n = g.users.Load() {
 		if g.users.CompareAndSwap(n, n+1) {

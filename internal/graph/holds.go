@@ -11,9 +11,11 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/blocks"
 )
 
-// This file has the buffers that a capture is told of. Those that it finds are in operands.go.
+// A graph holds the buffers that it uses, so that their memory is not reused while it lives. This file
+// handles the buffers that the user tells a capture about. operands.go finds the others.
 
-// hold holds a block firmly. The caller holds the cache's lock and the set's, as for keep.
+// hold holds a block for the life of the graph. The caller holds the cache's lock and the
+// set's, as for keep.
 func (c *Capture) hold(cache *heap.Cache, i blocks.Index) {
 	if c.ledger.hold(heap.Block{Cache: cache, Index: i}) {
 		c.before.Add(cache.BeforeFirstUse(i, false))
@@ -33,7 +35,8 @@ func (c *Capture) need(p *heap.Pool) {
 // owns reports whether a cache, which may be a peer's, is one that the capture has made.
 func (c *Capture) owns(cache *heap.Cache) bool { return cache.Pool == c.pool && cache.Graph == c.id }
 
-// keep holds a block that the graph is known to use, if it may use it.
+// keep holds a block that the graph is known to use, or returns an error if the graph is not
+// allowed to use it.
 func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	switch source, transient := cache.Guard(i).(*launch.Member); {
 	case c.owns(cache) || c.shares(cache):
@@ -43,7 +46,7 @@ func (c *Capture) keep(cache *heap.Cache, i blocks.Index) error {
 	case cache.Capturing():
 		return fmt.Errorf("%w: the buffer is of another open capture", fault.ErrOutsideCapture)
 	case !transient:
-	case cache.Pool == c.pool || c.foreign(): // nothing could put its reads before the next overwrite
+	case cache.Pool == c.pool || c.foreign(): // we could not order this graph's reads before the next overwrite
 		return fmt.Errorf("%w: no other graph of its pool can use it, nor one that other code launches", fault.ErrTransient)
 	case !slices.Contains(c.reads, source):
 		c.reads = append(c.reads, source)

@@ -9,18 +9,19 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A hold lets a buffer be freed, but parks its block until the hold is let go.
+// A hold on a block lets the user free the buffer, but keeps its memory from being reused
+// until the hold is let go.
 
-// LetGo undoes a hold on each block, all of whose work is before last. It takes their
-// caches' locks.
+// LetGo undoes a hold on each block. The blocks can be reused once the fences in last have
+// passed. It takes their caches' locks.
 func LetGo(held []heap.Block, last timeline.Fences) {
 	for _, b := range held {
 		b.Cache.LetGo(b.Index, last)
 	}
 }
 
-// A doubt is a block that was freed during a capture, and that nodes which have not been
-// read yet may name.
+// A doubt is a block that was freed during a capture. The graph may still use it, since its
+// address may be in nodes that have not been read yet.
 type doubt struct {
 	heap.Block
 	Span segments.Span
@@ -29,19 +30,20 @@ type doubt struct {
 // A ledger is one graph's holds. A firm hold lasts as long as the graph. A provisional one
 // lasts until the nodes show that the graph does not use the block.
 //
-// Its owner guards it with a lock. Methods that take a block need its cache's lock too,
-// and those that return blocks leave it to the caller to [LetGo] of them.
+// The ledger's owner guards it with a lock. Methods that take a block need the lock of the block's
+// cache too. When a method returns dropped blocks, the caller must pass them to [LetGo].
 type ledger struct {
 	firm map[heap.Block]bool // has a key for each hold of either kind
 	held []heap.Block        // the firm holds, in order
-	// doubts are the provisional holds that no reading of the nodes has judged, oldest first. Some
-	// may have become firm. The elements never change, so a copy stays valid without the lock.
+	// doubts are the provisional holds that have not been checked against the nodes yet,
+	// oldest first. Some may have become firm since. The elements never change, so a copy of
+	// the slice stays valid without the lock.
 	doubts  []doubt
-	named   []heap.Block // the provisional holds that a node may name
-	doubted bool         // it has had a provisional hold, which its owner may still be letting go of
+	named   []heap.Block // the provisional holds that were checked, and that a node may use
+	doubted bool         // there has been a provisional hold, which the owner may still be letting go of
 
-	// young are the buffers that were allocated while the capture stood at frontier. No
-	// node can name them as long as it stays there.
+	// young are the buffers that were allocated since the capture reached frontier. No node
+	// can use them until the capture adds another node.
 	young    map[heap.Buffer]bool
 	frontier nodes.Frontier
 }
@@ -66,14 +68,14 @@ func (l *ledger) hold(b heap.Block) bool {
 	return true
 }
 
-// observe notes where the capture stands now.
+// observe notes the capture's current frontier. If that has moved, no buffer is young any more.
 func (l *ledger) observe(now nodes.Frontier) {
 	if !now.Same(l.frontier) {
 		l.young, l.frontier = nil, now
 	}
 }
 
-// allocated notes a buffer that nobody had the address of when the capture stood at now.
+// allocated notes a new buffer. now is the capture's frontier from before anyone had the buffer's address.
 func (l *ledger) allocated(b heap.Buffer, now nodes.Frontier) {
 	l.observe(now)
 	if !now.Open() {
@@ -97,8 +99,8 @@ func (l *ledger) freeing(buffer heap.Buffer, b heap.Block) {
 	}
 }
 
-// judge settles the first of the doubts, by whether a node may name each. It returns those
-// that are no longer held.
+// judge settles the first len(named) doubts. named[i] says whether a node may use doubt i. It
+// returns the blocks that are no longer held.
 func (l *ledger) judge(named []bool) (dropped []heap.Block) {
 	for i, d := range l.doubts[:len(named)] {
 		if named[i] {
@@ -119,7 +121,8 @@ func (l *ledger) drop(dropped []heap.Block, b heap.Block) []heap.Block {
 	return append(dropped, b)
 }
 
-// provisional returns the blocks that are held provisionally, and some that once were.
+// provisional returns the blocks that are held provisionally. It may include some whose holds
+// have since become firm.
 func (l *ledger) provisional() []heap.Block {
 	all := slices.Clone(l.named)
 	for _, d := range l.doubts {

@@ -16,20 +16,21 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Lent work is eager work that runs on the scratch of a pool's graphs.
+// Lent work is eager work that runs in the scratch memory of a pool's graphs. A loan is one call of it.
 //
-// The work takes a place in the order of the pool's launches, and allocates from a window
-// over the same shared pages as theirs. The graphs keep those pages mapped throughout, so a
-// launch needs no memory. The window stays too, so the next loan needs no driver call.
+// A loan is ordered among the pool's launches as if it were one. It allocates from a window of
+// its own, over the same shared pages as the graphs' windows. The graphs keep those pages
+// mapped throughout, so a launch never needs memory. The window is kept between loans, so the
+// next loan needs no driver call.
 
-// A lender is what one pool keeps from loan to loan. It is the stage of a footprint, so that sleep,
-// Close and snapshots find it. But for open, the pool's turn guards it.
+// A lender is the state that one pool keeps between loans. It has a footprint, as a graph does, so
+// that sleep, Close and snapshots find its memory. The pool's turn guards every field except open.
 type lender struct {
 	*common
-	// usual is in the window, if there is one. plain serves when addresses have run out.
-	// Each loan follows the last, so both move to the stream of whichever is open.
+	// usual is the cache in the window, if there is a window. plain serves when addresses have run
+	// out. Loans run one at a time, so they share these caches, which move to each loan's stream.
 	usual, plain *heap.Cache
-	open         atomic.Bool // whether a loan is
+	open         atomic.Bool // a loan is in progress
 
 	// These are reused from loan to loan.
 	buffers []heap.Buffer
@@ -39,7 +40,7 @@ type lender struct {
 func (l *lender) busy() bool             { return l.open.Load() }
 func (*lender) describe(*snapshot.Graph) {}
 
-// Launches implements [heap.Launcher]. The lender's caches know of all its work.
+// Launches implements [heap.Launcher]. It returns nothing, since the lender's caches track all its work.
 func (*lender) Launches() timeline.Fences { return nil }
 
 // Lend runs work as if it were one of the pool's launches on s.
@@ -96,7 +97,8 @@ func (c *common) addLender(st *heap.State, line *timeline.Timeline) error {
 
 // run runs work in a loan to s. The caller has the pool's turn.
 func (l *lender) run(s heap.Stream, work func(*Loan) error) (err error) {
-	// Close and Sleep change their state and then look at busy, so one of the two sees the other.
+	// Close and Sleep change their state and then call busy. A loan does the reverse, so at
+	// least one of the two sees the other.
 	l.open.Store(true)
 	defer l.open.Store(false)
 	if err := l.set.heap.Admit(); err != nil {
@@ -133,7 +135,7 @@ func (l *lender) follow(loan *Loan, line *timeline.Timeline) error {
 	if err := loan.member.Begin(line); err != nil {
 		return err
 	}
-	loan.member.Queued(line.Now()) // Begin has handed the earlier readers on to line
+	loan.member.Queued(line.Now()) // Begin has made line wait for the earlier readers, so this fence covers them
 	if l.usual.Line() != line {
 		l.set.heap.Inspect(func(*heap.State) {
 			l.eachCache(func(c *heap.Cache) { c.SwitchLine(line) })
@@ -143,8 +145,9 @@ func (l *lender) follow(loan *Loan, line *timeline.Timeline) error {
 	return nil
 }
 
-// precedeNextLaunch puts the loan's work before the pool's next launch, also that on other
-// streams. The arena would keep their blocks from being reused, but graphs do not ask it.
+// precedeNextLaunch makes the pool's next launch wait for the loan's work, including other
+// streams' uses of its buffers. The arena tracks those uses, but a graph overwrites the shared
+// pages without asking the arena.
 func (l *lender) precedeNextLaunch(loan *Loan, line *timeline.Timeline) {
 	l.work = l.work[:0]
 	l.eachCache(func(c *heap.Cache) { c.OtherWork(&l.work, nil) })

@@ -23,8 +23,8 @@ type Loan struct {
 	hook   heap.Loan
 
 	mu sync.Mutex // guards the fields below, and comes before the arenas' locks
-	// began is an epoch of the stream that follows the earlier launches, or 0 unless the
-	// loan is open.
+	// began is an epoch of the stream that follows the pool's earlier launches. It is 0 unless
+	// the loan is open.
 	began     uint64
 	buffers   []heap.Buffer // on the scratch; some may have been freed
 	transient map[heap.Buffer]struct{}
@@ -71,13 +71,14 @@ func (h hook) Cache(plain bool) *heap.Cache {
 // Allocated implements [heap.Loan].
 func (h hook) Allocated(b heap.Buffer) error {
 	err := h.whileOpen(func() error {
-		if len(h.buffers) == cap(h.buffers) { // a long loan must not grow with what it has freed
+		if len(h.buffers) == cap(h.buffers) { // drop the freed buffers, so that a long loan's list stays short
 			h.buffers = slices.DeleteFunc(h.buffers, func(b heap.Buffer) bool { return b.Check() != nil })
 			h.buffers = slices.Grow(h.buffers, len(h.buffers)+16)
 		}
 		h.buffers = append(h.buffers, b)
 		return b.With(func(c *heap.Cache, i blocks.Index) error {
-			// The arena saw no graph use the block, but a first use elsewhere must follow them.
+			// The arena does not know that graphs used this memory. Stamp the block so that
+			// its first use on another stream waits for their launches.
 			c.Restamp(i, max(c.At(i).Stamp, h.began))
 			return nil
 		})
@@ -100,7 +101,8 @@ func (l *Loan) MarkTransient(b heap.Buffer) error {
 				return fmt.Errorf("%w: only a buffer allocated in this lent work can be transient", fault.ErrInvalid)
 			}
 			c.SetGuard(i, &l.member)
-			// Those that have its address already may go on reading it after the loan.
+			// Streams that have the buffer's address already may go on reading it after the
+			// loan, so the next launch must wait for them.
 			err := l.member.Admit(c.Line())
 			for _, user := range c.Users(i) {
 				err = cmp.Or(err, l.member.Admit(user))
@@ -135,8 +137,8 @@ func (l *Loan) AllocLasting(request arena.Request) (heap.Buffer, error) {
 	return b, nil
 }
 
-// end frees the loan's scratch and, unless its work succeeded, its other buffers too. It
-// returns an empty list for the next loan's.
+// end frees the loan's scratch buffers. If the work failed, it frees the transient and lasting
+// buffers too. It returns the emptied list of buffers, for the next loan to reuse.
 func (l *Loan) end(succeeded bool) []heap.Buffer {
 	l.mu.Lock()
 	buffers, transient, lasting := l.buffers, l.transient, l.lasting

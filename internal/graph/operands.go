@@ -1,15 +1,17 @@
 package graph
 
-// This file finds the buffers that only a graph's nodes name.
+// This file finds the buffers that a graph uses without the user saying so, by looking for
+// their addresses in the graph's nodes.
 //
-// A buffer that is live when a piece ends is found by reading the piece. One that is freed
-// before then, by any goroutine, is held provisionally until the capturing goroutine has
-// read the nodes so far, at its next call. So that other streams recycle their memory even
-// if there is no such call, a buffer needs no hold if no node was added in its life.
+// A buffer that is still live when a piece of the capture ends is found by reading that
+// piece's nodes. A buffer that is freed earlier, by any goroutine, is held provisionally until
+// the capturing goroutine's next call into the allocator, which reads the nodes so far. That
+// call may be long in coming, and other streams need their memory back. So a buffer gets no
+// hold if no node was added between its allocation and its free.
 //
-// cuStreamGetCaptureInfo can crash if another thread ends the stream's capture meanwhile. So we ask
-// only about streams that are known to be in the capture, and other goroutines ask only about a
-// capture that we end ourselves.
+// cuStreamGetCaptureInfo can crash if another thread ends the stream's capture during the
+// call. So we query only streams that are known to be in the capture, and other goroutines
+// query only captures that we end ourselves.
 
 import (
 	"cmp"
@@ -41,8 +43,9 @@ func (s *Set) watchers() []*Capture {
 	return all
 }
 
-// frontier asks the driver where the capture stands. Any stream may have joined it by raw calls, with
-// none to the allocator since. If one is capturing and we cannot tell for whom, the Frontier is zero.
+// frontier asks the driver for the capture's frontier. Any stream may have joined the capture
+// by raw driver calls without our knowing. So if a stream is capturing and we cannot tell in
+// which capture, frontier returns the zero Frontier.
 func (c *Capture) frontier() nodes.Frontier {
 	c.asking.RLock()
 	defer c.asking.RUnlock()
@@ -79,7 +82,7 @@ func (s *Set) Allocated(b heap.Buffer) {
 			continue
 		}
 		now := c.frontier()
-		_ = c.whileOpen(func() error { // or it has ended, and can name nothing more
+		_ = c.whileOpen(func() error { // an error means that the capture has ended, and can use no new buffer
 			c.ledger.allocated(b, now)
 			return nil
 		})
@@ -117,8 +120,8 @@ func (s *Set) MayLetGo() (may bool) {
 	return may
 }
 
-// ReadNodes implements [heap.Part]. It is a part of cache hits, so it waits for no lock
-// but the set's.
+// ReadNodes implements [heap.Part]. It runs during cache hits, so the only lock that it waits
+// for is the set's.
 func (p *part) ReadNodes() {
 	c := p.capture
 	if !c.reading.TryLock() {
@@ -190,8 +193,8 @@ func (c *Capture) keepOperands(graph cuda.Graph) error {
 	})
 }
 
-// keepLive holds the live buffers of caches that an unreadable node could reach. It leaves out
-// those that no capture may use now.
+// keepLive holds every live buffer of caches, because a node that we cannot read may use any
+// of them. It skips the buffers that no capture is allowed to use now.
 func (c *Capture) keepLive(caches []*heap.Cache) error {
 	return c.onLive(caches, func(cache *heap.Cache, i blocks.Index) error {
 		if cache.Capturing() || cache.Role == heap.Lent || cache.Guard(i) != nil || !cache.Pool.Awake() {
@@ -204,7 +207,7 @@ func (c *Capture) keepLive(caches []*heap.Cache) error {
 	})
 }
 
-// keepFreed makes the provisional holds within a reach firm.
+// keepFreed turns provisional holds into firm ones, for all the memory that reach covers.
 func (c *Capture) keepFreed(reach nodes.Reach) (err error) {
 	c.reading.Lock() // so that none is let go meanwhile
 	defer c.reading.Unlock()

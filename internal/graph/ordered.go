@@ -10,11 +10,13 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// This file has the calls of pools whose caller orders the launches.
+// This file has the calls of caller-ordered pools, whose graphs other code captures and
+// launches. internal/heap/ordered.go says how they keep their memory.
 
 var errOrdered = fmt.Errorf("%w: the pool was made with CallerOrdered", fault.ErrUnsupported)
 
-// orderedPool returns the pool of an open handle, if its caller orders the launches.
+// orderedPool returns the handle's pool. It fails unless the handle is open and the pool is
+// caller-ordered.
 func (p *Pool) orderedPool() (*heap.Pool, error) {
 	var h *heap.Heap
 	if p.Handle() != nil {
@@ -71,8 +73,8 @@ func (p *Pool) ReleaseInputs() error {
 	})
 }
 
-// FollowWholeDevice is for a pool whose graphs are launched, and whose buffers are read, on streams
-// that we never hear of. From now on, its memory leaves it only after all the device's work.
+// FollowWholeDevice makes memory leave the pool only after all work on the device. It is for a pool
+// whose graphs are launched, and whose buffers are read, on streams that the allocator does not know.
 func (p *Pool) FollowWholeDevice() error {
 	return p.Handle().Exclusive(func(st *heap.State, pool *heap.Pool) error {
 		pool.Heap().Device.ExpectUnseenWork()
@@ -86,7 +88,8 @@ type wholeDevice struct{ *timeline.Timeline }
 // Launches implements [heap.Launcher].
 func (w wholeDevice) Launches() timeline.Fences { return timeline.Fences{w.Now()} }
 
-// streamCache returns the stream's own cache in the pool, and puts it on the part's lane.
+// streamCache returns the stream's own cache in a caller-ordered pool, and switches the cache
+// to the part's lane for the length of the capture.
 func (p *part) streamCache(plain bool) (*heap.Cache, error) {
 	c := p.capture
 	cache, err := c.pool.CacheOn(p.stream, plain)
@@ -110,7 +113,8 @@ func (p *part) returnCache(cache *heap.Cache) {
 	})
 }
 
-// shares reports whether a cache is of the capture's own pool, and outlives the capture.
+// shares reports whether the capture's pool is caller-ordered and cache belongs to it. Such a
+// cache outlives the capture.
 func (c *Capture) shares(cache *heap.Cache) bool {
 	return c.role == heap.CallerOrdered && cache.Pool == c.pool
 }

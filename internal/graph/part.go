@@ -38,7 +38,7 @@ func (p *part) freeze() error {
 	return err
 }
 
-// join sends the stream's calls to the part, with no need to ask the driver.
+// join routes the stream's calls to the part, so that Route need not ask the driver.
 func (p *part) join() {
 	if joined := p.capture.set.joined; joined[p.stream] == nil {
 		joined[p.stream] = p
@@ -121,7 +121,7 @@ func (s *Set) Route(stream *lease.Stream) (heap.Part, error) {
 	if p != nil {
 		return p, nil
 	}
-	if !announced { // or it is most likely capturing, and discover's question is enough
+	if !announced { // an announced stream is most likely capturing, so one query in discover is enough
 		if capturing, err := stream.Line.Capturing(); !capturing {
 			return nil, err
 		}
@@ -151,7 +151,8 @@ func (s *Set) discover(stream *lease.Stream) (heap.Part, error) {
 	return p, nil
 }
 
-// OriginOf returns the stream that began an open capture, given the driver's number for it and one of its streams.
+// OriginOf returns the stream that began an open capture. id is the driver's number for the
+// capture, and member is any stream in it.
 func (s *Set) OriginOf(id uint64, member cuda.Stream) (cuda.Stream, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -162,8 +163,9 @@ func (s *Set) OriginOf(id uint64, member cuda.Stream) (cuda.Stream, error) {
 	return c.origin.Line.Raw, nil
 }
 
-// numbered returns the open capture that a stream is in. Only as a last resort does it ask about
-// other code's captures, which may be ending on other threads. The caller holds the set's lock.
+// numbered returns the open capture that has the driver's number id and includes the stream
+// member. It queries the driver about other code's captures only as a last resort, since
+// another thread may be ending them. The caller holds the set's lock.
 func (s *Set) numbered(id uint64, member cuda.Stream) (*Capture, error) {
 	unnumbered := func(c *Capture) bool { return c.foreign() && c.driverID == 0 }
 	for _, c := range s.open {

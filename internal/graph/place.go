@@ -84,13 +84,14 @@ func (p Place) take() (heap.Buffer, timeline.Fences, error) {
 	return b, nil, nil
 }
 
-// followLaunches makes a new buffer's first use elsewhere wait for its stream's work so
-// far, where a graph may have been launched since the block was freed. The caller holds
-// the cache's lock.
+// followLaunches makes a new buffer's first use on another stream wait for all work so far on
+// the buffer's own stream. A graph that uses the block may have been launched there after the
+// block was freed. The caller holds the cache's lock.
 func followLaunches(c *heap.Cache, i blocks.Index) { c.Restamp(i, c.Now().Epoch) }
 
-// Restore makes the buffers at some places the pool's only live ones, and returns the new ones. It frees
-// none until all that could fail, or make it wait for other streams, is behind it.
+// Restore returns the pool to a checkpoint: it frees every buffer that is not at one of
+// places, and allocates a buffer at each place that has none. It returns the new buffers. It
+// does all its checks, and all its waits for other streams, before it frees anything.
 func (p *Pool) Restore(places []Place) (buffers []heap.Buffer, err error) {
 	var work timeline.Fences
 	err = p.handle.Exclusive(func(_ *heap.State, pool *heap.Pool) (err error) {
@@ -136,8 +137,8 @@ func (p *Pool) Restore(places []Place) (buffers []heap.Buffer, err error) {
 	return buffers, err
 }
 
-// planRestore returns the buffers that are at their places already and, unless all are, the work
-// of other streams on the rest of the pool.
+// planRestore returns the buffers that are at their places already. If any place lacks its buffer, it
+// also returns other streams' work on the rest of the pool, which the restore must wait for.
 func planRestore(pool *heap.Pool, places []Place) (kept map[*heap.Cache]map[blocks.Index]bool, work timeline.Fences, err error) {
 	if !pool.Awake() {
 		return nil, nil, fault.ErrAsleep

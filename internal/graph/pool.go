@@ -39,7 +39,8 @@ type common struct {
 
 // NewPool makes a graph pool and returns its first handle.
 func NewPool[Option ~func(*heap.PoolOptions)](s *Set, name string, options []Option) (*Pool, error) {
-	// Sleep costs an ordered pool whole pages, and other graph pools nothing.
+	// A caller-ordered pool must own whole pages to sleep, which costs memory. For other graph
+	// pools sleep costs nothing, so they are sleepable by default.
 	defaults := func(o *heap.PoolOptions) {
 		if !o.Ordered {
 			o.Plain = o.Plain || s.registration == nodes.On

@@ -14,15 +14,16 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A piece is one of the driver's graphs, and the eager work that follows it, or nil.
+// A piece is one of the driver's graphs, with any eager work that follows it. [Capture.Split]
+// cuts a capture into pieces.
 type piece struct {
 	exec  cuda.GraphExec
 	reads []*launch.Member // the graphs whose transient outputs it, or an earlier piece, uses
 	then  func(heap.Stream) error
 }
 
-// Run captures the work that body queues on s. However body ends, the stream
-// is left running and, unless a graph is returned, everything is as it was.
+// Run captures the work that body queues on s. However body ends, the stream is no longer
+// capturing afterwards. If Run returns no graph, it has undone everything.
 func Run(ctx context.Context, s heap.Stream, pool *Pool, body func(*Capture) error) (*Graph, error) {
 	if err := fault.RequireContext(ctx); err != nil {
 		return nil, err
@@ -98,7 +99,7 @@ func (c *Capture) recordPiece() error {
 	return err
 }
 
-// instantiatePiece ends the driver's capture and adds what it caught to the graph.
+// instantiatePiece ends the driver's capture, and adds the result to the graph as a piece.
 func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	d := c.set.heap.Device
 	graph, err := timeline.Call(d, c.endInDriver)
@@ -121,7 +122,8 @@ func (c *Capture) instantiatePiece(then func(heap.Stream) error) error {
 	return nil
 }
 
-// Split ends a piece and begins the next. Each launch runs then between the two.
+// Split ends the current piece and begins the next. Each launch calls the function then
+// between the two pieces.
 func (c *Capture) Split(then func(heap.Stream) error) error {
 	if !c.zero() && c.foreign() {
 		return fmt.Errorf("%w: other code's capture cannot be split", fault.ErrUnsupported)

@@ -1,14 +1,16 @@
 // Package graph captures CUDA graphs, keeps alive the memory that they use, and
 // orders their launches.
 //
-// A graph passes through two of three types, and each has only the calls that are
-// legal then:
+// A graph starts as a Capture and becomes a Graph or a Foreign. Each type has only the methods
+// that are legal at that stage:
 //
 //	Run      → [Capture] → [Graph]     we capture it, and launch it
 //	Announce → [Capture] → [Foreign]   other code does both
 //
-// All three share a footprint: the graph's own memory, and its holds on other
-// buffers. A [Set] is the footprints of one allocator, and the heap's way to them.
+// The footprint passes from one stage to the next. It is the graph's own memory, and the
+// graph's holds on other buffers. The graph's own memory lies in a window: a range of
+// addresses, for that graph alone, over pages that the pool's graphs share. A [Set] has all
+// the footprints of one allocator, and the heap reaches them through it.
 package graph
 
 import (
@@ -41,18 +43,18 @@ type Set struct {
 	byPool map[pools.ID][]*footprint       // the same, in order
 	lastID snapshot.GraphID
 
-	// mu guards the fields below, open captures, and the holds of every footprint. Cache
-	// hits take it while a capture is open, so it comes after the arenas' locks, and its
-	// holder never waits for one: an arena stays locked while its miss calls the driver.
+	// mu guards the fields below, open captures, and the holds of every footprint. Cache hits take it
+	// while a capture is open, so it comes after the arenas' locks in the lock order. Its holder must
+	// never wait for an arena, which stays locked while a miss calls the driver.
 	mu     sync.Mutex
 	open   []*Capture              // replaced and never changed, so a copy needs no lock
 	joined map[*lease.Stream]*part // the streams known to be in one of our captures
 }
 
-// sets has a key for the set of each open allocator, since a graph can use the buffers of peers.
+// sets has the Set of every open allocator as a key, since a graph can use the buffers of peer devices.
 var sets sync.Map
 
-// NewSet returns an empty set, and makes it the heap's hooks.
+// NewSet returns an empty set, and installs it as the heap's [heap.Captures].
 func NewSet(h *heap.Heap, host *pinned.Cache) *Set {
 	s := &Set{
 		heap: h, host: host, registration: nodes.NCCLRegistration(),
@@ -92,11 +94,11 @@ func (s *Set) forget(f *footprint) {
 	}
 }
 
-// of returns a pool's footprints in order, in a slice of their own. The caller holds the heap's lock.
+// of returns a copy of the list of a pool's footprints, oldest first. The caller holds the heap's lock.
 func (s *Set) of(p *heap.Pool) []*footprint { return slices.Clone(s.byPool[p.ID()]) }
 
-// unclosed returns the footprints that accept picks among those that are not closed. It calls accept
-// under the set's lock. The caller holds the heap's lock.
+// unclosed returns the footprints that are not closed and for which accept is true. It calls
+// accept under the set's lock. The caller holds the heap's lock.
 func (s *Set) unclosed(accept func(*footprint) bool) (picked []*footprint) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,5 +1,5 @@
-// Package launch puts the launches of a pool's graphs in one order, since they share
-// scratch: on the host with a [Turn], and on the device with an [Order].
+// Package launch makes the launches of a pool's graphs run one at a time, since the graphs
+// share their scratch memory. A [Turn] orders them on the host, and an [Order] on the device.
 package launch
 
 import (
@@ -14,13 +14,13 @@ import (
 
 // Order is the order of one pool's launches on the device.
 type Order struct {
-	read timeline.Fences // after the readers that no launch follows yet; guarded by the pool's turn
+	read timeline.Fences // other work that the next launch must follow; guarded by the pool's turn
 
 	mu      sync.Mutex // a leaf; guards the fields below, and those of each Member
-	tried   uint64     // counts launches, also those that could not be ordered
-	begun   uint64     // the number of the latest that could
+	tried   uint64     // counts launches, including those whose Begin failed
+	begun   uint64     // the number of the latest launch whose Begin succeeded
 	latest  timeline.Fence
-	readers []*timeline.Timeline // streams that have used a transient output since then
+	readers []*timeline.Timeline // streams that have used a transient output since the latest launch
 }
 
 // A Member is one graph in an order. It is the [arena.Guard] of the graph's transient outputs.
@@ -33,16 +33,18 @@ type Member struct {
 
 var errStale = fmt.Errorf("%w: its pool has had another launch or lent work since; launch its own graph again first", fault.ErrTransient)
 
-// Join is called when the graph's capture ends. Earlier launches did not overwrite its
-// outputs, so their addresses can be taken before its first.
+// Join is called when the graph's capture ends. It marks the graph's transient outputs as
+// valid, so that the user can take their addresses before the first launch, whatever the pool
+// has launched earlier.
 func (m *Member) Join() {
 	m.Order.mu.Lock()
 	defer m.Order.mu.Unlock()
 	m.validAt = m.Order.begun
 }
 
-// Admit lets a stream use a transient output, unless another graph has overwritten it.
-// The next launch will, so it must wait for the stream either way.
+// Admit lets a stream use a transient output, unless another launch has overwritten it. It
+// records the stream as a reader even when it refuses, since the next launch overwrites the
+// output and must wait for the stream either way.
 func (m *Member) Admit(reader *timeline.Timeline) error {
 	o := m.Order
 	o.mu.Lock()
@@ -56,9 +58,9 @@ func (m *Member) Admit(reader *timeline.Timeline) error {
 	return nil
 }
 
-// Begin makes line wait for the pool's previous launch and for the readers of its
-// outputs. On the stream of that launch this usually takes no driver call. The caller
-// has the pool's turn.
+// Begin makes line wait for the pool's previous launch and for the readers of that launch's
+// outputs. If the previous launch was on the same stream, this usually takes no driver call.
+// The caller has the pool's turn.
 func (m *Member) Begin(line *timeline.Timeline) error {
 	o := m.Order
 	o.mu.Lock()
@@ -81,7 +83,7 @@ func (m *Member) Begin(line *timeline.Timeline) error {
 	return nil
 }
 
-// Queued notes that all of the launch that has been queued so far is before a fence.
+// Queued notes that fence follows all that the current launch has queued so far.
 func (m *Member) Queued(fence timeline.Fence) {
 	m.Order.mu.Lock()
 	defer m.Order.mu.Unlock()
@@ -91,8 +93,8 @@ func (m *Member) Queued(fence timeline.Fence) {
 // QueuedOn is Queued for all of line's work so far.
 func (m *Member) QueuedOn(line *timeline.Timeline) {
 	fence := line.Now()
-	// Otherwise the event is recorded only if another stream needs it. Should
-	// recording fail now, that stream tries again.
+	// Usually the event is recorded later, and only if another stream needs it. Record it now if the
+	// stream may go on to a collective or a capture. If that fails, the other stream tries again.
 	if line.Collectives || line.MayBeCapturing() {
 		_ = fence.Seal()
 	}

@@ -14,10 +14,10 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A Turn is held for the whole of a launch, its eager work included. That is the user's
-// code, and may launch other graphs, so waits for turns can form a cycle. One that we can
-// see is refused at once. One that passes through the user's own goroutines and channels
-// looks like slow eager work, so it is only logged.
+// A Turn is a pool's lock on launching. It is held for the whole of a launch, including the eager work
+// between its pieces. Eager work is the user's code and may launch other graphs, so waits for turns
+// can deadlock. A cycle of waits that we can see is refused at once. A cycle through the user's own
+// goroutines and channels looks like slow eager work, so it is only logged.
 type Turn struct {
 	taken chan struct{}
 	eager atomic.Bool // the holder is in a call of the user's work
@@ -26,11 +26,11 @@ type Turn struct {
 	holder caller
 }
 
-// Patience is how long a launch waits for its turn before it logs that.
+// Patience is how long a launch waits for its turn before it logs a warning.
 const Patience = 2 * time.Second
 
-// A caller is who makes a launch. One that shares either field with eager work in
-// progress is taken to be a part of that work.
+// A caller identifies who makes a launch. A caller with the same goroutine or the same stream
+// as eager work in progress is taken to be part of that work.
 type caller struct {
 	goroutine int64
 	stream    *timeline.Timeline
@@ -52,7 +52,8 @@ var errCycle = fmt.Errorf("%w: this launch is part of eager work that the pool's
 // NewTurn returns a turn that nobody has.
 func NewTurn() *Turn { return &Turn{taken: make(chan struct{}, 1)} }
 
-// Take waits for the turn, to launch on a stream from the pool of a name, until ctx ends.
+// Take waits for the turn and takes it, unless ctx ends. stream is where the caller will launch, and
+// pool is the pool's name, for the log.
 func (t *Turn) Take(ctx context.Context, pool string, stream *timeline.Timeline) error {
 	select {
 	case t.taken <- struct{}{}:
@@ -85,7 +86,8 @@ func (t *Turn) Give() {
 	<-t.taken
 }
 
-// Eager runs the user's work on a stream: lent work, or that between two pieces of a launch.
+// Eager runs the user's work on a stream while the turn is held. That is either lent work, or
+// the work between two pieces of a launch.
 func (t *Turn) Eager(stream *timeline.Timeline, work func() error) error {
 	if t.holder == (caller{}) {
 		t.setHolder(caller{goid.Get(), stream})
@@ -106,7 +108,7 @@ func (t *Turn) inside(c caller) bool {
 	return t.eager.Load() && (t.holder.goroutine == c.goroutine || t.holder.stream == c.stream)
 }
 
-// begin lists the wait, unless it would close a cycle.
+// begin adds the wait to the list. It returns false instead if the wait would deadlock.
 func (w *wait) begin() bool {
 	waits.mu.Lock()
 	defer waits.mu.Unlock()

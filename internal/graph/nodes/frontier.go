@@ -7,16 +7,16 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// A Frontier is the latest nodes of a capture's streams. While it stays the same, those
-// streams have added no node. The zero Frontier is that of no open capture.
+// A Frontier is the latest nodes of each stream in a capture. If two frontiers are the same,
+// no node was added between them. The zero Frontier means that no capture is known to be open.
 type Frontier struct {
 	capture uint64
 	graph   cuda.Graph
 	tips    []cuda.GraphNode
 }
 
-// FrontierOf asks the driver about a capture's streams, of which the first began it. If
-// the driver does not answer, it returns the zero Frontier.
+// FrontierOf asks the driver for the frontier of a capture's streams. The first stream must be
+// the one that began the capture. If the driver fails, FrontierOf returns the zero Frontier.
 func FrontierOf(d *timeline.Device, capturing []cuda.Stream) (f Frontier) {
 	err := d.Do(func() error {
 		for i, s := range capturing {

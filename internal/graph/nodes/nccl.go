@@ -6,10 +6,10 @@ import (
 	"strings"
 )
 
-// GraphRegister is the environment variable that says whether NCCL registers the buffers
-// of a captured operation, as it does by default. Between ranks in one process it then
-// reaches their physical pages through a mapping of its own, and would not see other pages
-// put under the same addresses.
+// GraphRegister is the environment variable that says whether NCCL registers the buffers of a
+// captured operation, as it does by default. Between ranks in one process, NCCL then reaches a
+// buffer's physical pages through a mapping of its own. If we later put other pages under the
+// buffer's address, NCCL would go on using the old ones.
 const GraphRegister = "NCCL_GRAPH_REGISTER"
 
 // Registration is the user's choice for GraphRegister.
@@ -22,7 +22,8 @@ const (
 	On
 )
 
-// These match what C's strtoll, which NCCL uses, reads as a number, and as other than 0.
+// NCCL parses the variable with C's strtoll. These match the values that strtoll reads as a
+// number, and as a number other than 0.
 var (
 	number  = regexp.MustCompile(`^\s*[-+]?[0-9]`)
 	nonzero = regexp.MustCompile(`^\s*[-+]?(0[xX]0*[1-9a-fA-F]|0*[1-9])`)

@@ -1,7 +1,7 @@
 // Package nodes finds out which memory a CUDA graph's nodes may touch.
 //
-// The driver does not lock graphs, so a [Reader] is for the goroutine that adds to the
-// graph. Any goroutine may take a [Frontier].
+// The driver does not lock graphs, so only the goroutine that adds nodes to a graph may use a
+// [Reader] on it. Any goroutine may take a [Frontier].
 package nodes
 
 import (
@@ -16,22 +16,22 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// Reach is the memory that a node may touch though we cannot see it do so.
+// Reach is the memory that a node may touch beyond the addresses that we can read from it.
 type Reach uint8
 
 // Each reach includes the one before.
 const (
 	Nothing Reach = iota
-	// HostMemory is that of a host function, whose argument can lead anywhere.
+	// HostMemory is the reach of a host function, whose argument can lead to any host memory.
 	HostMemory
-	// AllMemory is that of a conditional, whose body the driver does not show, and of
-	// whatever a later driver adds.
+	// AllMemory is the reach of a conditional node, whose body the driver does not show, and
+	// of any kind of node that a later driver adds.
 	AllMemory
 )
 
 const recentBits = 11
 
-// Reader gathers what the nodes of one graph say.
+// Reader collects the possible addresses in the nodes of one graph.
 type Reader struct {
 	Device *timeline.Device
 	// SeekNCCL makes it read kernels' names, which costs driver calls.
@@ -42,7 +42,7 @@ type Reader struct {
 	// NCCL is the name of one of NCCL's kernels, if it has met any.
 	NCCL string
 
-	words     []cuda.DevicePtr // those that could be addresses, and are not in indexed
+	words     []cuda.DevicePtr // parameter values that could be addresses, and are not in indexed yet
 	indexed   *btree.BTreeG[cuda.DevicePtr]
 	recent    *[1 << recentBits]cuda.DevicePtr // some of the words so far, by their hash
 	cursor    cuda.NodeCursor
@@ -82,7 +82,7 @@ func (r *Reader) ReadNew(at Frontier) error {
 	return err
 }
 
-// Names reports whether a node that ReadNew has read has an address in span.
+// Names reports whether any node that ReadNew has read contains an address in span.
 func (r *Reader) Names(span segments.Span) (found bool) {
 	r.indexed.AscendRange(span.Addr, span.End(), func(cuda.DevicePtr) bool {
 		found = true
@@ -150,8 +150,9 @@ func (r *Reader) kernel(node cuda.GraphNode) (err error) {
 		if word < 1<<16 || word >= 1<<57 { // most are sizes, strides or zero
 			continue
 		}
-		// Two sizes side by side also look like an address, and each layer of a model repeats
-		// them. Sorting all those copies would take longer than reading the graph.
+		// Two 32-bit sizes side by side also look like an address, and each layer of a model
+		// repeats them. Skip recent repeats, since sorting all the copies would take longer
+		// than reading the graph.
 		if recent := &r.recent[uint64(word)*0x9e3779b97f4a7c15>>(64-recentBits)]; *recent != word {
 			*recent, r.words = word, append(r.words, word)
 		}
