@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -98,15 +99,39 @@ func TestWholeRun(t *testing.T) {
 		"| 4 | 4 | 4 | 4 |",             // one process serves every round and trace,
 		"| 7 | 7 |", "| 1 | 1 |",        // but the one after a trace with graphs is new
 		"| 4,321 |", "| 765 |", "| sampled stacks |", "| `Announce` |", "| 64 fills of 1 GiB |", "| a snapshot with 1,000 events |")
+	wantIn(t, out.String(), "| geometric mean of 2, without trace1 |", "| total of 2, without trace1 |")
+	checkManual(t, out.String())
+}
 
+// columnsByTitle returns the column names of each table that directly follows a third-level heading.
+func columnsByTitle(markdown string) map[string][]string {
+	tables := map[string][]string{}
+	for _, section := range strings.Split(markdown, "\n### ")[1:] {
+		if title, table, _ := strings.Cut(section, "\n\n"); strings.HasPrefix(table, "|") {
+			head, _, _ := strings.Cut(table, "\n")
+			tables[title] = strings.Split(strings.Trim(head, "| "), " | ")
+		}
+	}
+	return tables
+}
+
+// checkManual checks that the benchmark printed each table that has a heading of its own in the manual.
+// The manual may leave out tables and columns.
+func checkManual(t *testing.T, output string) {
+	t.Helper()
 	manual, err := os.ReadFile("../docs/performance.md")
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, table := range strings.Split(out.String(), "### ")[1:] {
-		head, _, _ := strings.Cut(table, "|---")
-		if !strings.Contains(string(manual), "### "+head) {
-			t.Errorf("docs/performance.md has no table that begins:\n%s", head)
+	printed, quoted := columnsByTitle(output), columnsByTitle(string(manual))
+	if len(quoted) == 0 {
+		t.Error("docs/performance.md has none of the benchmark's tables")
+	}
+	for title, columns := range quoted {
+		for _, column := range columns {
+			if !slices.Contains(printed[title], column) {
+				t.Errorf("docs/performance.md has the column %q under %q, where the benchmark prints %q", column, title, printed[title])
+			}
 		}
 	}
 }
@@ -127,44 +152,66 @@ func TestBundledTracesAreAllThere(t *testing.T) {
 	recorded, _ := filepath.Glob("../trace/testdata/*.trace.gz")
 	generated, _ := filepath.Glob("../trace/testdata/*/*.trace.gz")
 	unlisted := len(recorded) + len(generated)
-	for _, g := range bundledGroups() {
-		for _, path := range g.paths {
-			if _, err := os.Stat(filepath.Join("..", path)); err != nil {
-				t.Error(err)
-			}
-			unlisted--
+	for _, path := range bundledTraces() {
+		if _, err := os.Stat(filepath.Join("..", path)); err != nil {
+			t.Error(err)
 		}
+		unlisted--
 	}
 	if unlisted != 0 {
-		t.Errorf("%d traces are in no group", unlisted)
+		t.Errorf("the benchmark leaves out %d traces", unlisted)
 	}
 }
 
-func TestRatiosAreAgainstTheBestPeer(t *testing.T) {
+// side returns an allocator's figures after one round for each value. That value is its time a call, and its MiB of waste.
+func side(rounds ...float64) figures {
+	best := figures{}
+	for _, value := range rounds {
+		best.keepLeast(figures{warm: value, cold: 10 + value, secondHalf: 5, coldReserved: 100 + value, reserved: 101 + value, lastCalls: 1})
+	}
+	return best
+}
+
+// tablesOf returns the tables of time and waste for contests on a trace that has 100 MiB live.
+func tablesOf(t *testing.T, contests ...contest) string {
+	t.Helper()
 	tr, err := trace.Read(strings.NewReader("a 0 104857600 0"))
 	if err != nil {
 		t.Fatal(err)
 	}
-	side := func(rounds ...float64) figures {
-		best := figures{}
-		for _, value := range rounds {
-			best.keepLeast(figures{warm: value, cold: 10 + value, secondHalf: 5, coldReserved: 100 + value, reserved: 101 + value, lastCalls: 1})
-		}
-		return best
+	for i := range contests {
+		contests[i].trace, contests[i].busy = tr, side(30)
 	}
-	groups := []group{{name: "both", contests: []contest{
-		{"one", tr, side(11, 10, 12), side(30), []figures{side(20), side(50), side(90)}},
-		{"two", tr, side(10), side(30), []figures{side(300), side(200), side(80)}},
-	}}}
 	var out strings.Builder
 	b := &bench{out: &out}
-	if b.timeTable(groups) != nil || b.wasteTable(groups) != nil {
+	if b.timeTable(contests) != nil || b.wasteTable(contests) != nil {
 		t.Fatal("the tables were not written")
 	}
-	wantIn(t, out.String(),
+	return out.String()
+}
+
+func TestRatiosAreAgainstTheBestPeer(t *testing.T) {
+	wantIn(t, tablesOf(t,
+		contest{name: "one", ours: side(11, 10, 12), peers: []figures{side(20), side(50), side(90)}},
+		contest{name: "two", ours: side(10), peers: []figures{side(300), side(200), side(80)}}),
 		"| one | 1 | 10 / 20 / 5 | 20 / 30 / 5 | 50 / 60 / 5 | 90 / 100 / 5 | 2.00x / 1.50x / 1.00x |", "| 8.00x / 4.50x / 1.00x |",
-		"| geometric mean of both |  |  |  |  |  | 4.00x / 2.60x / 1.00x |",
-		"| total of both | 200 | 20 | 320 | 250 | 170 | 100 | 22 | 62 | 2 |")
+		"| geometric mean of all 2 |  |  |  |  |  | 4.00x / 2.60x / 1.00x |",
+		"| total of all 2 | 200 | 20 | 320 | 250 | 170 | 100 | 22 | 62 | 2 |")
+}
+
+func TestTotalsCountEveryTraceThatEveryAllocatorRan(t *testing.T) {
+	peers, noPeers := []figures{side(20), side(30), side(40)}, []figures{side(), side(), side()}
+	wantIn(t, tablesOf(t,
+		contest{name: "won", ours: side(10), peers: peers},
+		contest{name: "declined", ours: side(1), peers: noPeers},
+		contest{name: "crashed", ours: side(1), peers: []figures{side(20), side(), side(40)}},
+		contest{name: "lost", ours: side(160), peers: peers}),
+		"| declined | 100 | 1 | - |", "| crashed | 100 | 1 | 20 | - |",
+		"| geometric mean of 2, without declined, crashed |  |  |  |  |  | 0.50x / 0.51x / 1.00x |",
+		"| total of 2, without declined, crashed | 200 | 170 | 40 | 60 | 80 | 40 |")
+
+	wantIn(t, tablesOf(t, contest{name: "one", ours: side(10), peers: noPeers}, contest{name: "two", ours: side(5), peers: noPeers}),
+		"| total of all 2 | 200 | 15 | - | - | - | - |")
 }
 
 // importer stands in for CUDA IPC, which cannot reach another process's simulated device.

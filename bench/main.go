@@ -1,7 +1,7 @@
 // Command bench measures gpumem beside PyTorch's allocator and CUDA's pools, in
-// turn in one run, and prints the Markdown tables of docs/performance.md. Run it
-// from the repository's root. A prebuilt binary needs no Go, and the peers need
-// g++, the CUDA toolkit and PyTorch.
+// turn in one run, and prints Markdown tables. docs/performance.md quotes some of
+// them. Run it from the repository's root. A prebuilt binary needs no Go. The other
+// allocators, called the peers, need g++, the CUDA toolkit and PyTorch.
 package main
 
 import (

@@ -32,26 +32,15 @@ const (
 	perCapture = "capture_ms"
 )
 
-// A group is traces that the tables sum up together, if it has a name.
-type group struct {
-	name     string
-	paths    []string
-	contests []contest
-}
-
-func bundledGroups() []group {
-	bundled := func(name string, traces ...string) group {
-		g := group{name: name}
-		for _, t := range traces {
-			g.paths = append(g.paths, filepath.Join("trace", "testdata", t+".trace.gz"))
-		}
-		return g
+// bundledTraces returns the path of every trace in the repository, in the order of the tables' rows.
+func bundledTraces() (paths []string) {
+	for _, name := range []string{
+		"bert-streams", "gpt2-train", "llama-finetune", "llama-generate", "resnet-multiscale", "long-finetune", "long-prefill",
+		"vit-serve", "generated/six-streams", "generated/pipeline", "graphs-ascending", "graphs-descending",
+	} {
+		paths = append(paths, filepath.Join("trace", "testdata", name+".trace.gz"))
 	}
-	return []group{
-		bundled("the five", "bert-streams", "gpt2-train", "llama-finetune", "llama-generate", "resnet-multiscale"),
-		bundled("the long two", "long-finetune", "long-prefill"),
-		bundled("", "vit-serve", "generated/six-streams", "generated/pipeline", "graphs-ascending", "graphs-descending"),
-	}
+	return paths
 }
 
 // contest is one trace, and how each side did on it.
@@ -63,28 +52,22 @@ type contest struct {
 }
 
 func (b *bench) traces() error {
-	groups := []group{{name: "all", paths: b.Traces}}
-	if len(b.Traces) == 0 {
-		groups = bundledGroups()
+	paths := b.Traces
+	if len(paths) == 0 {
+		paths = bundledTraces()
 	}
 	peers := replayPeers()
 	defer b.stop(peers...)
-	var eager []group
-	var graphs []contest
-	for _, g := range groups {
-		for _, path := range g.paths {
-			c, err := b.contest(path, peers)
-			switch {
-			case err != nil:
-				b.fail(path, err)
-			case c.trace.Captures() > 0:
-				graphs = append(graphs, c)
-			default:
-				g.contests = append(g.contests, c)
-			}
-		}
-		if g.contests != nil {
-			eager = append(eager, g)
+	var eager, graphs []contest
+	for _, path := range paths {
+		c, err := b.contest(path, peers)
+		switch {
+		case err != nil:
+			b.fail(path, err)
+		case c.trace.Captures() > 0:
+			graphs = append(graphs, c)
+		default:
+			eager = append(eager, c)
 		}
 	}
 	var err error

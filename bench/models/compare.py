@@ -246,7 +246,7 @@ class Run:
                 line([*row(f"{name}, {percent}% over", [ms], 1), *ratios, *sizes, bits])
 
     def models(self, sides: Sequence[Side]) -> None:
-        times, sums = [], [0.0, 0.0]
+        times, sizes = [], []
         heading("MiB of waste", "Live", *MODES, "Results that differ from the default's")
         for name in self.labels(sides, "models"):
             reset(sides)
@@ -257,11 +257,14 @@ class Run:
             waste = [(get(figures, "reserved") - live) / MIB for figures in last]
             differing = [mode for mode, figures in zip(MODES, last, strict=True) if figures.get("digest", mode) != last[1].get("digest")]
             line([*row(name, [live / MIB, *waste]), ", ".join(differing) or "none"])
-            sums = [sums[0] + waste[0], sums[1] + least(waste[1:])]
+            sizes.append([live / MIB, *waste, least(waste[1:])])
             fastest = [least(get(figures, "ms") for figures in each) for each in results]
             against = (fastest[1], least(fastest[1:]))
             times.append([*row(name, fastest, 2), *(f"{fastest[0] / peer - 1:+.1%}" for peer in against)])
-        print(f"\nIn all, gpumem wastes {sums[0]:,.0f} MiB, and the best of the others on each model {sums[1]:,.0f}.")
+        if sizes:
+            *totals, best = map(sum, zip(*sizes, strict=True))
+            line([*row(f"total of all {len(sizes)}", totals), ""])
+            print(f"\nThe best of PyTorch's modes on each model wastes {best:,.0f} MiB in all.")
         heading("Milliseconds a step, in separate processes", *MODES, "Against the default", "Against the best")
         for cells in times:
             line(cells)
