@@ -10,7 +10,7 @@ import (
 	"github.com/gpumem/gpumem/pools"
 )
 
-// Shortage is the bound that a request ran into.
+// Shortage is an error that says which bound a request ran into.
 type Shortage uint8
 
 // The bounds.
@@ -28,21 +28,22 @@ func (s Shortage) Error() string {
 	}[s]
 }
 
-// Account is the memory that one pool holds.
+// Account counts the memory that one pool holds, and bounds it by the pool's limit.
 type Account struct {
 	Pool pools.ID
 
 	limit       int64    // the most that the pool may hold, or 0
 	bytes, peak int64    // what it holds now, and the most since ResetPeak
-	floor       int64    // what was reserved ahead
+	floor       int64    // the bytes reserved for it in advance: see [Store.SetFloor]
 	group       *Account // if set, counts these bytes together with other pools'
-	side        *Account // if set, counts them towards the second limit, unless the pool sleeps
-	meter       *Meter   // if set, follows bytes
+	side        *Account // if set, Store.main or Store.apart, which counts these bytes unless the pool sleeps
+	meter       *Meter   // if set, is told of each change to bytes
 	sleep       atomic.Int32
 }
 
-// Open makes a pool's account count towards a group. Unless it is apart, it also counts towards
-// the limit of [Store.SetDefaultLimit].
+// Open sets up a pool's account a. Its bytes also count towards group, which may be nil, and towards one of
+// the store's two sides. The pools on the main side share the limit of [Store.SetDefaultLimit]. If apart is
+// true, the pool goes on the other side, which is exempt from that limit.
 func (s *Store) Open(a, group *Account, apart bool) {
 	a.group, a.side = group, &s.main
 	if apart {
@@ -65,13 +66,14 @@ func (a *Account) Limit() int64 { return a.limit }
 // SetLimit changes the most that the pool may hold from now on.
 func (a *Account) SetLimit(bytes int64) { a.limit = bytes }
 
-// SharedLimit returns the most that the pools on this one's side may hold together.
+// SharedLimit returns the most that all pools on this account's side may hold together: see
+// [Store.Open].
 func (a *Account) SharedLimit() int64 { return cmp.Or(a.side.limit, math.MaxInt64) }
 
 // SharesLimit reports whether another pool counts towards [Account.SharedLimit].
 func (a *Account) SharesLimit(other *Account) bool { return a.side == other.side }
 
-// StartMeter has a new meter follow the account, until [Account.StopMeter].
+// StartMeter returns a new meter, which tracks the account until [Account.StopMeter].
 func (a *Account) StartMeter() *Meter {
 	a.meter = &Meter{held: a.bytes, peak: a.bytes, spread: a.bytes}
 	return a.meter
@@ -87,9 +89,10 @@ func (a *Account) Meter() *Meter { return a.meter }
 //
 //	Awake → FallingAsleep → Asleep → Waking → Awake
 //
-// A step that fails goes back. The heap's lock is dropped during the two steps, so
-// no memory may leave the pool then. While the whole allocator sleeps, a pool that must
-// keep its memory is Resting: its buffers may be used, but it makes no new ones.
+// A sleep or wake that fails returns to the state before. The heap's lock is dropped during
+// FallingAsleep and Waking, so no memory may leave the pool in those states. While the whole
+// allocator sleeps, a pool that must keep its memory is Resting: its buffers may be used, but it
+// allocates no new ones.
 type SleepState int32
 
 // The states.
@@ -114,7 +117,8 @@ func (a *Account) SetSleepState(state SleepState) {
 // Awake reports whether the pool's memory may be allocated and used.
 func (a *Account) Awake() bool { return a.SleepState() == Awake }
 
-// Suspended reports whether the pool has given up its physical memory, but for the pages that it had to leave in place.
+// Suspended reports whether the pool has given up its physical memory. Pages that the sleep had to
+// leave in place, such as shared ones, may remain.
 func (a *Account) Suspended() bool { return a.SleepState().Suspended() }
 
 // Suspended reports whether a pool in this state has no physical memory.
@@ -134,7 +138,8 @@ func (a *Account) Admit(size int64) error {
 	return nil
 }
 
-// Room returns how many more bytes the pool's limit and its side's allow it.
+// Room returns how many more bytes the pool may hold, under both its own limit and
+// [Account.SharedLimit].
 func (a *Account) Room() int64 {
 	if a == nil {
 		return math.MaxInt64
@@ -167,7 +172,7 @@ func (a *Account) addToSide(delta int64) {
 	}
 }
 
-// Owed returns the bytes that the pool reserved ahead and is not using.
+// Owed returns the bytes that were reserved for the pool in advance, and that it does not hold yet.
 func (a *Account) Owed() int64 {
 	if a.Suspended() {
 		return 0
@@ -175,7 +180,7 @@ func (a *Account) Owed() int64 {
 	return max(0, a.floor-a.bytes)
 }
 
-// SetAside returns the spare bytes that are there for the account.
+// SetAside returns how many of the spare bytes are set aside for an account's floor.
 func (s *Store) SetAside(a *Account) int64 {
 	left := s.spareBytes
 	for _, other := range s.floors {
@@ -188,9 +193,9 @@ func (s *Store) SetAside(a *Account) int64 {
 	return 0
 }
 
-// SetFloor sets spare pages aside, so that the account can grow to floor bytes
-// whatever others take. With no virtual memory it sets aside only a share of
-// the limit.
+// SetFloor reserves memory for an account in advance. It sets spare pages aside, so that the
+// account can grow to floor bytes whatever others take. On a device with no virtual memory there
+// are no pages, so it reserves only room under the limit.
 func (s *Store) SetFloor(a *Account, floor int64) error {
 	floor = RoundUp(floor, UnitSize)
 	if floor > max(a.floor, a.bytes) {
@@ -217,8 +222,9 @@ func (s *Store) setFloor(a *Account, floor int64) {
 	}
 }
 
-// KeepFloors replaces pages that were set aside and then traded for others of
-// another size. If the driver has none, the limit still keeps their room.
+// KeepFloors creates spare pages until every floor is covered again. Pages that were set aside may
+// have been released to make way for pages of another size. If the driver has no memory, the
+// floors' room under the limit still stays reserved.
 func (s *Store) KeepFloors() { _ = s.fillFloors() }
 
 func (s *Store) fillFloors() error {

@@ -8,18 +8,21 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// ErrHostFull means that no more pages can be had in the host's memory.
+// ErrHostFull means that no more pages can be made in the host's memory.
 var ErrHostFull = fmt.Errorf("%w: the host has no more pages to give", fault.ErrOutOfMemory)
 
-// hostPages are the store's pages in the host's memory, which the device can use at any address. They count
-// towards no limit but their own. Each has one unit, since pinning a page takes far longer than mapping it.
+// hostPages tracks the store's pages in the host's memory, to which buffers spill when the device
+// is full. A host page is mapped at device addresses like any other page, but counts only towards
+// the host limit. Each is one unit long: pinning memory takes far longer than mapping it, so larger
+// pages would save little time.
 type hostPages struct {
 	limit   int64
 	options cuda.MemOptions
 	bytes   Counter
 }
 
-// OnHost reports whether the page is in the host's memory or, if it is suspended, was.
+// OnHost reports whether the page is in the host's memory. For a suspended page, it reports where
+// the page last was.
 func (p *Page) OnHost() bool { return p.onHost }
 
 // ByPlace divides pages by [Page.OnHost].
@@ -34,14 +37,16 @@ func ByPlace(all []*Page) (onDevice, onHost []*Page) {
 	return onDevice, onHost
 }
 
-// KeepOnHost makes host pages again of those that [Store.Resume] had brought to the device, and that are suspended once more.
+// KeepOnHost marks suspended pages as host pages again. It is for a failed wake, after [Store.Resume] had
+// moved spilled pages to the device: the next wake may have no room for them there.
 func KeepOnHost(pages []*Page) {
 	for _, p := range pages {
 		p.onHost = p.suspended()
 	}
 }
 
-// SetHostLimit changes the most host memory to take. 0 allows none. Pages that exist stay.
+// SetHostLimit sets the most bytes that host pages may take, and 0 allows none. Lowering the limit
+// does not release existing pages.
 func (s *Store) SetHostLimit(bytes int64) error {
 	if bytes > 0 && !s.host.options.OnHost {
 		if err := s.tryHostPage(); err != nil {
@@ -52,7 +57,8 @@ func (s *Store) SetHostLimit(bytes int64) error {
 	return nil
 }
 
-// tryHostPage learns how to make host pages, and makes one as a test. That also shows that a unit suits their granularity.
+// tryHostPage asks the driver for the options that make a host page, and tries them on one page.
+// That also checks that the host's page granularity divides a unit.
 func (s *Store) tryHostPage() error {
 	d := s.Device
 	switch {
@@ -79,16 +85,17 @@ func (s *Store) tryHostPage() error {
 	return nil
 }
 
-// HostLimit returns the most host memory to take.
+// HostLimit returns the limit that [Store.SetHostLimit] set.
 func (s *Store) HostLimit() int64 { return s.host.limit }
 
 // HostBytes returns the count of the bytes in host pages.
 func (s *Store) HostBytes() Counter { return s.host.bytes }
 
-// HostSource is the [Source] of a store's host pages. It keeps no spare ones.
+// HostSource is the [Source] of a store's host pages. It releases a page that is put back, rather
+// than keep it spare.
 type HostSource struct {
 	*Store
-	// Shut makes it give none.
+	// Shut makes Take fail with ErrHostFull.
 	Shut bool
 }
 
@@ -108,8 +115,8 @@ func (s HostSource) Take(lengths []int64, _ int64) ([]*Page, error) {
 	return pages, nil
 }
 
-// ResumeOnHost gives host memory to every one of some suspended host pages, or to none.
-// It ignores the limit, since a lower one must not make the contents of sleeping buffers unreachable.
+// ResumeOnHost gives host memory to suspended host pages: to all of them or, on an error, to none. It
+// ignores the host limit, because lowering the limit during a sleep must not make the wake impossible.
 func (s *Store) ResumeOnHost(pages []*Page) error {
 	if len(pages) == 0 {
 		return nil

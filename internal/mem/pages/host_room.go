@@ -13,8 +13,8 @@ import (
 	"github.com/gpumem/gpumem/internal/fault"
 )
 
-// AdmitOnHost fails if the host has no room to pin size more bytes. Linux would grant the memory all
-// the same, and end a process when it is touched.
+// AdmitOnHost fails if the host has no room to pin size more bytes. We must check first, because
+// Linux would grant the memory anyway, and then kill a process when the memory is touched.
 func AdmitOnHost(driver cuda.Driver, size int64) error {
 	room := ContainerRoom()
 	if available, err := driver.HostMemAvailable(); err == nil {
@@ -26,11 +26,12 @@ func AdmitOnHost(driver cuda.Driver, size int64) error {
 	return nil
 }
 
-// ContainerRoom returns how much more of the host's memory the process's container allows, or math.MaxInt64.
+// ContainerRoom returns how many more bytes of host memory the process's container allows, or
+// math.MaxInt64 if it has no limit.
 func ContainerRoom() int64 { return containerRoom(os.DirFS("/")) }
 
-// containerRoom returns how much more memory the process's cgroup (version 2) and those above it allow.
-// The kernel gives up cached files on demand, so they count as room.
+// containerRoom returns how much more memory the process's cgroup (version 2) and its ancestors
+// allow. The kernel evicts cached files on demand, so they count as room.
 func containerRoom(root fs.FS) int64 {
 	after := func(file, key string) string {
 		text, _ := fs.ReadFile(root, file) // a file that is not there sets no bound
@@ -44,7 +45,7 @@ func containerRoom(root fs.FS) int64 {
 			n, _ := strconv.ParseInt(after(path.Join("sys/fs/cgroup", group, file), key), 10, 64)
 			return n
 		}
-		if limit := number("memory.max", ""); limit > 0 { // or it is "max"
+		if limit := number("memory.max", ""); limit > 0 { // "max", which means no limit, parses as 0
 			files := number("memory.stat", "active_file ") + number("memory.stat", "inactive_file ")
 			room = min(room, limit-number("memory.current", "")+files)
 		}

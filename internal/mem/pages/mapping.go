@@ -9,16 +9,19 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A slot is one unit of a range.
+// A slot holds the state of one unit of a range.
 type slot struct {
-	Binding // of the page that covers it, if one does
-	// aliases are its other addresses. Whatever page covers it is mapped there too.
+	Binding // the page that covers the unit, if any
+	// aliases are the unit's other addresses, in stitched mappings. Any page that covers the unit
+	// is mapped there too.
 	aliases []cuda.DevicePtr
-	// tail is the bytes that were left over here when a buffer last took this unit's intact page.
+	// tail is the number of bytes that the last buffer to end in this unit left unused. It is set
+	// only on intact pages.
 	tail int64
 }
 
-// slotsPerChunk is how many slots are made at a time, so that a page at a far offset costs no more than another.
+// slotsPerChunk is how many slots are allocated at a time. A page far into the range thus needs no
+// slots for the units before it.
 const slotsPerChunk = 64
 
 // slot returns the slot of a unit that has had a page.
@@ -44,8 +47,9 @@ func (b Binding) Run() Run { return Run{b.Unit, b.Unit + int(b.Page.Size/UnitSiz
 
 // Source is where a range gets its pages.
 type Source interface {
-	// Take returns pages that add up to the first length, then to the second and so
-	// on, or none. The source chooses their sizes, and makes none above largest.
+	// Take returns pages for each of lengths in turn, or no pages on an error. The first few pages
+	// add up to lengths[0], the next few to lengths[1], and so on. The source chooses their sizes,
+	// and creates no page above largest.
 	Take(lengths []int64, largest int64) ([]*Page, error)
 	// Put takes back unmapped pages.
 	Put(pages ...*Page)
@@ -117,8 +121,8 @@ func (r *Range) AppendBindings(bindings []Binding, within Run) []Binding {
 	return bindings
 }
 
-// LastIdle returns the highest pages of which no unit is owned, in order: enough of them to have
-// so many bytes, or all.
+// LastIdle returns pages that have no owned unit, in address order. It picks them from the top of
+// the range down, until they add up to at least bytes or run out.
 func (r *Range) LastIdle(bytes int64) (bindings []Binding) {
 	for unit := r.idle.Before(r.used); bytes > 0 && unit >= 0; {
 		b := r.slot(unit).Binding
@@ -148,8 +152,8 @@ func Covered(bindings []Binding) (units Units) {
 	return units
 }
 
-// Back covers runs that have no pages with pages from source, all of them or none,
-// and returns the new bindings. No page crosses from one run to another.
+// Back maps new pages from source under runs that have none, and returns the new bindings. On an
+// error it backs no run. No page crosses from one run to another.
 func (r *Range) Back(runs []Run, largest int64, source Source) ([]Binding, error) {
 	if len(runs) == 0 {
 		return nil, nil
@@ -175,7 +179,7 @@ func (r *Range) Back(runs []Run, largest int64, source Source) ([]Binding, error
 	return bindings, nil
 }
 
-// Bind maps all of bindings, at every address of their units, or none.
+// Bind maps each binding's page at its units, and at their aliases. On an error it maps none.
 func (r *Range) Bind(bindings []Binding) error {
 	for _, b := range bindings {
 		r.makeSlots(b.Run())
@@ -222,8 +226,8 @@ func (r *Range) Unbind(bindings []Binding) {
 	}
 }
 
-// Unmap is Unbind for pages that are about to be suspended: they keep their
-// places, and Bind maps them again.
+// Unmap is Unbind for pages that are about to be suspended. The range remembers their places, and
+// Bind maps them again.
 func (r *Range) Unmap(bindings []Binding) { r.unmapAll(r.everywhere(bindings)) }
 
 func (r *Range) everywhere(bindings []Binding) []mapping {
@@ -241,8 +245,8 @@ func (r *Range) everywhere(bindings []Binding) []mapping {
 	return mappings
 }
 
-// Alias maps runs of whole pages a second time, side by side from addr. A page that
-// later takes the place of one of them must not reach outside its run.
+// Alias maps runs of whole pages a second time, side by side from addr. If one of those pages is
+// later replaced, the new page must not reach outside the run.
 func (r *Range) Alias(addr cuda.DevicePtr, runs []Run) error {
 	if err := r.mapAll(r.sideBySide(addr, runs)); err != nil {
 		return err
@@ -253,8 +257,7 @@ func (r *Range) Alias(addr cuda.DevicePtr, runs []Run) error {
 	return nil
 }
 
-// Unalias undoes Alias, or its last part. All work that used those addresses
-// must have finished.
+// Unalias undoes all or part of an Alias. All work that used those addresses must have finished.
 func (r *Range) Unalias(addr cuda.DevicePtr, runs []Run) {
 	r.unmapAll(r.sideBySide(addr, runs))
 	for unit, alias := range aliasesOf(addr, runs) {

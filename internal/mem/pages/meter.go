@@ -2,14 +2,14 @@ package pages
 
 import "sync"
 
-// A Meter works out how much memory a warm-up would need if it ran again. The peak alone is too
-// little: after a step of 4 GiB and then 2 GiB of weights, it is 4 GiB, and the next step needs 6.
-// A nil Meter counts nothing.
+// A Meter measures a warm-up, and works out how much memory the same work would need if it ran
+// again. The peak alone is too little. If a step uses 4 GiB and frees it, and 2 GiB of weights are
+// then allocated, the peak is 4 GiB but the next step needs 6. A nil Meter counts nothing.
 type Meter struct {
 	mu         sync.Mutex // a leaf
-	held, peak int64      // what the pools hold
-	used       int64      // how much their buffers have grown by
-	spread     int64      // the most that peak has been above used, at a free
+	held, peak int64      // the bytes that the pools hold now, and at most
+	used       int64      // how much the bytes in their buffers have grown since the start
+	spread     int64      // the largest value of peak - used, as seen after a free
 }
 
 // Add counts a change in what the pools hold, or in the bytes of their buffers.
@@ -25,7 +25,8 @@ func (m *Meter) Add(held, used int64) {
 	}
 }
 
-// Need returns the most that the pools would have held, had the buffers that remain come first.
+// Need returns the most that the pools would have held if the buffers that are still live had been
+// allocated first.
 func (m *Meter) Need() int64 {
 	m.mu.Lock()
 	defer m.mu.Unlock()

@@ -9,9 +9,9 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// Range is a run of addresses that is backed by pages on demand. Where the
-// addresses cannot be had in one piece it is several extents, with one unused unit
-// at the end of each so that no run crosses from one to the next.
+// Range is a run of addresses that is backed by pages on demand. If the driver cannot reserve the
+// addresses in one piece, the range consists of several pieces, called extents. The last unit of
+// each extent is never used, so that no run crosses from one extent to the next.
 type Range struct {
 	device    *timeline.Device
 	access    []cuda.Device
@@ -20,10 +20,10 @@ type Range struct {
 	extents   []extent
 	backed    Units                  // the units that have a page
 	owned     Units                  // the units in a segment
-	dormant   Units                  // the units whose page is not mapped until a wake
-	idle      Units                  // the units that have memory and no owner, with no empty word at the end
-	idleUnits int                    // how many those are
-	fine      Units                  // the units that are a whole page
+	dormant   Units                  // the units whose page is suspended until a wake
+	idle      Units                  // the units with device memory and no owner; its last word is never 0
+	idleUnits int                    // the number of units in idle
+	fine      Units                  // the units whose page is one unit long
 	host      Units                  // the units whose page is in the host's memory, which are never idle
 	intact    Units                  // the units of the pages that must not be split between buffers
 	vacant    Units                  // the units of the extents that have no page
@@ -109,7 +109,7 @@ func (r *Range) Backed() Units { return r.backed }
 // Owned returns the units that are in a segment. The caller must not change them.
 func (r *Range) Owned() Units { return r.owned }
 
-// Fine returns the units that are a whole page each. The caller must not change them.
+// Fine returns the units whose page is one unit long. The caller must not change them.
 func (r *Range) Fine() Units { return r.fine }
 
 // Host returns the units whose page is in the host's memory. The caller must not change them.
@@ -124,7 +124,8 @@ func (r *Range) IdleHost(dst Units) Units {
 // Intact returns the units that [Range.KeepIntact] has marked. The caller must not change them.
 func (r *Range) Intact() Units { return r.intact }
 
-// KeepIntact marks a run of pages as not to be split between buffers, until they are unbound.
+// KeepIntact marks a run of pages as intact, which means that no page may be split between buffers.
+// The mark lasts until the pages are unbound.
 func (r *Range) KeepIntact(run Run) { r.intact.Add(run) }
 
 // AllowSplit undoes KeepIntact.
@@ -134,7 +135,8 @@ func (r *Range) AllowSplit(run Run) {
 	r.NoteTail(run, 0)
 }
 
-// NoteTail records that a buffer takes a run of intact pages, and leaves so many bytes over at its end.
+// NoteTail records that a buffer takes a run of intact pages, and leaves the given number of bytes
+// unused at the end. Those bytes are the buffer's tail.
 func (r *Range) NoteTail(run Run, bytes int64) {
 	for unit := run.Start; unit < run.End; unit++ {
 		r.tails -= r.slot(unit).tail
@@ -144,8 +146,8 @@ func (r *Range) NoteTail(run Run, bytes int64) {
 	r.tails += bytes
 }
 
-// Tails returns the most that buffers leave over on intact pages. The range does not hear
-// of frees, so a tail counts until its page is taken again or goes.
+// Tails returns an upper bound on the bytes that buffers leave unused on intact pages. The range is
+// not told of frees, so a tail counts until its page is taken again or unbound.
 func (r *Range) Tails() int64 { return r.tails }
 
 // Own records that a run has become part of a segment.
@@ -189,11 +191,11 @@ func (r *Range) Idle() Units { return r.idle }
 // IdleBytes returns the size of [Range.Idle].
 func (r *Range) IdleBytes() int64 { return int64(r.idleUnits) * UnitSize }
 
-// VacantFrom returns how many units in a row have no page, from one on.
+// VacantFrom returns how many consecutive units have no page, starting at unit.
 func (r *Range) VacantFrom(unit int) int { return r.vacant.RunEnd(unit) - unit }
 
-// Vacancy returns the first n units in a row that have no page, from a unit on. It takes more
-// addresses if there are none.
+// Vacancy returns the first n consecutive units that have no page, at or after unit from. If there
+// are none, it extends the range.
 func (r *Range) Vacancy(n, from int) (Run, error) {
 	for {
 		for run := range r.vacant.LongRuns(n) {
@@ -227,8 +229,8 @@ func (r *Range) Vacancies(n int) (runs []Run, err error) {
 // Used returns the number of units up to the last one that has had a page.
 func (r *Range) Used() int { return r.used }
 
-// Shorten cuts the last extent short, so that it ends at a unit that is not before
-// [Range.Used], and returns the addresses that this frees.
+// Shorten cuts the last extent off at unit end, and returns the addresses that this frees. end must
+// be at least [Range.Used].
 func (r *Range) Shorten(end int) (rest segments.Span) {
 	if len(r.extents) == 0 {
 		return rest

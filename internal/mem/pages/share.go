@@ -14,7 +14,8 @@ func (p *Page) Handle() cuda.MemHandle { return p.handle }
 
 var lastSerial atomic.Uint64
 
-// Serial returns a number that no other memory of this process ever has. The driver reuses handles.
+// Serial returns a number that identifies the page's memory for the life of the process. A handle
+// cannot do that, because the driver reuses handles.
 func (p *Page) Serial() uint64 { return p.serial }
 
 // Under yields the pages that a span touches, in order, up to the first gap.
@@ -29,8 +30,8 @@ func (r *Range) Under(span segments.Span) iter.Seq[Binding] {
 	}
 }
 
-// Grant lets one more device use the range's pages at all their addresses, and those that
-// are mapped later. The caller is inside the device's Do.
+// Grant gives a peer device access to the range's pages at all their addresses, including pages
+// that are mapped later. The caller is inside the device's Do.
 func (r *Range) Grant(peer cuda.Device) error {
 	if slices.Contains(r.access, peer) {
 		return nil

@@ -2,25 +2,27 @@ package pages
 
 import "math/bits"
 
-// A page is mapped and released whole, so a buffer strands the free part of the pages
-// at its two ends. The driver takes about as long to map a large page as a small one.
-// Large pages thus save time and small ones memory, and the nearer the limit, the more
-// memory matters.
+// This file chooses the sizes of pages from the room that is left. The driver maps and releases a
+// page only whole, so a live buffer strands the free parts of the pages at its two ends: they
+// cannot be released, and few requests can use them. But mapping a large page takes about as long
+// as mapping a small one. Large pages thus save time and small pages save memory, so pages get
+// smaller as the limit gets nearer.
 const (
 	// MaxPageSize is the size of the largest page.
 	MaxPageSize = 64 << 20
-	// UsualPageSize is the largest page to make when its buffers are not known.
+	// UsualPageSize is the largest page to make when we do not know which buffers will lie on it.
 	UsualPageSize = 16 << 20
 
-	// With ampleRoom left to reserve, a page can have any size. With less, it is at most
-	// one part in so many of what is left. Whoever sets a limit expects to reach it.
+	// While at least ampleRoom is left to reserve, a page can have any size. With less room, a page
+	// is at most 1/partsOnDevice of the room on the device, and 1/partsUnderLimit of the room under
+	// a limit. The second bound is tighter, because whoever sets a limit expects to reach it.
 	ampleRoom       = 48 << 30
 	partsOnDevice   = 2048
 	partsUnderLimit = 8192
 )
 
-// LargestFor returns the size of the largest page to make for a pool whose own limit
-// pays for whole pages, when it holds so many bytes.
+// LargestFor returns the size of the largest page to make for a pool that holds taken bytes. It is
+// for pools that own whole pages, where stranded bytes count against the pool's own limit.
 func LargestFor(a *Account, taken int64) int64 {
 	if a.limit == 0 {
 		return MaxPageSize
@@ -28,17 +30,18 @@ func LargestFor(a *Account, taken int64) int64 {
 	return largestIn(a.limit-taken, partsUnderLimit)
 }
 
-// ScaleRoom makes pages as large as if there were so many times the room. It lets the fuzzer
-// meet pages of every size on a tiny device.
+// ScaleRoom makes the store choose page sizes as if the room were multiplied by times. The fuzzer
+// uses it to get pages of every size on a tiny device.
 func (s *Store) ScaleRoom(times int64) { s.roomScale = times }
 
-// Largest returns the size of the largest page that the room which is left allows.
+// Largest returns the size of the largest page to make, given the room that is left.
 func (s *Store) Largest() int64 { return s.largest(s.Reserved(), s.outside) }
 
 // LargestAtStart returns the size of the largest page to make when nobody holds any memory.
 func (s *Store) LargestAtStart() int64 { return s.largest(0, 0) }
 
-// largest returns the size of the largest page to make when we have taken so many bytes, and others hold outside.
+// largest returns the size of the largest page to make when we hold taken bytes of the device, and
+// others hold outside bytes.
 func (s *Store) largest(taken, outside int64) int64 {
 	scale := max(s.roomScale, 1)
 	size := largestIn(scale*(s.Device.Total-s.Headroom-outside-taken), partsOnDevice)
@@ -55,10 +58,10 @@ func largestIn(room, parts int64) int64 {
 	return 1 << (bits.Len64(uint64(max(room/parts, UnitSize))) - 1)
 }
 
-// NearlyFull reports whether less than a 32nd of all that the store can hold is left, if
-// so many bytes of it are idle.
+// NearlyFull reports whether less than a 32nd of the store's capacity is available. idle is the
+// bytes of mapped pages that are free, which count as available.
 func (s *Store) NearlyFull(idle int64) bool {
-	// It is asked for each new mapping, so it spares the driver call where it can.
+	// Every new stitched mapping asks, so first try an estimate that needs no driver call.
 	roughRoom := min(s.Device.Total-s.Headroom-s.outside-s.Reserved(), s.underLimit(nil))
 	if idle+roughRoom >= s.Device.Total/8 {
 		return false
@@ -68,15 +71,15 @@ func (s *Store) NearlyFull(idle int64) bool {
 	return err == nil && idle+room+s.Spare(nil) < (s.Reserved()+room)/32
 }
 
-// noteOutside records how much of the device others hold. It keeps only a rough figure,
-// so that the same calls make the same pages on devices that differ by a little.
+// noteOutside records how much of the device others hold, rounded down to a 16th of the device. The
+// rounding makes the same calls get the same pages on devices whose free memory differs a little.
 func (s *Store) noteOutside(deviceFree int64) {
 	step := max(s.Device.Total/16, 1)
 	s.outside = max(0, s.Device.Total-deviceFree-s.Reserved()) / step * step
 }
 
-// cut returns the sizes of pages that add up to each length in turn. It picks the sizes
-// of spare pages where it can, unless units are asked for, and otherwise sizes up to largest.
+// cut returns page sizes that add up to each length in turn. It prefers the sizes of spare pages,
+// unless largest asks for pages of one unit. Other pages are at most largest.
 func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int64) {
 	var picked [len(s.spare)]int
 	spareLeft := s.Spare(payer)
@@ -104,8 +107,8 @@ func (s *Store) cut(lengths []int64, largest int64, payer *Account) (sizes []int
 	return sizes
 }
 
-// TakeIntact is Take for pages that will not be split between buffers. They strand nothing, so the room
-// that is left does not bound their size.
+// TakeIntact is Take for pages that will not be split between buffers. Such pages strand nothing,
+// so they can be large however little room is left.
 func (s *Store) TakeIntact(lengths []int64, largest int64, payer *Account) ([]*Page, error) {
 	var sizes []int64
 	for _, left := range lengths {

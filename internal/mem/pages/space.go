@@ -22,9 +22,9 @@ type Addresses interface {
 	Give(segments.Span)
 }
 
-// Space hands out addresses in whole units, from a few large reservations. A
-// reservation cannot shrink, but a span can, so an open capture can have room
-// to grow and its graph keeps only what it used.
+// Space hands out spans of addresses in whole units, from a few large reservations. The driver
+// cannot shrink a reservation, but part of a span can be given back. An open capture can thus have
+// room to grow, while its graph keeps only the addresses that it used.
 type Space struct {
 	device       *timeline.Device
 	usual        int64 // the size to ask the driver for; it falls when refused

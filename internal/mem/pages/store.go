@@ -16,8 +16,8 @@ import (
 // Page is physical memory: a whole number of units, up to MaxPageSize.
 type Page struct {
 	Size   int64
-	handle cuda.MemHandle // 0 while its pool sleeps
-	serial uint64         // of the memory behind handle
+	handle cuda.MemHandle // 0 while the page is suspended, which means that it has no memory
+	serial uint64         // identifies the memory behind handle: see [Page.Serial]
 	onHost bool
 }
 
@@ -32,22 +32,23 @@ type Store struct {
 	Paged bool
 	// Headroom is what to leave free on the device.
 	Headroom int64
-	// Events takes each change to the reserved bytes.
+	// Events records each change to the reserved bytes in the history.
 	Events *history.Common
 
 	limit int64 // the most to reserve, or 0
-	// main and apart are the two sides that pools are on: see [Store.Open]. Only main has a limit.
+	// main and apart sum the bytes of the pools on each side: see [Store.Open]. Only main has a limit.
 	main, apart Account
-	// allocations counts the driver's, each of which is a page or a whole segment, and bytes their sizes.
+	// allocations counts the driver's allocations, each of which is a page or a whole segment.
+	// bytes counts their sizes.
 	allocations, bytes Counter
 	managed            int64 // the part of bytes that is managed memory
 	roomScale          int64 // see ScaleRoom
 
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
-	outside    int64      // roughly what others hold of the device, as of the last growth
-	others     int64      // the same as of the last call of Room, for when managed memory hides it
-	floors     []*Account // the accounts that have reserved ahead
+	outside    int64      // roughly what others held of the device at the last growth
+	others     int64      // what others held at the last call of Room, which explains why it is kept
+	floors     []*Account // the accounts that have a floor: see SetFloor
 	host       hostPages
 }
 
@@ -82,7 +83,8 @@ func (s *Store) ResetPeaks() {
 	s.allocations.Peak, s.bytes.Peak, s.host.bytes.Peak = s.allocations.Current, s.bytes.Current, s.host.bytes.Current
 }
 
-// Counters returns the count of the driver's allocations, which are pages and whole segments, and of their bytes.
+// Counters returns the counters of the driver's allocations and of their bytes. Each allocation is
+// a page or a whole segment.
 func (s *Store) Counters() (allocations, bytes Counter) { return s.allocations, s.bytes }
 
 // ResetCounters calls reset on each of [Store.Counters].
@@ -94,7 +96,8 @@ func (s *Store) ResetCounters(reset func(*Counter)) {
 // SetLimit changes the most to reserve. 0 means no limit.
 func (s *Store) SetLimit(bytes int64) { s.limit = bytes }
 
-// SetDefaultLimit changes the second limit, which leaves out the pools that were opened apart.
+// SetDefaultLimit sets the store's second limit, which stands for PyTorch's memory fraction. It
+// applies only to the pools on the main side: see [Store.Open]. 0 means no limit.
 func (s *Store) SetDefaultLimit(bytes int64) { s.main.limit = bytes }
 
 // Limit returns the limit that all pools share, or 0.
@@ -105,8 +108,9 @@ func (s *Store) LeastLimit() int64 {
 	return min(cmp.Or(s.limit, s.main.limit), cmp.Or(s.main.limit, s.limit))
 }
 
-// DefaultBytes returns what counts towards the second limit. While the other side holds nothing, that is all reserved
-// bytes. Otherwise it is only what the pools under that limit own, since the rest may be idle or stranded through no fault of theirs.
+// DefaultBytes returns the bytes that count towards the limit of [Store.SetDefaultLimit]. While the
+// exempt pools hold nothing, all reserved bytes count. Otherwise only the bytes that the main
+// side's pools own count, because the exempt pools may be the cause of any idle or stranded memory.
 func (s *Store) DefaultBytes() int64 {
 	if s.apart.bytes > 0 {
 		return s.main.bytes
@@ -114,7 +118,8 @@ func (s *Store) DefaultBytes() int64 {
 	return s.Reserved()
 }
 
-// LimitFor returns the most that may be reserved for the sake of payer, which may be nil, or 0 if there is no limit.
+// LimitFor returns the limit on reserved bytes that applies when payer grows, or 0 if there is
+// none. payer is the account of the pool that wants the memory, and may be nil.
 func (s *Store) LimitFor(payer *Account) int64 {
 	if s.apart.bytes > 0 || payer != nil && payer.side == &s.apart {
 		return s.limit
@@ -122,7 +127,7 @@ func (s *Store) LimitFor(payer *Account) int64 {
 	return s.LeastLimit()
 }
 
-// underLimit returns how much more may be reserved for the sake of payer.
+// underLimit returns how many more bytes may be reserved under LimitFor(payer).
 func (s *Store) underLimit(payer *Account) int64 {
 	return cmp.Or(s.LimitFor(payer), math.MaxInt64) - s.Reserved()
 }
@@ -136,8 +141,9 @@ func (s *Store) Room(payer *Account) (underLimit, onDevice int64, err error) {
 		return err
 	})
 	if err == nil {
-		// The driver calls managed memory free until it has moved to the device, and does not
-		// say how much has. So others are taken to hold what they did, as far as that can be.
+		// The driver reports managed memory as free until it has moved to the device, and does not
+		// say how much has moved. So assume that others hold as much as they did last time, within
+		// the bounds that the driver's figure allows.
 		least := total - onDevice - s.Reserved()
 		s.others = min(max(s.others, least), least+s.managed)
 		onDevice = total - s.Reserved() - s.others
@@ -150,8 +156,8 @@ func (s *Store) Capacity() int64 {
 	return min(s.Device.Total-s.Headroom-s.others, cmp.Or(s.LeastLimit(), math.MaxInt64))
 }
 
-// Spare returns the spare bytes that are not set aside for accounts other than
-// payer, which may be nil. It is negative if those are owed more than there is.
+// Spare returns the spare bytes that payer, which may be nil, can use: those that are not set aside
+// for other accounts' floors. It is negative if those accounts are owed more than all spare bytes.
 func (s *Store) Spare(payer *Account) int64 {
 	spare := s.spareBytes
 	for _, a := range s.floors {
@@ -186,8 +192,8 @@ func (s *Store) Admit(size int64, payer *Account) error {
 	return nil
 }
 
-// Take returns pages that add up to each length in turn, or none. New ones are no
-// larger than largest, nor than the room that is left allows.
+// Take returns pages that add up to each length in turn, or no pages on an error. A new page is at
+// most largest bytes, and smaller if little room is left.
 func (s *Store) Take(lengths []int64, largest int64, payer *Account) ([]*Page, error) {
 	if err := s.Admit(Sum(lengths), payer); err != nil {
 		return nil, err
@@ -227,7 +233,7 @@ func (s *Store) obtain(sizes []int64, payer *Account) ([]*Page, error) {
 			pages[i], usable, total = s.popSpare(size), usable-size, total-size
 		}
 	}
-	s.dropSpare(min(total, usable)) // these are of the wrong size
+	s.dropSpare(min(total, usable)) // release spare pages of the wrong sizes, to make room
 	for i, size := range sizes {
 		if pages[i] != nil {
 			continue
@@ -273,7 +279,7 @@ func (s *Store) dropSpare(bytes int64) {
 func (s *Store) Trim(keep int64) {
 	if excess := min(s.Reserved()-keep, s.Spare(nil)); excess > 0 {
 		s.dropSpare(excess)
-		s.KeepFloors() // a large page may have gone where a part of it was set aside
+		s.KeepFloors() // a released page may have been partly set aside for a floor
 	}
 }
 
@@ -293,7 +299,7 @@ func (s *Store) create(size int64) (*Page, error) {
 }
 
 func (s *Store) acquire(what string, size int64, call func() error) error {
-	if s.managed > 0 { // the driver would give away the room of pages that are on the host
+	if s.managed > 0 { // the driver counts managed memory that has not moved to the device as free
 		if err := s.checkRoom(size); err != nil {
 			return err
 		}
@@ -324,7 +330,8 @@ func driverError(what string, err error) error {
 	return fmt.Errorf("%s: %w", what, err)
 }
 
-// Suspend releases an unmapped page's memory.
+// Suspend releases an unmapped page's memory. The Page keeps its size, so that Resume can give it
+// new memory.
 func (s *Store) Suspend(p *Page) {
 	if p.suspended() {
 		return
@@ -350,8 +357,9 @@ func (s *Store) Resume(pages []*Page, payer *Account) error {
 	return err
 }
 
-// AllocWhole returns a plain or a managed segment, which has its own addresses. The driver would grant
-// more managed memory than the device has, which can hang it, so this never does.
+// AllocWhole allocates a plain (cuMemAlloc) or managed segment, which comes with its own addresses.
+// It refuses managed memory beyond what the device has free. The driver would grant that, but it
+// can hang the device.
 func (s *Store) AllocWhole(kind snapshot.SegmentKind, size int64, payer *Account) (segments.Span, error) {
 	if err := s.Admit(size, payer); err != nil {
 		return segments.Span{}, err
@@ -375,8 +383,8 @@ func (s *Store) AllocWhole(kind snapshot.SegmentKind, size int64, payer *Account
 	return span, err
 }
 
-// FreeWhole undoes AllocWhole. That waits for the device, so it happens inside
-// unlocked, which must drop the caller's locks around the call that it is given.
+// FreeWhole undoes AllocWhole. The driver call waits for the device, so FreeWhole passes the call
+// to unlocked, which must drop the caller's locks while it runs.
 func (s *Store) FreeWhole(kind snapshot.SegmentKind, span segments.Span, unlocked func(func())) {
 	unlocked(func() { s.Device.Undo(func() error { return s.Device.Driver.MemFree(span.Addr) }) })
 	s.count(-span.Size)

@@ -1,12 +1,12 @@
-// Package pages manages a device's physical memory and its addresses, which are
-// separate things.
+// Package pages manages a device's physical memory and its virtual addresses, which the driver
+// hands out separately.
 //
-// A [Store] holds physical pages within a limit. A [Space] hands out reserved
-// addresses. A [Range] is a long run of such addresses, backed by pages on
-// demand, whose 2 MiB units can change owner with no driver call. A page covers
-// one or more units: fewer, the nearer the limit.
+// A [Page] is one allocation of physical memory, and a [Store] holds all pages within the limits. A [Space]
+// hands out reserved addresses. A [Range] is a long run of those addresses, under which pages are mapped on
+// demand. A range is divided into 2 MiB units, which can pass from one arena to another with no driver
+// call. A page covers one or more units, and new pages get smaller as memory runs short.
 //
-// The heap's lock guards everything here but a [Meter].
+// The heap's lock guards everything here except a [Meter].
 package pages
 
 import (
@@ -24,8 +24,8 @@ func RoundUp(n, multiple int64) int64 { return (n + multiple - 1) &^ (multiple -
 // UnitsFor returns the fewest units that hold so many bytes.
 func UnitsFor(bytes int64) int { return int(RoundUp(bytes, UnitSize) / UnitSize) }
 
-// Run is the units of a Range from Start up to End. Positions count from the
-// start of the range, so nothing that is decided on them depends on addresses.
+// Run is the units of a Range from Start up to, but not including, End. Units are numbered from the
+// start of the range, so no decision about them depends on which addresses the driver picked.
 type Run struct{ Start, End int }
 
 // Len returns the number of units.
@@ -54,7 +54,7 @@ func (u Units) word(w int) uint64 {
 	return 0
 }
 
-// extend makes the set at least so many words long.
+// extend grows the set to at least the given number of words.
 func (u *Units) extend(words int) {
 	if words > len(*u) {
 		had := len(*u)
@@ -130,8 +130,8 @@ func (u Units) Within(other, dst Units) Units {
 	return dst
 }
 
-// seek returns the first unit from one on whose bit differs from flip's, or the
-// end of the last word.
+// seek returns the first unit at or after from whose bit differs from the bits of flip, or the end
+// of the last word.
 func (u Units) seek(from int, flip uint64) int {
 	w := from / 64
 	if w >= len(u) {
@@ -148,7 +148,7 @@ func (u Units) seek(from int, flip uint64) int {
 	return len(u) * 64
 }
 
-// RunEnd returns the first unit, from one on, that is not in the set.
+// RunEnd returns the first unit at or after from that is not in the set.
 func (u Units) RunEnd(from int) int { return u.seek(from, ^uint64(0)) }
 
 // RunStart returns where the set's run that ends at end begins. That is end itself
@@ -211,7 +211,8 @@ func (u Units) LongRuns(n int) iter.Seq[Run] {
 	}
 }
 
-// startsOf returns the bits of a word at which n units in a row begin, for n up to 64.
+// startsOf returns a mask of the units in a word that begin n consecutive units of the set. n is at
+// most 64.
 func (u Units) startsOf(n, word int) uint64 {
 	low, high := u[word], u.word(word+1)
 	for have := 1; have < n && low != 0; {

@@ -6,7 +6,7 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// Supply is a graph pool's way to physical memory.
+// Supply is where a graph pool gets its physical pages.
 type Supply interface {
 	pages.Source
 	// TakeSizes returns a page of each size, or none.
@@ -15,9 +15,10 @@ type Supply interface {
 	FullPageSize() int64
 }
 
-// Shared is the pages that a pool's graphs take turns to use as scratch, in two
-// numbered lists: full pages, and pages of one unit. Every window maps the start of each
-// list, so the pool costs what its hungriest graph needs, and a page goes with its last window.
+// Shared holds the pages that a pool's graphs take turns to use as scratch, which is memory that is
+// needed only during a launch. The pages are in two numbered lists: full-size pages, and pages of
+// one unit. Every window maps the first pages of each list, so the pool needs only as much scratch
+// as its largest graph. A page is given up when no window maps it.
 type Shared struct {
 	supply Supply
 	// full is the size of a full page. It changes only while no window is open.
@@ -27,7 +28,7 @@ type Shared struct {
 	shares  map[*pages.Page]*share
 }
 
-// position is a place in the list for a size.
+// position identifies a shared page by its size, which selects the list, and its number in that list.
 type position struct {
 	size   int64
 	number int
@@ -43,12 +44,12 @@ func NewShared(supply Supply) *Shared {
 	return &Shared{supply: supply, pages: map[position]*pages.Page{}, shares: map[*pages.Page]*share{}}
 }
 
-// claims are the shared pages that one window maps. They are a pages.Source
-// that hands out the first pages that the window does not have yet.
+// claims records the shared pages that one window maps. It is a [pages.Source] that hands out the
+// lowest-numbered pages that the window does not map yet.
 type claims struct {
 	*Shared
 	held  map[position]struct{}
-	first map[int64]int // by size: no lower number is missing from held
+	first map[int64]int // for each size, a number below which every page is in held
 }
 
 // Take cuts each length into full pages and then units.
@@ -87,7 +88,8 @@ func (c *claims) Take(lengths []int64, _ int64) ([]*pages.Page, error) {
 	return batch, nil
 }
 
-// Put takes private pages too.
+// Put ends the window's claim on pages. A private page, or a shared page that no other window maps,
+// goes back to the supply.
 func (c *claims) Put(batch ...*pages.Page) {
 	for _, page := range slices.Backward(batch) {
 		if s := c.shares[page]; s != nil {

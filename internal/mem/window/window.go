@@ -1,9 +1,10 @@
-// Package window gives each graph its own addresses over its pool's pages.
+// Package window gives each graph its own range of addresses, called a window, over pages that the
+// graphs of a pool share.
 //
-// While a capture is open, its window maps only shared pages. When it ends, the
-// pages under its outputs are exchanged for private ones, so that no other
-// graph can write to them. A graph holds addresses and not pages, so it does not
-// notice. The heap's lock guards everything here.
+// While a capture is open, its window maps only shared pages. When the capture ends, the pages
+// under its outputs are replaced with private pages, so that no other graph can overwrite the
+// outputs. A graph records addresses and not pages, so the replacement does not affect it. The
+// heap's lock guards everything here.
 package window
 
 import (
@@ -21,8 +22,9 @@ type Window struct {
 	place.Region
 	claims claims
 	space  *pages.Space
-	// unused are the window's addresses after all that it has handed out. Both the range
-	// and stitched buffers take theirs from here, so each has the same offset on every rank.
+	// unused are the addresses at the end of the window that it has not handed out yet. Both the
+	// range and stitched buffers take their addresses from here, so a buffer has the same offset in
+	// the window on every rank of a distributed job.
 	unused segments.Span
 }
 
@@ -48,8 +50,9 @@ func (w *Window) Source() pages.Source { return &w.claims }
 // PageSize returns the size of the window's full pages.
 func (w *Window) PageSize() int64 { return w.claims.full }
 
-// Take implements [pages.Addresses]. The range takes all that are left, since nobody knows
-// how far it will grow. A stitched buffer takes some back, and leaves it room to double.
+// Take implements [pages.Addresses]. The window's range first takes all addresses, since nobody
+// knows how far it will grow. When a stitched buffer needs addresses, Take shortens the range to
+// twice the length that it has used so far.
 func (w *Window) Take(need, want int64) (span segments.Span, err error) {
 	if w.unused.Size == 0 {
 		w.unused = w.Range.Shorten(2 * w.Range.Used())
@@ -64,17 +67,19 @@ func (w *Window) Take(need, want int64) (span segments.Span, err error) {
 // Give implements [pages.Addresses].
 func (w *Window) Give(span segments.Span) { w.space.Give(span) }
 
-// Settle ends the capture: the units in outputs get private pages, and the rest
-// of what was used keeps the first shared ones. Nothing has run in the window
-// yet, so unmapping is safe. The window has gaps until fill has succeeded, which
-// may be tried again after a failure.
+// Settle lays the window out for good at the end of a capture. The units in outputs get private
+// pages, and the other units in use get the lowest-numbered shared pages. Nothing has run in the
+// window yet, so unmapping is safe.
+//
+// Settle itself only unmaps. The caller must then call fill to map the new pages, and may call fill
+// again if it fails.
 func (w *Window) Settle(outputs pages.Units) (fill func() error) {
 	r := w.Range
 	var kept, leaving []pages.Binding
 	var shared, private []pages.Run
 	for _, b := range r.Bindings(r.Backed()) {
 		run := b.Run()
-		// A page that is at most half used is cheaper as small ones.
+		// A page that is at most half used is replaced with pages of one unit, which saves memory.
 		switch used, out := r.Owned().Count(run), outputs.Count(run); {
 		case b.Page.Size == w.claims.full && out == 0 && used > run.Len()/2:
 			kept = append(kept, b)
@@ -128,15 +133,15 @@ func (w *Window) giveUnused() {
 // launches finished.
 func (w *Window) DropIdle() { w.drop(w.Range.Bindings(w.Range.Idle())) }
 
-// Loosen suits a new window to eager work, which needs no address to last. The window is
-// never settled.
+// Loosen sets a new window up for lent work, which runs without a graph and so needs no mapping to
+// be permanent. Such a window is never settled.
 func (w *Window) Loosen() {
 	w.Addresses = w.space
 	w.Permanent.Store(false)
 }
 
-// DropUnshared gives up the pages with no owned unit, and whose work has thus finished,
-// that no other window maps. To unmap the others would free nothing.
+// DropUnshared gives up the idle pages that no other window maps. An idle page has no owned unit,
+// so its work has finished. Unmapping a page that another window maps would free no memory.
 func (w *Window) DropUnshared() {
 	leaving := slices.DeleteFunc(w.Range.Bindings(w.Range.Idle()), func(b pages.Binding) bool { return w.claims.shares[b.Page].windows > 1 })
 	w.Forget(leaving)
