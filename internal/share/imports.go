@@ -6,7 +6,8 @@
 //	window.go    where imported pages are mapped, and which imports share them
 //	peer.go      access for another device of this process
 //
-// Nothing here keeps an exported buffer alive, since we never hear from its importers.
+// Nothing here keeps an exported buffer alive, because we never learn when its importers have
+// finished with it.
 package share
 
 import (
@@ -23,7 +24,7 @@ import (
 // Imports are the open imports of one allocator.
 type Imports struct {
 	heap *heap.Heap
-	// closing is full while a batch of files is being closed.
+	// closing is a semaphore, held while closeSoon's goroutine closes a batch of files.
 	closing chan struct{}
 
 	// The heap's lock guards these.
@@ -31,7 +32,7 @@ type Imports struct {
 	pages     map[pageID]*page
 	windows   map[string][]*window // by exporter
 	anonymous int                  // counts the imports whose exporter has no name
-	// ballast is a few bytes of cuMemAlloc's, or 0. See [Imports.cheapenWaits].
+	// ballast is a small cuMemAlloc allocation, or 0. See [Imports.cheapenWaits].
 	ballast cuda.DevicePtr
 }
 
@@ -49,7 +50,8 @@ type Import struct {
 	mappings []*mapping // of its pages, in order, or none for a segment
 }
 
-// Close waits for every stream, since any may use the memory, and unmaps what no other import needs.
+// Close waits for all streams, since any of them may use the memory. It then unmaps the pages that
+// no other import needs.
 func (m *Import) Close() error {
 	defer m.set.awaitClosing()
 	h := m.set.heap
@@ -72,16 +74,18 @@ func (m *Import) Close() error {
 	})
 }
 
-// cheapenWaits prepares for many calls of Close. Each waits for the whole device by allocating and freeing a few
-// bytes. That takes 70 µs if the driver must make a page for them, and 2 µs if the ballast keeps such a page.
+// cheapenWaits allocates the ballast when several calls of Close are likely to follow. Each Close
+// waits for the whole device, by allocating and freeing a few bytes. That takes 70 µs if the driver
+// must create a page for those bytes, but only 2 µs if the ballast keeps such a page alive.
 func (s *Imports) cheapenWaits(work timeline.Fences) {
 	if device := s.heap.Device; s.ballast == 0 && len(s.open) > 2 && slices.ContainsFunc(work, timeline.Fence.NeedsWholeDevice) {
 		s.ballast, _ = timeline.Call(device, func() (cuda.DevicePtr, error) { return device.Driver.MemAlloc(256) }) // the waits work without it
 	}
 }
 
-// release forgets an import. It unmaps pages at once, before another import can take their addresses.
-// It returns the calls that may wait for the device, which the caller makes without the heap's lock.
+// release forgets an import. It unmaps the import's pages at once, before another import can take
+// their addresses. It returns the driver calls that may wait for the device, for the caller to make
+// without the heap's lock.
 func (m *Import) release() (undo []func() error) {
 	s, driver := m.set, m.set.heap.Device.Driver
 	delete(s.open, m)

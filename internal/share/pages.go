@@ -32,15 +32,16 @@ func (p Pages) Close() (err error) {
 	return err
 }
 
-// A Layout says which pages are under a buffer. An importer that has some of them open needs files only for the others.
+// A Layout describes the pages under an exported buffer. It identifies each page, so an importer
+// needs files only for the pages that it does not have open yet.
 type Layout struct {
-	Start        cuda.DevicePtr // where the first page starts, if the buffer is at the exporter's address
-	Serials      []uint64       // each names one page among all that the exporter's process ever has
+	Start        cuda.DevicePtr // the first page's address in the exporter, as mapped under the buffer
+	Serials      []uint64       // identifies each page, for the life of the exporter's process
 	Sizes        []int64
 	Offset, Size int64
 }
 
-// Export returns the layout of a buffer or a view, and a file for each page whose index is wanted.
+// Export returns the layout of a buffer or a view, and a file for each page whose index wanted accepts.
 func Export(b heap.Buffer, wanted func(index int) bool) (l Layout, files []*os.File, err error) {
 	err = withBuffer(b, func(st *heap.State, c *heap.Cache, i blocks.Index) error {
 		device := b.Heap().Device
@@ -73,8 +74,8 @@ func Offer(b heap.Buffer) error {
 	return withBuffer(b, func(_ *heap.State, c *heap.Cache, i blocks.Index) error { return markShared(b.Heap().Device, c, i) })
 }
 
-// markShared refuses memory whose pages can change under a live buffer, since the
-// importer would go on using the old ones.
+// markShared marks a block as shared. It refuses memory whose pages can change under a live buffer,
+// since the importer would go on using the old pages.
 func markShared(device *timeline.Device, c *heap.Cache, i blocks.Index) error {
 	var reason string
 	switch {
@@ -97,9 +98,8 @@ func markShared(device *timeline.Device, c *heap.Cache, i blocks.Index) error {
 	return fmt.Errorf("%w: %s", fault.ErrUnsupported, reason)
 }
 
-// pagesUnder returns the pages that a view of block i touches, and where it starts in the
-// first. Stitching joins whole pages, so the view is in one piece again wherever these
-// pages lie side by side.
+// pagesUnder returns the pages under a view of block i, and the view's offset in the first page. Stitching
+// joins whole pages, so mapping these pages side by side makes even a stitched view contiguous.
 func pagesUnder(home *pages.Range, c *heap.Cache, i blocks.Index, view heap.Buffer) (under []*pages.Page, offset int64) {
 	skip, left := int64(view.Addr()-c.At(i).Addr), view.Size()
 	c.Backing(i, func(piece segments.Span) {
@@ -134,7 +134,7 @@ func fileOf(device *timeline.Device, page *pages.Page) (*os.File, error) {
 // callWith hides that a descriptor has another type on Windows.
 func callWith[Descriptor ~int | ~uintptr](f func(Descriptor), fd int) { f(Descriptor(fd)) }
 
-// check checks what another process sent, and returns the bytes of all its pages.
+// check validates a layout that another process sent, and returns the total size of its pages.
 func (s *Imports) check(l Layout) (total int64, err error) {
 	if !s.heap.Device.PageOptions.Exportable {
 		return 0, fmt.Errorf("%w: this device cannot share pages by file descriptor", fault.ErrUnsupported)
@@ -155,7 +155,8 @@ func (s *Imports) check(l Layout) (total int64, err error) {
 	return total, nil
 }
 
-// OpenPages maps pages that another process exported. Files do not say which page they are, so it shares none with other imports.
+// OpenPages maps pages that another process exported. The files alone do not identify their pages,
+// so this import shares no page with other imports.
 func (s *Imports) OpenPages(p Pages) (*Import, error) {
 	if len(p.Files) != len(p.Sizes) || slices.Contains(p.Files, nil) {
 		return nil, fmt.Errorf("%w: there must be one file for each page, not %d files (nil or not) for %d sizes",
@@ -176,14 +177,15 @@ func (s *Imports) OpenPages(p Pages) (*Import, error) {
 	})
 }
 
-// Open maps a buffer of the exporter of that name. It shares pages and mappings with that exporter's other imports.
-// fetch gets a flag for each page, and returns a file for each page that is flagged. Open closes them.
+// Open maps a buffer of the named exporter, and shares pages and mappings with that exporter's
+// other imports. It calls fetch for the pages that are not open yet. fetch must return one file for
+// each true element of wanted, in order, and Open closes those files.
 func (s *Imports) Open(exporter string, l Layout, fetch func(wanted []bool) ([]*os.File, error)) (*Import, error) {
 	m, files := &Import{set: s}, make([]*os.File, len(l.Serials))
 	defer s.closeSoon(files)
 	return m, s.heap.Exclusive(func(st *heap.State) error {
 		total, err := s.check(l)
-		for err == nil { // another import may close a page while we fetch the others
+		for err == nil { // repeat, since closing another import during fetch may release a page that we need
 			wanted := make([]bool, len(files))
 			for i, serial := range l.Serials {
 				wanted[i] = files[i] == nil && s.pages[pageID{exporter, serial}] == nil
@@ -204,8 +206,9 @@ func (s *Imports) Open(exporter string, l Layout, fetch func(wanted []bool) ([]*
 	})
 }
 
-// closeSoon closes the files that are not nil, on another goroutine. The driver takes ten times as long to close
-// a page's last file as to import the page. An earlier batch is waited for, so that files do not pile up.
+// closeSoon closes the non-nil files on another goroutine, because the driver takes ten times as
+// long to close a page's last file as to import the page. It first waits for any earlier batch, so
+// that open files do not pile up.
 func (s *Imports) closeSoon(files []*os.File) {
 	if files = slices.DeleteFunc(files, func(f *os.File) bool { return f == nil }); len(files) > 0 {
 		s.closing <- struct{}{}

@@ -10,15 +10,15 @@ import (
 	"github.com/gpumem/gpumem/internal/heap"
 )
 
-// AddPeer lets another device use all present and future memory of an allocator. If it
-// fails the peer may have access to a part, and it can be tried again.
+// AddPeer lets another device use all present and future memory of an allocator. After a failure
+// the peer may have access to part of the memory, and the call can be tried again.
 func AddPeer(peer cuda.Device, graphs *graph.Set, imports *Imports) error {
 	h := imports.heap
 	return h.Exclusive(func(st *heap.State) (err error) {
 		if slices.Contains(h.Device.Access(), peer) {
 			return nil
 		}
-		st.Unlocked(func() { err = h.Device.AdmitPeer(peer) }) // this may have to make its context
+		st.Unlocked(func() { err = h.Device.AdmitPeer(peer) }) // this may have to create the peer's context
 		if err = cmp.Or(err, h.Err()); err == nil && !slices.Contains(h.Device.Access(), peer) {
 			err = grant(st, peer, graphs, imports)
 		}

@@ -34,7 +34,7 @@ func ExportSegment(b heap.Buffer) (handle cuda.IPCHandle, offset int64, err erro
 		handle, err = timeline.Call(device, func() (cuda.IPCHandle, error) { return device.Driver.IpcGetMemHandle(base) })
 		return err
 	})
-	if err == nil { // the other process cannot be ordered after the block's previous life
+	if err == nil { // the importer cannot wait for earlier work on this memory, so we do
 		err = past.Wait(context.Background())
 	}
 	return handle, offset, err

@@ -10,14 +10,17 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// A buffer must be in one piece, so its pages are mapped side by side. The importer lays them out
-// as the exporter has them, in a window: a range of addresses here that stands for a range there.
-// Neighbouring buffers then find the pages that they have in common already in place.
+// A buffer must be contiguous, so its imported pages are mapped side by side. The importer lays
+// them out as the exporter has them, in a window: a range of addresses in this process that mirrors
+// a range in the exporter. When two neighbouring buffers share a page, the second import thus finds
+// that page already mapped.
 //
-// An import holds a mapping of each of its pages, and a mapping holds its page and its window.
-// Each goes with its last holder. The heap's lock guards them all.
+// Imports, mappings, pages and windows are tied together by reference counts. An import holds a
+// mapping of each of its pages, and a mapping holds its page and its window. Each is released with
+// its last holder. The heap's lock guards them all.
 
-// windowReach is what a window's ends are rounded to, so that it has room for a buffer's neighbours.
+// windowReach is the multiple to which a window's ends are rounded, so that the window has room for
+// a buffer's neighbours.
 const windowReach = 256 << 20
 
 type pageID struct {
@@ -25,7 +28,7 @@ type pageID struct {
 	serial   uint64
 }
 
-// A page is one of an exporter's, which the driver has imported.
+// A page is an exporter's page that the driver has imported into this process.
 type page struct {
 	id       pageID
 	handle   cuda.MemHandle
@@ -55,8 +58,9 @@ func (w *window) under(offset, size int64) []*mapping {
 	return w.units[offset/w.unit : (offset+size)/w.unit]
 }
 
-// fits reports whether each page of a layout is in its place in the window, or could be put there.
-// Another page is in the way if the exporter has replaced it while an import of it is still open.
+// fits reports whether each page of a layout is already in its place in the window, or could be
+// mapped there. A different page can be in the way, if the exporter has replaced that page while an
+// import of it is still open.
 func (w *window) fits(l Layout, total int64) bool {
 	if l.Start < w.theirs || total > w.size || uint64(l.Start-w.theirs) > uint64(w.size-total) {
 		return false
@@ -73,7 +77,8 @@ func (w *window) fits(l Layout, total int64) bool {
 	return true
 }
 
-// windowFor returns a window that a layout fits. It makes one if need be, which the caller must tidy.
+// windowFor returns a window in which a layout fits, and creates one if there is none. The caller
+// must call tidyWindow afterwards, in case the window stays empty.
 func (s *Imports) windowFor(exporter string, l Layout, total, reach int64) (*window, error) {
 	for _, w := range slices.Backward(s.windows[exporter]) {
 		if w.fits(l, total) {
@@ -91,8 +96,9 @@ func (s *Imports) windowFor(exporter string, l Layout, total, reach int64) (*win
 	return w, nil
 }
 
-// place makes an import hold a layout's pages, and returns the address of the first. files has a file
-// for each page that is not here yet. The caller is inside the device's Do, and releases the import if this fails.
+// place maps a layout's pages for an import, and returns the address of the first page. files has a
+// file for each page that is not imported yet. The caller is inside the device's Do, and lets go of
+// m.mappings if place fails.
 func (m *Import) place(exporter string, l Layout, total, reach int64, files []*os.File) (cuda.DevicePtr, error) {
 	s, device := m.set, m.set.heap.Device
 	w, err := s.windowFor(exporter, l, total, reach)
@@ -149,7 +155,8 @@ func (s *Imports) mapPage(w *window, offset int64, serial uint64, size int64, fi
 	return m, nil
 }
 
-// letGo ends one import's hold on mappings, and gives the driver back what nothing holds any more.
+// letGo ends one import's hold on its mappings. It releases the mappings, pages and windows that
+// nothing holds any more.
 func (s *Imports) letGo(mappings []*mapping) {
 	var unused []*mapping
 	for _, m := range mappings {
@@ -177,7 +184,7 @@ func (s *Imports) tidyPage(p *page) {
 	}
 }
 
-// tidyWindow is tidyPage for a window.
+// tidyWindow frees a window's addresses if nothing is mapped in it.
 func (s *Imports) tidyWindow(w *window) {
 	if w.mappings > 0 {
 		return
@@ -189,7 +196,8 @@ func (s *Imports) tidyWindow(w *window) {
 	s.heap.Device.Undo(func() error { return s.heap.Device.Driver.MemAddressFree(w.base, w.size) })
 }
 
-// runs yields the address and size of each run of adjacent mappings, which takes one driver call. They must be in order.
+// runs yields the address and size of each run of adjacent mappings, so that one driver call can
+// handle a whole run. The mappings must be in address order.
 func runs(mappings []*mapping) iter.Seq2[cuda.DevicePtr, int64] {
 	return func(yield func(cuda.DevicePtr, int64) bool) {
 		for i := 0; i < len(mappings); {

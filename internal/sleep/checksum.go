@@ -34,10 +34,10 @@ func (k *kernel) load(d cuda.Driver) (_ cuda.Function, err error) {
 	return k.function, err
 }
 
-// checksums returns a sum of each block's bytes, which the device works out far faster than it
-// could copy them. It drops the heap's lock.
+// checksums returns a checksum of each block's bytes, which the device computes far faster than it
+// could copy the bytes to the host. It drops the heap's lock.
 func (s *Sleeper) checksums(st *heap.State, all []arena.Content) (sums []uint64, err error) {
-	// One warp reads each piece. A GiB has enough pieces to fill a device.
+	// One warp reads each piece. Pieces are small enough that 1 GiB keeps a whole device busy.
 	const piece, warp = 128 << 10, 32
 	var entries [][2]uint64
 	for _, c := range all {

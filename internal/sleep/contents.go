@@ -14,21 +14,24 @@ import (
 	"github.com/gpumem/gpumem/pools"
 )
 
-// A hostCopy is the bytes of a pool's buffers, on the host. A read-only pool keeps it while
-// awake, and each sleep brings it up to date. It knows a buffer by its [arena.Life], so a
-// new one at the address of an old one is never taken for it.
+// A hostCopy holds the saved bytes of a pool's buffers, in pinned host memory. A read-only pool
+// keeps its copy while awake, and each sleep brings the copy up to date. The key includes a
+// buffer's [arena.Life], so a new buffer is never mistaken for an old one at the same address.
 type hostCopy struct {
 	places map[arena.Content]place
 	chunks map[*chunk]struct{}
 }
 
-// A chunk is a pinned buffer that one sleep took for blocks that had no place yet. All but a
-// sleep's last have one size, so that the pinned cache can serve the next sleep with them.
+// A chunk is a pinned buffer that a sleep allocated, for blocks that had no place in the copy yet.
+// All of a sleep's chunks but the last are chunkSize long, so that the pinned cache can reuse them
+// for the next sleep.
 type chunk struct{ heap.Buffer }
 
-// Blocks are saved in pieces, which leave little of a chunk over.
+// Blocks are saved in pieces of at most pieceSize, so that little room is left unused at the end of
+// a chunk.
 const chunkSize, pieceSize = 1 << 30, 16 << 20
 
+// A place is where one piece of a block is saved.
 type place struct {
 	chunk *chunk
 	addr  cuda.DevicePtr
@@ -36,8 +39,9 @@ type place struct {
 	sum uint64
 }
 
-// contents returns, for each of some pools, the pieces of the blocks whose bytes matter, in order of address.
-// If withIdle, those include the free memory of caches in which a graph may read it. That belongs to no Life.
+// contents returns the memory whose bytes each pool in group must keep, in pieces and in address
+// order. If withIdle is true, that includes free memory that a graph may still read. Such memory
+// has the zero Life.
 func contents(st *heap.State, group []*heap.Pool, withIdle bool) map[*heap.Pool][]arena.Content {
 	byPool, members := map[*heap.Pool][]arena.Content{}, setOf(group)
 	for c, seg := range st.Segments() {
@@ -80,7 +84,8 @@ func (s *Sleeper) save(st *heap.State, group []*heap.Pool) error {
 	return nil
 }
 
-// savePool copies the blocks whose checksums have changed, and every block if there are no checksums.
+// savePool copies to the host the blocks that are new, or whose checksums have changed. If there
+// are no checksums, it copies every block.
 func (s *Sleeper) savePool(st *heap.State, p *heap.Pool, all []arena.Content) error {
 	if s.saved[p] == nil {
 		s.saved[p] = &hostCopy{chunks: map[*chunk]struct{}{}}
@@ -122,8 +127,9 @@ func (h *hostCopy) setSum(c arena.Content, sum uint64) {
 	h.places[c] = place{h.places[c].chunk, h.places[c].addr, sum}
 }
 
-// keepOnly forgets the blocks that are gone. A chunk of which more than a quarter is gone
-// goes too, and its other blocks are copied again, so that host memory follows the pool's size.
+// keepOnly forgets the saved blocks that are not in all. It also frees any chunk that is then more
+// than a quarter unused, so that the host copy shrinks with the pool. That chunk's remaining blocks
+// are copied again.
 func (h *hostCopy) keepOnly(all []arena.Content) {
 	used := map[*chunk]int64{}
 	for _, c := range all {
@@ -144,8 +150,9 @@ func (h *hostCopy) keepOnly(all []arena.Content) {
 	h.places = places
 }
 
-// saveAnew gives blocks places in new chunks, and queues their copies. Pinning takes longer than copying, so
-// each chunk fills while the next is pinned. It drops the heap's lock.
+// saveAnew gives blocks places in new chunks, and queues their copies. Pinning takes longer than
+// copying, so the copies into one chunk run while the next chunk is being pinned. It drops the
+// heap's lock.
 func (s *Sleeper) saveAnew(saved *hostCopy, unplaced []arena.Content, copies *copier) (err error) {
 	var left int64
 	for _, c := range unplaced {
@@ -158,7 +165,7 @@ func (s *Sleeper) saveAnew(saved *hostCopy, unplaced []arena.Content, copies *co
 			return fmt.Errorf("gpumem: pin %d bytes of host memory for a sleeping pool: %w", left, err)
 		}
 		ch, n := &chunk{host.Memory()}, 0
-		_ = ch.SetLabel("contents of a sleeping pool") // it is only a help to readers of snapshots
+		_ = ch.SetLabel("contents of a sleeping pool") // the label only helps readers of snapshots
 		saved.chunks[ch] = struct{}{}
 		for ; n < len(unplaced) && unplaced[n].Size <= room; n++ {
 			c := unplaced[n]
@@ -170,8 +177,9 @@ func (s *Sleeper) saveAnew(saved *hostCopy, unplaced []arena.Content, copies *co
 	return err
 }
 
-// toRestore returns the transfers that a group's wake needs. It leaves out the buffers that were freed in sleep,
-// and the free memory that has left its pool since, which may be another's by now.
+// toRestore returns the transfers that restore a group's contents at a wake. It leaves out the
+// buffers that were freed during the sleep. It also leaves out saved free memory that has left its
+// pool since, because another pool may own that memory by now.
 func (s *Sleeper) toRestore(st *heap.State, group []*heap.Pool) (ts transfers) {
 	byPool, ofPool := contents(st, group, false), map[*heap.Pool]transfers{}
 	for _, p := range group {
@@ -192,8 +200,8 @@ func (s *Sleeper) toRestore(st *heap.State, group []*heap.Pool) (ts transfers) {
 	return ts
 }
 
-// present returns the transfers of those blocks that have a place. Not all have: in sleep, a
-// capture may come to hold a block that was freed before.
+// present returns the transfers for those blocks that have a place in the copy. Some may have none:
+// during the sleep, a capture may begin to hold a block that was freed, and so was not saved.
 func (h *hostCopy) present(among []arena.Content) (ts transfers) {
 	var last *chunk
 	for _, c := range among {
@@ -204,7 +212,8 @@ func (h *hostCopy) present(among []arena.Content) (ts transfers) {
 	return ts
 }
 
-// MarkChanged makes the pool's next sleep copy some buffers, or all if none is given.
+// MarkChanged makes the pool's next sleep copy the given buffers, whatever their checksums say.
+// With no buffers given, it marks them all.
 func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error {
 	return handle.Exclusive(func(_ *heap.State, p *heap.Pool) error {
 		if !p.Awake() {
@@ -237,8 +246,8 @@ func (s *Sleeper) MarkChanged(handle *heap.Handle, buffers []heap.Buffer) error 
 	})
 }
 
-// DropUnneeded lets those of some pools' host copies go that no wake may still need, and no sleep reuse. It
-// follows every sleep, wake and close of a handle.
+// DropUnneeded frees each given pool's host copy, unless a wake may still need it or a later sleep
+// can reuse it. It is called after every sleep and wake, and whenever a pool's handle is closed.
 func (s *Sleeper) DropUnneeded(st *heap.State, some ...*heap.Pool) {
 	for _, p := range some {
 		if s.saved[p] == nil {

@@ -17,8 +17,9 @@ type transfer struct {
 // transfers are in order of device address.
 type transfers []transfer
 
-// add appends a transfer, or lengthens the last one. A copy cannot cross from one pinned
-// region to another, so sameBuffer says whether the two are in the same host buffer.
+// add appends a transfer, or merges it into the last one if the two are adjacent. A single copy
+// cannot cross from one pinned region to another, so they merge only if sameBuffer says that both
+// are in the same host buffer.
 func (ts transfers) add(t transfer, sameBuffer bool) transfers {
 	if n := len(ts); n > 0 && sameBuffer {
 		if last := &ts[n-1]; last.device.End() == t.device.Addr && last.host.Add(last.device.Size) == t.host {
@@ -42,8 +43,8 @@ func (ts transfers) appendWithin(parts transfers, span segments.Span) transfers 
 	return parts
 }
 
-// A copier runs transfers on a stream of its own, which it makes for the first. Its
-// methods drop the heap's lock.
+// A copier runs transfers on its own stream, which it creates at first use. Its methods drop the
+// heap's lock.
 type copier struct {
 	st       *heap.State
 	toDevice bool
@@ -66,7 +67,7 @@ func (c *copier) queue(ts transfers) error {
 	})
 }
 
-// run lets calls queue work on the stream.
+// run calls a function that queues work on c.stream.
 func (c *copier) run(calls func(cuda.Driver) error) (err error) {
 	d := c.st.Heap().Device
 	c.st.Unlocked(func() { // the driver waits if its queue is full
@@ -82,7 +83,7 @@ func (c *copier) run(calls func(cuda.Driver) error) (err error) {
 	return err
 }
 
-// finish waits for all that was queued, also after an error.
+// finish waits for all queued work, and destroys the stream. It must be called even after an error.
 func (c *copier) finish() error {
 	d := c.st.Heap().Device
 	if c.stream != 0 {

@@ -17,8 +17,9 @@ type layout struct {
 	bindings []pages.Binding
 }
 
-// layouts returns where the pages are that a group of pools gives up or, if waking, needs back: in the
-// home range, in their graphs' windows, and under their elastic buffers.
+// layouts returns the pages that a group of pools gives up in a sleep or, if waking is true, needs
+// back. They lie in the home range, in the windows of the pools' graphs, and under the pools'
+// elastic buffers.
 func (s *Sleeper) layouts(st *heap.State, group []*heap.Pool, waking bool) []layout {
 	home, members := st.HomeRange(), setOf(group)
 	var units pages.Units
@@ -62,7 +63,7 @@ func setOf(group []*heap.Pool) map[*heap.Pool]bool {
 	return members
 }
 
-// sharedRuns returns the pages under those of a segment's buffers that another process may have imported.
+// sharedRuns returns the pages under a segment's shared buffers, which another process may have imported.
 func sharedRuns(st *heap.State, c *heap.Cache, seg *arena.Segment) (runs []pages.Run) {
 	c.Exclusive(func() {
 		for _, content := range c.AppendContents(nil, seg) {
@@ -74,7 +75,7 @@ func sharedRuns(st *heap.State, c *heap.Cache, seg *arena.Segment) (runs []pages
 	return runs
 }
 
-// distinctPages lists each page once, though windows share them.
+// distinctPages returns each page of layouts once, even if several windows map it.
 func distinctPages(layouts []layout) (all []*pages.Page) {
 	seen := map[*pages.Page]bool{}
 	for _, l := range layouts {
@@ -87,7 +88,8 @@ func distinctPages(layouts []layout) (all []*pages.Page) {
 	return all
 }
 
-// suspend releases the pages of layouts, of which only the first so many are mapped.
+// suspend unmaps layouts[:mapped], and releases the memory of all the layouts' pages. The other
+// layouts must be unmapped already.
 func suspend(st *heap.State, layouts []layout, mapped int) {
 	for _, l := range layouts[:mapped] {
 		if l.r.Unmap(l.bindings); l.r == st.HomeRange() {
@@ -108,10 +110,12 @@ func (s *Sleeper) resume(ctx context.Context, st *heap.State, group []*heap.Pool
 	})
 }
 
-// fill maps pages in batches, while the contents of the earlier ones are on their way. Mapping them all first would add
-// a fifth to a wake. Pages that have no contents come last, since the host is free to map them while the copies run.
+// fill maps the pages of layouts and restores their contents. It maps in batches, while the copies
+// into earlier batches run, because mapping everything first would make a wake a fifth slower.
+// Pages with no contents come last, so that they too are mapped while the copies run.
 func fill(st *heap.State, layouts []layout, saved transfers) (err error) {
-	// The first batch is mapped at once, and copying one takes longer than mapping the next.
+	// A batch is small enough that the first copy starts soon, and copying one batch takes longer
+	// than mapping the next.
 	const pagesInBatch = 16
 	var batches, empty []layout
 	for _, l := range layouts {
@@ -128,7 +132,8 @@ func fill(st *heap.State, layouts []layout, saved transfers) (err error) {
 		}
 		empty = append(empty, layout{l.r, without})
 	}
-	// The home range's are the very last. Once mapped, those that no pool owns could go at any trim, so no later step may fail.
+	// The home range's empty pages come last of all. Once mapped, those that no pool owns could be
+	// released by any trim, so no step that can fail may follow.
 	slices.Reverse(empty)
 	batches = append(batches, empty...)
 	mapped, copies := 0, copier{st: st, toDevice: true}

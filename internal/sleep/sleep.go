@@ -1,9 +1,10 @@
 // Package sleep gives physical pages back to the driver while it keeps their addresses, and later
-// puts new pages under them. It does that for a group of pools: one that owns whole pages, or all that
-// have pages, which is the whole allocator's sleep in whole.go.
+// maps new pages at those addresses and restores their contents. It works on a group of pools. The
+// group is either a single pool that owns whole pages, or every pool that has pages, when the whole
+// allocator sleeps (whole.go).
 //
-// How far a pool is in that is [pages.SleepState], in its account. The heap's lock
-// guards everything here but the kernel.
+// Each pool's [pages.SleepState] is in its account. The heap's lock guards everything here except
+// the checksum kernel.
 package sleep
 
 import (
@@ -24,12 +25,13 @@ import (
 // Graphs is what sleep needs to know of an allocator's graphs.
 type Graphs interface {
 	// WorkOn returns fences after the launches of the live graphs that use a pool. It fails while a
-	// capture or a launch that uses it is in progress. A launch that begins later sees
-	// that the pool is not awake.
+	// capture or a launch that uses the pool is in progress. A launch that begins later sees that
+	// the pool is not awake.
 	WorkOn(*heap.State, *heap.Pool) (timeline.Fences, error)
 	// Windows returns the address ranges of the pool's graphs.
 	Windows(*heap.State, *heap.Pool) []*pages.Range
-	// Registered returns the pools of whose pages NCCL may have its own mapping, for a live graph.
+	// Registered returns the pools whose pages NCCL may have mapped for itself, for a live graph.
+	// Those pages cannot be replaced.
 	Registered(*heap.State) []*heap.Pool
 }
 
@@ -39,9 +41,11 @@ type Sleeper struct {
 	host   *pinned.Cache
 	saved  map[*heap.Pool]*hostCopy
 	kernel kernel
-	// changing is set while the whole allocator is falling asleep or waking, which may be with no pool in transition.
+	// changing is set while the whole allocator is falling asleep or waking. The pools' states
+	// cannot show that, because the group of pools may be empty.
 	changing bool
-	// together has the pools that went to sleep with the whole allocator, and so wake with it even if they have no handle.
+	// together is the set of pools that went to sleep with the whole allocator. They wake with it,
+	// even if all their handles have been closed.
 	together map[*heap.Pool]bool
 }
 
@@ -72,8 +76,9 @@ func (s *Sleeper) Sleep(ctx context.Context, handle *heap.Handle, keepContents b
 	})
 }
 
-// sleep puts a group of pools to sleep, or changes nothing. awaitWork waits for all work that may touch their memory.
-// lastChance is called once nothing else can fail.
+// sleep puts a group of pools to sleep, and saves the contents of those that are not in discard. If
+// it fails, the pools stay awake. awaitWork must wait for all work that may touch their memory.
+// lastChance is called once nothing else can fail, and cancels the sleep by returning an error.
 func (s *Sleeper) sleep(st *heap.State, group []*heap.Pool, discard []pools.ID, awaitWork, lastChance func() error) error {
 	defer s.DropUnneeded(st, group...)
 	st.SetSleepState(pages.FallingAsleep, group...)
@@ -117,7 +122,8 @@ func canSleep(p *heap.Pool) error {
 
 var errPlain = fmt.Errorf("%w: plain segments cannot keep their addresses in sleep", fault.ErrUnsupported)
 
-// needsPlain reports whether a pool has plain segments that no wait will set free.
+// needsPlain reports whether a pool depends on plain (cuMemAlloc) segments, even after its work has
+// finished. Such a pool cannot sleep, because freeing a plain segment loses its addresses.
 func needsPlain(p *heap.Pool) bool {
 	return p.Plain || hasPlain(p, func(c *heap.Cache) bool {
 		_, held := c.Parked()
@@ -125,14 +131,15 @@ func needsPlain(p *heap.Pool) bool {
 	})
 }
 
-// hasPlain reports whether the pool fell back to plain segments, for want of addresses, in a
-// cache that inUse accepts.
+// hasPlain reports whether any cache that inUse accepts has plain segments. A pool falls back to
+// those when the driver cannot reserve enough addresses.
 func hasPlain(p *heap.Pool, inUse func(*heap.Cache) bool) (found bool) {
 	p.EachCache(func(c *heap.Cache) { found = found || c.Whole && c.Size() > 0 && inUse(c) })
 	return found
 }
 
-// shedPlain takes the idle plain segments from pools whose work has finished.
+// shedPlain takes the idle plain segments away from pools whose work has finished, and fails if any
+// plain segment remains.
 func shedPlain(st *heap.State, group []*heap.Pool) error {
 	anyPlain := func(p *heap.Pool) bool { return hasPlain(p, func(*heap.Cache) bool { return true }) }
 	if slices.ContainsFunc(group, anyPlain) {
@@ -143,7 +150,7 @@ func shedPlain(st *heap.State, group []*heap.Pool) error {
 	return nil
 }
 
-// Wake gives a sleeping pool its pages again, or leaves all of it asleep.
+// Wake gives a sleeping pool its pages again. If it fails, the whole pool stays asleep.
 func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 	return handle.Exclusive(func(st *heap.State, p *heap.Pool) error {
 		switch err := awaitKept(ctx, st, p); {
@@ -161,8 +168,9 @@ func (s *Sleeper) Wake(ctx context.Context, handle *heap.Handle) error {
 	})
 }
 
-// awaitKept comes before a wake. Work may have gone on in the pages that a pool had to keep, so
-// what has been freed in such a pool can go only after a wait. It drops the heap's lock.
+// awaitKept waits for the whole device before a wake, if any of the pools kept some pages during
+// its sleep. Work may have gone on in those pages, so what was freed in such a pool can be released
+// only after a wait. It drops the heap's lock.
 func awaitKept(ctx context.Context, st *heap.State, some ...*heap.Pool) error {
 	if err := fault.RequireContext(ctx); err != nil || !slices.ContainsFunc(some, (*heap.Pool).KeepsPages) {
 		return err

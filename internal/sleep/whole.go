@@ -12,10 +12,12 @@ import (
 	"github.com/gpumem/gpumem/pools"
 )
 
-// Most pools share pages with each other, so they can sleep only together. Their cached memory
-// sleeps too, and comes back as it was if there is room. The first step after a wake then maps nothing.
+// This file puts the whole allocator to sleep. Most pools share pages with each other, so they can
+// sleep only together. Their cached free memory sleeps too, and a wake maps it again if there is
+// room, so that the first step after the wake need not map anything.
 
-// Slept has the fields of alloc.Slept and of gpumem_slept.
+// Slept says what a sleep released, saved and left in place. Its fields are those of alloc.Slept,
+// which documents them, and of C's gpumem_slept.
 type Slept struct{ Released, Saved, Plain, Shared, Registered int64 }
 
 // Add adds what another device's sleep has done.
@@ -23,8 +25,9 @@ func (s *Slept) Add(other Slept) {
 	*s = Slept{s.Released + other.Released, s.Saved + other.Saved, s.Plain + other.Plain, s.Shared + other.Shared, s.Registered + other.Registered}
 }
 
-// SleepAll puts a whole allocator to sleep. It calls others, with no lock, once nothing else can fail,
-// and changes nothing if that fails. Several allocators can so sleep all together or not at all.
+// SleepAll puts a whole allocator to sleep. Once nothing else can fail, it calls others with no
+// lock held, and cancels the sleep if others returns an error. If others puts the next allocator to
+// sleep in the same way, then either all of the allocators sleep or none does.
 func (s *Sleeper) SleepAll(ctx context.Context, h *heap.Heap, discard []pools.ID, others func() error) (slept Slept, err error) {
 	err = h.Exclusive(func(st *heap.State) error {
 		switch err := s.checkSettled(ctx, st); {
@@ -39,7 +42,7 @@ func (s *Sleeper) SleepAll(ctx context.Context, h *heap.Heap, discard []pools.ID
 		registered := setOf(s.graphs.Registered(st))
 		for _, p := range st.Pools() {
 			switch {
-			case !p.Awake(): // it has gone to sleep by itself
+			case !p.Awake(): // it is already asleep on its own
 			case needsPlain(p) || registered[p]:
 				st.SetSleepState(pages.Resting, p)
 			default:
@@ -78,7 +81,7 @@ func (s *Sleeper) checkSettled(ctx context.Context, st *heap.State) error {
 	return fault.RequireContext(ctx)
 }
 
-// account says what a sleep has done, given the bytes that were reserved before it.
+// account reports what a sleep has done. before is the bytes that were reserved before the sleep.
 func account(st *heap.State, before int64, anyRegistered bool) Slept {
 	after := st.Totals()
 	slept := Slept{Released: max(0, before-after.Reserved), Saved: after.Saved}
@@ -92,7 +95,7 @@ func account(st *heap.State, before int64, anyRegistered bool) Slept {
 		}
 	}
 	slept.Shared = shared.Size()
-	// The rest is the resting pools' pages, with whatever else lies on those.
+	// The remaining bytes are the pages that resting pools own, wholly or in part.
 	if rest := after.Reserved - slept.Plain - slept.Shared; anyRegistered {
 		slept.Registered = rest
 	} else {
@@ -101,7 +104,8 @@ func account(st *heap.State, before int64, anyRegistered bool) Slept {
 	return slept
 }
 
-// WakeAll wakes every pool but those to leave, which must be able to sleep alone. If it fails, none has woken.
+// WakeAll wakes every pool except those in leave, which must be able to sleep alone. If it fails,
+// no pool has woken.
 func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) error {
 	return h.Exclusive(func(st *heap.State) error {
 		if err := cmp.Or(awaitKept(ctx, st, st.Pools()...), s.checkSettled(ctx, st)); err != nil {
@@ -119,7 +123,7 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 				group = append(group, p)
 			}
 		}
-		if len(group) > 0 || h.Asleep() { // the pages that no pool owns may be all that sleeps
+		if len(group) > 0 || h.Asleep() { // even with no pool to wake, pages that no pool owns may be asleep
 			if !st.HasRoom(st.PayerFor(group), pages.SizeOf(distinctPages(s.layouts(st, group, true)))) {
 				st.ForgetIdle()
 			}
@@ -132,7 +136,7 @@ func (s *Sleeper) WakeAll(ctx context.Context, h *heap.Heap, leave []pools.ID) e
 	})
 }
 
-// endRest wakes the pools that kept their memory.
+// endRest returns the resting pools, which kept their memory during the sleep, to Awake.
 func (s *Sleeper) endRest(st *heap.State) {
 	st.SetSleepState(pages.Awake, slices.DeleteFunc(st.Pools(), func(p *heap.Pool) bool { return p.SleepState() != pages.Resting })...)
 	s.together = nil
