@@ -10,7 +10,7 @@ import (
 
 const lessFragmentation = "Run on gpumem, or set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. To see what gpumem reserves, run gpumem replay on this file."
 
-// leastWaste is the least that is worth advice when no request failed.
+// leastWaste is the smallest waste that deserves advice when no request has failed.
 const leastWaste = 256 << 20
 
 // fragmentsSegments reports whether the snapshot is of PyTorch's default mode, in which a
@@ -19,7 +19,7 @@ func (d *device) fragmentsSegments() bool {
 	return d.fromPyTorch() && !slices.ContainsFunc(d.whole.Segments, func(seg snapshot.Segment) bool { return seg.Kind != snapshot.Plain })
 }
 
-// inPyTorch chooses between the words for a PyTorch program and those for any other.
+// inPyTorch returns the wording theirs for a PyTorch program, and ours for any other.
 func (d *device) inPyTorch(theirs, ours string) string {
 	if d.runsPyTorch {
 		return theirs
@@ -32,7 +32,7 @@ func (d *device) adviseOnCause(v *verdict, s blame.Shortage) {
 		d.inPyTorch("use a smaller batch, activation checkpointing or a narrower type", "use a smaller batch, free buffers sooner, or put an idle pool to sleep"))
 	if over := s.RunPeak + s.Others - s.Ceiling; s.RunPeak > 0 && over > 0 && v.Cause != blame.HugeRequest && s.Bound != snapshot.PoolLimit {
 		v.advise("The whole run needs %s, so keep at least %s less live at its peak: %s.", Size(s.RunPeak), Size(over), lessLive)
-		return // nothing else would make it fit
+		return // no other advice would make the run fit
 	}
 	switch v.Cause {
 	case blame.HugeRequest, blame.Budget:

@@ -12,20 +12,20 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// chart is all that the page's script needs to draw a timeline, and any moment of it.
-// Every name, group, order and mark is decided here. The script only adds up the
-// buffers that are live in each column of pixels.
+// chart is all the data that the page's script needs to draw a timeline, and any moment of it. Every name,
+// group, order and mark is decided here in Go. The script only adds up the buffers that are live in each column
+// of pixels.
 type chart struct {
-	// Last is the moment of the snapshot, and Start the one that is chosen at first.
+	// Last is the moment of the snapshot, and Start is the moment that is selected when the page opens.
 	Last, Start int
-	// Columns has live, reserved and time for each moment. For each buffer it has born,
-	// life, size, the address in two halves, and site, pool, stream and sizeClass, which
-	// index the lists below and those of the groupings.
+	// Columns is the bulk data. For each moment it has live, reserved and time. For each buffer it has born, life,
+	// size, the address in two halves, and site, pool, stream and sizeClass. The last four are indexes into the
+	// lists below and the lists of the groupings.
 	Columns        columns
 	Sites          []chartSite
 	Pools, Streams []string
 	Groupings      []grouping
-	// Grouping indexes the one that is shown at first.
+	// Grouping is the index of the grouping that is shown when the page opens.
 	Grouping int
 	Calls    []callNode
 	Marks    []mark
@@ -37,12 +37,13 @@ type chart struct {
 
 type chartSite struct {
 	Name string
-	// Stack indexes the page's stacks, and Call is the site's innermost of chart.Calls.
+	// Stack indexes the page's stacks. Call is the index in chart.Calls of the site's innermost call.
 	Stack, Call int
 	Estimated   bool `json:",omitempty"`
 }
 
-// callNode is a box of the flame graph. The first is the root, and parents come first.
+// callNode is a box of the flame graph. In chart.Calls the root is first, and parents come before their
+// children.
 type callNode struct {
 	Parent int
 	Name   string
@@ -132,7 +133,7 @@ func (d *device) addMarks(c *chart, stacks *stackTable) {
 	}
 	for i, moment := range d.trend.Steps {
 		text := "end of step " + count(i+1)
-		if len(d.part.Steps) == 0 { // found by a buffer that each step makes
+		if len(d.part.Steps) == 0 { // the step was inferred from a buffer that each step makes, so its end is unknown
 			text = "step " + count(i+1)
 		}
 		c.Marks = append(c.Marks, mark{Kind: "step", Text: text, Moment: moment, End: moment})
@@ -156,7 +157,8 @@ func (d *device) addMarks(c *chart, stacks *stackTable) {
 			})
 		}
 	}
-	// PyTorch records no captures, but allocates from a private pool only in one.
+	// PyTorch does not record captures. But it allocates from a private pool only during a capture, so mark those
+	// allocations.
 	for _, b := range d.timeline.Buffers {
 		if pool, _ := d.whole.FindPool(b.Pool); pool.Torch == nil || pool.Kind != snapshot.GraphPool || b.Born == 0 {
 			clear(open)
@@ -169,8 +171,8 @@ func (d *device) addMarks(c *chart, stacks *stackTable) {
 	}
 }
 
-// scale sets the limit, and a height that shows it and a failed request unless they
-// would dwarf the rest.
+// scale sets the chart's limit line and its height. The height includes the limit and a failed request, unless
+// they would dwarf the rest.
 func (d *device) scale(c *chart) {
 	t, f := d.timeline, d.part.LatestFailure()
 	var s blame.Shortage

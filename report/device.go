@@ -15,8 +15,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// device is what the text, the JSON and the page all know of one snapshot. Its
-// text is printable, and its sampled stacks are estimated.
+// device is one snapshot, analysed once for the text, the JSON and the page. Its strings have been made
+// printable, and where stacks were sampled, the missing ones have been estimated.
 type device struct {
 	selected
 	file     string
@@ -24,15 +24,15 @@ type device struct {
 	usage    snapshot.Usage
 	timeline *timeline.Timeline
 	trend    timeline.Trend
-	// places names the sites, alike for this device and the old one.
+	// places names the sites. The old device shares the table, so a site has the same name in both.
 	places  *naming.Table
 	placeOf map[snapshot.SiteID]naming.ID
-	// sitesTell means that the sites say more than sizes and pools do.
+	// sitesTell is set if grouping buffers by site says more than grouping them by size and pool.
 	sitesTell bool
 	origins   timeline.Origins
-	// runsPyTorch is set for a file of PyTorch's, and for one of gpumem's that has PyTorch's stacks.
+	// runsPyTorch is set for a snapshot that PyTorch wrote, and for a gpumem snapshot that has PyTorch's stacks.
 	runsPyTorch bool
-	old         *device // or nil
+	old         *device // the snapshot to compare with, or nil
 }
 
 func newDevice(o Options, now selected, before *selected) *device {
@@ -46,7 +46,7 @@ func newDevice(o Options, now selected, before *selected) *device {
 	return d
 }
 
-// readOrigins finds what each site tells of its buffers.
+// readOrigins works out each site's place and purpose, and whether the program runs PyTorch.
 func (d *device) readOrigins() {
 	d.origins = make(timeline.Origins, len(d.whole.Sites)+1)
 	buffers := map[naming.ID]int{}
@@ -54,15 +54,15 @@ func (d *device) readOrigins() {
 		buffers[d.placeOf[b.Site]]++
 	}
 	for id, place := range d.placeOf {
-		// A label that only one buffer has, such as its line in a trace, makes no group.
+		// A label that only one buffer has, such as its line in a trace, is no use for grouping, so it gets no place.
 		if site := d.whole.Site(id); len(site.Frames) > 0 || buffers[place] > 1 {
 			d.origins[id] = timeline.Origin{Place: place, Purpose: d.places.Purpose(site)}
 			d.runsPyTorch = d.runsPyTorch || d.origins[id].PyTorch
 		}
 	}
 	d.runsPyTorch = d.runsPyTorch || d.fromPyTorch()
-	// PyTorch runs the backward pass on a thread of its own, which has no Python stack. Where
-	// other allocations were recorded with their stacks, those with none are that thread's.
+	// PyTorch runs the backward pass on its own thread, which has no Python stack. So if the forward pass was
+	// recorded with stacks, allocations without a stack must come from the backward pass.
 	if slices.ContainsFunc(d.whole.History, func(e snapshot.Event) bool {
 		origin := d.origins[e.Site]
 		return e.Action == snapshot.Alloc && origin.PyTorch && origin.Role == naming.Activations
@@ -79,7 +79,7 @@ func measure(s selected, file string, places *naming.Table) *device {
 	for _, u := range d.byPool {
 		d.usage = d.usage.Plus(u)
 	}
-	// Names depend on each other, so every site in use is added before any is named.
+	// Adding a site can change the names of others, so add every site in use before asking for any name.
 	used := make([]bool, len(s.whole.Sites)+1)
 	for _, b := range d.timeline.Buffers {
 		used[b.Site] = true
@@ -111,13 +111,13 @@ func (d *device) fromPyTorch() bool {
 	return slices.ContainsFunc(d.whole.Pools, func(p snapshot.Pool) bool { return p.Torch != nil })
 }
 
-// share is the buffers of one place, or of one size.
+// share is the total of the buffers that have one place, or one size.
 type share struct {
 	name    string
 	site    snapshot.Site // that of the largest buffer
 	bytes   int64
 	buffers int
-	// estimated means that some of the buffers are here by a guess.
+	// estimated is set if some of the buffers are counted here only because their stack was guessed.
 	estimated bool
 	largest   int64
 }
@@ -156,8 +156,9 @@ func (d *device) bySize(moment int) []share {
 
 func sizeGroup(size int64) string { return "buffers of " + Size(size) }
 
-// judgeSites finds that sites tell little if no buffer has one, or if buffers have only
-// a label of their own, as in a replay, and those labels are many or leave most buffers out.
+// judgeSites reports whether sites are worth grouping by. They are if any buffer has a stack. With labels
+// alone, they are not if nearly every buffer has a different label, as in a replay, and those labels are many
+// or leave most buffers out.
 func (d *device) judgeSites() bool {
 	labelled := 0
 	for _, b := range d.timeline.Buffers {

@@ -10,14 +10,16 @@ import (
 
 func (d *device) shortage(f *snapshot.Failure) blame.Shortage {
 	failure := *f
-	// The allocator's counters do not tell stranded from idle, but its blocks do.
+	// The failure's counters do not separate stranded from idle memory. The snapshot's blocks do, so use them if
+	// they still show the moment of the failure.
 	if memory := d.whole.All(); !d.fromPyTorch() && d.whole.AtFailure() {
 		if f.Bound == snapshot.PoolLimit {
 			memory = memory.Pool(f.Pool)
 		}
 		failure.Usage = memory.Usage()
 	}
-	if u := &failure.Usage; d.fromPyTorch() { // it gives back all that it can before it fails
+	// PyTorch releases all that it can before it fails, so whatever is still free must be stranded.
+	if u := &failure.Usage; d.fromPyTorch() {
 		u.Stranded, u.Idle = u.Stranded+u.Idle, 0
 	}
 	return blame.Of(failure)
@@ -53,7 +55,7 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 	} else {
 		v.say("Since then", "memory has changed, and with no history the rest of this report is of the snapshot's moment")
 		d.describeLive(v, "Largest now", moment)
-		v.lessLive = "" // it is not of the failure's moment
+		v.lessLive = "" // that advice is for the snapshot's moment, not the failure's
 	}
 
 	v.AccountTitle = fmt.Sprintf("At the failure, %s was reserved from the driver", Size(s.Usage.Reserved))
@@ -65,7 +67,7 @@ func (d *device) explainFailure(v *verdict, f *snapshot.Failure) {
 	d.adviseOnLimit(v, s)
 }
 
-// addCulprits names the blocks behind a cause that lies inside the allocator.
+// addCulprits names the blocks that are to blame, if the cause is fragmentation, pending frees or graphs.
 func (d *device) addCulprits(v *verdict) {
 	reasons := map[blame.Cause][]snapshot.Reason{
 		blame.Fragmentation: {snapshot.Neighbor, snapshot.Survivor},
@@ -79,7 +81,8 @@ func (d *device) addCulprits(v *verdict) {
 	}
 }
 
-// failureMoment returns the moment of the last failure or, failing that, of the snapshot.
+// failureMoment returns the moment of the last failure in the history. If there is none, it returns the
+// snapshot's moment.
 func (d *device) failureMoment() (moment int, inHistory bool) {
 	for i, e := range slices.Backward(d.part.History) {
 		if e.Action == snapshot.OutOfMemory {

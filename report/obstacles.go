@@ -43,7 +43,7 @@ func (d *device) obstacleTable(rows int) table {
 	return t
 }
 
-// joinedByPlace joins the obstacles whose sites have one name, and puts the largest first.
+// joinedByPlace merges the obstacles whose sites have the same name, and puts the largest first.
 func (d *device) joinedByPlace(obstacles []snapshot.Obstacle) (joined []snapshot.Obstacle) {
 	type key struct {
 		snapshot.Obstacle
@@ -67,8 +67,8 @@ func (d *device) joinedByPlace(obstacles []snapshot.Obstacle) (joined []snapshot
 	return joined
 }
 
-// scratchOnHungriest lays the scratch of each pool's graphs to the hungriest of
-// them: they share it, so closing any other releases nothing.
+// scratchOnHungriest attributes each pool's scratch to the graph that needs the most of it. The pool's graphs
+// share the scratch, so closing any other graph would release nothing.
 func (d *device) scratchOnHungriest(obstacles []snapshot.Obstacle) []snapshot.Obstacle {
 	hungriest := map[pools.ID]snapshot.Graph{}
 	for _, g := range d.whole.Graphs {

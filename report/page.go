@@ -114,8 +114,8 @@ func (v verdict) InUse() []amount {
 	return v.Account
 }
 
-// stackTable has the page's stacks, each frame and each stack once. The page's script
-// reads it after all else is written, so the template may still add to it.
+// stackTable holds the page's stacks, and stores each frame and each stack only once. It is written to the page
+// last, so the template may add to it until then.
 type stackTable struct {
 	Frames []pageFrame
 	// Stacks index Frames, innermost first. Stack 0 is empty.
@@ -125,7 +125,7 @@ type stackTable struct {
 	stackIDs map[stackKey]int
 }
 
-// stackKey tells stacks apart by their memory, which copies of a site share.
+// stackKey identifies a stack by the memory of its slice of frames, which all copies of a site share.
 type stackKey struct {
 	first *snapshot.Frame
 	depth int
@@ -135,7 +135,7 @@ type pageFrame struct {
 	Function, Where string
 	// Full is the function with its C++ signature, if it has one.
 	Full string `json:",omitempty"`
-	// Telling sets the frames that names use apart from plumbing.
+	// Telling is set for the kinds of frame that names are made from, and not for plumbing.
 	Telling bool `json:",omitempty"`
 }
 

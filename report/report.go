@@ -26,7 +26,7 @@ type Options struct {
 
 // selected is the part of one device's snapshot that a report covers.
 type selected struct {
-	// whole has what other pools contribute, such as blocks on shared pages.
+	// part is what the report covers. whole also has the other pools, whose blocks may share pages with part's.
 	whole, part *snapshot.Snapshot
 	memory      snapshot.Selection // of whole
 }
@@ -60,7 +60,7 @@ func (o Options) Narrow(snaps ...*snapshot.Snapshot) (parts []*snapshot.Snapshot
 
 // devices returns what there is to say of each device that o covers.
 func (o Options) devices(snaps []*snapshot.Snapshot) (devices []*device, err error) {
-	// A device that only the old snapshots have has lost all of its memory.
+	// A device that appears only in the old snapshots is reported as having lost all of its memory.
 	alone := len(snaps) == 1 && len(o.Old) == 1
 	for _, old := range o.Old {
 		if !alone && onDevice(snaps, old.Device.Index) == nil {

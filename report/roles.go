@@ -11,7 +11,7 @@ import (
 	"github.com/gpumem/gpumem/report/internal/timeline"
 )
 
-// A use is what a model needs some memory for, with the ways to need less of it.
+// A use is something that a model needs memory for, such as weights, with advice on how to need less.
 type use struct{ name, advice string }
 
 const fewerActivations = "use a smaller batch or shorter sequences with gradient accumulation, activation checkpointing, or autocast; for inference, torch.inference_mode()"
@@ -35,11 +35,14 @@ var useOfRole = [...]use{
 func (d *device) uses(moment int) (bytes map[use]int64, guessed map[use]bool) {
 	bytes, gradientsOfSize := d.toldUses(moment)
 	guessed, older := map[use]bool{}, map[int64]int{}
-	if bytes[weights] > 0 { // the stacks are older than the model, so what has none is something else
+	// If the stacks show the weights being made, recording began before the model was built. Buffers without a
+	// stack are then not weights, so do not guess.
+	if bytes[weights] > 0 {
 		clear(gradientsOfSize)
 	}
-	// Buffers from before the history have no stacks. But each gradient has a weight of
-	// its size, and any more buffers of that size are likely the optimizer's state for it.
+	// Buffers from before the history have no stacks, so guess their use from their sizes. Each gradient has a
+	// weight of the same size, and any further buffers of that size are probably the optimizer's state for that
+	// weight.
 	for b := range d.timeline.At(moment) {
 		if !untold(b) {
 			continue
@@ -58,8 +61,8 @@ func (d *device) uses(moment int) (bytes map[use]int64, guessed map[use]bool) {
 // untold reports whether a buffer is older than the history and has no stack.
 func untold(b timeline.Buffer) bool { return b.Born == 0 && b.Site == 0 }
 
-// toldUses adds up the other buffers of a moment, and counts the gradients that the latest
-// backward pass leaves.
+// toldUses adds up, by use, the buffers that are live at a moment and are not untold. It also counts, by size,
+// the gradients that the latest backward pass leaves live.
 func (d *device) toldUses(moment int) (bytes map[use]int64, gradientsOfSize map[int64]int) {
 	bytes, gradientsOfSize = map[use]int64{}, map[int64]int{}
 	maybeWeight := map[int64]bool{} // by size
@@ -68,8 +71,9 @@ func (d *device) toldUses(moment int) (bytes map[use]int64, gradientsOfSize map[
 			maybeWeight[b.Size] = true
 		}
 	}
-	// Going backwards, these are the last allocation of the backward pass at hand and of
-	// the latest one, and the first allocation after the optimizer's step at hand.
+	// The loop goes backwards in time. backwardEnd is the last allocation of the backward pass that the loop is
+	// in, and latestEnd is that of the latest backward pass. optimizerEnd is the first allocation after the
+	// optimizer step that the loop is in. A buffer that dies before the end of its pass or step is a temporary.
 	backwardEnd, latestEnd, optimizerEnd := 0, 0, d.timeline.Last()+1
 	for _, b := range slices.Backward(d.timeline.Buffers) {
 		role := d.origins[b.Site].Role
@@ -87,7 +91,7 @@ func (d *device) toldUses(moment int) (bytes map[use]int64, gradientsOfSize map[
 			u = optimizerTemporaries
 		case u == gradients && b.Died < backwardEnd:
 			u = backwardTemporaries
-		case u == gradients && b.Site == 0 && !maybeWeight[b.Size]: // such as a workspace of cuBLAS
+		case u == gradients && b.Site == 0 && !maybeWeight[b.Size]: // no weight has this size; it may be a cuBLAS workspace
 			u = unknownUse
 		case u == gradients && backwardEnd == latestEnd:
 			gradientsOfSize[b.Size]++
@@ -102,11 +106,11 @@ func (d *device) toldUses(moment int) (bytes map[use]int64, gradientsOfSize map[
 	return bytes, gradientsOfSize
 }
 
-// mostStates is how many buffers an optimizer keeps for one weight: Adam has two, and AMSGrad three.
+// mostStates is the most buffers that an optimizer keeps for one weight: Adam has two, and AMSGrad three.
 const mostStates = 3
 
-// addUses says what a PyTorch program's memory was for at a moment, as far as its stacks
-// tell. It returns the way to need less of the largest use, or nothing if that use is unknown.
+// addUses adds to the verdict what a PyTorch program's memory was used for at a moment, as far as the stacks
+// show. It returns advice on how to shrink the largest use, or "" if that use is unknown.
 func (d *device) addUses(v *verdict, moment int) (advice string) {
 	if !d.runsPyTorch {
 		return ""

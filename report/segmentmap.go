@@ -71,8 +71,8 @@ func (d *device) segmentMaps(stacks *stackTable) (drawn []*poolMap, others strin
 	return drawn, strings.Join(rest.Notes, "")
 }
 
-// describeBlock gives a buffer's size as the tables do. whole is the stitched buffer
-// that the block is a piece of, if any.
+// describeBlock describes a block, and gives its buffer's size as the tables do. If the block is a piece of a
+// stitched buffer, whole is that buffer.
 func (d *device) describeBlock(seg *snapshot.Segment, b snapshot.Block, whole snapshot.Buffer) string {
 	state := stateWords[b.State].Name
 	text := fmt.Sprintf("%s %s at %#x", Size(cmp.Or(b.Requested, b.Size)), state, b.Addr)

@@ -12,7 +12,7 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// stateTables returns the tables of the snapshot's moment, but for the live buffers.
+// stateTables returns the tables that describe the snapshot's moment, except those of the live buffers.
 func (d *device) stateTables(rows int) []table {
 	tables := []table{d.poolTable(), d.obstacleTable(rows)}
 	if len(d.part.Graphs) > 0 {

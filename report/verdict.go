@@ -22,7 +22,8 @@ type verdict struct {
 	// Request and Limit are those of the failure. Limit is 0 if it is unknown.
 	Request, Limit int64
 	Advice         []string
-	// lessLive is the way to keep less live that fits this program, if its stacks tell.
+	// lessLive is advice on how this program could keep less memory live. It is empty unless the stacks show what
+	// the memory is for.
 	lessLive string
 }
 
@@ -86,7 +87,7 @@ func (d *device) verdict() verdict {
 	return v
 }
 
-// unnamed returns the live bytes of which nothing says whose they are.
+// unnamed returns the live bytes that have no stack or label, and are not known to come from a backward pass.
 func (d *device) unnamed() (bytes int64) {
 	for b := range d.timeline.At(d.timeline.Last()) {
 		if b.Site == 0 && (untold(b) || d.origins[0].Role != naming.Gradients) {
@@ -100,7 +101,8 @@ func (d *device) explainPeak(v *verdict) {
 	t, peak := d.timeline, d.part.Peak
 	most, mostReserved := timeline.Peak(t.Live), timeline.Peak(t.Reserved)
 	switch {
-	// The allocator's record also covers the time before the history.
+	// The allocator's own record of its peak also covers the time before the history, so prefer it if it is
+	// higher.
 	case peak.Reserved > 0 && (t.Last() == 0 || peak.Reserved > t.Reserved[mostReserved]):
 		v.Headline = fmt.Sprintf("Reserved memory peaked at %s, with at most %s live.", Size(peak.Reserved), Size(peak.Live))
 		if peak.Size > 0 {
@@ -114,7 +116,7 @@ func (d *device) explainPeak(v *verdict) {
 	default:
 		v.Headline = fmt.Sprintf("Live memory peaked at %s.", Size(t.Live[most]))
 		v.say("When", "%s", d.when(most))
-		if !d.narrowed() { // the history does not say whose pages grew
+		if !d.narrowed() { // the history does not give reserved bytes by pool
 			v.Headline = fmt.Sprintf("Live memory peaked at %s, with %s reserved.", Size(t.Live[most]), Size(t.Reserved[most]))
 		}
 		if i, found := slices.BinarySearchFunc(t.Buffers, most, func(b timeline.Buffer, m int) int { return b.Born - m }); found && most > 0 {
@@ -147,7 +149,8 @@ func (d *device) addAsker(v *verdict, site snapshot.Site) {
 	}
 }
 
-// describeLive says what the live bytes of a moment were for and whose they were.
+// describeLive says what the memory that was live at a moment was used for, and which sites or sizes held the
+// most.
 func (d *device) describeLive(v *verdict, topic string, moment int) {
 	if v.lessLive = d.addUses(v, moment); v.lessLive != "" && v.Cause == "" {
 		v.advise("To need less: %s.", v.lessLive)
@@ -166,7 +169,7 @@ func (d *device) describeLive(v *verdict, topic string, moment int) {
 	}
 }
 
-// addSpilled says how much has been on the host, and names what still is.
+// addSpilled says how much has spilled to the host, and names the buffers that are still there.
 func (d *device) addSpilled(v *verdict) {
 	if peak := d.part.Peak.Host; peak > 0 {
 		v.say("Spill", "took up to %s of the host's memory, since the device had no room. Steps that needed it were slow", Size(peak))

@@ -2,8 +2,8 @@ package report
 
 import "github.com/gpumem/gpumem/snapshot"
 
-// word is a kind of memory. The report has one for each kind, and explains it
-// wherever it appears.
+// word is the report's name for one kind of memory, with the explanation that the report gives wherever the
+// name appears.
 type word struct {
 	Name, Meaning string
 }

@@ -2,12 +2,13 @@
 
 const flameRowPixels = 22;
 const leastFlameShare = 0.004;
-// Widening the box of other calls shows at least so many of them, however narrow they still are.
+// When the reader widens an "other" box, at least this many of its calls are shown, however narrow they still
+// are.
 const leastOthersShown = 100;
 const leastLabelledShare = 0.025;
 
 class Flame {
-  // choose is called with the largest buffer under a box.
+  // When the reader clicks a box, choose is called with the largest buffer under that box.
   constructor(panel, buffers, choose) {
     Object.assign(this, { panel, buffers, choose, calls: buffers.chart.Calls, widened: { node: 0 } });
     this.children = this.calls.map(() => []);
@@ -33,7 +34,8 @@ class Flame {
     this.draw();
   }
 
-  // A box stands for a call, or for the calls under it that are too narrow to draw apart. Those are its others.
+  // Makes the box for a call. If others is given, the box instead stands for those calls under node, which are
+  // too narrow to draw separately.
   box(node, others) {
     if (!others) return { node, bytes: this.bytes[node], largest: this.largest[node], estimated: this.estimated[node], name: this.calls[node].Name };
     const bytes = others.reduce((sum, other) => sum + this.bytes[other], 0);
@@ -41,7 +43,7 @@ class Flame {
     return { node, others, bytes, largest: this.largest[others[0]], estimated, name: `other (${formatPlural(others.length, "call")})` };
   }
 
-  // Returns the boxes in the row below one, widest first.
+  // Returns the boxes in the row below a box, widest first.
   below(box) {
     if (box.others && box !== this.widened) return [];
     const nodes = box.others ?? this.children[box.node].filter((child) => this.bytes[child] > 0).sort((a, b) => this.bytes[b] - this.bytes[a]);
@@ -79,7 +81,8 @@ class Flame {
   button({ box, depth, left, width }) {
     const text = `${box.estimated ? "~" : ""}${formatSize(box.bytes)} ${box.name}`;
     const button = element("button", { tabIndex: -1, title: text }, width < leastLabelledShare ? "" : text);
-    // A call with more below it is pale, and one that allocates has the colour of its band.
+    // A call that only leads to other calls is pale. A call that allocates has the colour of its band in the
+    // timeline.
     const allocates = this.buffers.siteOf(box.largest).Call === box.node;
     button.style.cssText = `left:${100 * left}%;width:${100 * width}%;top:${depth * flameRowPixels}px`;
     button.style.setProperty("--color", box.others ? otherColor : allocates ? this.buffers.color(this.buffers.group[box.largest]) : "#cfd9ea");

@@ -109,7 +109,7 @@ class Overlay {
         pen.fillStyle = colors.scratch;
         pen.fillRect(x, -6, Math.max(2, this.x(mark.End) - x), 5);
       } else if (mark.Kind === "step") {
-        // Of many steps, only so many are drawn and named as leave the bands in view.
+        // If there are many steps, skip some lines and labels, so that the bands stay visible.
         if (x - stepDrawnAt < 12) continue;
         stepDrawnAt = x;
         this.line(x, 0, x, this.height, colors.ink + "66", [2, 3]);

@@ -7,7 +7,7 @@ function refreshWhileChecked(checkbox) {
     if (target.closest(type === "wheel" ? ".chart" : "article")) checkbox.checked = false; // elsewhere the wheel only scrolls
   };
   for (const type of ["pointerdown", "keydown", "wheel"]) addEventListener(type, pause, { capture: true, passive: true });
-  // Each reload takes a snapshot of the program, so a hidden tab makes none.
+  // Each reload makes the program take a snapshot, so a hidden tab does not reload.
   const timer = setInterval(() => {
     if (!checkbox.checked || document.hidden) return;
     clearInterval(timer); // or a slow answer would be asked for again before it came

@@ -1,4 +1,4 @@
-// Brings the page to life. The other scripts only declare things, so their order is free.
+// Starts the page. The other scripts only declare things, so they can load in any order.
 
 async function start() {
   fillStacksWhenOpened();
@@ -8,6 +8,6 @@ async function start() {
     new Timeline(section, new Buffers(chart, await unpackColumns(chart.Columns)));
   }
   document.querySelectorAll("nav input").forEach(refreshWhileChecked);
-  // The mark follows the first frame, for whoever times the page.
+  // Sets a performance mark after the first frame is drawn, for tools that time the page.
   requestAnimationFrame(() => setTimeout(() => performance.mark("drawn")));
 }

@@ -13,7 +13,7 @@ import (
 // Kind says whose code a frame is in.
 type Kind uint8
 
-// The kinds of frame, from the least telling to the most.
+// The kinds of frame, from the least to the most informative about who wanted a buffer.
 const (
 	// Plumbing is an allocator, dispatcher, interpreter or runtime.
 	Plumbing Kind = iota
@@ -122,8 +122,8 @@ func newCall(f snapshot.Frame) call {
 	return call{text: fmt.Sprintf("%s (%s:%d)", function, Shortened(parts[len(parts)-1]), f.Line), kind: kind}
 }
 
-// telling drops the calls that say nothing of who wanted a buffer. It returns the
-// rest, and the index of the one that says most.
+// telling picks a stack's telling calls: those that say something about who wanted a buffer. It also returns
+// the index of the call that says most.
 func telling(calls []call) (kept []call, lead int) {
 	best := Plumbing
 	for _, c := range calls {

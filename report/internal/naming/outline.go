@@ -7,19 +7,21 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// mostBetween bounds the library calls between two of the user's that an outline shows one by one.
+// mostBetween is the most library calls that an outline lists one by one between two of the user's calls.
 const mostBetween = 2
 
-// Outline returns the telling calls of a site that has been added, outermost first, in few enough
-// rows that the user's own stay in view. It leaves out the library that started the user's code, such as
-// Jupyter or pytest, and makes one row of a library that calls back into it, such as a trainer's loop.
+// Outline shortens a site's stack for the flame graph, so that the user's own calls stay in view. It returns
+// the telling calls, outermost first. The site must have been added to the table.
+//
+// Outline leaves out the library that started the user's code, such as Jupyter or pytest. A library that calls
+// back into the user's code, such as a trainer's loop, becomes one row.
 func (t *Table) Outline(site snapshot.Site) (rows []string) {
 	calls := make([]call, len(site.Frames))
 	for i, f := range site.Frames {
 		calls[i] = t.calls[f]
 	}
 	calls, _ = telling(calls)
-	var library []string // the calls since the user's latest
+	var library []string // the library calls since the user's latest call
 	for _, c := range slices.Backward(calls) {
 		switch {
 		case c.kind != User:

@@ -7,12 +7,12 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Role is the part of a model's work that a stack shows.
+// Role says which part of a model's work made an allocation, as far as its stack shows.
 type Role uint8
 
 // The roles.
 const (
-	// Other is a stack that shows none of the rest, such as one that loads a batch.
+	// Other is for a stack that shows none of the roles below, such as one that loads a batch.
 	Other Role = iota
 	// Weights are made when a model is built, loaded, moved, or gathered from its shards.
 	Weights
@@ -26,7 +26,8 @@ const (
 	Optimizer
 )
 
-// roleRules match a frame that is spelled as "/path/file function". The first match counts.
+// roleRules give a frame its role. Each pattern is matched against "/path/file function", and the first match
+// wins.
 var roleRules = []struct {
 	role  Role
 	frame *regexp.Regexp
@@ -55,18 +56,18 @@ func roleOf(f snapshot.Frame, kind Kind) Role {
 	return Other
 }
 
-// Purpose is what a stack tells of its place in a model's work.
+// Purpose is what a stack shows about where in a model's work an allocation was made.
 type Purpose struct {
 	Role Role
-	// ModelLine is the line of the outermost forward method, or empty. All layers of a
-	// model's loop are called from one such line.
+	// ModelLine is the current line of the outermost forward method, or empty. A model that loops over its layers
+	// calls them all from one such line.
 	ModelLine string
 	// PyTorch means that the stack has a frame of PyTorch's Python, or of its backward pass.
 	PyTorch bool
 }
 
-// Purpose reads a site's stack. The innermost frame that has a role decides, since an
-// optimizer may call a closure that runs the model.
+// Purpose works out a site's purpose from its stack. The innermost frame that has a role decides the role,
+// since an optimizer may call a closure that runs the model.
 func (t *Table) Purpose(site snapshot.Site) (p Purpose) {
 	for _, f := range site.Frames {
 		c := t.call(f)
@@ -76,7 +77,8 @@ func (t *Table) Purpose(site snapshot.Site) (p Purpose) {
 		case p.Role == Activations && c.role == Gradients:
 			p.Role = Recomputed
 		}
-		// The one line of nn.Sequential calls the first layer and the last too.
+		// Skip nn.Sequential, in container.py. It calls every layer from one line, so that line tells no part of the
+		// model from another.
 		if c.role == Activations && forwardMethod.MatchString(f.Function) && !strings.HasSuffix(f.File, "container.py") {
 			p.ModelLine = c.text
 		}

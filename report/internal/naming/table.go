@@ -14,9 +14,9 @@ type ID int
 // Unknown is the place of buffers with neither a stack nor a label.
 const Unknown ID = 0
 
-// Table sorts sites into places. Sites that have one label and the same telling
-// calls are one place, whatever library code lies between those calls. The sites
-// may come from several snapshots.
+// Table groups sites into places, and names each place. Sites are one place if they have the same label and the
+// same telling calls, whatever library code lies between those calls. The sites may come from several
+// snapshots.
 type Table struct {
 	places []place
 	ids    map[string]ID
@@ -103,7 +103,7 @@ func (t *Table) nameAll() {
 	for _, ids := range sharing {
 		t.tellApart(ids, 1, nil)
 	}
-	// What is still alike differs only in calls that names leave out.
+	// Places that still have the same name differ only in calls that names leave out.
 	taken := map[string]int{}
 	for id, name := range t.names {
 		if taken[name]++; taken[name] > 1 {
@@ -115,8 +115,9 @@ func (t *Table) nameAll() {
 // mostCallers bounds the callers in one name. It keeps the nearest and the farthest.
 const mostCallers = 3
 
-// tellApart adds to the names of places the callers in which they differ. The places
-// agree up to depth calls beyond their lead, and callers has those that set them apart so far.
+// tellApart extends the places' names with the callers in which they differ. The places have the same stack for
+// depth calls beyond their lead call. callers lists the callers that have already set them apart from other
+// places.
 func (t *Table) tellApart(ids []ID, depth int, callers []string) {
 	byCaller := map[string][]ID{}
 	for _, id := range ids {

@@ -8,25 +8,28 @@ import (
 	"github.com/gpumem/gpumem/report/internal/naming"
 )
 
+// This file looks for leaks. It measures each group of buffers in several steps of a history, and reports the
+// groups that hold more at nearly every measurement.
+
 const (
-	// leastSteps is the fewest rises from step to step that show a trend.
+	// leastSteps is the fewest rises from step to step that count as a trend.
 	leastSteps = 3
-	// mostChecks bounds the steps that are compared, so that a leak in one step
-	// out of ten still shows between any two.
+	// mostChecks is the most steps that are compared. Comparing steps that are far apart lets a leak that happens
+	// in only one step out of ten show as a rise each time.
 	mostChecks = 9
-	// trafficTurnover is how many times what it keeps a history without steps must give back.
+	// In a history without steps, each part must free at least trafficTurnover times as many bytes as it keeps.
 	trafficTurnover = 4
 )
 
-// Group is the buffers of one place. Those with no place are grouped by pool and size,
-// and a Size of 0 stands for all of the pool's sizes that do not grow by themselves.
+// Group identifies buffers that are measured together: those of one place. Buffers with no place are grouped by
+// pool and size instead. A Size of 0 then stands for all of the pool's sizes that do not grow on their own.
 type Group struct {
 	Place naming.ID
 	Pool  pools.ID
 	Size  int64
 }
 
-// Growth is a group whose lasting bytes keep rising.
+// Growth is a group in which the bytes that stay live through a whole step keep rising.
 type Growth struct {
 	Group
 	From, To int64
@@ -36,22 +39,23 @@ type Growth struct {
 
 // Trend is the steps of a history, and what grows across them.
 type Trend struct {
-	// Steps has the moments between one step and the next, as marked or else as found.
+	// Steps has the moments between one step and the next. If the history does not mark them, they are inferred.
 	Steps []int
 	// Growing has the largest rise first.
 	Growing []Growth
 }
 
-// A check is the moments through which a buffer must live to count: those of one whole
-// step, so that temporaries never count, and neither does what the next step replaces.
+// A check is one measurement. A buffer counts only if it is live through all the moments from from to to, which
+// span a whole step. That leaves out temporaries, and buffers that the next step replaces.
 type check struct{ from, to, step int }
 
 // Trend finds the groups that grow from step to step. marked has the moments at which
 // steps end, if those are known.
 func (t *Timeline) Trend(marked []int, origins Origins) Trend {
-	// Allocations are the clock here: other events come mostly while memory still grows.
+	// Time is measured in allocations here, since other events come mostly while memory is still growing.
 	start := 1
-	if len(t.captures) > leastSteps { // a start-up that captures graph after graph, and keeps each one's buffers, looks like a leak
+	// Skip a start-up that captures many graphs. It keeps each graph's buffers, and so looks like a leak.
+	if len(t.captures) > leastSteps {
 		start = slices.Max(t.captures)
 	}
 	older, _ := slices.BinarySearchFunc(t.Buffers, start, func(b Buffer, moment int) int { return b.Born - moment })
@@ -66,8 +70,8 @@ func (t *Timeline) Trend(marked []int, origins Origins) Trend {
 	if len(checks) <= leastSteps {
 		return trend
 	}
-	// A program that frees the buffers in the end wanted them until then. Only marks tell
-	// that from cleaning up after the last step.
+	// Buffers that the program frees in the end were not leaked, so the levels get a final check. If steps are
+	// marked, that check comes at the last mark, since cleaning up after the last step frees leaked buffers too.
 	end := t.Last()
 	if len(marked) > 0 {
 		end = marked[len(marked)-1]
@@ -86,8 +90,9 @@ func checksOfSteps(bounds []int) (checks []check) {
 	return checks
 }
 
-// checksOfTraffic cuts a history that has no even steps, such as a server's, into equal
-// parts. Each must hold whole requests, which give back far more than they keep.
+// checksOfTraffic makes the checks for a history without even steps, such as a server's, by cutting it into
+// equal parts. It returns nil unless each part seems to hold whole requests, which free far more than they
+// keep.
 func checksOfTraffic(made []Buffer, origins Origins) (checks []check) {
 	for i, last := 0, len(made)-1; i < mostChecks && last >= mostChecks; i++ {
 		part := made[i*last/mostChecks : (i+1)*last/mostChecks+1]
@@ -104,7 +109,7 @@ func checksOfTraffic(made []Buffer, origins Origins) (checks []check) {
 	return checks
 }
 
-// level is a group's bytes at each check, and then in the end.
+// level is a group's bytes at each check, followed by its bytes at the end.
 type level [mostChecks + 1]int64
 
 func (l level) plus(m level) level {
@@ -146,7 +151,7 @@ func growing(levels map[Group]level, checks []check) (all []Growth) {
 			otherSizes[pool] = otherSizes[pool].plus(l)
 		}
 	}
-	if total[len(checks)-1] <= total[0] { // one group has only taken another's place
+	if total[len(checks)-1] <= total[0] { // the total has not grown, so one group has only replaced another
 		return nil
 	}
 	for pool, l := range otherSizes {
@@ -160,14 +165,16 @@ func growing(levels map[Group]level, checks []check) (all []Growth) {
 	return all
 }
 
-// growthOf allows a level to stay as it is once in eight checks, but not at the last.
+// growthOf reports whether a group grows. Its level must never fall from one check to the next, and may stay
+// flat once in eight checks, but not at the last. At the end, the level must still be above that of the middle
+// check.
 func growthOf(group Group, all level, checks []check) (g Growth, rises bool) {
 	n := len(checks)
 	l := all[:n]
 	if !slices.IsSorted(l) || all[n] <= l[n/2] || l[n-1] == l[n-2] || len(slices.Compact(slices.Clone(l))) < n-n/8 {
 		return g, false
 	}
-	// A first rise that is far above the others has the program's warm-up in it.
+	// If the first rise is far above the others, it includes the program's warm-up, so leave it out.
 	first := 0
 	if (l[1]-l[0])/2 > (l[n-1]-l[1])/int64(n-2) {
 		first = 1

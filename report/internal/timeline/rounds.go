@@ -7,7 +7,10 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Origin is what a site tells of its buffers.
+// A round is the allocations from one repeat of a pattern to the next. This file judges whether a round is a
+// whole step of the program, or only a part of one, such as a layer of the model.
+
+// Origin is what a site shows about where its buffers come from.
 type Origin struct {
 	// Place is naming.Unknown if the site says nothing that several buffers could share.
 	Place naming.ID
@@ -17,7 +20,7 @@ type Origin struct {
 // Origins is indexed by snapshot.SiteID.
 type Origins []Origin
 
-// kind is what makes buffers alike: their site or, if that tells nothing, their size.
+// kind identifies buffers that are alike. They have the same site or, if the site has no place, the same size.
 type kind struct {
 	site snapshot.SiteID
 	size int64
@@ -30,7 +33,7 @@ func (o Origins) kindOf(b Buffer) kind {
 	return kind{site: b.Site}
 }
 
-// likeness is how far a round of allocations looks like a whole step.
+// likeness is how much a round looks like a whole step.
 type likeness int
 
 const (
@@ -39,18 +42,20 @@ const (
 	sureStep
 )
 
-// pile is more temporaries than one layer has at once. A training step has those of all layers.
+// pile is a number of live temporaries that no single layer reaches. A training step does reach it, since it
+// keeps the temporaries of all layers at once.
 const pile = 64
 
-// judge tells a step from a layer. The round's last buffer is the first of the next round.
+// judge decides whether a round is a whole step or only a layer. The last buffer in round is the first of the
+// next round.
 //
-// A layer that keeps its activations grows just as a step that leaks does, so sizes alone
-// seldom tell. What tells is that a step runs the whole model: it goes through several
-// layers, or through both passes, or makes buffers outside the model.
+// Sizes alone seldom decide, since a layer that keeps its activations grows just as a step that leaks does. The
+// difference is that a step runs the whole model: it goes through several layers, or through both the forward
+// and the backward pass, or makes buffers outside the model.
 func (o Origins) judge(round []Buffer) likeness {
 	round, end := round[:len(round)-1], round[len(round)-1].Born
 	var has [naming.Optimizer + 1]bool
-	lines := map[string]bool{} // of the model, for the buffers that have a place
+	lines := map[string]bool{} // the ModelLine of each buffer that has a place
 	for _, b := range round {
 		origin := o[b.Site]
 		if has[origin.Role] = true; origin.Place != naming.Unknown {
@@ -62,7 +67,7 @@ func (o Origins) judge(round []Buffer) likeness {
 	switch {
 	case len(lines) == 1 && !lines[""]: // one line of the model makes the whole round
 		return noStep
-	case !forward && (training || has[naming.Weights]): // it is within a backward pass, an optimizer's step or loading
+	case !forward && (training || has[naming.Weights]): // the round lies within a backward pass, an optimizer's step or loading
 		return noStep
 	case forward && training, len(lines) == 0 && mostTemporaries(round, end) >= pile:
 		return sureStep
@@ -76,7 +81,7 @@ func (o Origins) judge(round []Buffer) likeness {
 	return noStep
 }
 
-// turnover adds up the buffers that are freed before the moment end, and the others.
+// turnover returns the bytes of the buffers that are freed before the moment end, and the bytes of the others.
 func turnover(round []Buffer, end int) (givenBack, kept float64) {
 	for _, b := range round {
 		if b.Died < end {
@@ -88,7 +93,8 @@ func turnover(round []Buffer, end int) (givenBack, kept float64) {
 	return givenBack, kept
 }
 
-// mostTemporaries returns how many of the buffers that are freed before end are live at once.
+// mostTemporaries returns the most temporaries that are live at once. A temporary is a buffer that is freed
+// before end.
 func mostTemporaries(round []Buffer, end int) (most int) {
 	var births, deaths []int
 	for _, b := range round {
@@ -104,8 +110,8 @@ func mostTemporaries(round []Buffer, end int) (most int) {
 	return most
 }
 
-// repeatsLayers reports whether most of a round's buffers are of kinds to which it
-// returns three times or more.
+// repeatsLayers reports whether a round seems to go through several similar layers. It does if most of its
+// buffers are of kinds that appear in three or more separate runs.
 func (o Origins) repeatsLayers(round []Buffer) bool {
 	returns, repeated := map[kind]int{}, 0
 	for i, b := range round {

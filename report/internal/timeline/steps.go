@@ -6,22 +6,24 @@ import (
 	"slices"
 )
 
-// findSteps returns the moments at which steps begin in a history that marks none, or nil.
-// Each kind of buffer that comes back at even intervals proposes its returns. A model's
-// layers come back evenly too, so a proposal counts only if what lies between its
-// returns looks like a whole step. The surest proposal wins, and of equals the one that
-// most kinds make.
+// findSteps infers the moments at which steps begin, for a history that does not mark them. It returns nil if
+// it finds no steps.
+//
+// Each kind of buffer that is allocated at even intervals proposes those allocations as the starts of steps,
+// and votes for that number of steps. A model's layers also repeat evenly, so a proposal counts only if the
+// allocations between two of its starts look like a whole step. The proposal that looks most like steps wins,
+// and votes break a tie.
 func (t *Timeline) findSteps(made []Buffer, origins Origins) (moments []int) {
 	type proposer struct {
 		kind
-		survives bool // a leak may share its site with each layer's temporaries
+		survives bool // never freed; kept apart since a leak may share its site with each layer's temporaries
 	}
 	births := map[proposer][]int{}
 	for i, b := range made {
 		p := proposer{origins.kindOf(b), b.Died > t.Last()}
 		births[p] = append(births[p], i)
 	}
-	votes, proposals := map[int]int{}, map[int][]int{} // by the number of returns
+	votes, proposals := map[int]int{}, map[int][]int{} // by the number of starts
 	voters := 0
 	for _, indexes := range births {
 		if spansMost(indexes, len(made)) {
@@ -38,7 +40,8 @@ func (t *Timeline) findSteps(made []Buffer, origins Origins) (moments []int) {
 	}
 	best, bestLikeness := 0, noStep
 	for _, n := range slices.Sorted(maps.Keys(proposals)) {
-		// Among many kinds, a few are evenly spaced by chance, but only for a few returns.
+		// Among many kinds, a few are evenly spaced by chance. That happens only with few starts, so such a proposal
+		// needs a quorum.
 		if n < manyReturns && votes[n]*quorum < voters {
 			continue
 		}
@@ -56,7 +59,7 @@ func (t *Timeline) findSteps(made []Buffer, origins Origins) (moments []int) {
 	return moments
 }
 
-// A proposal of fewer than manyReturns needs the votes of one kind of buffer in quorum.
+// A proposal with fewer than manyReturns starts needs the votes of at least 1/quorum of the kinds of buffer.
 const (
 	manyReturns = 12
 	quorum      = 10
@@ -69,8 +72,8 @@ func gaps(indexes []int) (gaps []int) {
 	return gaps
 }
 
-// bursts returns the first of each run of indexes, as when every layer of a model
-// makes a buffer in each step.
+// bursts splits indexes at their long gaps, and returns the first index of each run. That finds the steps when
+// every layer of a model makes the same kind of buffer in each step.
 func bursts(indexes []int) []int {
 	if len(indexes) <= leastSteps {
 		return nil
@@ -85,7 +88,7 @@ func bursts(indexes []int) []int {
 	return starts
 }
 
-// spansMost reports whether there are several indexes, over two thirds of total or more.
+// spansMost reports whether there are more than leastSteps indexes, and they span at least two thirds of total.
 func spansMost(indexes []int, total int) bool {
 	return len(indexes) > leastSteps && 3*(indexes[len(indexes)-1]-indexes[0]) >= 2*total
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// Buffer is live from the moment Born up to, but not at, Died. One whose pool slept
-// is listed once for each time that it was awake.
+// Buffer is live from the moment Born up to, but not at, Died. A buffer whose pool slept is listed once for
+// each period in which the pool was awake.
 type Buffer struct {
 	Born, Died int
 	// Size is as requested.
@@ -48,7 +48,7 @@ func Of(s *snapshot.Snapshot) *Timeline {
 		t.Live[m+1] += t.Live[m]
 	}
 	t.Live = t.Live[:last+1]
-	// A history may start mid-run, so only the end is certain.
+	// A history may start mid-run, so only the final reserved bytes are known. Work backwards from them.
 	t.Reserved[last] = s.All().Reserved()
 	for i, e := range slices.Backward(s.History) {
 		_, added := e.Change()
@@ -77,11 +77,11 @@ func (t *Timeline) At(moment int) iter.Seq[Buffer] {
 	}
 }
 
-// lives pairs each allocation with its free, or with its blocks in the snapshot.
-// Those have the later word on its site, since a label comes after the allocation.
+// lives pairs each allocation with its free, or with its blocks in the snapshot. The site on the free or the
+// blocks wins, since a buffer gets its label after it is allocated.
 func lives(s *snapshot.Snapshot) []Buffer {
 	last := len(s.History)
-	var older []Buffer // than the history
+	var older []Buffer // the buffers that were allocated before the history began
 	all, open := make([]Buffer, 0, last/2), map[uint64]int{}
 	end := func(b Buffer) {
 		if i, known := open[b.Addr]; known {
@@ -97,7 +97,7 @@ func lives(s *snapshot.Snapshot) []Buffer {
 			if unfreed, known := open[e.Addr]; known {
 				all[unfreed].Died = i + 1
 			}
-			// One that is neither freed nor in the snapshot is gone by the last moment.
+			// A buffer that is neither freed nor in the snapshot is taken to die at the last moment.
 			open[e.Addr], all = len(all), append(all, Buffer{i + 1, last, e.Size, e.Addr, e.Stream, e.Pool, e.Site})
 		case snapshot.Free:
 			end(Buffer{0, i + 1, e.Size, e.Addr, e.Stream, e.Pool, e.Site})
@@ -108,7 +108,7 @@ func lives(s *snapshot.Snapshot) []Buffer {
 			end(Buffer{0, last + 1, b.Requested, b.Addr, b.Stream, b.Pool, b.Site})
 		}
 	}
-	// With the longest lives first, a stack of them is steadiest.
+	// Putting the longest lives first keeps the stacked chart steadiest.
 	slices.SortStableFunc(older, func(a, b Buffer) int { return cmp.Compare(b.Died, a.Died) })
 	return slices.Insert(all, 0, older...)
 }
