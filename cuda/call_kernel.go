@@ -47,10 +47,11 @@ func (d *driver) GraphKernelNodeGetParams(n GraphNode, dst []byte) ([]byte, erro
 	return dst, err
 }
 
-// ArgumentReader reads the arguments of many kernel nodes. The driver takes a call for each
-// parameter to say where it lies, and a graph runs the same few kernels many times, so the reader asks once
-// for each kernel. Use a new zero ArgumentReader for each graph: a module that no graph needs may be
-// unloaded, and the driver may then reuse its kernels' handles.
+// ArgumentReader reads the arguments of many kernel nodes. Finding a kernel's layout takes one driver call for
+// each parameter, and a graph runs the same few kernels many times, so the reader caches each kernel's layout.
+//
+// Use a new zero ArgumentReader for each graph. A module that no graph needs may be unloaded, and the driver
+// may then give its kernels' handles to other kernels.
 type ArgumentReader struct{ known layouts }
 
 type layouts map[kernelKey][]parameter
@@ -63,7 +64,8 @@ type kernelKey struct {
 
 type parameter struct{ offset, size int }
 
-// Read is [Graphs.GraphKernelNodeGetParams]. It also reports whether it knows the node's kernel from an earlier Read.
+// Read is like [Graphs.GraphKernelNodeGetParams]. It also reports whether an earlier Read has seen the node's
+// kernel.
 func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) (_ []byte, seen bool, err error) {
 	d, loaded := graphs.(*driver)
 	if !loaded {
@@ -76,7 +78,7 @@ func (r *ArgumentReader) Read(graphs Graphs, n GraphNode, dst []byte) (_ []byte,
 	return d.appendArguments(dst, n, r.known)
 }
 
-// appendArguments uses the layouts that are known and, unless known is nil, adds to them.
+// appendArguments appends a kernel node's arguments to dst. known is a cache of layouts, or nil for no caching.
 func (d *driver) appendArguments(dst []byte, n GraphNode, known layouts) (_ []byte, seen bool, err error) {
 	node, err := ask[kernelNodeParams](d.cu.GraphKernelNodeGetParams, uintptr(n))
 	switch {
@@ -117,7 +119,7 @@ func (k kernelKey) appendLayout(layout []parameter) ([]parameter, error) {
 	defer f.release()
 	for next := local(f, parameter{}); ; layout = append(layout, *next) {
 		err := f.call(k.paramInfo, k.handle, uintptr(len(layout)), addr(&next.offset), addr(&next.size))
-		if errors.Is(err, ErrInvalidValue) { // past the last: no call gives their number
+		if errors.Is(err, ErrInvalidValue) { // past the last parameter; no call gives their count
 			return layout, nil
 		}
 		if err != nil {

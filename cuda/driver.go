@@ -158,13 +158,13 @@ type Events interface {
 	// EventQuery reports unfinished work as false, not as an error.
 	EventQuery(e Event) (done bool, err error)
 	EventSynchronize(e Event) error
-	// Pause is no CUDA call, and needs no context. It passes the time between two queries
-	// of an event that has been awaited for so long. It returns by the time that the event
-	// is done or ctx ends, or shortly after, and may return sooner.
+	// Pause is not a CUDA call, and needs no context. It waits between two queries of an event, given how long the
+	// caller has waited so far. It returns when the event is done or ctx ends, or shortly after, and may return
+	// sooner.
 	//
-	// Unlike EventSynchronize, a loop of the two can be cancelled and burns no core for long.
-	// Events with [EventBlockingSync] would do that too, but the host can queue only a few
-	// of them ahead of the device before it blocks.
+	// Unlike EventSynchronize, a loop of EventQuery and Pause can be cancelled, and does not keep a core busy for
+	// long. Events with [EventBlockingSync] would spare the core too, but the host can queue only a few of them
+	// ahead of the device before it blocks.
 	Pause(ctx context.Context, e Event, waited time.Duration) error
 }
 

@@ -41,20 +41,20 @@ func SupportedMemOptions(d Devices, dev Device) (MemOptions, error) {
 	return MemOptions{RDMA: rdma != 0, Exportable: export != 0}, errors.Join(rdmaErr, exportErr)
 }
 
-// HostMemOptions returns the options for memory of the host's that is near dev. A container
-// can refuse such memory whatever the driver's attributes say, so make some as a test.
+// HostMemOptions returns the options for creating pages in host memory near dev. A container can refuse such
+// pages whatever the driver's attributes say, so callers should create one as a test.
 func HostMemOptions(d Devices, dev Device) (MemOptions, error) {
-	// Drivers had host pages before they had this attribute, so a failure to read it means nothing.
+	// Drivers supported host pages before they had this attribute, so ignore a failure to read it.
 	if supported, err := d.DeviceGetAttribute(AttrHostVirtualMemorySupported, dev); err == nil && supported == 0 {
 		return MemOptions{}, ErrNotSupported
 	}
 	node, err := d.DeviceGetAttribute(AttrHostNode, dev)
-	return MemOptions{OnHost: true, HostNode: max(node, 0)}, err // a host without NUMA gives -1, and takes 0
+	return MemOptions{OnHost: true, HostNode: max(node, 0)}, err // a host without NUMA reports -1, but needs node 0
 }
 
-// FreeMemory is MemGetInfo, put right for a device with [AttrIntegrated]. That
-// shares the host's memory, and its driver counts the page cache as used though
-// the host gives it up on demand. If the host will not say, the driver's figure stands.
+// FreeMemory is MemGetInfo, corrected for a device with [AttrIntegrated]. Such a device shares the host's
+// memory, and its driver counts the page cache as used, though the host gives that up on demand. If the host's
+// available memory cannot be read, FreeMemory returns the driver's figure.
 func FreeMemory(d Driver, integrated bool) (free, total int64, err error) {
 	free, total, err = d.MemGetInfo()
 	if err != nil || !integrated {

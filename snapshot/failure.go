@@ -45,17 +45,17 @@ type Failure struct {
 	Budget int64
 	// Count is the number of failures so far, with this one.
 	Count int64
-	// RunPeak is the most bytes that the whole run would have had live. Only a replay
-	// knows what comes after a failure, so it is 0 elsewhere.
+	// RunPeak is the most bytes that would have been live if the run had gone on to its end. Only a replay knows
+	// what comes after a failure, so RunPeak is 0 in other snapshots.
 	RunPeak int64
 }
 
 // pyTorchRounding is the most that PyTorch adds to a request when it asks the driver.
 const pyTorchRounding = 20 << 20
 
-// Room returns the most that could have been reserved at the failure, or 0 if that is
-// unknown. PyTorch records no limit, but if the device was too full for the request,
-// the room was what was reserved and what the device had free.
+// Room returns the most that could have been reserved at the failure, or 0 if that is unknown. PyTorch records
+// no limit. But if its device was too full for the request, the room is taken to be the reserved bytes plus the
+// device's free bytes.
 func (f *Failure) Room() int64 {
 	switch {
 	case f.Bound == DeviceSize:
@@ -68,16 +68,16 @@ func (f *Failure) Room() int64 {
 
 // Peak is the most that an allocator has reserved since its peaks were reset.
 type Peak struct {
-	// Request is the one that raised it last. Its Size is 0 if none has since the reset.
+	// Request is the request that last raised the peak. Its Size is 0 if no request has done so since the reset.
 	Request
 	// Reserved and Live are PeakReserved and PeakLive of [Stats].
 	Reserved, Live int64
-	// Host is its PeakSpillReserved.
+	// Host is PeakSpillReserved of [Stats].
 	Host int64
 }
 
-// LatestFailure returns s.Failure or, for a file that has only a history, what
-// that tells of its last failure. It returns nil if there was none.
+// LatestFailure returns s.Failure. For a file that has only a history, it reconstructs the last failure from
+// that history. It returns nil if no request failed.
 func (s *Snapshot) LatestFailure() *Failure {
 	if s.Failure != nil {
 		return s.Failure
@@ -112,8 +112,8 @@ func (s *Snapshot) LatestFailure() *Failure {
 	return f
 }
 
-// AtFailure reports whether s has a failure, and still shows about as much reserved
-// and live as there was then. Its blocks then explain the failure.
+// AtFailure reports whether s has a failure, and still shows about the same reserved and live bytes as at that
+// failure. If so, the snapshot's blocks can explain the failure.
 func (s *Snapshot) AtFailure() bool {
 	f := s.LatestFailure()
 	if f == nil {
@@ -129,8 +129,8 @@ func (s *Snapshot) AtFailure() bool {
 	return near(now.Reserved, f.Usage.Reserved) && near(now.Live, f.Usage.Live)
 }
 
-// usageBefore undoes the latest events. A history tells only of reserved and live
-// bytes, so the other states are taken from the snapshot, as far as there is room.
+// usageBefore returns the usage as it was before the latest events. A history records only reserved and live
+// bytes, so the bytes in other states are taken from the snapshot, as far as they fit.
 func (s *Snapshot) usageBefore(latest []Event) Usage {
 	byPool := s.All().UsageByPool()
 	for _, e := range slices.Backward(latest) {

@@ -14,7 +14,7 @@ type Reason uint8
 const (
 	// Neighbor buffers are live, and share a page or a segment with idle memory.
 	Neighbor Reason = iota
-	// Survivor buffers are live in a closed pool, which stays for their sake.
+	// Survivor buffers are live in a closed pool, which is kept only because of them.
 	Survivor
 	// PendingWork may still use buffers that were freed.
 	PendingWork
@@ -24,13 +24,12 @@ const (
 	GraphScratch
 )
 
-// Obstacle is the blocks of one pool and site that, for one reason, keep memory
-// from being released.
+// Obstacle is a group of blocks that keep memory from being released. They have the same pool, site and reason.
 type Obstacle struct {
 	Reason Reason
 	Pool   pools.ID
 	Site   SiteID
-	// Graph is set for GraphScratch, to the graph whose window counts the pages.
+	// Graph is set only for GraphScratch. It is the graph in whose window the pages are counted.
 	Graph GraphID
 	// Addr is the address of the first buffer and Buffers their number. Scratch
 	// has neither.
@@ -112,7 +111,7 @@ type obstacleSearch struct {
 	snap      *Snapshot
 	found     []Obstacle
 	index     map[Obstacle]int // from an obstacle without its totals to its place in found
-	uncounted map[uint64]int64 // the size of each stitched buffer, or 0 once it is in found
+	uncounted map[uint64]int64 // by address, the size of each stitched buffer, or 0 once it is counted in found
 	// stranded has the idle bytes that obstacles count, by the pool that owns them.
 	stranded map[pools.ID]int64
 
@@ -157,7 +156,7 @@ func (o *obstacleSearch) addSegment(seg *Segment, selected bool) {
 				o.list(p)
 			}
 		}
-		// Only a block's first and last unit can hold anything else.
+		// A block can share only its first and last units with other blocks.
 		blockEnd := b.Addr + uint64(b.Size)
 		for _, addr := range [...]uint64{b.Addr, blockEnd - 1} {
 			start, end := seg.unit(addr)
@@ -179,7 +178,7 @@ func (o *obstacleSearch) addSegment(seg *Segment, selected bool) {
 	}
 }
 
-// endUnit lays the unit's idle bytes to the charge of the blocks that pin it.
+// endUnit divides the unit's idle bytes among the blocks that keep it from being released.
 func (o *obstacleSearch) endUnit() {
 	var idle int64
 	for _, part := range o.idle {
@@ -196,7 +195,7 @@ func (o *obstacleSearch) endUnit() {
 	o.idle, o.pins = o.idle[:0], o.pins[:0]
 }
 
-// list returns the block's obstacle, having counted the block in it once.
+// list returns the block's obstacle. The first call for a block also adds the block to the obstacle's totals.
 func (o *obstacleSearch) list(p *pin) *Obstacle {
 	found := o.obstacle(p.segment, p.block, p.reason)
 	if p.listed || p.reason == GraphScratch {
@@ -204,7 +203,7 @@ func (o *obstacleSearch) list(p *pin) *Obstacle {
 	}
 	p.listed = true
 	size := p.block.Size
-	if whole, stitched := o.uncounted[p.block.Stitched]; stitched { // the first piece that is listed counts for them all
+	if whole, stitched := o.uncounted[p.block.Stitched]; stitched { // the first piece to be listed counts for the whole buffer
 		size, o.uncounted[p.block.Stitched] = whole, 0
 	}
 	if size > 0 {

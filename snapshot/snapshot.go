@@ -27,8 +27,8 @@ type Snapshot struct {
 	Sites []Site
 	// History is the latest events, oldest first, with no gap up to Time.
 	History []Event
-	// Steps has the number of History's events before the end of each of the program's
-	// steps, in rising order. It is empty unless the steps were marked, as in a trace.
+	// Steps marks where the program's steps end. Each entry is the number of events in History before the end of
+	// one step, in rising order. It is empty unless the steps were marked, as in a trace.
 	Steps []int
 	// StackRate is N if only one allocation in N has recorded its stack, now or
 	// earlier, and else 0. See [Snapshot.Estimated].
@@ -111,7 +111,7 @@ const (
 	Elastic
 	// Managed segments are like plain ones, but move between the device and the host.
 	Managed
-	// Spilled segments are like mapped ones, but their pages are in the host's memory. They reserve nothing.
+	// Spilled segments are like mapped ones, but their pages are in the host's memory, so their Reserved is 0.
 	Spilled
 )
 
@@ -221,8 +221,8 @@ const (
 	// Alloc sets Addr, Size (as requested), Stream, Pool and Site. For a
 	// stitched buffer Addr is the stitched address, and Piece events follow.
 	Alloc Action = iota
-	// Piece sets Addr and Size: a part of the stitched buffer just allocated. A buffer that has
-	// spilled has pieces too, and Stream is NoStream for those that are on the host.
+	// Piece sets Addr and Size: a part of the stitched buffer just allocated. A buffer that has spilled has pieces
+	// too, and Stream is NoStream for the pieces that are on the host.
 	Piece
 	// Free sets Addr, Size, Stream and Pool as the buffer's Alloc did.
 	Free
@@ -263,7 +263,7 @@ const (
 	// BeginLend sets Pool and Stream: until EndLend, the stream's buffers in that pool
 	// lie on the scratch of its graphs.
 	BeginLend
-	// EndLend sets the same. Of those buffers, only transient outputs are still live.
+	// EndLend sets the same as BeginLend. Of the buffers on the scratch, only transient outputs are still live.
 	EndLend
 	// Lasting sets Addr, Pool and Stream: the buffer that lent work has just allocated
 	// is not on the scratch.

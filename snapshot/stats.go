@@ -19,8 +19,8 @@ type Tally struct {
 	Cached int64
 	// Saved is the pinned host memory that holds the contents of sleeping and read-only pools.
 	Saved int64
-	// Spilled is the host memory under buffers that the device had no room for. Live, Pending and
-	// Held include those buffers whole, and Reserved only their part on the device.
+	// Spilled is the host memory under buffers that the device had no room for. Live, Pending and Held count such
+	// a buffer in full, but Reserved counts only its part on the device.
 	Spilled int64
 	// Allocs and Frees count buffers.
 	Allocs, Frees int64
@@ -51,11 +51,11 @@ type Stats struct {
 	// Streams is the number of streams, ours or adopted, and LeasedStreams of
 	// those that have a holder.
 	Streams, LeasedStreams int
-	// PinnedReserved and PinnedLive are Reserved and Live for host memory. Saved is a
-	// part of the first, and not of the second.
+	// PinnedReserved and PinnedLive are Reserved and Live for pinned host memory. PinnedReserved includes Saved,
+	// and PinnedLive does not.
 	PinnedReserved, PinnedLive int64
-	// SpillReserved is the host memory that is held for spilling, in use or idle. Its peak is exact.
-	// SpillLimit is the most that it may be, and Spills counts the buffers that have had any.
+	// SpillReserved is the host memory that is held for spilling, in use or idle. Its peak is exact. SpillLimit
+	// bounds SpillReserved, and Spills counts the buffers that have spilled.
 	SpillReserved, PeakSpillReserved, SpillLimit, Spills int64
 	// Pools are in order of ID.
 	Pools []PoolStats

@@ -16,7 +16,8 @@ type Usage struct {
 	Stranded, Idle int64
 	// Asleep is what the buffers of sleeping pools asked for. It is not reserved.
 	Asleep int64
-	// Spilled is what buffers asked for and have in the host's memory. It is not reserved either.
+	// Spilled is the requested bytes of live buffers that lie in the host's memory. It is not part of Reserved
+	// either.
 	Spilled int64
 }
 

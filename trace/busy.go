@@ -8,9 +8,9 @@ import (
 	"github.com/gpumem/gpumem/cuda"
 )
 
-// busyDriver reports all work as unfinished until the host waits for it, or for
-// work that follows it on the device. To the allocator that is a stream full of
-// kernels. Really blocking the stream would fill the driver's queue and stop the replay.
+// busyDriver reports all work as unfinished until the host waits for that work, or for work that follows it on
+// the device. To the allocator, each stream then looks full of kernels. Really blocking the stream would fill
+// the driver's queue and stop the replay.
 type busyDriver struct {
 	cuda.Driver
 
@@ -68,7 +68,7 @@ func (d *busyDriver) EventRecord(e cuda.Event, s cuda.Stream) error {
 	return d.Driver.EventRecord(e, s)
 }
 
-// CtxRecordEvent's event is reached only when the allocator waits for it.
+// CtxRecordEvent records an event that counts as finished only once the allocator waits for it.
 func (d *busyDriver) CtxRecordEvent(ctx cuda.Context, e cuda.Event) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()

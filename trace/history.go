@@ -19,24 +19,25 @@ type Original struct {
 	PyTorch bool
 	// PeakReserved is the most bytes that its allocator held during the history.
 	PeakReserved int64
-	// EarlierBuffers counts those that were live when the history began. The trace
-	// starts by allocating them.
+	// EarlierBuffers counts the buffers that were already live when the history began. The trace starts by
+	// allocating them.
 	EarlierBuffers int
 	// EarlierGraphs is set if graphs were captured before the history began. Their
 	// scratch and launches are not in the trace.
 	EarlierGraphs bool
-	// Unserved is what the failed request that ended the run adds to the trace's peak of
-	// live bytes. The run itself had that much less live.
+	// Unserved is nonzero only if the run ended with a failed request, which the trace makes too. It is how much
+	// that request raises the trace's peak of live bytes above the run's own.
 	Unserved int64
 }
 
 // FromSnapshot returns the trace of a snapshot's history, which may start mid-run.
-// PyTorch records no captures, so each run of allocations from a private pool on
-// one stream becomes one. It records no waits either, and its streams have undeclared
-// uses, so the memory that a replay of its history reserves is an upper bound.
 //
-// If a request failed and none was served after it, the trace makes that request too, and
-// frees its buffer at once. Failures that the program went on from are left out.
+// PyTorch records no captures, so each run of allocations from a private pool on one stream becomes a capture.
+// PyTorch records no waits either, and its streams have undeclared uses, so the memory that a replay of its
+// history reserves is an upper bound.
+//
+// If a request failed and no later request was served, the trace makes that request too, and frees its buffer
+// at once. Failures that the program recovered from are left out.
 func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 	failure := lastEvent(s, snapshot.OutOfMemory)
 	if failure < lastEvent(s, snapshot.Alloc) {
@@ -45,7 +46,8 @@ func FromSnapshot(s *snapshot.Snapshot) (*Trace, Original, error) {
 	return convert(s, failure)
 }
 
-// lastEvent returns the number of the last event of one kind, or 0.
+// lastEvent returns the position in the history, counted from 1, of the last event of one kind, or 0 if there
+// is none.
 func lastEvent(s *snapshot.Snapshot, action snapshot.Action) int {
 	for i, e := range slices.Backward(s.History) {
 		if e.Action == action {
@@ -55,7 +57,8 @@ func lastEvent(s *snapshot.Snapshot, action snapshot.Action) int {
 	return 0
 }
 
-// convert is FromSnapshot with the number of the failure whose request is made again, or 0.
+// convert implements FromSnapshot. retried is the position of the failed request that the trace should make
+// again, or 0 for none.
 func convert(s *snapshot.Snapshot, retried int) (*Trace, Original, error) {
 	if retried == 0 && lastEvent(s, snapshot.Alloc) == 0 && lastEvent(s, snapshot.Free) == 0 {
 		return nil, Original{}, ErrNoHistory
@@ -112,8 +115,8 @@ type converter struct {
 	open     []*pastCapture
 	lent     map[pools.ID]*pastCapture
 	captured map[pools.ID]bool
-	// inferred holds the captures whose graphs no event destroys, and grown what
-	// each pool has reserved since the history began.
+	// inferred holds, by pool, the captures that were inferred from allocations. No event destroys their graphs.
+	// grown is what each pool has reserved since the history began.
 	inferred map[pools.ID][]*pastCapture
 	grown    map[pools.ID]int64
 }
@@ -121,7 +124,8 @@ type converter struct {
 type pastBuffer struct {
 	id      uint64
 	capture *pastCapture // the one that allocated it, or nil
-	// unsized is set while the allocation at this index of earlier lacks its size.
+	// unsized is set while the size of a buffer from before the history is unknown. earlier is the index of its
+	// allocation in converter.earlier.
 	unsized bool
 	earlier int
 	step    int // the index of its allocation in steps, if it is there
@@ -132,7 +136,7 @@ type pastCapture struct {
 	stream snapshot.StreamID
 	// inferred is set if the history has no event for its beginning.
 	inferred, ended bool
-	// lent is set if it is no capture but lent work, which has no graph.
+	// lent is set if this is lent work rather than a capture, and so has no graph.
 	lent bool
 	// first and last are the indexes of its first and last steps.
 	first, last int
@@ -140,7 +144,7 @@ type pastCapture struct {
 	graph uint64
 }
 
-// step is a line that is not yet in its place.
+// step is a line of the trace that the scheduler has yet to put in order.
 type step struct {
 	line
 	// capture is the one that the line is a part of, or whose graph it names.
@@ -156,7 +160,8 @@ func (c *converter) addStep(s step) {
 	c.steps = append(c.steps, s)
 }
 
-// noteSite keeps the latest word on a buffer's site, since a label comes after its allocation.
+// noteSite records a buffer's site. A later site replaces an earlier one, since a buffer gets its label after
+// it is allocated.
 func (c *converter) noteSite(b *pastBuffer, site snapshot.SiteID) *pastBuffer {
 	if site != 0 {
 		c.sites[b.id] = site
@@ -178,14 +183,14 @@ func (c *converter) event(e snapshot.Event) {
 		delete(c.live, e.Addr)
 	case snapshot.OutOfMemory:
 		if c.now == c.retried && e.Size <= maxBuffer {
-			e.Addr = math.MaxUint64 // it got no address, and no buffer has this one
+			e.Addr = math.MaxUint64 // the failed request got no address, so use one that no buffer has
 			c.alloc(e)
 			c.event(snapshot.Event{Action: snapshot.Free, Addr: e.Addr, Stream: e.Stream})
 		}
 	case snapshot.Use:
 		c.touch(opUse, c.buffer(e.Addr, 0, e.Stream), e.Stream)
 	case snapshot.Done:
-		// A capture's forks become one stream, whose use has not ended.
+		// A trace merges a capture's forked streams into one, so the use has not ended while the capture is open.
 		if b := c.buffer(e.Addr, 0, e.Stream); b.capture == nil || b.capture.ended || b.capture.lent {
 			c.touch(opDone, b, e.Stream)
 		}
@@ -202,7 +207,7 @@ func (c *converter) event(e snapshot.Event) {
 		c.lent[e.Pool] = c.begin(e, opLend, false)
 	case snapshot.EndLend:
 		c.endLend(e)
-	case snapshot.Lasting: // it lies outside the scratch, so it comes from the default pool
+	case snapshot.Lasting: // a lasting buffer lies outside the scratch, so the trace takes it from the default pool
 		if b := c.live[e.Addr]; b != nil && b.capture != nil && b.capture.lent {
 			b.capture, c.steps[b.step].capture, c.steps[b.step].inside = nil, nil, false
 		}
@@ -252,8 +257,8 @@ func (c *converter) alloc(e snapshot.Event) {
 	}
 }
 
-// release destroys a private pool's graphs once it has given everything back,
-// which is all that PyTorch records of their end.
+// release destroys a private pool's graphs once the pool has given all its memory back. That is the only sign
+// of their end in PyTorch's history.
 func (c *converter) release(e snapshot.Event) {
 	if c.grown[e.Pool] -= e.Size; c.grown[e.Pool] > 0 {
 		return
@@ -265,8 +270,8 @@ func (c *converter) release(e snapshot.Event) {
 	delete(c.inferred, e.Pool)
 }
 
-// buffer returns the buffer at an address. One that the history did not allocate
-// is older than it, and only its free or the final segments give its size and stream.
+// buffer returns the buffer at an address. If the history did not allocate the buffer, it is older than the
+// history, and only its free or the final segments give its size and stream.
 func (c *converter) buffer(addr uint64, size int64, stream snapshot.StreamID) *pastBuffer {
 	b := c.live[addr]
 	if b == nil {
@@ -285,15 +290,15 @@ func (c *converter) touch(k kind, b *pastBuffer, stream snapshot.StreamID) {
 	switch in := b.capture; {
 	case in == nil || in.ended:
 		c.add(l)
-	case in.lent: // unlike a capture, it keeps its other streams
+	case in.lent: // unlike a capture, lent work keeps its streams apart
 		c.addStep(step{line: l, capture: in, inside: true})
 	default:
 		c.addInside(in, l)
 	}
 }
 
-// openIn returns the open capture into e's pool: that of its stream if there is
-// one, else one that the stream may have been forked from.
+// openIn returns the open capture into e's pool. It prefers the capture of e's own stream, and otherwise
+// returns one that the stream may have been forked from.
 func (c *converter) openIn(e snapshot.Event) (found *pastCapture) {
 	for _, open := range c.open {
 		if open.pool == e.Pool && (found == nil && !open.lent || open.stream == e.Stream) {
@@ -310,7 +315,8 @@ func (c *converter) begin(e snapshot.Event, k kind, inferred bool) *pastCapture 
 	return in
 }
 
-// endLend ends lent work. If that began before the history, it has been taken for a capture.
+// endLend ends lent work. Lent work that began before the history has been mistaken for a capture so far, and
+// is corrected here.
 func (c *converter) endLend(e snapshot.Event) {
 	in := c.lent[e.Pool]
 	if in == nil {

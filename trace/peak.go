@@ -11,8 +11,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// The bounds on the events of a snapshot of one moment, on those of a whole run, and
-// on the labelled buffers.
+// momentHistory bounds the events in a snapshot of one moment, and runHistory those in a snapshot of a whole
+// run. mostLabels bounds the buffers that get a label.
 const (
 	momentHistory = 1 << 20
 	runHistory    = 1 << 24
@@ -21,8 +21,8 @@ const (
 
 // watcher is what a replay keeps in order to take a snapshot.
 type watcher struct {
-	// at is the number of operations that are done at the snapshot, which moment names. It is
-	// the peak or the end.
+	// at is how many operations run before the snapshot is taken: up to the peak, or to the end. moment describes
+	// that point in words.
 	at     int
 	moment string
 	// stepEnds has the allocator's count of allocations and frees at each step line.
@@ -34,22 +34,23 @@ type watcher struct {
 // the most bytes were live, with the history that led there. If memory runs out, it
 // returns the snapshot of that moment together with the error.
 //
-// The snapshot is in the trace's terms. Its Source names the moment, and its pools and
-// streams have the trace's numbers. Buffers from a history have their stacks. Otherwise
-// the largest are named by their lines, as graphs are.
+// The snapshot uses the trace's terms. Its Source names the moment, and its pools and streams have the trace's
+// numbers. If the trace was made from a history, buffers have their recorded stacks. Otherwise the largest
+// buffers, like graphs, are named by their lines in the trace.
 func (t *Trace) SnapshotAtPeak(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
 	options.Passes = 1
 	return t.SnapshotAtFailure(ctx, options)
 }
 
-// SnapshotAtFailure is SnapshotAtPeak for a replay that may run out of memory in any of
-// its passes. If none does, the snapshot is of the last one's peak.
+// SnapshotAtFailure is like SnapshotAtPeak, but runs all the passes, since memory may run out in any of them.
+// If it never does, the snapshot is of the last pass's peak.
 func (t *Trace) SnapshotAtFailure(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
 	options.Passes, options.Config.History = cmp.Or(options.Passes, DefaultPasses), cmp.Or(options.Config.History, momentHistory)
 	return t.snapshot(ctx, options, &watcher{at: t.peakAt, moment: "at the peak of live bytes"})
 }
 
-// SnapshotAtEnd is SnapshotAtPeak for the end of the trace, so its history has the whole run.
+// SnapshotAtEnd is like SnapshotAtPeak, but takes the snapshot at the end of the trace, so its history covers
+// the whole run.
 func (t *Trace) SnapshotAtEnd(ctx context.Context, options Options) (*snapshot.Snapshot, error) {
 	options.Passes, options.Config.History = 1, cmp.Or(options.Config.History, runHistory)
 	return t.snapshot(ctx, options, &watcher{at: len(t.ops), moment: "at its end"})
@@ -94,8 +95,8 @@ func (p *player) noteStep() {
 	}
 }
 
-// stepsIn finds the ends of steps in the history so far. It counts the calls backwards,
-// since the history may have lost its first events.
+// stepsIn returns the positions in the history at which steps ended. It counts allocations and frees backwards
+// from the end, since the history may have lost its first events.
 func (p *player) stepsIn(history []snapshot.Event) (steps []int) {
 	calls := p.callsMade()
 	for i, e := range slices.Backward(history) {
@@ -123,8 +124,8 @@ func (p *player) describeMoment(moment string, op int) string {
 	return moment
 }
 
-// labelLargest labels the largest live buffers with the lines that allocated them, unless
-// they have a history's sites.
+// labelLargest labels the largest live buffers with the lines that allocated them. It does nothing for a trace
+// that was made from a history, whose buffers have their recorded sites.
 func (p *player) labelLargest() {
 	if p.trace.past != nil {
 		return
@@ -143,7 +144,7 @@ func (p *player) labelLargest() {
 	}
 	slices.SortStableFunc(live, func(a, b int) int { return cmp.Compare(p.buffers[b].Size(), p.buffers[a].Size()) })
 	for _, slot := range live[:min(len(live), mostLabels)] {
-		_ = p.buffers[slot].SetLabel(p.trace.lineName(allocatedAt[slot])) // the snapshot is of use without it
+		_ = p.buffers[slot].SetLabel(p.trace.lineName(allocatedAt[slot])) // the snapshot is still useful without the label
 	}
 }
 

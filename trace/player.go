@@ -41,7 +41,7 @@ type player struct {
 	passesDone    int
 	pass          Pass
 	next, pauseAt int
-	// origin is the start of the pass, moved later by what was not to be timed.
+	// origin is the start time of the pass, moved later by any time that should not be measured.
 	origin    time.Time
 	firstHalf time.Duration
 }
@@ -198,7 +198,8 @@ func (p *player) allocsAndFrees(end int) (err error) {
 	return err
 }
 
-// pauseBy makes sure of a pause when so many operations are done, unless that is past.
+// pauseBy schedules a pause for no later than when ops operations are done. It does nothing if that point has
+// passed.
 func (p *player) pauseBy(ops int) {
 	if ops > p.next {
 		p.pauseAt = min(p.pauseAt, ops)

@@ -24,13 +24,14 @@ type Options struct {
 	// Verify fills each buffer when it is allocated and checks all of it when it is
 	// freed, by work on its stream, and launches each graph once. Times include this.
 	Verify bool
-	// Busy lets the allocator see no work finish before the next sync of its stream,
-	// or of one that has waited for it.
+	// Busy makes all work look unfinished to the allocator, until the next sync of its stream or of a stream that
+	// has waited for that stream.
 	Busy bool
-	// UndeclaredUses replays by PyTorch's rule: see [alloc.UndeclaredUses]. Only a sync of all
-	// streams then counts as a wait for the device. A PyTorch history always has this rule.
+	// UndeclaredUses replays as under PyTorch, where any stream may use a buffer without saying so: see
+	// [alloc.UndeclaredUses]. Only a sync of all streams then counts as a wait for the device. A trace that was
+	// made from a PyTorch history is always replayed this way.
 	UndeclaredUses bool
-	// Progress, if set, is told now and then, off the clock, how far the replay is.
+	// Progress, if set, is called now and then with how far the replay is. Its time is not measured.
 	Progress func(done, total int64)
 }
 
@@ -69,8 +70,8 @@ func (r *Result) PeakReserved() (all, graphs int64) {
 	return all, graphs
 }
 
-// ColdNanoseconds returns the time a call in the whole first pass and in its second
-// half, or zeros if there is no call.
+// ColdNanoseconds returns the time per call in the whole first pass and in its second half, or zeros if there
+// is no call.
 func (r *Result) ColdNanoseconds() (whole, secondHalf float64) {
 	if len(r.Passes) == 0 || r.Calls == 0 {
 		return 0, 0
@@ -79,8 +80,8 @@ func (r *Result) ColdNanoseconds() (whole, secondHalf float64) {
 	return float64(first.Time) / float64(r.Calls), float64(first.SecondHalf) / float64(r.Calls-r.Calls/2)
 }
 
-// WarmNanoseconds returns the time a call in the median pass after the first, or
-// 0 if there is no such pass or no call.
+// WarmNanoseconds returns the time per call in the median pass after the first, or 0 if there is no such pass
+// or no call.
 func (r *Result) WarmNanoseconds() float64 {
 	if len(r.Passes) < 2 || r.Calls == 0 {
 		return 0

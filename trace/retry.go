@@ -12,22 +12,22 @@ import (
 // Retried says whether gpumem serves a request that failed in a recorded run.
 type Retried struct {
 	Size int64
-	// Limit is the one that the replay ran under. It is 0 if none was given and the
-	// snapshot does not tell the run's own, and then nothing was replayed.
+	// Limit is the limit on reserved bytes that the replay ran under. If the options gave none and the snapshot
+	// does not show the recorded run's, Limit is 0 and nothing was replayed.
 	Limit  int64
 	Served bool
 }
 
-// Retry replays a snapshot's history once, with the request of its latest failure. Unless
-// the options set a limit, gpumem gets the room that the recorded run had. The result is
-// nil if the history has no failure.
+// Retry replays a snapshot's history once, including the request that failed last, to see whether gpumem serves
+// that request. Unless the options set a limit, gpumem gets as much memory as the recorded run had. The result
+// is nil if the history has no failure.
 func Retry(ctx context.Context, s *snapshot.Snapshot, options Options) (*Retried, error) {
 	failure := lastEvent(s, snapshot.OutOfMemory)
 	if failure == 0 {
 		return nil, nil
 	}
 	r := &Retried{Size: s.History[failure-1].Size, Limit: options.Config.Limit}
-	if f := s.LatestFailure(); f.Bound != snapshot.PoolLimit { // a trace has no pool's limit
+	if f := s.LatestFailure(); f.Bound != snapshot.PoolLimit { // a trace cannot express a pool's limit
 		r.Limit = cmp.Or(r.Limit, f.Room())
 	}
 	if r.Limit == 0 || r.Size > maxBuffer {

@@ -10,9 +10,8 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// scheduler puts steps in an order that the format can hold. A trace has one
-// capture open at a time, so one that a program overlapped with another is
-// brought to its end first.
+// scheduler puts steps in an order that the trace format can express. A trace has only one capture open at a
+// time, so if a program overlapped two captures, one is run to its end before the other begins.
 type scheduler struct {
 	builder *builder
 	err     error
@@ -65,7 +64,7 @@ func (s *scheduler) outside(st step) {
 	}
 	if s.open != nil && st.stream == uint64(s.open.stream) {
 		switch st.kind {
-		case opAlloc: // from an eager pool, which on this stream a trace cannot say
+		case opAlloc: // from an eager pool; on this stream, a trace would make it part of the capture
 			st.stream = uint64(snapshot.NoStream)
 		case opLaunch, opSyncStream:
 			if !s.open.lent {

@@ -17,11 +17,12 @@ type past struct {
 	sites     []snapshot.Site
 	stackRate int
 	pyTorch   bool
-	// servedPeak is the peak of live bytes before a failed request that the trace makes, or -1.
+	// servedPeak is the peak of live bytes before the trace repeats a request that failed, or -1 if it repeats
+	// none.
 	servedPeak int64
 	// siteOf has the site of each operation that allocates.
 	siteOf []snapshot.SiteID
-	// pools and streams have the snapshot's for the trace's numbers.
+	// pools and streams map the trace's numbers to the snapshot's pools and streams.
 	pools   map[uint64]snapshot.Pool
 	streams map[uint64]snapshot.StreamID
 }
@@ -29,7 +30,7 @@ type past struct {
 // tagSite labels a new buffer with the number of its past site, for translate to replace.
 func (p *player) tagSite(b alloc.Buffer) {
 	if past := p.trace.past; past != nil && p.watcher != nil && past.siteOf[p.next] != 0 {
-		_ = b.SetLabel(strconv.Itoa(int(past.siteOf[p.next]))) // the snapshot is of use without it
+		_ = b.SetLabel(strconv.Itoa(int(past.siteOf[p.next]))) // the snapshot is still useful without the label
 	}
 }
 
@@ -41,8 +42,8 @@ func (t *Trace) poolName(index int) string {
 	return t.past.pools[t.pools[index]].Name
 }
 
-// poolIDs returns the id that the user knows for each pool of the replay. The
-// allocator's own count across the process, and mean nothing to them.
+// poolIDs maps each pool of the replay to the id that the user knows from the trace. The allocator's own ids
+// count up across the whole process, and mean nothing to the user.
 func (p *player) poolIDs() map[pools.ID]pools.ID {
 	known := make([]pools.ID, len(p.trace.pools))
 	for i, number := range p.trace.pools {
@@ -51,7 +52,7 @@ func (p *player) poolIDs() map[pools.ID]pools.ID {
 			known[i] = p.trace.past.pools[number].ID
 		}
 	}
-	// Pool 0 of a snapshot is the default pool, so a trace's takes the first id that is free.
+	// In a snapshot, pool 0 is the default pool, so a trace's pool 0 takes the first id that is free.
 	if i := slices.Index(known, pools.Default); i >= 0 {
 		free := pools.ID(0)
 		for _, id := range slices.Sorted(slices.Values(known)) {
@@ -140,7 +141,8 @@ func (p *past) restoreSites(s *snapshot.Snapshot) {
 			s.Sites[i] = p.sites[id]
 		}
 	}
-	// A label comes after the event of its allocation, where PyTorch's viewer looks for it.
+	// A buffer gets its label after it is allocated, but PyTorch's viewer looks for the site on the allocation's
+	// event.
 	later := map[uint64]snapshot.SiteID{}
 	for b := range s.All().Buffers() {
 		later[b.Addr] = b.Site

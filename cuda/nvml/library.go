@@ -35,7 +35,8 @@ type (
 	}
 )
 
-// A lister writes a GPU's processes of one kind, or says how much room they need.
+// A lister is an NVML function that lists one kind of process on a GPU. If the list is too small, it sets count
+// to the size needed.
 type lister func(device uintptr, count *uint32, into *processInfo) result
 
 // library is the functions of nvml.h that a Monitor calls.
@@ -112,7 +113,7 @@ func (l *library) describe(held map[int]int64) []cuda.Process {
 	for _, pid := range slices.Sorted(maps.Keys(held)) {
 		var text [256]byte
 		name := text[:0]
-		if l.name(uint32(pid), &text[0], uint32(len(text))) == success { // or it has ended, or is in another container
+		if l.name(uint32(pid), &text[0], uint32(len(text))) == success { // this fails if the process has ended, or is in another container
 			name, _, _ = bytes.Cut(text[:], []byte{0})
 		}
 		processes = append(processes, cuda.Process{PID: pid, Name: string(name), Bytes: held[pid]})
@@ -133,7 +134,8 @@ func byteCount(n uint64) int64 {
 	return int64(n)
 }
 
-// failure gives ret as a number, since NVML may have failed to start and so cannot name it.
+// failure makes an error that gives ret as a number. NVML cannot be asked for the name, since it may have
+// failed to start.
 func failure(what string, ret result) error {
 	hint := map[result]string{
 		noPermission:    " (no permission)",

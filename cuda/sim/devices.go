@@ -228,7 +228,8 @@ func (d *Driver) CtxSynchronize() error {
 	})
 }
 
-// refuseCaptures fails a call that concerns all of a device's streams, if any is capturing.
+// refuseCaptures is for calls that concern all of a device's streams. If any is capturing, it breaks the
+// capture and returns an error.
 func (d *Driver) refuseCaptures(dev *device) error {
 	if d.breakCaptures(func(c *capture) bool { return c.origin().device == dev }) {
 		return cuda.ErrCaptureUnsupported
@@ -236,7 +237,7 @@ func (d *Driver) refuseCaptures(dev *device) error {
 	return nil
 }
 
-// onContextEvent makes one of the two calls that tie an event to a whole context.
+// onContextEvent does the checks that CtxRecordEvent and CtxWaitEvent share, and then runs body.
 func (d *Driver) onContextEvent(method string, ctx cuda.Context, handle cuda.Event, body func(*device, *event) error) error {
 	return doTo(d, method, d.context, ctx, func(dev *device) error {
 		if d.config.Version < cuda.ContextEventsVersion {
@@ -253,7 +254,8 @@ func (d *Driver) onContextEvent(method string, ctx cuda.Context, handle cuda.Eve
 	})
 }
 
-// joinPoints returns the end of a stream that has no handle, and that only waits for points.
+// joinPoints returns one point that follows all the given points. It is the end of a hidden stream that waits
+// for each of them.
 func (d *Driver) joinPoints(dev *device, points ...point) point {
 	s := &stream{device: dev, lane: d.newLane()}
 	for _, p := range points {

@@ -49,7 +49,8 @@ type Config struct {
 	// NoRDMA and NoExport refuse those of the [cuda.MemOptions], and clear their
 	// attributes. WSL2 has no RDMA.
 	NoRDMA, NoExport bool
-	// NoHostPages refuses [cuda.MemOptions.OnHost] and leaves its attribute set, as a container can.
+	// NoHostPages refuses [cuda.MemOptions.OnHost] although the device's attribute says that it is supported, as
+	// can happen in a container.
 	NoHostPages bool
 	// NoManagedMemory refuses managed memory. NoConcurrentManagedAccess, as on
 	// Windows, refuses only to prefetch it and advice that names a GPU.

@@ -27,7 +27,7 @@ type function struct {
 	device *device
 }
 
-// builtInKernels returns the twins of gpumem's own kernels, whose PTX says what they do.
+// builtInKernels returns Go versions of gpumem's own kernels. The kernels' PTX source says what they do.
 func builtInKernels() map[string]*kernelCode {
 	const copyName, sumName = "gpumem_copy_list", "gpumem_checksum"
 	return map[string]*kernelCode{copyName: {copyName, []int{8, 8}, copyList}, sumName: {sumName, []int{8, 8}, checksum}}

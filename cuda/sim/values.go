@@ -10,7 +10,7 @@ const valueSize = 4
 
 func (d *Driver) memoryOperation(method string, handle cuda.Stream, access Access, run func(*Kernel)) error {
 	return doTo(d, method, d.streamInContext, handle, func(s *stream) error {
-		// cuda.h rules managed memory out. A GPU can leave the error to a graph's launch.
+		// cuda.h does not allow managed memory here. A real GPU may report that only when a graph is launched.
 		at, mapped := d.mappings.at(int64(access.address))
 		if access.address%valueSize != 0 || mapped && at.value.kind == managed {
 			return cuda.ErrInvalidValue

@@ -71,8 +71,8 @@ func (t *siteTable) site(frames, metadata pickle.Value) snapshot.SiteID {
 	return id
 }
 
-// firstEqual returns one value for all copies of a label, since PyTorch writes
-// it anew in every event.
+// firstEqual returns the same value for all copies of a label, since PyTorch writes the label anew in every
+// event.
 func (t *siteTable) firstEqual(label []byte, v pickle.Value) pickle.Value {
 	if len(label) == 0 {
 		return 0
@@ -85,7 +85,7 @@ func (t *siteTable) firstEqual(label []byte, v pickle.Value) pickle.Value {
 	return first
 }
 
-// bytesPerValue is how much text costs as much to compare as a value to visit.
+// Comparing bytesPerValue bytes of text costs about as much as visiting one value.
 const bytesPerValue = 64
 
 // forgetIfFull keeps a cache small enough to be fast when nothing is shared.

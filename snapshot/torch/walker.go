@@ -17,7 +17,7 @@ type walker struct {
 	err     error
 	visited int64
 	decoded int64 // the bytes of the records so far
-	other   int64 // the bytes of all else that has been made of the pickle
+	other   int64 // the bytes of everything else that was built from the pickle
 }
 
 func (w *walker) fail(err error) {
@@ -70,14 +70,16 @@ func recordList[T any](w *walker, v pickle.Value, what string) []pickle.Value {
 	return items
 }
 
-// admit counts memory that is about to be allocated, and reports whether all is well.
+// admit counts memory that is about to be allocated. It returns false if that passes the limit, or if the
+// walker has already failed.
 func (w *walker) admit(bytes int) bool {
 	w.other += int64(bytes)
 	w.fail(limit.PickleDecoded.Check(w.doc.Allocated + w.decoded + w.other))
 	return w.err == nil
 }
 
-// entryBytes is about what a site, a frame or a pool takes in the slices and maps that list it, as they grow.
+// entryBytes estimates the memory that one site, frame or pool takes in the slices and maps that list it,
+// including their growth.
 const entryBytes = 512
 
 // fields yields the entries of a dict that have strings as keys.

@@ -24,7 +24,7 @@ const (
 	actionOutOfMemory   = "oom"
 )
 
-// stateNames has scratch as inactive, which is how PyTorch shows its own graphs'.
+// stateNames maps scratch to inactive, which is how PyTorch shows the scratch of its own graphs.
 var stateNames = [...]string{
 	snapshot.Idle:    stateInactive,
 	snapshot.Live:    stateAllocated,
@@ -70,8 +70,8 @@ func Write(w io.Writer, snaps ...*snapshot.Snapshot) error {
 	return out.Close()
 }
 
-// withFailure returns the history or, if there is none, an event for the failure, as
-// long as the snapshot still shows the memory as it was then.
+// withFailure returns the history. If there is no history, it returns one event for the failure, provided that
+// the snapshot still shows the memory as it was at the failure.
 func withFailure(snap *snapshot.Snapshot) []snapshot.Event {
 	if len(snap.History) > 0 || !snap.AtFailure() {
 		return snap.History
@@ -80,8 +80,9 @@ func withFailure(snap *snapshot.Snapshot) []snapshot.Event {
 	return []snapshot.Event{{Action: snapshot.OutOfMemory, Time: max(0, f.Time.UnixMicro()), Size: f.Size, Stream: f.Stream, Pool: f.Pool}}
 }
 
-// withDeviceFree gives each failure what the device had free, by which a reader tells a
-// full device from the program's own limit. A snapshot has only the latest failure's figure.
+// withDeviceFree adds the device's free bytes to each out-of-memory step. A reader needs that figure to tell a
+// full device from the program's own limit. A snapshot records it only for the latest failure, so every step
+// gets the same figure.
 func withDeviceFree(steps []Step, snap *snapshot.Snapshot) []Step {
 	free := snap.Device.Free
 	if f := snap.Failure; f != nil && f.DeviceFree >= 0 {
@@ -110,8 +111,8 @@ func firstUnused(snap *snapshot.Snapshot) uint64 {
 	return (end/smallPage + 1) * smallPage
 }
 
-// physical returns the runs of segments that have pages of their own, since
-// PyTorch knows no other kind. Spare pages get unused addresses.
+// physical returns the parts of the segments that have pages of their own, since PyTorch's format has no other
+// kind of segment. Spare pages are given unused addresses.
 func physical(snap *snapshot.Snapshot) []snapshot.Segment {
 	var runs []snapshot.Segment
 	spareAddr := firstUnused(snap)

@@ -6,11 +6,12 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// viewerHistory returns a history that PyTorch's viewer can undo from the final
-// segments, which it does only if every block lies in a segment at all times.
-// Ours need not say so: a window comes and goes with no event, and pages may be
-// reserved with no address. So this undoes the history as the viewer will, and
-// leaves out or adds changes to segments where it must.
+// viewerHistory converts a history into one that PyTorch's viewer accepts. The viewer starts from the final
+// segments and undoes the events, which works only if every block lies in a segment at all times.
+//
+// gpumem's history does not guarantee that: a graph's window comes and goes with no event, and pages may be
+// reserved with no address. So this function undoes the history as the viewer will, and drops or adds segment
+// events where it must.
 func viewerHistory(history []snapshot.Event, final []snapshot.Segment) []Step {
 	history = unstitched(history)
 	u := undoer{segments: newSpans(), blocks: newSpans(), growth: newGrowth(history, final)}
@@ -130,8 +131,8 @@ func (u *undoer) undo(e snapshot.Event) {
 	}
 }
 
-// remove takes s out of the segments. A segment that grew in several steps is mapped
-// in each, as PyTorch's expandable ones are: segment_alloc gives a segment's whole size.
+// remove takes s out of the segments. If a segment grew in several steps, each step becomes a segment_map, as
+// for PyTorch's expandable segments. A segment_alloc would have to give the segment's whole size.
 func (u *undoer) remove(at int64, s span) {
 	u.segments.cut(s, func(whole, part span) {
 		if whole == part && !whole.partial {

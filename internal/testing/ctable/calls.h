@@ -1,5 +1,5 @@
-/* Go cannot call a function pointer, so each entry of the table gets a function. Addresses
- * cross as integers, since Go would take them for pointers of its own. */
+/* Go cannot call a C function pointer, so each entry of the table gets a wrapper function. Addresses are passed
+ * as integers, since Go would mistake them for its own pointers. */
 #include <stdlib.h>
 
 #include "gpumem.h"

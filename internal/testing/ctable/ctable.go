@@ -1,7 +1,8 @@
 //go:build linux
 
-// Package ctable lets Go tests call the table of gpumem.h as a C program does. A test file cannot
-// use cgo itself. An error has the right message only if the goroutine is locked to its thread.
+// Package ctable lets Go tests call the table of gpumem.h as a C program does. It exists because a test file
+// cannot use cgo. The C interface keeps error messages by thread, so an error has the right message only if the
+// goroutine is locked to its thread.
 package ctable
 
 // #cgo CFLAGS: -I${SRCDIR}/../../../capi
@@ -22,7 +23,7 @@ type Table struct{ api *C.gpumem_api }
 // At returns the table at an address.
 func At(api unsafe.Pointer) Table { return Table{(*C.gpumem_api)(api)} }
 
-// Status is a gpumem_status. Each error of a Table matches one.
+// Status is a gpumem_status. Each error of a Table matches one Status under errors.Is.
 type Status int
 
 func (s Status) Error() string { return fmt.Sprint("status ", int(s)) }

@@ -37,8 +37,9 @@ var (
 	JSONValues = Limit{1 << 26, "JSON values"}
 
 	PickleGrowth = Limit{12, "times its own size in values, once decoded"}
-	// PickleDecoded bounds all that reading a pickle allocates: its values, and the records, stacks and text that are made of them.
-	// It must let through every file that an earlier release wrote and could open.
+	// PickleDecoded bounds all that reading a pickle allocates: the pickle's values, and the records, stacks and
+	// text that are made from them. It must stay large enough for every file that an earlier release could write
+	// and open.
 	PickleDecoded = Limit{6 << 30, "bytes of values and records, once decoded"}
 	PickleValues  = Limit{1 << 28, "pickled values"}
 	PickleItems   = Limit{1 << 25, "values in one list or dict"}
@@ -59,9 +60,8 @@ func (l Limit) Check(n int64) error {
 // smallFile is the decoded size up to which no file is refused for its growth.
 const smallFile = 16 << 20
 
-// CheckGrowth checks how many times their size the first bytes of a file decode to.
-// Real records are spelled out at length, so a file of empty ones is refused long
-// before it has filled memory.
+// CheckGrowth checks the ratio of the decoded size to the bytes read so far. Real records take many bytes in a
+// file, so this refuses a file of empty records long before it has filled memory.
 func (l Limit) CheckGrowth(decoded, bytesRead int64) error {
 	if decoded > smallFile+l.Most*bytesRead {
 		return l.exceeded()

@@ -26,8 +26,8 @@ type decoder struct {
 	marks []int
 	memo  []Value
 	slab  []Value // room for the items of new containers
-	// lists has recent lists' items by their hash. PyTorch spells a whole stack out in each
-	// event, so sharing equal items saves most of the memory that a snapshot would take.
+	// lists caches the items of recent lists by their hash, so that equal lists share one slice. PyTorch writes
+	// out a whole stack in each event, so sharing saves most of the memory that a snapshot would take.
 	lists map[Value][]Value
 }
 
@@ -138,8 +138,8 @@ func (d *decoder) get(index int64) {
 	d.push(d.memo[index])
 }
 
-// getRun does what step would for a run of references to the memo, which are most
-// of a snapshot, with its state in registers. It leaves all else to step.
+// getRun is a fast path for a run of references to the memo, which make up most of a snapshot. It does what
+// step would do, but keeps its state in local variables. It stops at any other instruction.
 func (d *decoder) getRun() {
 	next, stack, memo := d.buffered[d.taken:], d.stack, d.memo
 	for len(next) >= 5 && len(stack) < cap(stack) {
@@ -182,7 +182,8 @@ func (d *decoder) admit(bytes int) bool {
 
 const valueBytes = int(unsafe.Sizeof(Value(0)))
 
-// grown makes room for n more values, unless a limit forbids it. It copies a large slice far less often than append would.
+// grown returns s with room for n more values, or unchanged if a limit forbids that. It doubles the size, and
+// so copies a large slice far less often than append would.
 func (d *decoder) grown(s []Value, n int) []Value {
 	size := len(s) + max(n, len(s))
 	if len(s)+n <= cap(s) || !d.admit(size*valueBytes) {
@@ -269,7 +270,8 @@ func (d *decoder) move(into Value, from int) {
 	d.stack = d.stack[:from]
 }
 
-// stored returns a copy of items that has no room to spare, so that whoever appends to it makes another.
+// stored returns a copy of items in the slab. The copy has no spare capacity, so appending to it cannot
+// overwrite its neighbour.
 func (d *decoder) stored(items []Value) (kept []Value) {
 	if len(d.slab) < len(items) {
 		d.slab = make([]Value, max(len(items), 1<<15))
@@ -279,7 +281,7 @@ func (d *decoder) stored(items []Value) (kept []Value) {
 	return append(kept, items...)
 }
 
-// shared is stored, but returns an earlier copy if it finds one.
+// shared is like stored, but returns an earlier copy of the same items if it finds one.
 func (d *decoder) shared(items []Value) []Value {
 	const mostLists, prime = 1 << 16, 1099511628211
 	var hash Value

@@ -41,20 +41,21 @@ func (v Value) Int() int64 { return int64(v >> kindBits) }
 // themselves, so whoever walks one must bound the walk.
 type Document struct {
 	Root Value
-	// Size is the number of values that the pickle spells out, in so many Bytes.
+	// Size is the number of values in the pickle, and Bytes is the pickle's length.
 	Size, Bytes int64
 	// Containers is the number of lists and dicts. Int numbers them from 0.
 	Containers int64
 	// Allocated is the bytes that decoding has taken, garbage included.
 	Allocated int64
 
-	chunks []*[chunkSize]container // so that growing copies none
-	text   [][]byte                // likewise in pieces
+	chunks []*[chunkSize]container // in chunks, so that growing copies no container
+	text   [][]byte                // in pieces, so that growing copies no text
 }
 
 const chunkSize = 1 << 10
 
-// A String's number has the index of its piece of text, and then textBits each for its start and its length.
+// A String's number packs three fields: the index of its piece of text, its start and its length. The last two
+// take textBits each.
 const (
 	textBits  = 21
 	textPiece = 1 << 20 // the longest string fits
