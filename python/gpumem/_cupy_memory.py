@@ -29,14 +29,14 @@ def call_hooks(hooks: Iterable[object], method: str, **arguments: int) -> None:
 
 
 class Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
-    """A buffer that is freed when the last array over it goes. CuPy's PooledMemory allows no subclass.
+    """A buffer that is freed when the last array over it is deleted. It replaces CuPy's PooledMemory, which allows no subclass.
 
     _cupy_native.c makes these objects, and supplies the method `free`.
     """
 
     identity = "Memory"  # CuPy's word for device memory that is not managed
 
-    # An array can outlive this module's names as Python exits, so the class keeps what a free needs.
+    # While Python exits, an array can outlive this module's globals, so the class keeps its own references to what a free needs.
     _get_hooks = staticmethod(cupy.cuda.memory_hook.get_memory_hooks)
     _call_hooks = staticmethod(call_hooks)
     _load = staticmethod(_library.load)
@@ -52,7 +52,7 @@ class Memory(cupy.cuda.BaseMemory):  # type: ignore[misc]
 
 
 def fields_offset() -> int:
-    """Returns where a BaseMemory's fields begin, having checked that they are laid out as _cupy_native.c expects."""
+    """Returns the offset of a BaseMemory's fields, and raises an error unless they are laid out as _cupy_native.c expects."""
     sample = cupy.cuda.BaseMemory()
     sample.ptr, sample.size, sample.device_id = 1, 2, 3
     if not ctypes.string_at(id(sample), type(sample).__basicsize__).startswith(struct.pack("PNi", 1, 2, 3), object.__basicsize__):

@@ -1,16 +1,17 @@
-// The usual allocation and free of a CuPy array, which in Python would take several times as long as on CuPy's
-// own pool. Whatever is unusual goes to a method of Pool (_cupy_pool.py) or of Memory (_cupy_memory.py).
+// The fast path for allocating and freeing a CuPy array. In Python it would take several times as long as
+// CuPy's own pool does. Unusual cases go to a method of Pool (_cupy_pool.py) or of Memory (_cupy_memory.py).
 //
-// Python's lock is released around alloc and free_quickly. Such a call may wait for the device, or for a thread that is
-// waiting for the device, while the device waits for a stream's callback that needs Python's lock.
-// Getting the lock back can take milliseconds beside a busy thread, so the calls that never wait are tried first.
+// The GIL is released around alloc and free_quickly, to avoid a deadlock. Such a call may wait for the device,
+// or for a thread that is waiting for the device, while the device waits for a stream callback that needs the
+// GIL. Getting the GIL back can take milliseconds beside a busy thread, so try_alloc and try_free, which never
+// wait, are tried first with the GIL held.
 #include <sys/types.h>
 
 #include "gpumem.h"
 
-// These are from Python's stable ABI. Python.h would add macros that depend on the layout of an object, which
-// differs in free-threaded builds. Without it one binary serves every Python, and needs no headers to build.
-// .ci/python checks the declarations against Python.h.
+// These declarations are from Python's stable ABI. Python.h is not included, because its macros depend on the
+// layout of an object, which differs in free-threaded builds. So one binary serves every Python, and needs no
+// Python headers to build. .ci/python checks the declarations against Python.h.
 #ifndef Py_PYTHON_H
 typedef struct PyObject PyObject;
 typedef struct PyTypeObject PyTypeObject;
@@ -45,7 +46,8 @@ static __typeof__(((gpumem_api *)0)->free_quickly) free_quickly;
 static __typeof__(((gpumem_api *)0)->try_alloc) try_alloc;
 static __typeof__(((gpumem_api *)0)->try_free) try_free;
 
-// The fields of CuPy's BaseMemory. Setting them as attributes would add a quarter to the time.
+// The fields of CuPy's BaseMemory, which this file writes directly. Setting them as attributes would add a
+// quarter to the time.
 typedef struct {
   void *ptr;
   size_t size;
@@ -60,9 +62,9 @@ static int succeeded(PyObject *result) {
   return result != NULL;
 }
 
-// Returns 1 if this thread has entered a memory hook, 0 if not, and -1 with an exception.
-// CuPy keeps one dictionary of hooks for a thread's whole life. Asking CuPy for that dictionary
-// is slow, so it is remembered in the storage that Python gives each thread.
+// Returns 1 if this thread has entered a CuPy memory hook, 0 if not, and -1 with an exception. CuPy keeps one
+// dictionary of hooks for a thread's whole life. Asking CuPy for that dictionary is slow, so it is cached in
+// Python's thread state.
 static int has_hooks(void) {
   PyObject *thread = PyThreadState_GetDict(), *hooks = thread ? PyDict_GetItem(thread, hooks_key) : NULL;
   if (hooks) return PyDict_Size(hooks) > 0;
@@ -72,16 +74,17 @@ static int has_hooks(void) {
   return any;
 }
 
-// Returns one of CuPy's streams as gpumem takes it.
+// Converts a CuPy stream's pointer to a gpumem_stream.
 gpumem_stream gpumem_cupy_describe(uintptr_t ptr, int32_t device) {
   enum { legacy_stream = 1 };
   uintptr_t handle = ptr ? ptr : (uintptr_t)default_stream;
-  // CuPy destroys a stream as soon as nothing refers to it.
+  // CuPy destroys a stream as soon as nothing refers to it, so every stream but the legacy one is fleeting.
   return (gpumem_stream){handle, device, GPUMEM_STREAM_UNDECLARED_USES | (handle == legacy_stream ? 0 : GPUMEM_STREAM_FLEETING)};
 }
 
-// Tries once to give an empty Memory a buffer of its size, for the current stream, from a named pool or, for 0,
-// from CuPy's. The buffer may spill to the host only if it has a site. Returns a status, or -1 with an exception.
+// Makes one attempt to allocate the buffer of an empty Memory, on the current stream. named is the id of a
+// gpumem.Pool, or 0 for CuPy's pool. The buffer may spill to the host only if site is set. Returns a status, or
+// -1 with an exception.
 int gpumem_cupy_fill(PyObject *pool, PyObject *memory, gpumem_pool named, const char *site) {
   int status = -1;
   PyObject *device = PyObject_CallNoArgs(get_device), *id = NULL, *stream = NULL, *ptr = NULL;
@@ -109,8 +112,8 @@ PyObject *gpumem_cupy_new_memory(ssize_t size) {
   enum { step = 512 };
   PyObject *memory = PyObject_CallNoArgs(memory_class);
   if (!memory) return NULL;
-  // The collector finalizes the objects of a reference cycle in any order. It could free
-  // this buffer and then run another object's __del__, which still reads the array.
+  // Hide the object from Python's garbage collector, which finalizes the objects of a reference cycle in any
+  // order. It could free this buffer and then run another object's __del__, which still reads the array.
   PyObject_GC_UnTrack(memory);
   fields_of(memory)->size = (size + step - 1) & -step;
   return memory;
@@ -122,7 +125,7 @@ static PyObject *pool_malloc(PyObject *pool, PyObject *const *arguments, ssize_t
     return PyErr_Format(PyExc_TypeError, "malloc takes one argument, size");
   ssize_t size = PyLong_AsSsize_t(arguments[0]);
   if (size <= 0 || size >= huge || has_hooks()) {
-    PyErr_Clear(); // the method converts the size again, and raises any error that remains
+    PyErr_Clear(); // _malloc_slowly converts the size again, and raises the error if there is one
     return PyObject_CallMethod(pool, "_malloc_slowly", "(O)", arguments[0]);
   }
   PyObject *memory = gpumem_cupy_new_memory(size);
@@ -149,7 +152,8 @@ static PyObject *memory_free(PyObject *memory, PyObject *unused) {
   return Py_BuildValue(""); // None
 }
 
-// Takes what this file needs from a dictionary, and returns the methods Pool.malloc and Memory.free.
+// Takes the objects and numbers that this file needs from a dictionary, and returns the methods Pool.malloc and
+// Memory.free.
 PyObject *gpumem_cupy_bind(PyObject *names) {
   static PyMethodDef malloc_method = {"malloc", (PyCFunction)pool_malloc, METH_FASTCALL | METH_KEYWORDS,
                                       "malloc($self, size)\n--\n\nAllocates for the current stream."};
@@ -167,7 +171,7 @@ PyObject *gpumem_cupy_bind(PyObject *names) {
                        PyDescr_NewMethod((PyTypeObject *)memory_class, &free_method));
 }
 
-// Takes functions of gpumem's table, once the library has started.
+// Saves the functions of gpumem's table that this file calls. It is called once the library has started.
 void gpumem_cupy_connect(void *table_alloc, void *table_alloc_spilling, void *table_free_quickly, void *table_try_alloc, void *table_try_free) {
   alloc = table_alloc, alloc_spilling = table_alloc_spilling, free_quickly = table_free_quickly, try_alloc = table_try_alloc, try_free = table_try_free;
 }

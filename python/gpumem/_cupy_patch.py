@@ -1,6 +1,6 @@
 """Changes CuPy's classes and modules in place, so that references taken earlier see the change too.
 
-Python refuses to change a compiled class, or the class of one of its objects, so this goes through CPython's C interface.
+Python refuses to change a compiled class, or to give an instance of one another class, so this module uses CPython's C interface.
 """
 
 import ctypes
@@ -18,7 +18,7 @@ def set_class(instance: object, subclass: type) -> None:
 
 
 def set_method(cls: type, method: Callable[..., object]) -> None:
-    """Replaces the method of the same name."""
+    """Replaces the method of `cls` that has the same name as `method`."""
     (members,) = gc.get_referents(vars(cls))  # the dictionary behind the read-only view
     members[method.__name__] = method
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(cls))
@@ -26,7 +26,7 @@ def set_method(cls: type, method: Callable[..., object]) -> None:
 
 def set_runtime_function(function: Callable[..., object]) -> None:
     """Replaces the function of the same name in ``cupy.cuda.runtime``. CuPy's compiled code still calls the original."""
-    # The second module copies the first one's names when it is imported.
+    # cupy.cuda.runtime copies the other module's names when it is imported, so both need the change.
     for name in ("cupy_backends.cuda.api.runtime", "cupy.cuda.runtime"):
         if name in sys.modules:
             setattr(sys.modules[name], function.__name__, function)

@@ -31,22 +31,23 @@ def _admit(owner: int, peer: int) -> None:
 
 
 def connect(device: int) -> None:
-    """Makes peers of a device that the script uses and each other such device. The rest get no context.
+    """Records that the script uses a device, and makes it a peer of each other device in use.
 
-    CuPy gives no sign before it copies between two devices, so this cannot wait until access is needed.
+    Unused devices are left alone, so that they get no CUDA context. CuPy gives no sign before it copies between two devices, so
+    this cannot wait until access is needed.
     """
     _devices_in_use.add(device)
     for other in _others(device):
-        if other in _devices_in_use or _library.load().stats(other).reserved:  # the bytes may be PyTorch's
+        if other in _devices_in_use or _library.load().stats(other).reserved:  # PyTorch may be using it
             _admit(device, other)
             _admit(other, device)
 
 
 class _KernelWarnings:
-    """Takes the place of the module `warnings` in CuPy's code that launches kernels.
+    """Replaces the module `warnings` in CuPy's code that launches kernels, to learn which devices are in use.
 
-    That code warns before a kernel gets an array of another device. If the kernel allocates nothing,
-    as in ``a += 1``, the warning is the only sign that the current device is in use.
+    That code warns before a kernel gets an array of another device. If the kernel allocates nothing, as in ``a += 1``, the warning
+    is the only sign that the current device is in use.
     """
 
     def __getattr__(self, name: str) -> object:

@@ -1,6 +1,6 @@
-"""CuPy's default memory pool, served by one of gpumem's pools on each device.
+"""CuPy's default memory pool, served by a gpumem pool named "cupy" on each device.
 
-A pool of its own keeps CuPy's counts and limit apart from PyTorch's. Idle memory still passes between the two.
+The separate pool keeps CuPy's counts and limit apart from PyTorch's. Idle memory still passes between the two libraries.
 """
 
 import ctypes
@@ -21,11 +21,12 @@ _HUGE = 1 << 62  # more than any device has, yet within the C interface's intege
 _get_device = cupy.cuda.runtime.getDevice
 _get_hooks = cupy.cuda.memory_hook.get_memory_hooks
 
-# The id of gpumem's pool on each device where CuPy has allocated. Opening one makes a context.
+# The id of gpumem's pool on each device where CuPy has allocated. A pool is opened only then, since opening creates a CUDA context.
 ids: dict[int, int] = {}
 _lock = threading.RLock()  # keeps a new limit from being missed by a pool that is being opened
 
-# A step can spill hundreds of arrays, and a collection takes milliseconds. After one that did not help, spills skip it until this time.
+# Before an array spills, we collect garbage in the hope of making room. But a step can spill hundreds of arrays, and a collection
+# takes milliseconds. So after a collection that did not help, spills skip collecting until this time.
 _next_collection = 0.0
 
 
@@ -66,7 +67,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         _library.load().call("pool_set_live_limit", pool, min(self.get_limit(), _HUGE))
 
     def _malloc_slowly(self, size: int, named: int = 0) -> cupy.cuda.MemoryPointer:
-        """Serves the calls of `malloc` that have hooks to call or an unusual size, and those for a gpumem.Pool of that id."""
+        """The slow path of `malloc`, for memory hooks, unusual sizes, and requests for the gpumem.Pool whose id is `named`."""
         size = operator.index(size)
         if not 0 < size < _HUGE:
             return super().malloc(size)  # a null pointer, or CuPy's own error
@@ -76,7 +77,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         try:
             before = _usage().reserved if hooks else 0
             self._recover(memory, _cupy_native.fill(self, memory, named, None), named)
-            # These two tell of memory that the pool acquires, which is known only afterwards.
+            # The alloc hooks report that the pool has grown. That is known only after the allocation, so both are called now.
             if hooks and (growth := _usage().reserved - before) > 0:
                 call_hooks(hooks, "alloc_preprocess", device_id=device, mem_size=growth)
                 call_hooks(hooks, "alloc_postprocess", device_id=device, mem_size=growth, mem_ptr=memory.ptr)
@@ -86,7 +87,7 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
         return cupy.cuda.MemoryPointer(memory, 0)
 
     def _recover(self, memory: Memory, status: int, named: int = 0) -> None:
-        """Takes the status of a first try to fill a Memory. After a failure it tries again, or raises the error."""
+        """Handles the status of a first attempt to fill a Memory. If memory was short it tries again, and it raises any final error."""
         global _next_collection
         if status == _library.ERROR_WOULD_SPILL and time.monotonic() < _next_collection:
             status = _cupy_native.fill(self, memory, named, _spill.site())
@@ -114,7 +115,10 @@ class Pool(cupy.cuda.MemoryPool):  # type: ignore[misc]
                 self._pass_limit_to(pool)
 
     def free_all_blocks(self, stream: cupy.cuda.Stream | None = None) -> None:
-        """Gives all the device's idle memory back to the driver, since what CuPy has freed may have left this pool."""
+        """Gives all the device's idle memory back to the driver, and not only this pool's.
+
+        Memory that CuPy has freed may have moved to another pool.
+        """
         super().free_all_blocks(stream)
         if pool := ids.get(_get_device()):
             _library.load().call("trim_for", pool, 0)

@@ -1,4 +1,4 @@
-"""Tensors whose memory comes and goes, and the budget that says how much they may have."""
+"""Elastic tensors, whose rows can gain and lose memory, and the budget that says how much memory they may have."""
 
 import ctypes
 import math
@@ -11,10 +11,11 @@ from ._errors import Error
 
 
 class _Buffer:
-    """An elastic buffer of the library's, which is freed with the last tensor over it."""
+    """An elastic buffer in libgpumem.so. It is freed when the last tensor over it is deleted."""
 
     def __init__(self, size: int, device: int) -> None:
-        # Mapping is done when the call returns, so the default stream can stand for every stream.
+        # Pages are already mapped when a call returns, so it is enough to name the default stream, whichever streams use the
+        # tensor.
         self.stream = _library.Stream(0, device, _library.STREAM_UNDECLARED_USES)
         library, address = _library.load(), ctypes.c_void_p()
         library.call("elastic_alloc", self.stream, _library.checked_size(size, "an elastic tensor"), _pool.innermost(device), address)
@@ -22,14 +23,14 @@ class _Buffer:
         self._free = library.functions["free_quickly"]
 
     def __del__(self) -> None:
-        if hasattr(self, "_free"):  # or the allocation failed
+        if hasattr(self, "_free"):  # it is missing if the allocation failed
             self._free(self.address)
 
 
 class Elastic:
-    """A tensor with fixed addresses, and memory only under the rows that are backed. `elastic` makes one.
+    """A tensor with fixed addresses, which has memory only under the rows that were given to `back`. `elastic` makes one.
 
-    A kernel that touches another row ends the CUDA context, and printing the tensor is such a kernel.
+    A kernel that touches any other row destroys the CUDA context. Printing the whole tensor runs such a kernel.
     """
 
     def __init__(self, shape: Sequence[int], dtype: object, device: int | None = None) -> None:
@@ -50,7 +51,10 @@ class Elastic:
             raise TypeError(f"{dtype!r} is not one of PyTorch's dtypes, and CuPy is not imported")
 
     def back(self, start: int, stop: int) -> None:
-        """Gives memory to ``tensor[start:stop]``: to all of it or, with `OutOfMemoryError`, to none. New rows are not zeroed."""
+        """Gives memory to ``tensor[start:stop]``. New rows are not zeroed.
+
+        If there is no room for the whole range, it raises `OutOfMemoryError` and backs no new row.
+        """
         _library.load().call("elastic_back", self._buffer.address, self._buffer.stream, *self._bytes(start, stop))
 
     def give_back(self, start: int, stop: int) -> None:
@@ -70,7 +74,10 @@ def elastic(shape: Sequence[int], dtype: object, device: int | None = None) -> E
 
 
 class Budget:
-    """Measures the warm-up in its ``with`` block, and keeps that much memory for later steps. `budget` makes one."""
+    """Measures the memory that a warm-up in its ``with`` block needs, and sets that much aside for later steps.
+
+    Elastic tensors may use the rest. `budget` makes a Budget.
+    """
 
     def __init__(self, device: int | None = None) -> None:
         self._device, self._bytes = _imports.device_or_current(device), -1
@@ -89,7 +96,7 @@ class Budget:
 
     @property
     def bytes(self) -> int:
-        """What all the device's elastic tensors together may have, including what they have already."""
+        """The bytes that all the device's elastic tensors together may have, including what they have already."""
         if self._bytes < 0:
             raise Error("gpumem: a budget is known only once its `with` block has ended without an error")
         return self._bytes

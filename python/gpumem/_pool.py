@@ -21,11 +21,13 @@ def innermost(device: int) -> int:
 
 
 class Pool:
-    """A named part of one device's memory, which can have a limit and sleep alone. Two of one name and device are the same pool.
+    """A named part of one device's memory, which can have its own limit and can sleep on its own.
 
-    Inside ``with pool:``, the thread's new tensors and arrays on that device go to the pool. A `read_only` pool keeps its
-    host copy while awake, so that a later sleep copies only what has changed. A `plain` pool has cudaMalloc's kind of
-    memory, as cudaIpcGetMemHandle and NCCL's registration need, and cannot sleep.
+    Inside ``with pool:``, the thread's new tensors and arrays on that device go to the pool. Two Pool objects with the same name
+    and device refer to the same pool.
+
+    A `read_only` pool keeps its copy in host memory after a wake, so that a later sleep copies only what has changed. A `plain`
+    pool has the kind of memory that cudaMalloc gives, as cudaIpcGetMemHandle and NCCL's registration need, and cannot sleep.
     """
 
     def __init__(
@@ -56,7 +58,8 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Generators and coroutines can leave out of order. The pools that were entered later then stay entered.
+        # Generators and coroutines can leave pools out of order. If this pool is not the innermost, the pools inside it are left
+        # too, and then entered again.
         pool, routes = _entered.pools.pop()
         routes.close()
         if pool is not self:
@@ -76,7 +79,7 @@ class Pool:
         return {"live": usage.live, "reserved": usage.reserved, "limit": usage.live_limit}
 
     def sleep(self, *, discard: bool = False) -> None:
-        """Is `gpumem.sleep` for this pool alone. With `discard`, its bytes are not saved."""
+        """Like `gpumem.sleep`, but for this pool alone. With `discard`, the pool's contents are not saved."""
         with _sleep.falling_asleep():
             _library.load().call("pool_sleep", self.id, not discard)
 
@@ -86,7 +89,10 @@ class Pool:
             _library.load().call("pool_wake", self.id)
 
     def close(self) -> None:
-        """Gives the pool up, once every Pool of its name has. Its tensors stay valid, but if it is asleep they never wake."""
+        """Closes this Pool object. The pool itself closes once every Pool of its name is closed.
+
+        The pool's tensors stay valid. But if the pool is asleep when it closes, they never wake.
+        """
         if not self._closed:
             self._closed = True
             with _sleep.changing():

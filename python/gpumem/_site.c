@@ -1,7 +1,8 @@
 // Says which line of the Python program is allocating, for a buffer that is about to spill.
 //
-// This runs inside one of PyTorch's operators, where no Python exception can be raised. Python code there
-// would run the signal handlers and lose what they raise, such as KeyboardInterrupt. Reading frames from C runs none.
+// This is in C because it runs inside a PyTorch operator, where no Python exception can be raised. Running
+// Python code there would run the pending signal handlers and lose what they raise, such as KeyboardInterrupt.
+// Reading the frames from C runs no handler.
 #include <stdio.h>
 #include <string.h>
 #include <sys/types.h>

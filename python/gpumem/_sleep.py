@@ -11,9 +11,9 @@ from . import _imports, _library
 if TYPE_CHECKING:
     from ._pool import Pool
 
-# Whether any memory may be asleep. It spares each replay of a graph a call of the library.
+# Whether any memory may be asleep. While it is False, a graph's replay need not call the library to check.
 _any_asleep = False
-_lock = threading.RLock()  # keeps that true during a change
+_lock = threading.RLock()  # held during a sleep or wake, so that another thread cannot clear _any_asleep meanwhile
 
 _REASONS = {
     "plain": "plain pools",
@@ -41,7 +41,7 @@ def check_graph(graph: int) -> None:
 
 @contextlib.contextmanager
 def changing() -> Iterator[None]:
-    """Surrounds a call that may put memory to sleep or wake it."""
+    """Wraps a call that may put memory to sleep or wake it, and keeps `_any_asleep` up to date."""
     global _any_asleep
     with _lock:
         _any_asleep = True
@@ -53,10 +53,11 @@ def changing() -> Iterator[None]:
 
 @contextlib.contextmanager
 def falling_asleep() -> Iterator[int]:
-    """Is `changing` for a sleep. It gives the bytes that the libraries' own allocators hold."""
+    """Like `changing`, but also prepares for a sleep. It yields the bytes that PyTorch's and CuPy's own allocators hold."""
     libraries = _imports.libraries()
     with changing():
-        # Unpinning 16 GiB would stall the first step after each wake for 0.3 s, and pinning it again the next sleep for 1 s.
+        # Keep the pinned host memory between sleeps. Unpinning 16 GiB would stall the first step after each wake for 0.3 s, and
+        # pinning it again would add 1 s to the next sleep.
         _library.load().call("set_host_cache", _library.NO_BOUND)
         yield sum(library.prepare_sleep() for library in libraries)
 
@@ -69,9 +70,11 @@ def _ids(pools: Iterable["Pool"]) -> tuple[object, int]:
 def sleep(*, discard: Iterable["Pool"] = ()) -> Slept:
     """Moves every tensor, array and graph of this process off its GPUs, and keeps their addresses.
 
-    Until `wake`, a kernel that touches one of them ends the CUDA context. An allocation or a graph's replay raises an
-    error, and tensors can be dropped. The bytes of the pools to `discard` are not saved. It waits for the devices.
-    During a capture, or if the host has no room, it raises an error and changes nothing.
+    It first waits for the devices. The contents are saved in host memory, except those of the pools in `discard`. During a capture,
+    or if the host has no room, it raises an error and changes nothing.
+
+    Until `wake`, a kernel that touches a sleeping tensor destroys the CUDA context, and an allocation or a graph's replay raises an
+    error. Tensors can still be deleted.
     """
     slept = _library.Slept()
     with falling_asleep() as elsewhere:
@@ -82,7 +85,7 @@ def sleep(*, discard: Iterable["Pool"] = ()) -> Slept:
 
 
 def wake(*, leave: Iterable["Pool"] = ()) -> None:
-    """Brings back all that is asleep, except the pools to `leave`, at the same addresses and with the same bytes.
+    """Brings back all that is asleep, at the same addresses and with the same contents. The pools in `leave` stay asleep.
 
     If there is no room it raises `OutOfMemoryError`, loses nothing, and can be called again.
     """

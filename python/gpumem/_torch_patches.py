@@ -1,4 +1,4 @@
-"""Wraps the functions of PyTorch's that must tell the backend something, or that assume PyTorch's own allocator."""
+"""Wraps the PyTorch functions that gpumem's backend must hear about, and those that assume PyTorch's own allocator."""
 
 import ctypes
 import functools
@@ -15,7 +15,7 @@ Original = Callable[..., Any]
 
 
 def _around(owner: object, name: str) -> Callable[[Callable[..., object]], None]:
-    """Returns a decorator that puts a function in place of an attribute. The function gets the original first."""
+    """Returns a decorator that replaces `owner.name` with a function, which gets the original as its first argument."""
 
     def replace(function: Callable[..., object]) -> None:
         original = getattr(owner, name)
@@ -30,7 +30,10 @@ def _around(owner: object, name: str) -> Callable[[Callable[..., object]], None]
 
 
 def _report_device_waits(backend: ctypes.CDLL) -> None:
-    """Memory can pass between streams after such a wait. Dynamo knows the public functions by identity, so those stay."""
+    """Tells the backend when the script waits for a device, since freed memory can then pass between streams.
+
+    Only private functions are wrapped. Dynamo recognizes the public ones by identity, so they must stay as they are.
+    """
     synchronize = backend.gpumem_torch_synchronize
     synchronize.restype = None
 
@@ -46,14 +49,14 @@ def _report_device_waits(backend: ctypes.CDLL) -> None:
 
 
 def _watch_captures(backend: ctypes.CDLL) -> None:
-    """Shows the backend each graph, and each capture that fails. Older releases tell their allocator of neither."""
+    """Shows the backend each captured graph, and each capture that fails. Older PyTorch releases tell their allocator of neither."""
     observe, abandon = backend.gpumem_torch_observe_capture, backend.gpumem_torch_abandon_capture
     observe.restype = abandon.restype = ctypes.c_char_p
     backend.gpumem_torch_capturing_graph.restype = ctypes.c_uint64
 
     @_around(torch.cuda.CUDAGraph, "capture_end")
     def _(original: Original, graph: torch.cuda.CUDAGraph) -> None:
-        observe()  # if that fails then so will the capture, with a better message
+        observe()  # if this fails, so will the capture, with a better message
         graph._gpumem_id = backend.gpumem_torch_capturing_graph()
         try:
             original(graph)
@@ -64,7 +67,10 @@ def _watch_captures(backend: ctypes.CDLL) -> None:
 
 
 def _guard_replays() -> None:
-    """A replay over memory that is asleep would end the context. This one is called often, so it is wrapped by hand."""
+    """Makes a graph's replay raise an error if its memory is asleep, since the replay would destroy the CUDA context.
+
+    Replays are frequent, so this does without the slower `_around`.
+    """
     original = torch.cuda.CUDAGraph.replay
 
     @functools.wraps(original)
@@ -76,7 +82,10 @@ def _guard_replays() -> None:
 
 
 def _mark_registrations(backend: ctypes.CDLL) -> None:
-    """NCCL finds the memory to register in a pool's snapshot, which must then leave gpumem's segments out."""
+    """Tells the backend while NCCL registers a pool.
+
+    NCCL finds the memory to register in the pool's snapshot, and the backend must then leave gpumem's segments out.
+    """
     set_registering = backend.gpumem_torch_set_registering
     set_registering.argtypes, set_registering.restype = [ctypes.c_bool], None
 
@@ -94,10 +103,11 @@ def _mark_registrations(backend: ctypes.CDLL) -> None:
 
 
 def _label_shared_tensors() -> None:
-    """Makes a process that is not on gpumem fail with gpumem's name, when it unpickles a tensor that was sent to it.
+    """Makes a process that is not on gpumem fail with a clear error when it unpickles a tensor that was shared with it.
 
-    PyTorch's allocator would blame "a future version of torch". So the handle gets a class that only
-    this function defines. It is in a module of PyTorch's, since some receivers unpickle nothing else.
+    PyTorch's allocator would blame "a future version of torch". So the tensor's handle gets a class, receiver_must_run_on_gpumem,
+    that only this function defines, and unpickling fails with that name. The class is put in one of PyTorch's modules, since some
+    receivers refuse to unpickle classes from anywhere else.
     """
     home = torch.multiprocessing.reductions
     label = type("receiver_must_run_on_gpumem", (bytes,), {"__module__": home.__name__})
@@ -110,7 +120,10 @@ def _label_shared_tensors() -> None:
 
 
 def _mend_snapshots_by_pool() -> None:
-    """PyTorch drops a reference to each number of the pool's id, and soon crashes if one is above 256."""
+    """Works around a reference-counting bug in PyTorch's snapshot of one pool.
+
+    PyTorch drops a reference that it does not own to each number in the pool's id, and soon crashes if a number is above 256.
+    """
 
     @_around(torch._C, "_cuda_memorySnapshot")
     def _(original: Original, pool: object) -> object:
@@ -120,9 +133,10 @@ def _mend_snapshots_by_pool() -> None:
 
 
 def _collect_before_pool_errors() -> None:
-    """If a pool has a tensor that torch.compile does not expect, it collects garbage and looks again, in a snapshot.
+    """Collects garbage and checks again before telling torch.compile that a pool has an unexpected tensor.
 
-    That would not show a stitched tensor at its own address, so collect and ask again first.
+    torch.compile would do the same, but its second check reads a snapshot, which does not show a stitched tensor at the tensor's
+    own address.
     """
 
     @_around(torch._C, "_cuda_checkPoolLiveAllocations")
@@ -134,7 +148,7 @@ def _collect_before_pool_errors() -> None:
 
 
 def _watch_settings() -> None:
-    """A script may make its settings after it has imported PyTorch."""
+    """Adapts the allocator settings that a script makes after it has imported PyTorch."""
 
     @_around(torch._C, "_cuda_init")
     def _(original: Original) -> None:
@@ -152,7 +166,7 @@ def _watch_settings() -> None:
 
 
 def apply(backend: ctypes.CDLL) -> None:
-    """Wraps them all."""
+    """Installs all the wrappers of this module."""
     _report_device_waits(backend)
     _watch_captures(backend)
     _guard_replays()

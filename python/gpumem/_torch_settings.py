@@ -1,4 +1,4 @@
-"""Adapts the settings that a script has made for PyTorch's own allocator, and says what became of them."""
+"""Adapts the settings that a script has made for PyTorch's own allocator, and tells the user which are changed or ignored."""
 
 import os
 import re
@@ -11,7 +11,7 @@ _NCCL_REGISTRATIONS = ("NCCL_GRAPH_REGISTER", "TORCH_NCCL_USE_TENSOR_REGISTER_AL
 
 
 def say(message: str) -> None:
-    """Prints a line, unless this process or one that started it has already done so."""
+    """Prints a message to stderr, unless this process or one of its ancestors has already printed it."""
     said = os.environ.get("GPUMEM_SAID", "").splitlines()
     if message not in said:
         os.environ["GPUMEM_SAID"] = "\n".join([*said, message])
@@ -19,7 +19,10 @@ def say(message: str) -> None:
 
 
 def adapt(configuration: str) -> str:
-    """Returns a value of PYTORCH_ALLOC_CONF without its backend, which PyTorch would check against gpumem's name."""
+    """Returns a value of PYTORCH_ALLOC_CONF without its `backend` key, and reports the keys that gpumem ignores.
+
+    PyTorch would compare that key with the name of the allocator in use, which is gpumem.
+    """
     kept, tuning = [], []
     for setting in re.findall(r"(?:\[.*?\]|[^,])+", "".join(configuration.split())):  # a value may be a list in brackets
         key = setting.partition(":")[0]
