@@ -79,7 +79,9 @@ def draw(waste: Table, times: Table) -> Figure:
 
     draw_bars(right, slower, percent)
     right.set_title("Step time (less is better)", fontweight="bold")
-    right.set_xlabel("Change from PyTorch's default.\nEach allocator ran in its own process, and\nprocesses alone differ by several percent.")
+    right.set_xlabel(
+        "Change from PyTorch's default.\nEach allocator ran in its own process, and\nprocesses alone differ by several percent."
+    )
     right.xaxis.set_major_formatter(lambda value, _: f"{value:+g}%" if value else "0%")
     right.set_yticks([])
 
