@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"log"
 	"runtime"
+	"unsafe"
 
 	"gorgonia.org/cu"
 	"gorgonia.org/tensor"
@@ -44,4 +45,26 @@ func Example() {
 	check(a.Close())
 	check(ctx.Destroy())
 	// Output: [1.5 1.5 1.5]
+}
+
+// This example needs a kernel of your own, so it is only compiled.
+func ExampleMemAlloc() {
+	var ( // what the program has already made with cu
+		ctx    cu.CUContext
+		stream cu.Stream
+		kernel cu.Function
+	)
+	const blocks, threads = 1024, 256
+
+	a, err := gorgonia.Open(ctx, alloc.Config{}) // ctx is your cu.CUContext
+	check(err)
+	s, err := gorgonia.Adopt(a, stream, alloc.NeverCaptured()) // your cu.Stream, or cu.NoStream
+	check(err)
+
+	p, err := gorgonia.MemAlloc(s, 1<<20) // in place of cu.MemAlloc
+	check(err)
+	check(kernel.Launch(blocks, 1, 1, threads, 1, 1, 0, stream, []unsafe.Pointer{unsafe.Pointer(&p)}))
+	check(gorgonia.MemFree(a, p)) // in place of cu.MemFree
+
+	check(a.Close())
 }
