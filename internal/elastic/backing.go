@@ -21,10 +21,12 @@ type backing struct {
 	pool      *heap.Pool
 	addresses *pages.Range
 	all       pages.Run
-	// undeclared is the buffer's stream, if that has undeclared uses.
+	// undeclared is the timeline of the buffer's stream if that stream has undeclared uses, and
+	// otherwise nil.
 	undeclared *timeline.Timeline
 
-	// wanted is the bytes that were given to Back. A unit is owned while it has any.
+	// wanted is the bytes that were passed to Back, and not to GiveBack since. A unit stays owned
+	// while any of its bytes is wanted.
 	wanted byteSet
 
 	departures  arena.Waitlist[*departure]
@@ -34,7 +36,7 @@ type backing struct {
 // A departure is the units of one GiveBack, and the work that may still touch them.
 type departure struct {
 	runs  []pages.Run
-	units int // how many of those have not been backed again
+	units int // how many units of runs have not been backed again
 	work  timeline.Fences
 }
 
@@ -90,7 +92,9 @@ func (b *backing) missing(run pages.Run) int64 {
 	return int64(run.Len()-b.addresses.Backed().Count(run)) * pages.UnitSize
 }
 
-// unwant takes a range, which touches run, out of wanted. It returns run without the units at its ends that are still wanted.
+// unwant removes size bytes at offset from wanted. run is the units that those bytes touch. unwant
+// returns the units that can be given back: run, less its first or last unit if that still has
+// wanted bytes.
 func (b *backing) unwant(run pages.Run, offset, size int64) pages.Run {
 	b.wanted.set(offset, offset+size, false)
 	wanted := func(unit int) bool { return b.wanted.hasAny(int64(unit)*pages.UnitSize, int64(unit+1)*pages.UnitSize) }
@@ -103,7 +107,7 @@ func (b *backing) unwant(run pages.Run, offset, size int64) pages.Run {
 	return run
 }
 
-// mapMissing gives a page to each bare unit of a run, or to none.
+// mapMissing gives a page to each bare unit of a run. On an error it maps none.
 func (b *backing) mapMissing(run pages.Run) error {
 	_, err := b.addresses.Back(b.addresses.Backed().Gaps(run), pages.UnitSize, b.pool.Supply(true))
 	return err
@@ -124,18 +128,20 @@ func eachUnit(runs []pages.Run, f func(unit int)) {
 	}
 }
 
-// leave makes units that were owned wait for some work.
+// leave moves units from owned to leaving, where they stay until work has finished.
 func (b *backing) leave(runs []pages.Run, work timeline.Fences) {
 	work.Sort()
 	for _, fence := range work {
-		_ = fence.Seal() // or later work would keep the memory too; whoever polls it tries again
+		_ = fence.Seal() // so that later work does not keep the memory; if this fails, a poll seals it
 	}
 	d := &departure{runs: runs, work: work}
 	eachUnit(runs, func(unit int) { b.departureOf[unit], d.units = d, d.units+1 })
-	if b.departures.Len() > 2*len(b.departureOf) { // a range that comes and goes behind a stuck stream
+	// Drop the departures whose units were all backed again. They would pile up if a range were
+	// backed and given back over and over while a stream is stuck.
+	if b.departures.Len() > 2*len(b.departureOf) {
 		b.departures.Take(func(old *departure) bool { return old.units == 0 })
 	}
-	b.departures.Add(d, append(work, timeline.Fence{})) // the zero Fence lists one that has no work
+	b.departures.Add(d, append(work, timeline.Fence{})) // Add needs a fence, even if there is no work
 }
 
 // workIn returns what the leaving units of a run wait for.
@@ -148,8 +154,10 @@ func (b *backing) workIn(run pages.Run) (work timeline.Fences) {
 	return work
 }
 
-// workToAwait returns the work to wait for before a run gets new memory. What is given back on a stream with undeclared
-// uses goes only after a wait for the whole device. A program that makes none would otherwise fill the device with it.
+// workToAwait returns the work to wait for before a run gets new memory. On a stream with
+// undeclared uses, memory that was given back is released only after a wait for the whole device. A
+// program that never waits would fill the device with such memory. So we wait once the leaving
+// units are more than a 128th of the owned ones.
 func (b *backing) workToAwait(run pages.Run) (work timeline.Fences) {
 	const mostLeavingParts = 128
 	if b.undeclared == nil || b.missing(run) <= b.pool.Supply(true).Spare() || b.addresses.IdleBytes() <= b.addresses.Owned().Size()/mostLeavingParts {
@@ -159,7 +167,7 @@ func (b *backing) workToAwait(run pages.Run) (work timeline.Fences) {
 	return slices.DeleteFunc(work, func(f timeline.Fence) bool { return !f.NeedsWholeDevice() })
 }
 
-// cancelLeaving keeps the pages of a run's leaving units.
+// cancelLeaving cancels the departure of a run's leaving units, so that they keep their pages.
 func (b *backing) cancelLeaving(run pages.Run) {
 	eachUnit(b.addresses.Owned().Gaps(run), func(unit int) {
 		if d := b.departureOf[unit]; d != nil {
@@ -171,7 +179,7 @@ func (b *backing) cancelLeaving(run pages.Run) {
 
 // unmapFinished unmaps the leaving units whose work has finished.
 func (b *backing) unmapFinished() {
-	if b.pool.SleepState().InTransition() { // its sleep or wake has a list of the pages
+	if b.pool.SleepState().InTransition() { // the sleep or wake in progress holds a list of the pages
 		return
 	}
 	var finished pages.Units

@@ -2,10 +2,11 @@ package elastic
 
 import "slices"
 
-// A byteSet is a set of offsets, as the starts and ends of its ranges in turn, in order.
+// A byteSet is a set of byte offsets. It is stored as the sorted boundaries of its ranges: start,
+// end, start, end and so on.
 type byteSet []int64
 
-// upTo returns how many of the starts and ends are at most offset. That is odd if offset is in the set.
+// upTo returns how many boundaries are at or below offset. The count is odd if offset is in the set.
 func (s byteSet) upTo(offset int64) int {
 	count, _ := slices.BinarySearch(s, offset+1)
 	return count

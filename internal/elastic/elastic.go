@@ -1,10 +1,10 @@
-// Package elastic has buffers whose address and size are fixed, and whose memory comes
-// and goes a unit at a time.
+// Package elastic implements buffers whose address and size are fixed, and whose memory can be
+// added and given back in 2 MiB units.
 //
-// An elastic buffer is an ordinary [heap.Buffer] that covers a whole range of addresses,
-// alone in its cache. Uses on streams, graphs' holds, lookups and the free therefore work
-// as for any other. What differs is the cache's backing, in backing.go, which maps and
-// unmaps the pages under it. The heap's lock guards everything here.
+// An elastic buffer is an ordinary [heap.Buffer] that covers a whole range of addresses, and is the
+// only buffer in its cache. Uses on other streams, holds by graphs, lookups and the free therefore
+// work as for any other buffer. Only the cache's backing differs: see backing.go, which maps and
+// unmaps the pages. The heap's lock guards everything here.
 package elastic
 
 import (
@@ -76,7 +76,7 @@ func canServe(p *heap.Pool) error {
 	switch {
 	case p.Plain || p.Role != heap.Ordinary:
 		return fmt.Errorf("%w: an elastic buffer needs a pool of mapped pages, on a device with virtual memory", fault.ErrUnsupported)
-	case p.ReadOnly: // its host copy would take a range that was backed anew for the old one
+	case p.ReadOnly: // its saved copy could not tell a range that was backed again from the old one
 		return fmt.Errorf("%w: a read-only pool cannot have an elastic buffer", fault.ErrUnsupported)
 	case !p.Awake():
 		return fault.ErrAsleep
@@ -84,7 +84,8 @@ func canServe(p *heap.Pool) error {
 	return nil
 }
 
-// Of returns the elastic buffer that a live buffer is.
+// Of returns the elastic buffer whose Whole is the given live buffer. It fails if that buffer is
+// not elastic.
 func Of(whole heap.Buffer) (e Buffer, err error) {
 	err = whole.With(func(c *heap.Cache, i blocks.Index) error {
 		e.whole = c.Buffer(i)
@@ -131,7 +132,7 @@ func (e Buffer) Grow(s heap.Stream, size int64) error {
 	return e.Back(s, 0, size)
 }
 
-// Back gives memory to a range, for the later work of s.
+// Back gives memory to a range of the buffer. Work that is queued on s from now on may use the range.
 func (e Buffer) Back(s heap.Stream, offset, size int64) error {
 	run, err := e.run(offset, size)
 	if err = cmp.Or(err, s.Running("back an elastic buffer")); err != nil {
@@ -154,7 +155,9 @@ func (e Buffer) Back(s heap.Stream, offset, size int64) error {
 
 func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, tight bool) error {
 	b := e.backing
-	if err := e.whole.Check(); err != nil { // the heap's lock may have been dropped, as for the next check
+	// The heap's lock may have been dropped since the last try, so the buffer may have been freed,
+	// or its pool put to sleep.
+	if err := e.whole.Check(); err != nil {
 		return err
 	}
 	if !b.pool.Awake() {
@@ -172,18 +175,21 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	} else if b.missing(run) > b.pool.Supply(true).Spare() {
 		st.Sweep()
 	}
-	// A free takes no heap's lock, so one may have come before that sweep, and closed the range.
+	// Free does not take the heap's lock. So the buffer may have been freed before the sweep, which
+	// has then closed its range.
 	if err := cmp.Or(e.whole.Check(), heap.SpareWork(st, b.missing(run))); err != nil {
 		return err
 	}
 	for _, fence := range b.workIn(run) {
-		if b.undeclared != nil && fence.Line.IsWhole() { // undeclared uses of one buffer are the program's to order
+		if b.undeclared != nil && fence.Line.IsWhole() { // the program itself orders one buffer's undeclared uses
 			fence = b.undeclared.Now()
 		}
 		if fence.Precedes(line) {
 			continue
 		}
-		if fence.NeedsWholeDevice() { // a context event could break a capture, and an old driver has none
+		// Wait on the host. A wait on the device would need a context event, which could break a
+		// capture, and which an old driver lacks.
+		if fence.NeedsWholeDevice() {
 			if err := st.Await(context.Background(), fence); err != nil {
 				return err
 			}
@@ -193,11 +199,12 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 			return err
 		}
 	}
-	// The cache's lock is not held meanwhile, so that a free or a use need not wait for the driver.
+	// Map without the cache's lock, so that a free or a use need not wait for the driver.
 	if err := b.mapMissing(run); err != nil {
 		return err
 	}
-	return e.whole.With(func(c *heap.Cache, i blocks.Index) error { // if it was freed just now, the new pages go with the rest
+	// If the buffer was freed just now, the new pages are released with its other pages.
+	return e.whole.With(func(c *heap.Cache, i blocks.Index) error {
 		b.cancelLeaving(run)
 		for _, fresh := range b.addresses.Owned().Gaps(run) {
 			c.Occupy(i, fresh)
@@ -207,15 +214,15 @@ func (e Buffer) tryBack(st *heap.State, line *timeline.Timeline, run pages.Run, 
 	})
 }
 
-// poison fills newly backed units, if that is asked for. They are backed whether or not
-// the fill can be queued.
+// poison fills newly backed units with [heap.Poison], if poisoning is on. It ignores a failure to
+// queue the fill, since the units are backed anyway.
 func poison(h *heap.Heap, line *timeline.Timeline, addresses *pages.Range, run pages.Run) {
 	if span := addresses.Span(run); h.Poisons() && !line.Undeclared {
 		_ = line.Enqueue(func() error { return h.Device.Driver.MemsetD8Async(span.Addr, heap.Poison, span.Size, line.Raw) })
 	}
 }
 
-// GiveBack takes the memory from a range, once the work queued so far has finished.
+// GiveBack releases the memory of a range of the buffer, once the work queued so far has finished.
 func (e Buffer) GiveBack(offset, size int64) error {
 	run, err := e.run(offset, size)
 	if err != nil {
@@ -233,7 +240,7 @@ func (e Buffer) GiveBack(offset, size int64) error {
 				c.Vacate(i, owned)
 			}
 			c.AllWork(&work)
-			c.List() // so that sweeps come back for what cannot go yet
+			c.List() // so that later sweeps release the pages that are still busy
 			return nil
 		})
 		if err != nil || len(leaving) == 0 {

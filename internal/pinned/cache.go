@@ -26,9 +26,9 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A buffer keeps its whole region pinned, so it may only lie in a region of like size. Each
-// doubling of size is a tier with an arena of its own. In the first, buffers share regions
-// of one huge page. In the others, a region has room for just one.
+// A live buffer keeps its whole region pinned, so a buffer may lie only in a region of similar size. Sizes
+// are divided into tiers, one for each doubling, and each tier has its own arena. In the first tier,
+// buffers share regions of one huge page. In the others, a region has room for just one buffer.
 const tiers = 21
 
 func tierOf(size int64) int { return bits.Len64(uint64(size-1) / hugePage) }
@@ -99,7 +99,7 @@ func (p *Cache) reuse(request arena.Request) (b heap.Buffer) {
 	}
 	roomy := false
 	c.Exclusive(func() {
-		// Polling costs more than a hit, so a little may stay pending.
+		// Polling pending blocks costs more than a hit, so skip it while few bytes are pending.
 		if pending, _ := c.Parked(); pending < 32<<10 {
 			b = c.Hit(request)
 		}
@@ -109,7 +109,8 @@ func (p *Cache) reuse(request arena.Request) (b heap.Buffer) {
 		}
 		roomy = tier > 0 && b.Size() > 0 && c.FreeAfter(b.Record()) >= hugePage
 	})
-	// What a buffer leaves of its region is idle, and no trim can release it.
+	// The part of a region that the buffer does not use is idle, and no trim can release it. So
+	// refuse the block if such memory would exceed the cap.
 	if roomy && p.survey(true).stranded() > p.keep.Load() {
 		b.Discard()
 		return heap.Buffer{}
@@ -126,8 +127,8 @@ func (p *Cache) each(f func(*heap.Cache)) {
 	}
 }
 
-// usage is the cache's bytes. Those that are neither live nor parked are idle, and those
-// of the idle ones that fill whole regions are loose.
+// usage sums up the cache's bytes. Idle bytes are neither live nor parked. They are loose if their
+// whole region is idle, so that it can be unpinned, and stranded otherwise.
 type usage struct {
 	reserved, live, parked, loose int64
 	pending                       bool
@@ -136,7 +137,8 @@ type usage struct {
 func (u usage) idle() int64     { return u.reserved - u.live - u.parked }
 func (u usage) stranded() int64 { return u.idle() - u.loose }
 
-// survey counts the bytes. A thorough one first looks for finished work, and counts loose bytes too.
+// survey counts the cache's bytes. Only if thorough is true does it poll for finished work first,
+// and count the loose bytes.
 func (p *Cache) survey(thorough bool) (u usage) {
 	p.each(func(c *heap.Cache) {
 		if thorough {
@@ -152,8 +154,8 @@ func (p *Cache) survey(thorough bool) (u usage) {
 	return u
 }
 
-// begin admits a call that pins or unpins, unless the allocator cannot be used. The
-// call ends with inDriver.Done.
+// begin registers a call that will pin or unpin, or fails if the allocator cannot be used. After a
+// success the caller must call inDriver.Done.
 func (p *Cache) begin() error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -249,8 +251,8 @@ func (p *Cache) trim(keep int64) (released int64) {
 	return released
 }
 
-// overCap reports whether something can be released now, or may be once pending
-// work has finished.
+// overCap reports whether the cache is over its cap, with memory that a trim can release now or
+// once pending work has finished.
 func (p *Cache) overCap() bool {
 	if u := p.survey(false); u.reserved-u.live <= p.keep.Load() {
 		return false
@@ -259,9 +261,9 @@ func (p *Cache) overCap() bool {
 	return u.pending || u.loose > 0 && u.idle() > p.keep.Load()
 }
 
-// Freed implements [heap.FreeObserver]. It keeps the idle memory within its cap. Unpinning waits for the
-// device, which a Free must not do, so a goroutine does it. That polls, since
-// waiting for one stuck copy would let the other frees pile up.
+// Freed implements [heap.FreeObserver]. It keeps the idle memory within its cap. Unpinning waits
+// for the device, which a Free must not do, so a goroutine does it. The goroutine polls, because
+// blocking on one stuck copy would let other freed memory pile up.
 func (p *Cache) Freed() {
 	const nap = 2 * time.Millisecond
 	if p.trimming.Load() || p.heap.Err() != nil || !p.overCap() || p.trimming.Swap(true) {
@@ -329,8 +331,8 @@ func (p *Cache) Locate(addr cuda.DevicePtr, found func(*heap.Cache, blocks.Index
 	p.index.Locate(addr, found)
 }
 
-// SetStacks takes the stack of one allocation in every, or of none. The history is of
-// device memory alone.
+// SetStacks records the call stacks of a sample of allocations: one in ten if every is 10, and none
+// if it is 0. No events are recorded, because the history covers device memory only.
 func (p *Cache) SetStacks(every int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -338,9 +340,9 @@ func (p *Cache) SetStacks(every int) {
 	p.each(func(c *heap.Cache) { c.Watch(nil, every) })
 }
 
-// AwaitCallers waits for the calls that were in the driver when the heap was shut.
+// AwaitCallers waits for the calls that were pinning or unpinning when the heap was shut.
 func (p *Cache) AwaitCallers() {
-	_ = p.begin() // it fails, but only after every call that was admitted has been counted
+	_ = p.begin() // fails, but taking mu ensures that every admitted call is counted in inDriver
 	p.inDriver.Wait()
 }
 

@@ -20,20 +20,21 @@ import (
 	"github.com/gpumem/gpumem/snapshot"
 )
 
-// A Registration is the user's own memory while it is pinned. It is the one buffer of an
-// arena of its own, so streams and graphs note their uses of it as of any other.
+// A Registration is memory of the user's that we have pinned in place. It is the only buffer in its
+// own arena, so its uses by streams and graphs are tracked like those of any other buffer.
 type Registration struct {
 	owner *Cache
 	start *byte
 	// span is the memory, widened to whole granules as an arena needs.
 	span     segments.Span
-	unmoving *runtime.Pinner // for memory of Go's heap
+	unmoving *runtime.Pinner // keeps the memory in place, if it is on Go's heap
 	whole    heap.Buffer
-	view     Buffer // what the user gave
+	view     Buffer // exactly the bytes that the user gave
 }
 
-// pinners keeps Go's memory alive while the driver has it, even if its allocator is dropped
-// with no Close. The runtime would panic at a Pinner that is collected in use.
+// pinners holds every Pinner in use, which keeps Go memory alive while the driver has it
+// registered, even if its allocator is dropped without Close. Go's runtime panics if it collects a
+// Pinner that still pins memory.
 var pinners sync.Map
 
 // Register pins memory that stays the user's.
@@ -158,7 +159,7 @@ func (r *Registration) Unpin(ctx context.Context) error {
 		err = work.Wait(ctx)
 	}
 	if err == nil {
-		_, err = r.users(true) // the driver waits for any that came meanwhile
+		_, err = r.users(true) // unregistering waits for any work queued meanwhile
 	}
 	if err != nil {
 		return err
@@ -170,13 +171,14 @@ func (r *Registration) Unpin(ctx context.Context) error {
 	return p.heap.Device.Failure()
 }
 
-// users returns fences after the work that uses the memory. If last, it refuses later uses.
+// users returns fences after the work that uses the memory. If last is true, it also makes any
+// later use fail.
 func (r *Registration) users(last bool) (work timeline.Fences, err error) {
 	p := r.owner
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	err = r.whole.With(func(c *heap.Cache, i blocks.Index) error {
-		if c.Held(i) || p.heap.Device.Capturing() { // we have yet to read an open capture's nodes
+		if c.Held(i) || p.heap.Device.Capturing() { // an open capture's nodes are unread, and may use it
 			return fmt.Errorf("%w: a graph uses the memory, or a capture is open", fault.ErrBusy)
 		}
 		c.OtherWork(&work, nil)

@@ -7,28 +7,30 @@ import (
 	"github.com/gpumem/gpumem/internal/stream/timeline"
 )
 
-// An Exchanger is the heap's part in exchanging pages.
+// An Exchanger is what the heap provides so that large free pages can be exchanged for small ones.
 //
-// Pages that were made while there was plenty of room strand too much once there is
-// little. A new mapping calls the driver anyway, so it is the time to exchange the free
-// pages that go into it for small ones. That never waits for the device, and a workload
-// that repeats soon stops doing it.
+// Large pages that were made while there was plenty of room strand too much memory once there is
+// little. A new stitched mapping calls the driver anyway, so that is when the free pages that go
+// into it are replaced with pages of one unit. The exchange never waits for the device, and a
+// workload that repeats soon needs no more exchanges.
 type Exchanger interface {
-	// NearlyFull reports whether memory is that short, with so many bytes of pages idle.
+	// NearlyFull reports whether memory is short enough to exchange pages, given the bytes of the
+	// pages that are idle.
 	NearlyFull(idle int64) bool
-	// Evict takes pages out of the range and all mappings, and gives them to the source.
+	// Evict unmaps pages from the range and from all mappings, and returns them to the job's Source.
 	Evict([]pages.Binding)
 }
 
 func isFine(b pages.Binding) bool { return b.Page.Size == unit }
 
-// mayExchange reports whether the job may replace free pages. That takes a source of new ones, and
-// no graph that may use even free memory.
+// mayExchange reports whether the job may replace free pages. That takes a source of new pages. It
+// is ruled out if a graph may use the free memory, though a tight job disregards anchoring graphs.
 func (r *Region) mayExchange(j *Job) bool {
 	return j.Exchanger != nil && j.Source != nil && !r.Permanent.Load() && (j.Tight || !j.Arena.Anchored())
 }
 
-// exchangeable returns the plan's pages that should be exchanged, and can be now.
+// exchangeable returns the plan's large pages whose work has finished, if memory is short enough to
+// exchange them.
 func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 	if !r.mayExchange(j) {
 		return nil
@@ -43,9 +45,9 @@ func (r *Region) exchangeable(j *Job, p plan) []pages.Binding {
 	return slices.DeleteFunc(r.finished(j, units, true), isFine)
 }
 
-// finished returns the pages that lie in some free units, and that no
-// unfinished work may use. It removes the busy units from the set. If memory is short, it asks for
-// the end of work that would not be seen to end otherwise.
+// finished returns the pages within a set of free units that no unfinished work may use. It removes
+// the busy units from the set. If short is true, it records a context event for work that only a
+// wait for the whole device could show to have finished.
 func (r *Region) finished(j *Job, units pages.Units, short bool) []pages.Binding {
 	unfinished := timeline.Poller{} // so that the driver is asked about few of the holes
 	for i, hole := range r.free.holes {
@@ -64,8 +66,8 @@ func (r *Region) finished(j *Job, units pages.Units, short bool) []pages.Binding
 	return r.Range.Bindings(units)
 }
 
-// exchange puts pages of one unit in the place of free ones. If that fails, the memory
-// is gone, from the arena too.
+// exchange replaces large free pages with pages of one unit. If the new pages cannot be made, the
+// old ones are gone all the same, and their units leave the arena.
 func (r *Region) exchange(j *Job, large []pages.Binding) error {
 	units := pages.Covered(large)
 	j.Exchanger.Evict(large)

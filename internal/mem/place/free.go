@@ -14,7 +14,7 @@ const unit = pages.UnitSize
 // position returns how many bytes into its range a unit starts.
 func position(at int) int64 { return int64(at) * unit }
 
-// A stretch is bytes of a range, by their positions in it.
+// A stretch is a span of bytes, given as offsets from the start of a range.
 type stretch struct{ start, end int64 }
 
 func stretchOf(run pages.Run) stretch { return stretch{position(run.Start), position(run.End)} }
@@ -31,14 +31,14 @@ func (s stretch) outer() pages.Run {
 	return pages.Run{Start: int(s.start / unit), End: pages.UnitsFor(s.end)}
 }
 
-// A miss must not slow down as holes pile up. It looks only at holes of leastHole bytes
-// or more and, unless it is tight, at about enough of them.
+// A miss must not slow down as holes pile up. So it ignores holes smaller than leastHole bytes and,
+// unless the job is tight, may stop once it has seen enough holes.
 const (
 	leastHole = 256 << 10
 	enough    = 128
 )
 
-// A search counts what a miss has seen of the free memory.
+// A search counts the free runs that a miss has looked at, to decide when to stop.
 type search struct {
 	seen, pageless int
 	inPages        int64 // bytes of whole pages
@@ -53,7 +53,8 @@ func (s *search) count(r *pages.Range, free pages.Run) {
 	}
 }
 
-// done reports whether the search has found pages enough for the job, or is unlikely to.
+// done reports whether the search can stop: it has found enough whole pages for the job, or is
+// unlikely to.
 func (s *search) done(j *Job) bool {
 	return !j.Tight && s.seen >= enough && (s.inPages >= j.Size() || s.pageless >= enough)
 }
@@ -61,21 +62,22 @@ func (s *search) done(j *Job) bool {
 // freeMap is the memory that a job can have with no driver call: units that nobody
 // owns, and the holes of its own arena.
 type freeMap struct {
-	units pages.Units     // those that are wholly free
-	fine  pages.Units     // those of units that are a whole page, as of the last look
-	pages []pages.Binding // those that are wholly in units, as of the last look
+	units pages.Units     // the units that are wholly free
+	fine  pages.Units     // the free units whose page is one unit long, as of the last placeSmall
+	pages []pages.Binding // the pages that are wholly free, as of the last freeIntact
 	edges []edge          // one for the start of each unit
-	// holes are those of the arena that have been looked at, and places says where each is.
+	// holes are the arena's holes that addHoles has added, and places[i] is where holes[i] lies in
+	// the range.
 	holes  []arena.Hole
 	places []stretch
-	runs   []pages.Run // of units, as far as listRuns has looked
+	runs   []pages.Run // the runs of free units that listRuns has found
 }
 
 // An edge is the free bytes just below and just above the boundary between two units,
 // where those units are partly in use.
 type edge struct{ below, above int32 }
 
-// reset starts again with the unowned units alone.
+// reset empties the map, and then adds the unowned units that the job may use.
 func (f *freeMap) reset(r *pages.Range, j *Job) {
 	for _, place := range f.places {
 		inner := place.inner()
@@ -105,7 +107,7 @@ func (f *freeMap) reset(r *pages.Range, j *Job) {
 
 // addHoles adds the arena's holes of a class, largest first.
 func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
-	// A unit holds blocks of one class, so the other class can use only whole ones.
+	// A unit holds blocks of only one class, so a job of another class can use only a hole's whole units.
 	withEdges, least := class == blocks.Large && j.Class() == blocks.Large || class == blocks.Host, int64(unit)
 	if withEdges {
 		least = leastHole
@@ -127,7 +129,7 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 		if inner.Len() < 0 {
 			continue // it touches neither end of its unit
 		}
-		if class != j.Class() && j.Arena.OwnsPagesOf != nil { // a page of two classes could never leave
+		if class != j.Class() && j.Arena.OwnsPagesOf != nil { // take whole pages: a page with two classes could never leave the arena
 			inner = r.Inner(inner)
 			if inner.Len() <= 0 {
 				continue
@@ -143,10 +145,11 @@ func (f *freeMap) addHoles(r *pages.Range, j *Job, class blocks.Class) {
 	}
 }
 
-// listRuns lists the runs of free units: the first ones, and after those the long ones.
+// listRuns fills in runs. It lists runs of any length until the search is done, and then searches
+// the rest of the range for long runs only.
 func (f *freeMap) listRuns(r *pages.Range, j *Job) {
 	f.runs = f.runs[:0]
-	listed := 0 // the unit up to which they have been
+	listed := 0 // the unit up to which runs have been listed
 	for _, least := range [...]int{1, pages.UsualPageSize / unit} {
 		var found search
 		for run := range f.units.LongRuns(least) {
@@ -173,8 +176,8 @@ func (f *freeMap) above(at int) int64 {
 	return position(end) - position(at) + int64(f.edges[end].above)
 }
 
-// holesUnder returns the holes in which pieces start, in order of address. The map is of no
-// more use afterwards.
+// holesUnder returns the holes in which pieces start, in address order. It overwrites the map,
+// which must be reset before its next use.
 func (f *freeMap) holesUnder(pieces []stretch) []arena.Hole {
 	starts, under := f.units[:0], f.holes[:0]
 	for _, piece := range pieces {
@@ -190,7 +193,8 @@ func (f *freeMap) holesUnder(pieces []stretch) []arena.Hole {
 	return under
 }
 
-// bestFit returns where the job lies at the start of the shortest free stretch that holds it.
+// bestFit finds the shortest free stretch that can hold the job, and returns where the job would
+// lie at its start.
 func (f *freeMap) bestFit(j *Job) (best stretch, found bool) {
 	shortest, seen := int64(0), 0
 	for run := range f.units.LongRuns(max(1, pages.UnitsFor(j.Size())-2)) { // each edge is less than a unit

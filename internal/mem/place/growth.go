@@ -9,19 +9,19 @@ import (
 
 // An extension is a way to serve a job in one piece, by adding pages.
 type extension struct {
-	// fit is where the job lies. If it is empty, the job uses no free memory and can go
-	// to any vacant units, so only the length of growth counts.
+	// fit is where the job will lie, and growth is the units that get new pages. If fit is empty, the job
+	// uses no free memory and can go to any vacant units, so only the length of growth matters.
 	fit    stretch
 	growth pages.Run
 }
 
-// unitsToAdd returns the growth for a job that lacks so many bytes.
+// unitsToAdd returns how many units to grow by when the job is short of lack bytes.
 func (j *Job) unitsToAdd(lack int64) int {
 	return pages.UnitsFor(pages.RoundUp(max(lack, 0), j.Step))
 }
 
-// extension returns the way with the least growth: new pages that lengthen a free
-// stretch, or that join two.
+// extension returns the extension that needs the least growth. Its new pages lengthen a free
+// stretch, or join two free stretches.
 func (r *Region) extension(j *Job) (best extension) {
 	best.growth.End = j.unitsToAdd(j.Size())
 	consider := func(at int) {
@@ -64,8 +64,8 @@ func (r *Region) growInPlace(j *Job, e extension) (arena.Ref, error) {
 	return r.fromUnit(j, growth.Start, growth)
 }
 
-// back gives new pages to a run. They end where the run does, so when the buffer that
-// they were made for is freed, they are free too.
+// back maps new pages under a run. The last page ends where the run does, so freeing the buffer for
+// which the range grew frees whole pages.
 func (r *Region) back(j *Job, run pages.Run) ([]pages.Binding, error) {
 	if run.Len() == 0 {
 		return nil, nil

@@ -10,18 +10,25 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// A program that trims after each step maps all of the step's memory again, so it needs large pages
-// even where there is no room for what they would strand. It gets intact pages, each of which is
-// wholly free or wholly under one buffer, and so strands nothing. Their free blocks are of a class
-// that no hit looks in, so each use is a miss. When memory is short, the heap waits for their work
-// and releases them, as it does any idle page. If it may not wait, it makes them ordinary pages.
+// A program that trims after each step has to map all of the next step's memory again. It needs
+// large pages to do that quickly, even when there is no room for the memory that large pages would
+// strand. So it gets intact pages. An intact page is either wholly free or wholly under one buffer,
+// and so strands nothing.
+//
+// No cache hit finds the free blocks on intact pages, so each use of them is a miss. When memory is
+// short, the heap waits for their work and releases them, like any idle page. If it may not wait,
+// it turns them into ordinary pages.
 
-// RegrownPageSize is the size of page in which a range grows back after a trim.
+// RegrownPageSize is the size of the pages with which a range grows back after a trim.
 const RegrownPageSize = pages.MaxPageSize
 
-// mayUseIntact reports whether intact pages exist or can be made, and suit the job. They save a job of
-// one unit nothing. An annex's buffers may have to come back at chosen addresses, an arena that owns whole
-// pages pays for all of them, and nobody may wait for a stream of collectives to let go of any.
+// mayUseIntact reports whether intact pages exist or can be made, and suit the job. They do not suit:
+//
+//   - a job of one unit, for which they save no driver call;
+//   - an annex, whose buffers may have to be allocated again at given addresses;
+//   - an arena that owns whole pages, whose pool would pay for all of each page;
+//   - a stream that runs or waits for a collective, because nobody may wait for that stream in
+//     order to release the pages.
 func (r *Region) mayUseIntact(j *Job) bool {
 	if j.IntactSource == nil && len(r.Range.Intact()) == 0 {
 		return false
@@ -29,7 +36,8 @@ func (r *Region) mayUseIntact(j *Job) bool {
 	return j.Size() > unit && !r.isAnnex && j.Arena.OwnsPagesOf == nil && !j.Arena.Line().Now().Collective()
 }
 
-// retireIntact releases the free intact pages whose work has finished, once the trims have stopped and hits matter again.
+// retireIntact releases the free intact pages whose work has finished. It is called once the
+// program has stopped trimming, when cache hits matter more than quick growth.
 func (r *Region) retireIntact(ordinary *Job) {
 	j := *ordinary
 	if j.intact = true; r.mayExchange(&j) && len(r.freeIntact(&j)) > 0 {
@@ -75,14 +83,15 @@ func (r *Region) placeIntact(ordinary *Job) (arena.Ref, error) {
 	return r.stitchAnew(&j, p)
 }
 
-// mayRoundUp reports whether there is room for the job's tail, which is the rest of its last unit. On an intact
-// page no other buffer can use that, so a buffer of just over one unit takes twice its size.
+// mayRoundUp reports whether there is room to waste the job's tail, which is the rest of its last
+// unit. On an intact page no other buffer can use the tail, so a buffer of just over one unit takes
+// twice its size.
 func (r *Region) mayRoundUp(j *Job) bool {
 	tail := pages.RoundUp(j.Size(), unit) - j.Size()
 	return tail == 0 || j.Arena.Account.Limit() == 0 && r.Range.Tails()+tail <= j.MaxTails
 }
 
-// freeIntact maps the free memory for an intact job, and returns its pages in order.
+// freeIntact fills the free map with the free intact memory, and returns its pages in address order.
 func (r *Region) freeIntact(j *Job) []pages.Binding {
 	r.free.reset(r.Range, j)
 	r.free.addHoles(r.Range, j, blocks.Intact)
@@ -93,7 +102,8 @@ func (r *Region) freeIntact(j *Job) []pages.Binding {
 	return r.free.pages
 }
 
-// planIntact makes up so many units from the largest free pages that fit, and from growth.
+// planIntact plans a buffer of the given number of units. It uses the largest free pages that fit,
+// and grows by the rest.
 func planIntact(free []pages.Binding, units int) plan {
 	slices.SortStableFunc(free, func(a, b pages.Binding) int { return cmp.Compare(b.Page.Size, a.Page.Size) })
 	p := plan{growth: units}

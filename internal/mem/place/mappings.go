@@ -11,11 +11,12 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// A mapping is two or more runs of whole pages, side by side at an alias.
+// A mapping is two or more runs of whole pages, mapped side by side at a second address.
 //
-// Every buffer there crosses the seam between the first run and the second. So there is
-// one at a time, and whichever has used a page has also used all from there to the seam.
-// What the buffer does not use may meanwhile be anybody's.
+// The boundary between the first run and the second is the seam, and every buffer in the mapping
+// must cross it. So a mapping holds one buffer at a time, and a buffer that uses a page also uses
+// all pages between that page and the seam. Other buffers may meanwhile use the rest of the
+// mapping's pages, at other addresses.
 type mapping struct {
 	arena.Alias
 	runs     []pages.Run
@@ -27,8 +28,9 @@ type Mappings struct {
 	Range     *pages.Range
 	Addresses pages.Addresses
 	index     *segments.Index[arena.Owner]
-	// Permanent keeps every mapping and page, as a graph's addresses need. It may be set
-	// with no lock, before the buffers that need it are freed.
+	// Permanent forbids dropping a mapping or exchanging a page, because a graph may use the
+	// addresses of freed buffers. It may be set with no lock, as long as that happens before those
+	// buffers are freed.
 	Permanent atomic.Bool
 	// Made counts the mappings ever made.
 	Made int64
@@ -36,11 +38,11 @@ type Mappings struct {
 	mappings []*mapping // oldest first
 	units    int        // in all mappings
 	clock    uint64
-	leaving  pages.Units // empty between calls of Forget, which reuses it
+	leaving  pages.Units // a scratch set for Forget, empty between calls
 }
 
-// The bounds on kept mappings. Each mapped page costs host memory in the driver and
-// room in the page tables, and each mapping a few nanoseconds on every miss.
+// The bounds on the mappings that are kept. Each mapped page costs host memory in the driver and
+// room in the page tables. Each mapping adds a few nanoseconds to every miss.
 const (
 	maxMappings = 1024
 	maxUnits    = 512 << 30 / unit
@@ -49,8 +51,8 @@ const (
 // Len returns the number of mappings.
 func (s *Mappings) Len() int { return len(s.mappings) }
 
-// find returns the oldest mapping in which the job fits, and where it starts there, or
-// nil. A workload that repeats thus repeats its choices, and soon needs no new one.
+// find returns the oldest mapping in which the job fits, and the job's offset there, or nil. Taking the
+// oldest makes a workload that repeats make the same choices each time, so it soon needs no new mapping.
 func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 	size := j.Size()
 	for _, m := range s.mappings {
@@ -67,7 +69,8 @@ func (s *Mappings) find(free *freeMap, j *Job) (_ *mapping, offset int64) {
 	return nil, 0
 }
 
-// findWhole returns the oldest mapping that has just so many units, all of them free, or nil.
+// findWhole returns the oldest mapping that has exactly the given number of units, all of them
+// free, or nil.
 func (s *Mappings) findWhole(free *freeMap, units int) *mapping {
 	isTaken := func(run pages.Run) bool { return free.units.Count(run) < run.Len() }
 	for _, m := range s.mappings {
@@ -97,13 +100,13 @@ func (m *mapping) freeUpTo(free *freeMap, offset int64) bool {
 	return true
 }
 
-// makeRoom drops the least recently used idle mappings until one of n units is
-// within the bounds, and reports whether it may be added.
+// makeRoom drops idle mappings, least recently used first, until a new mapping of n units is within
+// the bounds. It reports whether the new mapping may be added.
 func (s *Mappings) makeRoom(n int) bool {
 	poller := timeline.Poller{}
 	for !s.Permanent.Load() && (len(s.mappings) >= maxMappings || s.units+n > maxUnits) {
 		oldest := s.oldest(func(m *mapping) bool { return m.Idle(poller) })
-		if s.Permanent.Load() { // it was set just now, and oldest may have been freed since
+		if s.Permanent.Load() { // set just now, so a graph may use the buffer last freed in oldest
 			break
 		}
 		if oldest == nil {
@@ -124,9 +127,9 @@ func (s *Mappings) oldest(accept func(*mapping) bool) (oldest *mapping) {
 	return oldest
 }
 
-// askWholeDevice records a context event if the oldest mappings wait for the whole device, and
-// reports whether they do. One event makes hundreds of them idle. Nobody waits for it: the
-// bounds give way until it has passed.
+// askWholeDevice reports whether any mapping is busy until the whole device's work is known to have
+// finished. If so, it records a context event, which can make hundreds of mappings idle at once. Nobody
+// waits for the event. Instead makeRoom exceeds the bounds by up to half until the event has passed.
 func (s *Mappings) askWholeDevice() bool {
 	m := s.oldest(func(m *mapping) bool {
 		past, freed := m.Past()
@@ -136,7 +139,7 @@ func (s *Mappings) askWholeDevice() bool {
 		return false
 	}
 	past, _ := m.Past()
-	_ = past.Insist() // during a capture, a later miss asks again
+	_ = past.Insist() // this fails during a capture, and a later miss tries again
 	return true
 }
 
@@ -165,9 +168,9 @@ func sizeOf(runs []pages.Run) (size int64) {
 	return size
 }
 
-// Forget takes out of the mappings some whole pages whose work has finished, along with
-// all that lies beyond them as seen from the seam. That needs no fence of its own:
-// whatever used a page beyond them used them too.
+// Forget removes from every mapping some whole pages whose work has finished. It also removes the
+// parts of a mapping that lie farther from the seam than those pages. These parts need no fence of
+// their own, because any buffer that used them also used the removed pages.
 func (s *Mappings) Forget(bindings []pages.Binding) {
 	if len(s.mappings) == 0 {
 		return

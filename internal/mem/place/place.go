@@ -1,6 +1,9 @@
-// Package place decides where in a range a request goes when its arena has no
-// block for it. In order of preference: free memory that is in one piece; scattered
-// free pages, stitched together at a second address; and only then new pages.
+// Package place decides where a request goes in a range of addresses, when its arena has no free
+// block that fits. In order of preference, the request gets:
+//
+//   - free memory that is in one piece;
+//   - scattered free pages, which are stitched: mapped side by side at a second address;
+//   - new pages.
 //
 // The caller holds the heap's lock and the arena's.
 package place
@@ -18,7 +21,8 @@ import (
 // ErrMustGrow means that the request needs new pages and was allowed none.
 var ErrMustGrow = errors.New("no room without growth")
 
-// Region is a range and the mappings over it.
+// Region places requests in one range. It keeps the stitched mappings over that range, and chooses
+// the sizes of new pages.
 type Region struct {
 	Mappings
 	sizer   pageSizer
@@ -30,21 +34,23 @@ type Region struct {
 	spans  []segments.Span
 }
 
-// Init makes the zero Region ready. Its mappings take their addresses from addresses, and go in index.
+// Init prepares a zero Region to place requests in the range over. Its stitched mappings take their
+// addresses from addresses, and are entered in index.
 func (r *Region) Init(over *pages.Range, addresses pages.Addresses, index *segments.Index[arena.Owner]) {
 	r.Range, r.Addresses, r.index, r.free = over, addresses, index, new(freeMap)
 }
 
-// Annex returns a region over the same range, with mappings of its own. The two share their
-// map of free memory, which is as long as the range.
+// Annex returns a second region over the same range, with separate mappings. It is for a pool that
+// must keep its mappings longer than other pools do. The two regions share one freeMap, since that
+// takes memory in proportion to the range.
 func (r *Region) Annex() *Region {
 	return &Region{Mappings: Mappings{Range: r.Range, Addresses: r.Addresses, index: r.index}, free: r.free, isAnnex: true}
 }
 
-// ForgetGrowth makes new pages start small again.
+// ForgetGrowth resets the history from which page sizes are chosen, so that new pages start small again.
 func (r *Region) ForgetGrowth() { r.sizer = pageSizer{} }
 
-// Job is a request and the means that it may use.
+// Job is a request, with the arena that it is for and the ways in which it may be served.
 type Job struct {
 	arena.Request
 	Arena *arena.Arena
@@ -52,21 +58,23 @@ type Job struct {
 	Source pages.Source
 	// Step, if set, is a power of two to which growth is rounded up, unless the job is tight.
 	Step int64
-	// Tight asks for as little memory as possible, even if that takes more driver calls.
+	// Tight means that memory is short: use as little as possible, even if that takes more driver calls.
 	Tight bool
-	// OwnOnly leaves unowned memory alone.
+	// OwnOnly keeps the job from using idle memory that the arena does not own.
 	OwnOnly bool
 	// Exchanger, if set, lets free pages be exchanged for small ones from Source.
 	Exchanger Exchanger
 	// Regrowing says that the range is growing back after a trim, and will soon be trimmed again.
 	Regrowing bool
-	// IntactSource, if set, gives large pages where Source has no room for them.
+	// IntactSource, if set, gives large intact pages when there is too little room for Source to
+	// give large pages: see intact.go.
 	IntactSource pages.Source
-	// MaxTails bounds what all buffers on intact pages may lose by being rounded up to whole units.
+	// MaxTails bounds the total bytes that buffers on intact pages may waste by being rounded up to
+	// whole units.
 	MaxTails int64
 
-	intact     bool  // it is being tried on intact pages
-	mostOnHost int64 // if not 0, it may lie on both device and host pages, with at most so many bytes on the latter
+	intact     bool  // whether this attempt is on intact pages
+	mostOnHost int64 // if not 0, the job may span device and host pages, with at most this many bytes on the host
 }
 
 // Class returns the class of the memory that the job is to lie on.
@@ -78,25 +86,27 @@ func (j *Job) Class() blocks.Class {
 }
 
 const (
-	// Each use of a stitched buffer is a miss. That is not worth it up to this size,
-	// unless the job is tight.
+	// Each allocation of a stitched buffer is a cache miss. That is too slow for a request of up to
+	// this size, unless the job is tight.
 	maxUnstitched = 8 << 20
-	// A new mapping takes time in proportion to its size, so it must save at least one
-	// part in this many of the request, unless the job is tight.
+	// Making a mapping takes time in proportion to its size. So unless the job is tight, a new
+	// mapping must save at least 1/leastSaving of the request.
 	leastSaving = 64
 )
 
-// aligned returns the first position, from one on, at which the job may start.
+// aligned rounds a position up to the job's alignment.
 func (j *Job) aligned(position int64) int64 { return pages.RoundUp(position, max(j.Align, 1)) }
 
-// Place serves a job, or leaves the arena's buffers as they were.
+// Place serves a job. If it fails, the arena's buffers are as they were.
 func (r *Region) Place(job Job) (arena.Ref, error) {
 	if r.mayUseIntact(&job) {
 		if !job.Regrowing {
 			r.retireIntact(&job)
 		}
-		// Pages that stay in use are never seen to finish, so after the trims nothing uses the rest. But with
-		// undeclared uses they finish only at the program's next wait for the device, which may never come.
+		// Once the trims stop, jobs avoid the remaining intact pages: a page that keeps being
+		// reused is never seen to finish its work, and so could never be released. A stream with
+		// undeclared uses goes on using them. Its work is seen to finish only when the program next
+		// waits for the device, which may never happen.
 		if job.Regrowing || job.Arena.Line().Undeclared {
 			return r.placeIntact(&job)
 		}
@@ -111,22 +121,23 @@ func (r *Region) Place(job Job) (arena.Ref, error) {
 	return r.placeOrdinary(&job)
 }
 
-// wouldHoard reports whether a job should stitch its arena's holes before it takes unowned memory, even in one piece.
-// What a stream with undeclared uses takes, it keeps until the program next waits for the device, and other
-// streams must grow meanwhile. Only a job that is large for its arena is worth the mapping.
+// wouldHoard reports whether a job should stitch its arena's own holes rather than take idle
+// memory, even idle memory that is in one piece. A stream with undeclared uses keeps whatever it
+// takes until the program next waits for the device, so other streams would have to grow meanwhile.
+// The extra mapping pays off only if the job is large compared with its arena.
 func (r *Region) wouldHoard(j *Job) bool {
 	const parts = 4
 	return j.Arena.Line().Undeclared && j.Size() > max(maxUnstitched, j.Arena.Size()/parts) && j.Size() <= j.Arena.Size() &&
 		r.Range.IdleBytes() > 0 && !j.OwnOnly && !j.Tight && !r.isAnnex && !j.Arena.SharesPages
 }
 
-// placeOrdinary serves a job from pages that buffers can share.
+// placeOrdinary serves a job from ordinary pages, which several buffers can share, unlike intact pages.
 func (r *Region) placeOrdinary(j *Job) (arena.Ref, error) {
 	r.free.reset(r.Range, j)
 	if !j.OnHost && NeedsFinePage(j.Arena, j.Padded()) {
 		return r.placeSmall(j)
 	}
-	// Taking units from the other class comes second, since it may soon want them back.
+	// Try the job's own class first, since the other class may soon want its units back.
 	for _, class := range [...]blocks.Class{j.Class(), j.Class().Other()} {
 		r.free.addHoles(r.Range, j, class)
 		if fit, ok := r.free.bestFit(j); ok {
@@ -164,7 +175,7 @@ func (r *Region) placeOrdinary(j *Job) (arena.Ref, error) {
 	return r.stitchAnew(j, p)
 }
 
-// prefers reports whether to stitch, or else to grow in one piece.
+// prefers reports whether stitching by plan p is better than growing in one piece by extension e.
 func (j *Job) prefers(p plan, e extension) bool {
 	saved := int64(e.growth.Len()-p.growth) * unit
 	switch {
@@ -176,7 +187,8 @@ func (j *Job) prefers(p plan, e extension) bool {
 	return saved >= j.Size()/leastSaving
 }
 
-// contiguous serves the job from one stretch, after giving pages to the units of growth.
+// contiguous serves the job from one stretch, without stitching. It first maps new pages under
+// growth, which may be empty.
 func (r *Region) contiguous(j *Job, fit stretch, growth pages.Run) (arena.Ref, error) {
 	r.pieces = append(r.pieces[:0], fit)
 	if err := r.admit(j); err != nil {
@@ -199,7 +211,7 @@ func (r *Region) fromUnit(j *Job, at int, growth pages.Run) (arena.Ref, error) {
 	return r.contiguous(j, stretch{position(at), position(at) + j.Size()}, growth)
 }
 
-// claim returns the units that the job's arena must own if a piece is to be its own.
+// claim returns the units that the job's arena must own in order to use a piece.
 func (r *Region) claim(j *Job, piece stretch) pages.Run {
 	if j.Arena.OwnsPagesOf != nil {
 		return r.Range.Outer(piece.outer())
@@ -207,7 +219,7 @@ func (r *Region) claim(j *Job, piece stretch) pages.Run {
 	return piece.outer()
 }
 
-// admit checks that the job's pool may own the pieces.
+// admit checks that the pool's limits allow it to own the units under r.pieces.
 func (r *Region) admit(j *Job) error {
 	if j.Arena.Account.Room() == math.MaxInt64 || j.Arena.SharesPages {
 		return nil
@@ -224,8 +236,8 @@ func (r *Region) admit(j *Job) error {
 	return j.Arena.Account.Admit(int64(units) * unit)
 }
 
-// acquire makes the pieces free memory of the job's arena and class, and reports
-// whether that took any change.
+// acquire turns r.pieces into free memory of the job's arena and class. It reports whether any of
+// that memory had to change owner or class.
 func (r *Region) acquire(j *Job) (changed bool) {
 	type gain struct {
 		run   pages.Run

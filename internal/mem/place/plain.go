@@ -10,13 +10,14 @@ import (
 	"github.com/gpumem/gpumem/segments"
 )
 
-// PlainPiece is the largest plain segment that any request may take. A larger one goes
-// only to a request of like size, since it cannot be shared or released in part.
+// PlainPiece is the largest idle plain segment that a request of any size may take. A plain segment
+// comes from cuMemAlloc, and cannot be divided between arenas or released in part. So a larger one
+// goes only to a request of at least a quarter of its size.
 const PlainPiece = 32 << 20
 
-// PlainClass returns the class that a whole segment takes to serve a request.
-// Small blocks get only the smallest segments, since one of them would keep a
-// larger one for good.
+// PlainClass returns the class that a plain segment gets when it serves a request. Only segments of
+// one unit get class Small, because a single long-lived small block would keep a larger segment
+// from ever being released.
 func PlainClass(segment, request int64) blocks.Class {
 	if segment > pages.UnitSize {
 		return blocks.Large
@@ -24,7 +25,7 @@ func PlainClass(segment, request int64) blocks.Class {
 	return blocks.ClassOf(request)
 }
 
-// IdlePlain is the plain segments that no arena owns, the longest idle first.
+// IdlePlain lists the plain segments that no arena owns, starting with the one that has been idle longest.
 type IdlePlain []segments.Span
 
 // Bytes returns their total size.
@@ -45,7 +46,7 @@ func (idle *IdlePlain) Take(request arena.Request, store *pages.Store, payer *pa
 			best = i
 		}
 	}
-	// What other pools have reserved must still fit once the rest is released.
+	// Other pools' floors must still fit once the other idle segments are released.
 	if best < 0 || store.Admit(all[best].Size-all.Bytes(), payer) != nil {
 		return segments.Span{}, false
 	}
@@ -54,8 +55,8 @@ func (idle *IdlePlain) Take(request arena.Request, store *pages.Store, payer *pa
 	return span, true
 }
 
-// TakeSmallest removes and returns the segment that is the least use to keep, unless it is
-// larger than most. There must be one.
+// TakeSmallest removes and returns the smallest segment, which is the least useful to keep, unless
+// it is larger than most. The list must not be empty.
 func (idle *IdlePlain) TakeSmallest(most int64) (_ segments.Span, ok bool) {
 	span := slices.MinFunc(*idle, func(a, b segments.Span) int { return cmp.Compare(a.Size, b.Size) })
 	if span.Size > most {

@@ -2,42 +2,49 @@ package place
 
 import "github.com/gpumem/gpumem/internal/mem/pages"
 
-// A pageSizer chooses how large new pages may be, from how the range has grown.
+// A pageSizer chooses how large new pages may be, and how far growth is rounded up, from how the
+// range has grown so far. It recognizes three patterns.
 //
-// A large buffer's memory is soon cut up for others, and the gaps between those strand
-// less in small pages. That matters most for the huge temporaries of a program that is starting,
-// whose memory goes to buffers that stay for good, such as an optimizer's state. A program that has
-// run for a while and then grows has met a larger input, and will stitch these pages again for the
-// next one, which is quicker if they are large. So they double with each growth after a calm.
+// Calm. A large buffer's memory is soon cut up for other buffers, and small pages strand less in
+// the gaps between those. That matters most at start-up, when the memory of huge temporaries goes
+// to buffers that stay for good, such as an optimizer's state. So pages start small. A program that
+// grows again after a calm, a long time without growth, has met a larger input. It will stitch the
+// new pages for later inputs too, which is quicker with large pages. So the page size doubles at
+// each growth after a calm.
 //
-// Buffers that keep growing by a little, such as caches that are copied for each token,
-// would fill the range with the smallest pages and need a new mapping each. The sign of
-// this creep is growth with no more buffers than the last time. Growth is then rounded
-// up, to a step that doubles.
+// Creep. Some buffers keep being replaced by slightly larger ones, such as a KV cache that is
+// copied for each token. They would fill the range with the smallest pages, and each would need a
+// new mapping. The sign of creep is growth with no more live buffers than at the last growth.
+// Growth is then rounded up to a step, which doubles as the creep goes on.
 //
-// Buffers of a few MiB that pile up with no free between them, such as a model's weights, would get
-// a page each. Their growth is rounded up too, since the next ones will use the surplus. Those of one unit
-// are left out: only pages of that size can go on to small buffers while their work is unfinished.
+// Pile. Buffers of a few MiB that are allocated with no free between them, such as a model's
+// weights, would each get a page. Their growth is rounded up too, since the next buffers will use
+// the surplus. Buffers of one unit are an exception, because only pages of one unit can pass to
+// small buffers while their work is unfinished.
 type pageSizer struct {
+	// doublings is how often the page size has doubled after a calm.
 	doublings int
-	creeps    int // in a row
+	creeps    int // growths in a row that looked like creep
 	piled     int // growths in a row with no free between them
-	// The arena that grew last, with its counts at that time.
+	// The Serial of the arena that grew last, with its counts of frees and live buffers at that time.
 	arena          uint64
 	frees, buffers int64
 }
 
 const (
-	// A buffer is huge if it is more than one part in so many of the range's memory, and more than maxStep.
+	// A buffer is huge if it is larger than both maxStep and 1/hugeParts of the range's memory.
 	hugeParts = 4
 
 	leastCalmFrees = 32
-	// After freeCreeps, each creep doubles the step of growth, so many times at most.
+	// After freeCreeps creeps in a row, each further creep doubles the step of growth, at most
+	// stepDoublings times.
 	freeCreeps, stepDoublings = 8, 4
 	maxStep                   = unit << stepDoublings
-	// However often pages have doubled, one above maxStep is at most one part in so many of its buffer.
+	// However often the page size has doubled, a page larger than maxStep is at most
+	// 1/pagesInBuffer of its buffer.
 	pagesInBuffer = 16
-	// From leastPile growths on, every second one doubles the step.
+	// A pile's growth is rounded up from its leastPile-th growth on, to a step that doubles at
+	// every second growth.
 	leastPile = 4
 )
 
@@ -54,7 +61,8 @@ func (s *pageSizer) step(j *Job) int64 {
 	return max(j.Step, unit<<max(0, s.creeps-freeCreeps))
 }
 
-// hasSurplus reports whether so many idle bytes are just what rounding has added for the next buffers of a pile.
+// hasSurplus reports whether the range's idle bytes look like the surplus that rounding has added
+// for the next buffers of a pile.
 func (s *pageSizer) hasSurplus(j *Job, idle int64) bool {
 	return !j.Tight && s.hasPile(j) && idle < maxStep
 }
@@ -67,11 +75,12 @@ func (s *pageSizer) piling(j *Job) bool {
 	return j.Arena.Serial == s.arena && j.Arena.Counts().Frees == s.frees
 }
 
-// grow notes a growth of a range whose backed units have pages, and returns the size of its largest page.
+// grow records that the range grows for a job, and returns the largest size for the new pages.
+// backed is the units that have pages already.
 func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 	a := j.Arena
 	buffers, again := a.Counts().Allocs-a.Counts().Frees, a.Serial == s.arena
-	// A calm is long enough to have replaced every live buffer.
+	// It was a calm if there have been enough frees since the last growth to replace every live buffer.
 	if again && a.Counts().Frees-s.frees > buffers+leastCalmFrees && pages.UsualPageSize<<s.doublings < pages.MaxPageSize {
 		s.doublings++
 	}
@@ -89,7 +98,7 @@ func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 	switch {
 	case s.creeps > freeCreeps: // no buffer of this size will come again
 		largest = pages.UsualPageSize
-	case j.Size() <= pages.UsualPageSize: // one page, also for what rounding adds
+	case j.Size() <= pages.UsualPageSize: // one page covers the buffer and any surplus from rounding
 		largest = maxStep
 	case j.Regrowing:
 		largest = max(largest, RegrownPageSize)
@@ -98,7 +107,7 @@ func (s *pageSizer) grow(j *Job, backed pages.Units) int64 {
 	default:
 		largest = min(largest, max(maxStep, pages.RoundUp(j.Size()/pagesInBuffer, unit)))
 	}
-	if a.OwnsPagesOf != nil { // what it strands counts against its own limit
+	if a.OwnsPagesOf != nil { // stranded bytes count against the pool's own limit
 		largest = min(largest, pages.LargestFor(a.Account, a.Account.Bytes()))
 	}
 	return largest

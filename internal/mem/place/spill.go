@@ -10,21 +10,24 @@ import (
 	"github.com/gpumem/gpumem/internal/mem/pages"
 )
 
-// A buffer that spills is stitched from the device's last free pages and from pages in the host's memory. Its mapping
-// is kept like any other, so a step that spills again calls no driver. Once the device has no page left, later
-// buffers lie wholly on the host, where they are placed by the same rules as on the device.
+// When the device is full, a buffer may spill: it is stitched from the device's last free pages and
+// from pages in the host's memory. Its mapping is kept like any other, so a step that spills the
+// same way again makes no driver call. Once the device has no page left, later buffers lie wholly
+// on the host, where they are placed by the same rules as on the device.
 
-// hostSlack is how much more host memory than it needs a buffer may take, if that lets it use a kept mapping.
+// hostSlack is how much extra host memory a buffer may take, if that lets it reuse a kept mapping.
 const hostSlack = 16 << 20
 
-// hostZone returns the unit from which host pages are made. Among the device's pages they would cut long holes in two.
+// hostZone returns the lowest unit at which host pages are mapped. It lies beyond the device's
+// pages, where host pages would cut long holes in two.
 func hostZone(r *pages.Range) int { return pages.UnitsFor(r.FirstExtent().Size) }
 
 // onHost reports whether a run starts with a host page.
 func (s *Mappings) onHost(run pages.Run) bool { return s.Range.Host().Has(run.Start) }
 
-// Spill serves a tight job for which the device has too little memory, or leaves the arena's buffers as they were.
-// The job gets every free page of the device, room bytes of new ones from its source, and the rest from host.
+// Spill serves a tight job for which the device has too little memory. The job gets every free page
+// of the device, room bytes of new device pages from job.Source, and the rest from host. If Spill
+// fails, the arena's buffers are as they were.
 func (r *Region) Spill(job Job, room int64, host pages.Source) (arena.Ref, error) {
 	if j := &job; j.Class() == blocks.Large {
 		j.Step = unit
@@ -48,7 +51,7 @@ func (r *Region) Spill(job Job, room int64, host pages.Source) (arena.Ref, error
 	return ref, err
 }
 
-// spillPart serves a job by a plan, with host pages for so many units of the plan's growth.
+// spillPart serves a job by plan p, but uses host pages for the given number of units of the plan's growth.
 func (r *Region) spillPart(j *Job, p plan, units int, host pages.Source) (arena.Ref, error) {
 	for run := range r.Range.IdleHost(nil).Runs() {
 		r.free.units.Add(run)
@@ -74,12 +77,13 @@ func (r *Region) spillPart(j *Job, p plan, units int, host pages.Source) (arena.
 		}
 		p.whole = append(p.whole, run)
 	}
-	r.makeRoom(p.units()) // the job is tight, so the bounds give way if need be
+	r.makeRoom(p.units()) // a tight job adds its mapping even if that exceeds the bounds
 	return r.stitchAnew(j, p)
 }
 
-// bytesOnHost returns how much of a buffer at an offset in a mapping would lie on the host. A wake can leave a run
-// with pages of both kinds. No one block can cover those, so the result is then too large for any job.
+// bytesOnHost returns how many bytes of a buffer at an offset in a mapping would lie on the host. A
+// wake can leave one of the mapping's runs with both host and device pages. No single block can
+// cover such a run, so the result is then math.MaxInt64, which rules the mapping out.
 func (s *Mappings) bytesOnHost(m *mapping, offset, size int64) (bytes int64) {
 	if slices.ContainsFunc(m.runs, func(run pages.Run) bool { return s.Range.Host().Count(run)%run.Len() != 0 }) {
 		return math.MaxInt64

@@ -16,14 +16,14 @@ type fragment struct {
 	size int64
 }
 
-// A plan lays a buffer over the free end of one page, whole free pages, new pages, and
-// the free start of another page. Any of them may be missing. The two fragments use up
-// what earlier buffers stranded.
+// A plan lays a stitched buffer over, in order: the free end of one page (head), whole free pages,
+// new pages, and the free start of another page (tail). Any of these may be missing. The head and
+// the tail use up memory that earlier buffers stranded.
 type plan struct {
 	head, tail fragment
 	whole      []pages.Run
 	growth     int   // units of new pages
-	left       int64 // bytes of whole free pages that it does not use
+	left       int64 // bytes of whole free pages that the plan leaves unused
 }
 
 // units returns the length of the plan's mapping.
@@ -45,8 +45,8 @@ func (r *Region) plan(j *Job) (p plan) {
 		longestTail = max(longestTail, tail.size)
 	}
 
-	// The longest runs come first, since they have the largest pages. While buffers keep
-	// growing they come last, since only they may hold the next one with no mapping.
+	// Use the longest runs first, since they have the largest pages. While buffers creep (see
+	// pageSizer), use them last, since only a long run may hold the next buffer without stitching.
 	slices.SortStableFunc(whole, func(a, b pages.Run) int { return cmp.Compare(b.Len(), a.Len()) })
 	if r.sizer.creeps > freeCreeps {
 		slices.Reverse(whole)
@@ -94,8 +94,8 @@ func (r *Region) classify(j *Job) (heads, tails []fragment, whole []pages.Run) {
 	return heads, tails, whole
 }
 
-// cover sets pieces to where a job's bytes lie when runs are side by side, and it
-// starts at an offset in the first.
+// cover sets r.pieces to the stretches that the job would occupy if runs were mapped side by side,
+// and the job started at an offset in the first run.
 func (r *Region) cover(j *Job, runs []pages.Run, offset int64) {
 	r.pieces = r.pieces[:0]
 	for i, left := 0, j.Size(); left > 0; i++ {
@@ -163,7 +163,7 @@ func (r *Region) stitched(j *Job, m *mapping, offset int64) (arena.Ref, error) {
 	return j.Arena.Stitch(j.Request, &m.Alias, offset, r.covered(), holes), nil
 }
 
-// covered returns the addresses of the pieces. The result is good until the next call.
+// covered returns the addresses of r.pieces. The result is valid until the next call.
 func (r *Region) covered() []segments.Span {
 	r.spans = r.spans[:0]
 	for _, piece := range r.pieces {
@@ -174,7 +174,7 @@ func (r *Region) covered() []segments.Span {
 	return r.spans
 }
 
-// PlaceAt serves a job that names its address, from memory that its arena has already. Its
+// PlaceAt serves a job that asks for a given address, from memory that its arena already owns. Its
 // results are those of [arena.Arena.ServeAddress].
 func (r *Region) PlaceAt(j Job) (arena.Ref, timeline.Fences, error) {
 	for _, m := range r.mappings {
