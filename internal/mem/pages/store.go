@@ -47,7 +47,7 @@ type Store struct {
 	spare      [MaxPageSize/UnitSize + 1][]*Page // by their number of units
 	spareBytes int64
 	outside    int64      // roughly what others held of the device at the last growth
-	others     int64      // what others held at the last call of Room, which explains why it is kept
+	others     int64      // what others held at the last call of Room, for its next estimate
 	floors     []*Account // the accounts that have a floor: see SetFloor
 	host       hostPages
 }
