@@ -10,9 +10,12 @@ LIB      ?= dist/lib
 PYTHON   ?= python3
 PACKAGE  ?= python/gpumem
 CUDA_HOME ?= /usr/local/cuda
+GLIBC    ?= $(DIST)/glibc-2.28
+SYSROOT   = $(abspath $(GLIBC))/$(shell uname -m)-conda-linux-gnu/sysroot
+CONDA_PLATFORM = linux-$(subst x86_,,$(shell uname -m))
 RELEASE  := gpumem-$(GOOS)-$(GOARCH)
 
-.PHONY: bench-c bench-models test-python test-python-gpu lib python wheel run test test-race test-gpu lint bench fuzz dist
+.PHONY: bench-c bench-models test-python test-python-gpu lib python wheel manylinux-wheel run test test-race test-gpu lint bench fuzz dist
 
 run:
 	go run ./cmd/gpumem replay $(TRACE)
@@ -40,8 +43,12 @@ bench-c: lib
 	$(CXX) -std=c++20 -O2 -Icapi -I$(CUDA_HOME)/include bench/peers/c_calls.cpp -L$(LIB) -L$(CUDA_HOME)/lib64/stubs -lgpumem -lcuda -o $(LIB)/c_calls
 	LD_LIBRARY_PATH=$(LIB):$$LD_LIBRARY_PATH $(LIB)/c_calls
 
+# A whole run, with no ARGS, also draws the README's chart, which takes matplotlib.
+bench-models: SHELL := /bin/bash
 bench-models: python
-	PYTHONPATH=python $(PYTHON) bench/models/compare.py $(ARGS)
+	mkdir -p $(DIST)
+	set -o pipefail; PYTHONPATH=python $(PYTHON) bench/models/compare.py $(ARGS) | tee $(DIST)/models.md
+	$(if $(ARGS),,$(PYTHON) bench/models/chart.py $(DIST)/models.md $(DIST)/models.svg)
 
 fuzz:
 	fuzz/run.sh $(FUZZTIME)
@@ -68,6 +75,11 @@ python:
 wheel:
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir $(DIST) .
 	rm -rf build python/*.egg-info
+
+# A wheel for every Linux that PyTorch runs on. micromamba fetches glibc 2.28 to link against.
+manylinux-wheel:
+	test -d $(GLIBC) || micromamba create -q -y -p $(GLIBC) -c conda-forge sysroot_$(CONDA_PLATFORM)=2.28
+	$(MAKE) wheel CC="$(CC) --sysroot=$(SYSROOT) -B$(SYSROOT)/usr/lib64"
 
 test-python: python
 	ruff check

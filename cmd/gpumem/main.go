@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -17,11 +18,22 @@ import (
 type cli struct {
 	Version kong.VersionFlag `help:"Print the version."`
 
+	Run      pythonCmd   `cmd:"" passthrough:"" help:"Start a command, such as python or torchrun, with gpumem as the allocator of PyTorch and CuPy."`
+	Build    pythonCmd   `cmd:"" passthrough:"" help:"Compile the PyTorch backend ahead of time, for a container with no compiler."`
 	Replay   replayCmd   `cmd:"" help:"Run a trace, or the history in a snapshot, through the allocator."`
 	Snapshot snapshotCmd `cmd:"" help:"Say why memory ran out or what made the peak, compare two snapshots, or convert one."`
-	Doctor   doctorCmd   `cmd:"" help:"Check the driver, the devices and NVML, and run a short self-test."`
+	Doctor   doctorCmd   `cmd:"" help:"Check the driver, the devices and NVML, and run a short self-test. The Python package's command also checks PyTorch."`
 
 	AddStacks addStacksCmd `cmd:"" hidden:"" help:"Give gpumem's snapshot the stacks of PyTorch's. The Python package calls this."`
+}
+
+// pythonCmd is a command that the Python package serves before it starts this program.
+type pythonCmd struct {
+	Arguments []string `arg:"" optional:""`
+}
+
+func (*pythonCmd) Run(*console) error {
+	return errors.New("this copy of gpumem was installed without Python: for run and build, use the gpumem that pip installs beside PyTorch")
 }
 
 // console is where a command prints. Each command has Run(*console) error.

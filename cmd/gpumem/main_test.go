@@ -13,3 +13,12 @@ func TestHelpAndVersion(t *testing.T) {
 		}
 	}
 }
+
+func TestPythonsCommandsSayWhereToFindThem(t *testing.T) {
+	for _, args := range [][]string{{"run", "--report", "run.html", "python", "-u"}, {"build"}} {
+		var out, complaints strings.Builder
+		if status := run(args, &out, &complaints); status != 1 || !strings.Contains(complaints.String(), "that pip installs") {
+			t.Errorf("%v exits with %d, and prints %q", args, status, &complaints)
+		}
+	}
+}

@@ -1,6 +1,6 @@
 """Runs PyTorch and CuPy on gpumem, a CUDA memory allocator.
 
-Start a script with ``python -m gpumem train.py``, or call `install` before CUDA is first used.
+Start a program with ``gpumem run python train.py``, set ``GPUMEM=1``, or call `install` before CUDA is first used.
 """
 
 import importlib
@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from . import _children, _imports
 from ._errors import Error, OutOfMemoryError
+
+__version__ = "0.2.0"
 
 # The rest is imported on use, since every child process imports this module as it starts.
 if TYPE_CHECKING:
@@ -34,13 +36,23 @@ def __getattr__(name: str) -> object:
 def install() -> None:
     """Makes gpumem the allocator of PyTorch and CuPy, here and in child processes.
 
-    A library that is not imported yet gets it when it is. Raises `Error` if PyTorch has
+    If PyTorch or CuPy is not imported yet, gpumem waits for that import. Raises `Error` if PyTorch has
     already started CUDA, or cannot be served. A second call does nothing.
     """
     _imports.after_import("torch", "._torch")
     _imports.after_import("cupy", "._cupy")
     _imports.after_import("torch_memory_saver", "._memory_saver")
-    _children.prepare(os.environ)
+    _children.prepare()
+
+
+def _install_from_environment() -> None:
+    """gpumem.pth calls this as Python starts, if GPUMEM is set. An error here would stop no program, so it prints a line instead."""
+    if os.environ[_children.SWITCH] == "1":
+        install()
+    else:
+        from ._torch_settings import say
+
+        say(f"staying off, since GPUMEM must be 1 or 0 and is {os.environ[_children.SWITCH]!r}")
 
 
 def set_limit(size: int | None, device: int = 0) -> None:
@@ -91,6 +103,6 @@ def trim(device: int = 0) -> None:
 
 def save_snapshot(path: str | os.PathLike[str]) -> None:
     """Writes where every byte is to a JSON file, for ``gpumem snapshot``. It has Python's stacks while PyTorch records them."""
-    from . import _command
+    from . import _snapshot
 
-    _command.save(path)
+    _snapshot.save(path)

@@ -4,17 +4,21 @@ Importing PyTorch on a script's behalf would be too early: scripts set CUDA_VISI
 """
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+from . import _children
 from ._errors import Error
 
 _installed: dict[str, ModuleType] = {}
 
 
 def _install(adapter: str) -> None:
+    if _children.LAUNCHER not in os.environ:  # a launcher has checked them already
+        _children.check_options({})
     module = importlib.import_module(adapter, __package__)
     module.install()
     _installed[adapter] = module
@@ -24,9 +28,7 @@ def libraries() -> list[ModuleType]:
     """Returns those of `_torch` and `_cupy` that are installed. Each has `current_device`, `route_to`, `prepare_sleep` and `wrap`."""
     found = [_installed[adapter] for adapter in ("._torch", "._cupy") if adapter in _installed]
     if not found:
-        raise Error(
-            "gpumem: neither PyTorch nor CuPy runs on gpumem; import one first, and call gpumem.install() or use `python -m gpumem`"
-        )
+        raise Error("gpumem: neither PyTorch nor CuPy runs on gpumem; import one first, and call gpumem.install() or use `gpumem run`")
     return found
 
 
@@ -80,3 +82,12 @@ def after_import(name: str, adapter: str) -> None:
     _watcher.adapters[name] = adapter
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
+
+
+def torch_alone() -> ModuleType | None:
+    """Imports PyTorch, if it is installed, without putting it on gpumem even under GPUMEM=1."""
+    _watcher.adapters.pop("torch", None)
+    try:
+        return importlib.import_module("torch") if importlib.util.find_spec("torch") else None
+    except (ImportError, OSError) as error:
+        raise Error(f"gpumem: PyTorch is installed, but importing it fails: {error}") from error

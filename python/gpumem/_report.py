@@ -1,4 +1,4 @@
-"""Writes the page of `python -m gpumem --report`, in each process that uses a GPU.
+"""Writes the page of `--report` and GPUMEM_REPORT, in each process that uses a GPU.
 
 Python frees tensors as an error unwinds, and a failed rank is often killed before it can exit. So the page is written
 at each out-of-memory error, before anyone knows whether the script will survive it. If it does, the exit writes the page again.
@@ -12,12 +12,12 @@ import time
 from multiprocessing.util import Finalize
 from pathlib import Path
 
-from . import _children, _command, _imports, _library
+from . import _children, _imports, _library, _snapshot
 
 # The latest allocations and frees that a page covers. A training step of a large model has some tens of thousands.
 EVENTS = 250_000
 
-# Some scripts catch thousands of errors. Their pages may take so many seconds, and after that a share of the run's time.
+# Some scripts catch thousands of errors. Writing their pages may take 30 seconds in all, plus a tenth of the run's time.
 _FREE_SECONDS, _SHARE_OF_TIME = 30.0, 0.1
 
 # The variables in which torchrun, Open MPI and Slurm give a process's rank, and the number of ranks.
@@ -25,14 +25,14 @@ _RANKS = {"RANK": "WORLD_SIZE", "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE", 
 
 
 def wanted() -> bool:
-    return _children.REPORT in os.environ
+    return bool(os.environ.get(_children.REPORT))
 
 
 def _own_path() -> Path:
-    """Adds the rank, and a child's process id, to the name that the user gave, so that no two processes share a page."""
-    launcher, _, name = os.environ[_children.REPORT].partition(":")
+    """Adds the rank and the process id to the user's name, so that no two processes share a page. The launched process adds no id."""
+    name, is_launched = os.environ[_children.REPORT], os.environ.get(_children.LAUNCHER) == str(os.getpid())
     ranks = [os.environ[rank] for rank, count in _RANKS.items() if os.environ.get(rank, "").isdigit() and os.environ.get(count, "1") != "1"]
-    parts = (f".rank{ranks[0]}" if ranks else "") + (f".pid{os.getpid()}" if int(launcher) != os.getpid() else "")
+    parts = (f".rank{ranks[0]}" if ranks else "") + ("" if is_launched else f".pid{os.getpid()}")
     return Path(name).with_suffix(parts + Path(name).suffix)
 
 
@@ -84,7 +84,7 @@ class Page:
     def _write(self, moment: str) -> bool:
         """Raises no error, which would replace the script's own."""
         try:
-            _command.save(self.path, "--html", f"--source={sys.argv[0]}, {moment}")  # pages get shared, and arguments may be secret
+            _snapshot.save(self.path, "--html", f"--source={sys.argv[0]}, {moment}")  # pages get shared, and arguments may be secret
         except Exception as error:
             print(f"gpumem: could not write {self.path}: {error}", file=sys.stderr)
             return False

@@ -101,12 +101,15 @@ def cuda_headers(folder, version=None, crt=False):
 
 
 def test_cuda_headers_are_those_of_pytorchs_version(tmp_path):
+    older = cuda_headers(tmp_path / "nvidia/cu12/include", 12040)
     thirteen = cuda_headers(tmp_path / "nvidia/cu13/include", 13000, crt=True)
     twelve = cuda_headers(tmp_path / "nvidia/cuda_runtime/include", 12080)
-    assert _build._cuda_headers(tmp_path / "torch", "12.8")[0] == twelve
-    assert _build._cuda_headers(tmp_path / "torch", "13.0") == [thirteen, thirteen]
+    assert _build.cuda_headers(tmp_path / "torch", "12.8")[0] == twelve
+    assert _build.cuda_headers(tmp_path / "torch", "12.4")[0] == older
+    assert _build.cuda_headers(tmp_path / "torch", "12.1")[0] in (older, twelve)
+    assert _build.cuda_headers(tmp_path / "torch", "13.0") == [thirteen, thirteen]
     with pytest.raises(Error, match="headers of CUDA 99"):
-        _build._cuda_headers(tmp_path / "torch", "99.0")
+        _build.cuda_headers(tmp_path / "torch", "99.0")
 
 
 @pytest.mark.parametrize(

@@ -191,3 +191,17 @@ def test_command_runs_with_its_arguments_and_status(python):
     assert "self-test" in python(*command, "doctor", "--driver", "sim").stdout
     missing = python(*command, "snapshot", "no such.json")
     assert (missing.returncode, "no such.json" in missing.stderr) == (1, True)
+
+
+def test_the_variable_asks_for_a_page_and_no_process_takes_anothers(python, tmp_path):
+    (tmp_path / "elsewhere").mkdir()
+    for _ in range(2):
+        python("-c", f"{START}os.chdir('elsewhere'); weights = load_weights(); step()", path=STAND_INS, GPUMEM_REPORT="run.html")
+    pages = list(tmp_path.glob("run.pid*.html"))
+    assert len(pages) == 2
+    assert all("at the out-of-memory error" in page.read_text() for page in pages)
+
+
+def test_a_snapshot_before_any_allocation_says_why_it_fails(python):
+    code = "import gpumem, simulated_machine; simulated_machine.start(1); gpumem.save_snapshot('early.json')"
+    assert "no GPU is in use yet" in python("-c", code, path=STAND_INS).stderr
