@@ -346,7 +346,12 @@ func gpumemSnapshotSave(path *C.char, format C.gpumem_format) C.gpumem_status {
 		if write == nil {
 			return fmt.Errorf("%w: there is no format %d", alloc.ErrInvalid, format)
 		}
-		return snapfile.Save(C.GoString(path), write, s.Snapshots()...)
+		snaps := s.Snapshots()
+		err := snapfile.Save(C.GoString(path), write, snaps...)
+		if err != nil && len(snaps) == 0 {
+			return fmt.Errorf("no GPU is in use yet: %w", err)
+		}
+		return err
 	})
 }
 

@@ -89,7 +89,7 @@ func (d *device) adviseOnLimit(v *verdict, s blame.Shortage) {
 
 func (d *device) largestProcesses() string {
 	if len(d.whole.Device.Processes) == 0 {
-		return ". To see who they are, run nvidia-smi or set Config.Monitor"
+		return ". To see who they are, run nvidia-smi"
 	}
 	return ". Its largest, this one included, are " + blame.Processes(d.whole.Device.Processes, Size)
 }

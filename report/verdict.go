@@ -77,7 +77,7 @@ func (d *device) verdict() verdict {
 		v.say("Sampled", "one allocation in %s recorded its stack, so sizes marked ~ are estimates", count(rate))
 	}
 	if unnamed := d.unnamed(); unnamed > d.usage.Live/5 && d.whole.Source == "" {
-		how := "set Config.Stacks to alloc.SampledStacks when the program starts"
+		how := "start a PyTorch program with gpumem run --report, or in Go set Config.Stacks to alloc.SampledStacks"
 		if d.fromPyTorch() {
 			how = "call torch.cuda.memory._record_memory_history() when the program starts"
 		}

@@ -106,7 +106,10 @@ func (p *player) translate(s *snapshot.Snapshot) {
 			s.History[i].Addr = uint64(streams[snapshot.StreamID(e.Addr)])
 		}
 	}
-	// The requests' own stacks show only the replay.
+	// The requests' own stacks show only the replay. A spill records its stack even while stacks are off.
+	for i := range s.Sites {
+		s.Sites[i].Frames = nil
+	}
 	s.Peak.Pool, s.Peak.Stream, s.Peak.Site = ids[s.Peak.Pool], streams[s.Peak.Stream], snapshot.Site{}
 	if p.trace.past != nil {
 		p.trace.past.restoreSites(s)
