@@ -328,7 +328,7 @@ func TestBusyStreamsShareWhatTheySpill(t *testing.T) {
 
 func TestAReplaysSpillsAreNamedByTheTraceAlone(t *testing.T) {
 	trace := traceFile(t, "a 0 134217728 0\na 1 134217728 0\na 2 1073741824 0\n")
-	printed, _ := runReplay(t, 1, "--driver", "sim", "--limit", "192MiB", "--spill", "256MiB", trace)
+	_, printed := runReplay(t, 1, "--driver", "sim", "--limit", "192MiB", "--spill", "256MiB", trace)
 	if !strings.Contains(printed, "On the host") || strings.Contains(printed, ".go:") {
 		t.Errorf("the verdict should list the spill, with no frame of the replay's own:\n%s", printed)
 	}
