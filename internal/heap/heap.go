@@ -15,7 +15,7 @@
 // not capture or launch graphs, or save a sleeping pool's contents. Higher packages do that, and the
 // heap calls them only through [Captures], [Part], [Loan], [Tenant] and [Launcher].
 //
-// The glossary in docs/design.md defines words such as hole, fence, pending and held.
+// docs/design.md defines words such as hole, fence and pending.
 package heap
 
 import (
