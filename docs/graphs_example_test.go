@@ -217,3 +217,13 @@ func Example_announce() {
 	check(input.Free(), output.Free(), a.Close())
 	// Output: 7
 }
+
+// layer stands in for a kernel, as in examples/graph.
+func layer(s alloc.Stream, dst, src alloc.Buffer) error {
+	to, dstErr := dst.On(s)
+	from, srcErr := src.On(s)
+	check(errors.Join(dstErr, srcErr))
+	return s.Do(func(raw cuda.Stream) error {
+		return s.Allocator().Driver().MemcpyAsync(to, from, min(dst.Size(), src.Size()), raw)
+	})
+}

@@ -10,6 +10,8 @@ def run_a_few_steps() -> None:
 
 
 torch.cuda.memory._record_memory_history(max_entries=1_000_000)
-run_a_few_steps()
-torch.cuda.memory._dump_snapshot("run.pickle")
+try:
+    run_a_few_steps()
+finally:  # so that a run that fails is saved too
+    torch.cuda.memory._dump_snapshot("run.pickle")
 print("Wrote run.pickle")

@@ -1,6 +1,5 @@
-package docs_test
-
-// This file is the whole program that graphs.md starts with, so it imports nothing else.
+// Command graph captures a CUDA graph, and launches it twice with different inputs.
+package main
 
 import (
 	"context"
@@ -47,7 +46,7 @@ func main() {
 
 	result := make([]float32, 4)
 	for _, batch := range [][]float32{{1, 2, 3, 4}, {5, 6, 7, 8}} {
-		_, err = transfer.Upload(ctx, s, input, batch)
+		_, err = transfer.Upload(ctx, s, input, batch) // only other streams need the event that it returns
 		check(err)
 		check(g.Launch(s))
 		check(transfer.Download(ctx, s, result, output)) // waits for the launch
@@ -66,11 +65,4 @@ func layer(s alloc.Stream, dst, src alloc.Buffer) error {
 	return s.Do(func(raw cuda.Stream) error { // make your own CUDA calls inside Do
 		return s.Allocator().Driver().MemcpyAsync(to, from, min(dst.Size(), src.Size()), raw)
 	})
-}
-
-func Example_firstGraph() {
-	main()
-	// Output:
-	// [1 2 3 4]
-	// [5 6 7 8]
 }
