@@ -23,8 +23,9 @@ run:
 test:
 	go test ./...
 
+# `make test` vets the same code, and by default each test binary would sleep for a second at its exit.
 test-race:
-	go test -race -short ./...
+	GORACE=atexit_sleep_ms=0 go test -race -short -vet=off ./...
 
 # One package at a time, since some tests measure the device's free memory.
 test-gpu:
