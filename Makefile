@@ -23,9 +23,10 @@ run:
 test:
 	go test ./...
 
-# `make test` vets the same code, and by default each test binary would sleep for a second at its exit.
+# Leaves out the packages that format and print, which are slow under the race detector. `make test` does the vetting.
+# By default, each test binary would sleep for a second at its exit.
 test-race:
-	GORACE=atexit_sleep_ms=0 go test -race -short -vet=off ./...
+	GORACE=atexit_sleep_ms=0 go test -race -short -vet=off $$(go list ./... | grep -Ev '/gpumem/(bench|cmd|docs|report|snapshot)(/|$$)')
 
 # One package at a time, since some tests measure the device's free memory.
 test-gpu:

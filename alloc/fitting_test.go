@@ -18,6 +18,9 @@ import (
 // limit with two pages to spare for each. No work finishes here unless somebody waits
 // for it, and the heap is kept as full as the promise allows.
 func TestWhatFitsWithItsWorstCaseSucceeds(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it makes long runs of calls on one goroutine")
+	}
 	for name, c := range map[string]struct {
 		device, limit, page, largest int64
 	}{

@@ -31,6 +31,9 @@ func (f fixture) nap(t *testing.T, p *alloc.Pool) (copies, pins int) {
 }
 
 func TestSecondSleepOfReadOnlyWeightsCopiesAndPinsNothing(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it copies hundreds of MiB")
+	}
 	each(t, alloc.Config{}, func(t *testing.T, f fixture) {
 		s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
 		var layers []alloc.Buffer
@@ -144,6 +147,9 @@ func TestReadOnlyPoolWithNoChecksumSavesEverything(t *testing.T) {
 }
 
 func TestReadOnlyPoolFollowsItsBuffers(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it copies tens of MiB many times")
+	}
 	f := openSim(t, sim.Config{Lazy: true}, alloc.Config{})
 	s, weights := f.Lease(), f.pool("weights", alloc.ReadOnly())
 	base, adapter := f.allocIn(weights, s, 64*MiB), f.allocIn(weights, s, 4*MiB)

@@ -31,6 +31,9 @@ func (f *footprint) include(u sim.Usage) {
 // TestSteadyState repeats a round of a server's life. Whatever is held in the first
 // fifth of the run must be enough for the rest.
 func TestSteadyState(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it makes a long run of calls on one goroutine")
+	}
 	d := testdevice.Sim(t, sim.Config{Memory: 4096 * miB})
 	f := testalloc.Open(t, d, alloc.Config{History: 1024, Stacks: alloc.SampledStacks})
 	d.Enter()

@@ -21,6 +21,9 @@ func TestScenariosRunAsWritten(t *testing.T) {
 // TestFaultSweep fails each driver call of each scenario in turn, those of Close
 // included: once, for lack of memory, from then on, and with a sticky error.
 func TestFaultSweep(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it runs every scenario many times")
+	}
 	for _, k := range load(t, "scenarios") {
 		t.Run(k.name, func(t *testing.T) {
 			found := findings{}
