@@ -78,7 +78,7 @@ func (u *undoer) balance(i int, e snapshot.Event) {
 		u.restore(e.Time, spare, 1)
 	}
 	for g.surplus > 0 && len(g.unused) > 0 {
-		pages := g.unused[len(g.unused)-1]
+		pages := u.endingInFreePage(g.unused[len(g.unused)-1])
 		g.unused = g.unused[:len(g.unused)-1]
 		if rest := pages; rest.end-rest.start > uint64(g.surplus) {
 			pages.start = pages.end - uint64(g.surplus)
@@ -89,4 +89,19 @@ func (u *undoer) balance(i int, e snapshot.Event) {
 			u.remove(e.Time, free)
 		}
 	}
+}
+
+// endingInFreePage shortens s until its last byte is in a segment and in no block, or nothing is left.
+// Without it, a surplus of a few bytes would step through the other addresses a few bytes at a time.
+func (u *undoer) endingInFreePage(s span) span {
+	for s.start < s.end {
+		if block, held := u.blocks.around(s.end - 1); held {
+			s.end = max(s.start, block.start)
+		} else if gap, held := u.segments.around(s.end - 1); !held {
+			s.end = max(s.start, gap.start)
+		} else {
+			break
+		}
+	}
+	return s
 }

@@ -154,6 +154,22 @@ func TestReservedMemoryGrowsInTheViewer(t *testing.T) {
 	}
 }
 
+// The first segment has no pages yet when 4 bytes are reserved. Searching it 4 bytes at a time would take hours.
+func TestATinyGrowthSkipsPagesThatCannotGo(t *testing.T) {
+	const home, huge, mib = sample.Home, 1 << 40, sample.MiB
+	_, steps := View(&snapshot.Snapshot{
+		Pools: []snapshot.Pool{{}},
+		Segments: []snapshot.Segment{
+			sample.Tiled(snapshot.Segment{Addr: home}, sample.Block(snapshot.Idle, huge, 0)),
+			sample.Tiled(snapshot.Segment{Addr: home + 2*huge}, sample.Block(snapshot.Idle, 2*mib, 0)),
+		},
+		History: []snapshot.Event{{Action: snapshot.Reserve, Size: 4}, {Action: snapshot.Reserve, Addr: home, Size: huge}},
+	})
+	if len(steps) != 2 || steps[0].Addr != home+2*huge+2*mib-4 || steps[0].Size != 4 || steps[1].Size != huge {
+		t.Errorf("the steps are %+v, want the last 4 bytes of the second segment, and then the first segment", steps)
+	}
+}
+
 func TestFailureSurvivesInAPickle(t *testing.T) {
 	ours := sample.Snapshot()
 	ours.Failure = ours.LatestFailure()
