@@ -147,7 +147,8 @@ func TestCoreIsLightAndPortable(t *testing.T) {
 				}
 			}
 			if !testing.Short() {
-				run(t, ".", env, "go", "build", "-trimpath", "-o", t.TempDir(), program)
+				// Nothing runs the program, and optimizing it would nearly double the time.
+				run(t, ".", env, "go", "build", "-trimpath", "-gcflags=all=-N -l -dwarf=false", "-o", t.TempDir(), program)
 			}
 		})
 	}
