@@ -102,6 +102,7 @@ func (a *Arena) revive(i blocks.Index, r Request) bool {
 	}
 	a.countParked(n, -1)
 	a.meter.Add(0, -b.Size)
+	a.spilled -= a.SpilledOf(i) // begin counts these bytes again
 	b.State = blocks.Live
 	return true
 }
